@@ -1,0 +1,25 @@
+//! What every role needs and none owns: stopping, readiness, accepting connections, and reading users' files.
+//!
+//! Nothing here knows about Kubernetes.
+
+pub mod accept;
+pub mod files;
+pub mod host;
+pub mod http;
+pub mod text;
+pub mod yaml;
+
+mod backoff;
+mod health;
+mod shutdown;
+
+pub use backoff::Backoff;
+pub use health::{Check, Health};
+pub use shutdown::Shutdown;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Locks `mutex` even if a holder panicked, so that a bug in one connection does not spread to the others.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,82 @@
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+/// Stopping in two stages: first take no new work and finish the old, then cut what is left.
+#[derive(Clone, Default)]
+pub struct Shutdown {
+    draining: CancellationToken,
+    cut: CancellationToken,
+    work: TaskTracker,
+    cleanup: TaskTracker,
+}
+
+impl Shutdown {
+    /// Spawns work that the drain waits for. Work that can outlast a drain should end on [`Self::cut`].
+    pub fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.work.spawn(work);
+    }
+
+    /// Spawns a task that has something to undo at the end. It does not prolong the drain, but exit waits for it.
+    pub fn spawn_with_cleanup(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.cleanup.spawn(task);
+    }
+
+    /// Completes when the process should take no new work.
+    pub async fn draining(&self) {
+        self.draining.cancelled().await;
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.draining.is_cancelled()
+    }
+
+    /// Completes when the drain is over.
+    pub async fn cut(&self) {
+        self.cut.cancelled().await;
+    }
+
+    /// Drains until the work is done or `deadline` completes. Returns how many tasks were cut.
+    pub async fn drain(&self, deadline: impl Future<Output = ()>) -> usize {
+        self.draining.cancel();
+        self.work.close();
+        tokio::select! {
+            () = self.work.wait() => {}
+            () = deadline => {}
+        }
+        let unfinished = self.work.len();
+        self.cut.cancel();
+        unfinished
+    }
+
+    /// Completes when, after a drain, everything has been closed and undone.
+    pub async fn finished(&self) {
+        self.cleanup.close();
+        tokio::join!(self.work.wait(), self.cleanup.wait());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use tokio::time::{Instant, sleep};
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_drain_ends_with_its_work() {
+        let (shutdown, start) = (Shutdown::default(), Instant::now());
+        shutdown.spawn(sleep(Duration::from_secs(2)));
+        assert_eq!(shutdown.drain(sleep(Duration::from_secs(5))).await, 0);
+        assert_eq!(start.elapsed().as_secs(), 2);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn longer_work_is_cut_and_counted() {
+        let shutdown = Shutdown::default();
+        let signal = shutdown.clone();
+        shutdown.spawn(async move { signal.cut().await });
+        assert_eq!(shutdown.drain(sleep(Duration::from_secs(5))).await, 1);
+        shutdown.finished().await;
+    }
+}

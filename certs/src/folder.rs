@@ -1,0 +1,88 @@
+//! The CA's files in a folder, replaced together or not at all.
+//!
+//! A write first puts all the new files in a journal, in one atomic step. Whoever next opens the folder finishes a
+//! write that a crash interrupted, so a key is never seen beside the wrong certificate.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use hookway_base::files::{create_private_folder, write_atomically};
+
+use crate::authority::{FILE_NAMES, Files};
+
+/// A folder that no other process is changing.
+pub(crate) struct Locked {
+    path: PathBuf,
+    _lock: File,
+}
+
+impl Locked {
+    /// Makes the folder if it is absent.
+    pub(crate) fn open(path: &Path) -> io::Result<Self> {
+        create_private_folder(path)?;
+        let lock = File::open(path)?;
+        lock.lock()?;
+        let folder = Self { path: path.into(), _lock: lock };
+        if let Some(journal) = folder.read_file(JOURNAL)? {
+            folder.apply(&serde_json::from_slice(&journal)?)?;
+        }
+        Ok(folder)
+    }
+
+    pub(crate) fn read(&self) -> io::Result<Files> {
+        let mut files = Files::new();
+        for name in FILE_NAMES {
+            files.extend(self.read_file(name)?.map(|content| (name.into(), content)));
+        }
+        Ok(files)
+    }
+
+    pub(crate) fn write(&self, files: &Files) -> io::Result<()> {
+        write_atomically(&self.path.join(JOURNAL), &serde_json::to_vec(files)?, 0o600)?;
+        self.apply(files)
+    }
+
+    fn apply(&self, files: &Files) -> io::Result<()> {
+        for name in FILE_NAMES {
+            let path = self.path.join(name);
+            match files.get(name) {
+                Some(content) => write_atomically(&path, content, if name.ends_with(".key") { 0o600 } else { 0o644 })?,
+                None if path.exists() => fs::remove_file(path)?,
+                None => {}
+            }
+        }
+        fs::remove_file(self.path.join(JOURNAL))
+    }
+
+    fn read_file(&self, name: &str) -> io::Result<Option<Vec<u8>>> {
+        match fs::read(self.path.join(name)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            result => result.map(Some),
+        }
+    }
+}
+
+const JOURNAL: &str = ".journal";
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+    use std::time::SystemTime;
+
+    use super::*;
+    use crate::authority::Authority;
+
+    #[test]
+    fn a_write_cut_short_is_finished_by_the_next_reader() {
+        let folder = tempfile::tempdir().unwrap();
+        let [old, new] = [(); 2].map(|()| Authority::generate(SystemTime::now()).unwrap());
+        Locked::open(folder.path()).unwrap().write(&old).unwrap();
+        fs::write(folder.path().join(JOURNAL), serde_json::to_vec(&new).unwrap()).unwrap();
+        fs::write(folder.path().join("ca.crt"), &new["ca.crt"]).unwrap();
+
+        assert!(Locked::open(folder.path()).unwrap().read().unwrap() == new);
+        assert!(!folder.path().join(JOURNAL).exists());
+        assert_eq!(fs::metadata(folder.path().join("ca.key")).unwrap().mode() & 0o777, 0o600);
+    }
+}

@@ -1,0 +1,84 @@
+//! Reading what a certificate says. Checking chains is left to rustls.
+
+use std::fmt;
+use std::time::{Duration, SystemTime};
+
+use rustls::pki_types::CertificateDer;
+use time::OffsetDateTime;
+use time::format_description::well_known::Rfc3339;
+use x509_parser::prelude::{FromDer, X509Certificate};
+
+/// When a certificate may be used.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Validity {
+    pub not_before: SystemTime,
+    pub not_after: SystemTime,
+}
+
+impl Validity {
+    /// Starts a little before `now`, so that a peer whose clock is behind accepts it.
+    pub(crate) fn starting(now: SystemTime, lifetime: Duration) -> Self {
+        Self { not_before: now - CLOCK_SKEW, not_after: now + lifetime }
+    }
+
+    pub(crate) fn of(certificate: &X509Certificate<'_>) -> Self {
+        let validity = certificate.validity();
+        Self {
+            not_before: validity.not_before.to_datetime().into(),
+            not_after: validity.not_after.to_datetime().into(),
+        }
+    }
+
+    /// Whether half of its life is over, or the clock has been set back to before it began.
+    pub(crate) fn is_due(&self, now: SystemTime) -> bool {
+        let issued = self.not_before + CLOCK_SKEW;
+        now < self.not_before || now >= issued + self.not_after.duration_since(issued).unwrap_or_default() / 2
+    }
+
+    /// An error gives both bounds and the local time, since a wrong clock is as likely as an old certificate.
+    pub(crate) fn check(&self, now: SystemTime) -> Result<(), String> {
+        if (self.not_before..=self.not_after).contains(&now) {
+            return Ok(());
+        }
+        Err(format!("is valid {self}, and this host's clock says {}", rfc3339(now)))
+    }
+}
+
+impl fmt::Display for Validity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "from {} to {}", rfc3339(self.not_before), rfc3339(self.not_after))
+    }
+}
+
+pub(crate) fn parse<'a>(der: &'a CertificateDer<'_>) -> Result<X509Certificate<'a>, String> {
+    X509Certificate::from_der(der).map(|(_, parsed)| parsed).map_err(|error| format!("is not a certificate ({error})"))
+}
+
+/// The start of a SHA-256 digest: enough to tell certificates apart, and short enough to compare by eye.
+pub fn fingerprint(bytes: &[u8]) -> String {
+    let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes);
+    digest.as_ref().iter().take(8).map(|byte| format!("{byte:02x}")).collect()
+}
+
+pub(crate) fn rfc3339(time: SystemTime) -> String {
+    OffsetDateTime::from(time).truncate_to_second().format(&Rfc3339).unwrap_or_default()
+}
+
+const CLOCK_SKEW: Duration = Duration::from_secs(300);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn renewal_is_due_at_half_life_and_after_a_jump_either_way() {
+        let at = |hours: u64| SystemTime::UNIX_EPOCH + Duration::from_hours(hours);
+        let validity = Validity::starting(at(100), Duration::from_hours(24));
+        assert_eq!([99, 100, 111, 112, 148].map(|hours| validity.is_due(at(hours))), [true, false, false, true, true]);
+        assert_eq!(validity.check(at(100) - Duration::from_secs(120)), Ok(()));
+        assert_eq!(
+            validity.check(at(148)).unwrap_err(),
+            "is valid from 1970-01-05T03:55:00Z to 1970-01-06T04:00:00Z, and this host's clock says 1970-01-07T04:00:00Z"
+        );
+    }
+}

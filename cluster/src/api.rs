@@ -1,0 +1,184 @@
+//! Connecting to the API server, and saying clearly why a call to it failed.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use hookway_base::text::{root_cause, with_causes};
+use hookway_base::yaml;
+use k8s_openapi::api::core::v1::Namespace;
+use kube::api::{ObjectMeta, PostParams};
+use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
+use kube::{Api, Client, Config};
+use tracing::info;
+
+/// A client, and the settings that it was made from.
+#[derive(Clone)]
+pub struct Connection {
+    pub client: Client,
+    pub config: Config,
+}
+
+impl Connection {
+    /// Uses `kubeconfig`, else `KUBECONFIG`, else the pod's ServiceAccount, else `~/.kube/config`.
+    ///
+    /// Nothing is sent yet, so this works while the API server is down.
+    pub async fn open(kubeconfig: Option<&Path>) -> Result<Self, ConnectError> {
+        let paths = kubeconfig.map_or_else(default_kubeconfigs, |path| vec![path.into()]);
+        let unusable = |problem| ConnectError::Unusable { source_name: describe(&paths), problem };
+        let mut config = if !paths.is_empty() {
+            from_files(&paths).await.map_err(unusable)?
+        } else if in_cluster() {
+            Config::incluster().map_err(|error| unusable(with_causes(&error)))?
+        } else {
+            return Err(ConnectError::NoCluster);
+        };
+        if config.cluster_url.scheme().is_none() || config.cluster_url.host().is_none() {
+            return Err(unusable(format!("the server {:?} is not an https:// URL", config.cluster_url.to_string())));
+        }
+        config.connect_timeout = Some(CONNECT_TIMEOUT);
+        // Callers retry by themselves, and report each failure as it happens.
+        config.default_retry = false;
+        let client = Client::try_from(config.clone()).map_err(|error| unusable(with_causes(&error)))?;
+        Ok(Self { client, config })
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ConnectError {
+    #[error("no cluster to connect to; give --kubeconfig FILE, or --manifests PATH to run without one")]
+    NoCluster,
+    #[error("cannot use {source_name}: {problem}; give a working one with --kubeconfig")]
+    Unusable { source_name: String, problem: String },
+}
+
+/// A failed call, worded with the verb and resource that RBAC would have to grant.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("cannot {verb} {resource}: {cause}")]
+pub struct ApiError {
+    verb: &'static str,
+    resource: String,
+    cause: String,
+    code: Option<u16>,
+}
+
+impl ApiError {
+    pub fn is_not_found(&self) -> bool {
+        self.code == Some(404)
+    }
+
+    /// Another writer got there first.
+    pub fn is_conflict(&self) -> bool {
+        self.code == Some(409)
+    }
+
+    /// The resource version that a watch or a list resumed from is too old.
+    pub(crate) fn is_expired(&self) -> bool {
+        self.code == Some(410)
+    }
+
+    pub(crate) fn new(verb: &'static str, resource: &str, error: &kube::Error) -> Self {
+        let kube::Error::Api(status) = error else {
+            return Self::unanswered(verb, resource, &root_cause(error));
+        };
+        let cause = match status.code {
+            401 => "the API server rejected Hookway's credentials; check --kubeconfig".into(),
+            403 if status.message.contains(" cannot ") => {
+                format!("{}; grant the verb {verb} on {resource}, as deploy/rbac.yaml does", status.message)
+            }
+            _ => status.message.trim().into(),
+        };
+        Self { verb, resource: resource.into(), cause, code: Some(status.code) }
+    }
+
+    pub(crate) fn unanswered(verb: &'static str, resource: &str, why: &str) -> Self {
+        Self { verb, resource: resource.into(), cause: format!("no answer from the API server: {why}"), code: None }
+    }
+}
+
+/// Makes one call, with a deadline.
+pub async fn call<T>(
+    verb: &'static str,
+    resource: &str,
+    request: impl Future<Output = kube::Result<T>>,
+) -> Result<T, ApiError> {
+    match tokio::time::timeout(CALL_TIMEOUT, request).await {
+        Ok(result) => result.map_err(|error| ApiError::new(verb, resource, &error)),
+        Err(_) => Err(ApiError::unanswered(verb, resource, "timed out")),
+    }
+}
+
+/// Makes a call that creates an object in `namespace`, first creating the namespace if that is what is missing.
+pub async fn create_in<T, F>(
+    client: &Client,
+    namespace: &str,
+    resource: &str,
+    create: impl Fn() -> F,
+) -> Result<T, ApiError>
+where
+    F: Future<Output = kube::Result<T>>,
+{
+    match call("create", resource, create()).await {
+        Err(error) if error.is_not_found() => {}
+        result => return result,
+    }
+    let metadata = ObjectMeta { name: Some(namespace.into()), ..ObjectMeta::default() };
+    let (namespaces, object) = (Api::all(client.clone()), Namespace { metadata, ..Namespace::default() });
+    match call("create", "namespaces", namespaces.create(&PostParams::default(), &object)).await {
+        Ok(_) => info!("created the namespace {namespace}"),
+        Err(error) if error.is_conflict() => {}
+        Err(mut error) => {
+            error.cause = format!("{}, or run `kubectl create namespace {namespace}`", error.cause);
+            return Err(error);
+        }
+    }
+    call("create", resource, create()).await
+}
+
+/// The metadata of an object that Hookway makes.
+pub fn own_metadata(name: &str) -> ObjectMeta {
+    let labels = [("app.kubernetes.io/managed-by".into(), "hookway".into())];
+    ObjectMeta { name: Some(name.into()), labels: Some(labels.into()), ..ObjectMeta::default() }
+}
+
+fn default_kubeconfigs() -> Vec<PathBuf> {
+    if let Some(list) = env::var_os("KUBECONFIG").filter(|list| !list.is_empty()) {
+        let (found, missing): (Vec<_>, _) = env::split_paths(&list).partition(|path| path.exists());
+        // kubectl passes over missing files in the list. With none left, the error should name them.
+        return if found.is_empty() { missing } else { found };
+    }
+    let home = env::home_dir().filter(|_| !in_cluster());
+    home.map(|home| home.join(".kube/config")).filter(|path| path.exists()).into_iter().collect()
+}
+
+fn in_cluster() -> bool {
+    env::var_os("KUBERNETES_SERVICE_HOST").is_some()
+}
+
+async fn from_files(paths: &[PathBuf]) -> Result<Config, String> {
+    let mut merged = Kubeconfig::default();
+    for path in paths {
+        std::fs::File::open(path).map_err(|error| error.to_string())?;
+        merged = Kubeconfig::read_from(path).and_then(|next| merged.merge(next)).map_err(|error| match error {
+            // The parser's own message quotes the lines around the fault, and those can hold a key.
+            KubeconfigError::Parse(_) => yaml::read_text(path)
+                .map_err(|error| error.problem)
+                .and_then(|text| yaml::documents::<serde_json::Value>(&text))
+                .map_or_else(|problem| problem, |_| "it is not a kubeconfig".into()),
+            other => with_causes(&other),
+        })?;
+    }
+    Config::from_custom_kubeconfig(merged, &KubeConfigOptions::default()).await.map_err(|error| with_causes(&error))
+}
+
+fn describe(paths: &[PathBuf]) -> String {
+    if paths.is_empty() {
+        return "the pod's ServiceAccount as a kubeconfig".into();
+    }
+    let names: Vec<_> = paths.iter().map(|path| path.display().to_string()).collect();
+    format!("the kubeconfig {}", names.join(", "))
+}
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// Longer than a webhook's default timeout, so that a write it blocks fails with the API server's own explanation.
+const CALL_TIMEOUT: Duration = Duration::from_secs(15);

@@ -1,0 +1,33 @@
+//! Hookway's view of a cluster.
+//!
+//! Watches ([`Cluster::watch`]) or files ([`Cluster::from_manifests`]) feed one [`Snapshot`], which is immutable and
+//! replaced as a whole. This crate also owns the connection to the API server ([`api`]), and the small watches and
+//! Leases by which hosts coordinate ([`Mirror`], [`presence`]).
+
+pub mod api;
+pub mod presence;
+
+mod cache;
+mod endpoints;
+mod index;
+mod live;
+mod manifests;
+mod mirror;
+mod model;
+mod names;
+mod snapshot;
+mod store;
+mod watch;
+mod wire;
+
+pub use endpoints::{Backend, Backends};
+pub use live::WatchOptions;
+pub use manifests::snapshot_from_text;
+pub use mirror::Mirror;
+pub use model::{
+    Call, Caller, Endpoint, Key, Kind, Node, PodId, Port, Protocol, Readiness, Service, ServiceType, Slice,
+};
+pub use names::{ClusterDomain, is_label};
+pub use snapshot::Snapshot;
+pub use store::Cluster;
+pub use watch::Collection;

@@ -1,0 +1,205 @@
+//! Feeding the snapshot from files.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use hookway_base::files::{self, FileError, Listing};
+use hookway_base::yaml;
+use serde_json::Value;
+use tracing::{info, warn};
+
+use crate::model::{Key, Kind, Object};
+use crate::snapshot::Snapshot;
+use crate::store::Cluster;
+use crate::wire;
+
+impl Cluster {
+    /// Reads the objects in files and folders, and follows changes to them.
+    ///
+    /// A bad file is an error now. Later it is logged, and its last good content stays.
+    pub fn from_manifests(roots: &[PathBuf]) -> Result<Self, FileError> {
+        let listing = Listing::of(roots)?;
+        let mut manifests = Manifests::default();
+        manifests.reread(&listing);
+        if let Some(error) = manifests.errors.values().next() {
+            return Err(error.clone());
+        }
+        let mut snapshot = Snapshot::default();
+        manifests.fill(&mut snapshot);
+        info!("read {} Services from {} files", snapshot.count(Kind::Service), manifests.files.len());
+
+        let cluster = Self::new(snapshot);
+        let follower = cluster.clone();
+        files::follow(roots.to_vec(), listing, move |listing| {
+            let errors = match listing {
+                Ok(listing) => {
+                    manifests.reread(listing);
+                    follower.edit(|snapshot| manifests.fill(snapshot));
+                    manifests.errors.values().collect()
+                }
+                Err(error) => vec![error],
+            };
+            for error in &errors {
+                warn!("{error}; keeping its last good content");
+            }
+            if errors.is_empty() {
+                follower.mark_fresh(Kind::Service);
+            } else {
+                follower.mark_stale(Kind::Service, SystemTime::now());
+            }
+        });
+        Ok(cluster)
+    }
+}
+
+/// The snapshot of a cluster that holds just the objects in `text`, which is YAML or JSON.
+pub fn snapshot_from_text(text: &str) -> Result<Snapshot, String> {
+    let mut snapshot = Snapshot::default();
+    Manifests { files: [(PathBuf::new(), parse(text)?)].into(), ..Manifests::default() }.fill(&mut snapshot);
+    Ok(snapshot)
+}
+
+#[derive(Default)]
+struct Manifests {
+    listing: Listing,
+    files: BTreeMap<PathBuf, Vec<Entry>>,
+    errors: BTreeMap<PathBuf, FileError>,
+}
+
+type Entry = (Kind, Key, Option<Object>);
+
+impl Manifests {
+    fn reread(&mut self, listing: &Listing) {
+        self.files.retain(|path, _| listing.is_unchanged(path, &self.listing) || path.exists());
+        self.errors.retain(|path, _| listing.is_unchanged(path, &self.listing));
+        for path in listing.paths().filter(|path| !listing.is_unchanged(path, &self.listing)) {
+            match yaml::read_text(path).and_then(|text| parse(&text).map_err(|error| FileError::new(path, error))) {
+                Ok(entries) => drop(self.files.insert(path.into(), entries)),
+                Err(error) => drop(self.errors.insert(path.into(), error)),
+            }
+        }
+        self.listing = listing.clone();
+    }
+
+    /// Makes `snapshot` hold these objects and no others. Returns whether it changed.
+    fn fill(&self, snapshot: &mut Snapshot) -> bool {
+        let mut latest = HashMap::<(Kind, &Key), (&Path, &Option<Object>)>::new();
+        for (path, entries) in &self.files {
+            for (kind, key, object) in entries {
+                if let Some((earlier, _)) = latest.insert((*kind, key), (path, object)).filter(|old| old.1 != object) {
+                    warn!("{kind} {key} is in {} and again in {}; using the later", earlier.display(), path.display());
+                }
+            }
+        }
+        let mut changed = false;
+        for (&(kind, key), &(_, object)) in &latest {
+            changed |= snapshot.set(kind, key.clone(), object.clone());
+        }
+        for kind in Kind::ALL {
+            changed |= snapshot.complete(kind, |key| latest.contains_key(&(kind, key)));
+        }
+        changed
+    }
+}
+
+fn parse(text: &str) -> Result<Vec<Entry>, String> {
+    let mut entries = Vec::new();
+    for (index, document) in yaml::documents::<Value>(text)?.iter().enumerate() {
+        collect(document, None, &mut entries).map_err(|problem| format!("document {}: {problem}", index + 1))?;
+    }
+    Ok(entries)
+}
+
+/// `inherited` is the API version and kind that a typed list, such as a ServiceList, gives to its items.
+fn collect(document: &Value, inherited: Option<(&str, &str)>, entries: &mut Vec<Entry>) -> Result<(), String> {
+    if let Value::Array(items) = document {
+        return items.iter().try_for_each(|item| collect(item, inherited, entries));
+    }
+    let Some((api_version, kind)) = document["apiVersion"].as_str().zip(document["kind"].as_str()).or(inherited) else {
+        return Err("it is not a Kubernetes object; give it an apiVersion and a kind".into());
+    };
+    if let (Some(item_kind), items @ Value::Array(_)) = (kind.strip_suffix("List"), &document["items"]) {
+        return collect(items, (!item_kind.is_empty()).then_some((api_version, item_kind)), entries);
+    }
+    let group = api_version.rsplit_once('/').map_or("", |(group, _)| group);
+    let Some(kind) =
+        Kind::ALL.into_iter().find(|known| matches!(known.api_names(), (g, k, _) if (g, k) == (group, kind)))
+    else {
+        return Ok(());
+    };
+    let text_at = |field: &str| match &document["metadata"][field] {
+        Value::Null => Ok(None),
+        Value::String(text) => Ok(Some(text.as_str()).filter(|text| !text.is_empty())),
+        other => Err(format!("{kind}: metadata.{field} reads as {other}, not as text; put it in quotes")),
+    };
+    let key =
+        kind.key(text_at("namespace")?, text_at("name")?.ok_or_else(|| format!("{kind}: give it a metadata.name"))?);
+    let object = wire::read(kind, &key, &document.to_string()).map_err(|problem| format!("{kind} {key}: {problem}"))?;
+    entries.push((kind, key, object));
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    fn service(name: &str) -> String {
+        format!("{{apiVersion: v1, kind: Service, metadata: {{name: {name}}}, spec: {{clusterIP: None}}}}")
+    }
+
+    fn names(snapshot: &Snapshot) -> Vec<String> {
+        let mut names: Vec<_> = snapshot.services().map(|service| service.key.name().to_owned()).collect();
+        names.sort();
+        names
+    }
+
+    #[test]
+    fn lists_are_opened_and_other_kinds_passed_over() {
+        let text = format!(
+            "{{apiVersion: v1, kind: List, items: [{}]}}\n---\n\
+             {{apiVersion: v1, kind: ServiceList, items: [{{metadata: {{name: b}}, spec: {{}}}}]}}\n---\n\
+             {{apiVersion: serving.knative.dev/v1, kind: Service, metadata: {{name: c}}, spec: {{}}}}\n---\n\
+             {{apiVersion: v1, kind: List, items: []}}",
+            service("a")
+        );
+        assert_eq!(names(&snapshot_from_text(&text).unwrap()), ["a", "b"]);
+    }
+
+    #[test]
+    fn errors_name_the_document_and_the_remedy() {
+        let error = |text: &str| snapshot_from_text(&format!("{}\n---\n{text}", service("a"))).err().unwrap();
+        assert_eq!(error("name: x"), "document 2: it is not a Kubernetes object; give it an apiVersion and a kind");
+        assert_eq!(
+            error(&service("404")),
+            "document 2: Service: metadata.name reads as 404, not as text; put it in quotes"
+        );
+        assert_eq!(
+            error(&service("b").replace("None", "10.96.0")),
+            r#"document 2: Service default/b: spec.clusterIP: "10.96.0" is not an IP address"#
+        );
+    }
+
+    #[test]
+    fn a_broken_file_keeps_its_last_good_objects_and_blocks_no_other() {
+        let folder = tempfile::tempdir().unwrap();
+        let (mut manifests, mut snapshot) = (Manifests::default(), Snapshot::default());
+        let mut reread = || {
+            manifests.reread(&Listing::of(&[folder.path().into()]).unwrap());
+            manifests.fill(&mut snapshot);
+            (names(&snapshot), manifests.errors.len())
+        };
+        let save = |name: &str, text: &str| {
+            files::write_atomically(&folder.path().join(name), text.as_bytes(), 0o600).unwrap();
+        };
+        save("a.yaml", &service("a"));
+        assert_eq!(reread(), (vec!["a".into()], 0));
+        save("a.yaml", "{broken");
+        save("b.yaml", &service("b"));
+        assert_eq!(reread(), (vec!["a".into(), "b".into()], 1));
+        fs::remove_file(folder.path().join("a.yaml")).unwrap();
+        assert_eq!(reread(), (vec!["b".into()], 0));
+    }
+}

@@ -1,0 +1,101 @@
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use kube::Client;
+use serde::de::DeserializeOwned;
+use tokio::sync::watch;
+use tracing::warn;
+
+use crate::api::ApiError;
+use crate::watch::{Collection, RawObject, Update};
+
+/// A live copy of a few whole objects, by name. The watch ends when the last clone is dropped.
+pub struct Mirror<K>(watch::Receiver<State<K>>);
+
+impl<K: Clone + DeserializeOwned + Send + Sync + 'static> Mirror<K> {
+    pub fn start(client: &Client, collection: Collection) -> Self {
+        let (sender, receiver) = watch::channel(State { objects: None, error: None });
+        let client = client.clone();
+        tokio::spawn(async move {
+            let mut listing = None;
+            tokio::select! {
+                () = collection.follow(client, |update| apply(update, &mut listing, &sender)) => {}
+                () = sender.closed() => {}
+            }
+        });
+        Self(receiver)
+    }
+
+    /// The objects as last seen, or why they have never been read. Waits for the first attempt only.
+    pub async fn objects(&mut self) -> Result<Arc<BTreeMap<String, K>>, ApiError> {
+        loop {
+            match &*self.0.borrow_and_update() {
+                State { objects: Some(objects), .. } => return Ok(objects.clone()),
+                State { error: Some(error), .. } => return Err(error.clone()),
+                State { .. } => {}
+            }
+            self.changed().await;
+        }
+    }
+
+    /// The object of a [`Collection::named`], if it exists.
+    pub async fn object(&mut self) -> Result<Option<K>, ApiError> {
+        Ok(self.objects().await?.values().next().cloned())
+    }
+
+    /// Completes when there is something that [`Self::objects`] has not yet returned.
+    pub async fn changed(&mut self) {
+        if self.0.changed().await.is_err() {
+            std::future::pending().await
+        }
+    }
+}
+
+impl<K> Clone for Mirror<K> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+struct State<K> {
+    objects: Option<Arc<BTreeMap<String, K>>>,
+    error: Option<ApiError>,
+}
+
+fn apply<K: Clone + DeserializeOwned>(
+    update: Update,
+    listing: &mut Option<BTreeMap<String, K>>,
+    sender: &watch::Sender<State<K>>,
+) {
+    let edit = |name: &str, object: Option<K>| {
+        sender.send_modify(|state| {
+            let objects = Arc::make_mut(state.objects.get_or_insert_default());
+            match object {
+                Some(object) => objects.insert(name.into(), object),
+                None => objects.remove(name),
+            };
+        });
+    };
+    match (update, &mut *listing) {
+        (Update::Listing, _) => *listing = Some(BTreeMap::new()),
+        (Update::Put(raw), Some(listed)) => listed.extend(read(&raw).map(|object| (raw.name().into(), object))),
+        (Update::Put(raw), None) => edit(raw.name(), read(&raw)),
+        (Update::Deleted(raw), _) => edit(raw.name(), None),
+        (Update::Listed, _) => drop(sender.send_replace(State { objects: listing.take().map(Arc::new), error: None })),
+        (Update::Failed(error), _) => {
+            sender.send_if_modified(|state| {
+                let is_new = state.error.as_ref() != Some(&error);
+                // Without objects, the reader gets the error and reports it.
+                if is_new && state.objects.is_some() {
+                    warn!("{error}; retrying");
+                }
+                state.error = Some(error);
+                is_new
+            });
+        }
+    }
+}
+
+fn read<K: DeserializeOwned>(raw: &RawObject) -> Option<K> {
+    serde_json::from_str(raw.json()).inspect_err(|error| warn!("ignoring {}: {error}", raw.name())).ok()
+}

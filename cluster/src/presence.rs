@@ -1,0 +1,142 @@
+//! Leases by which each host tells the others that it runs a role, and with what settings.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use hookway_base::{Backoff, Shutdown};
+use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{DeleteParams, Patch, PatchParams};
+use kube::{Api, Client, ResourceExt};
+use tokio::sync::watch;
+use tracing::{debug, info, warn};
+
+use crate::api::{self, ApiError};
+use crate::mirror::Mirror;
+use crate::watch::Collection;
+
+/// Annotations on a Lease.
+pub type Facts = BTreeMap<String, String>;
+
+/// This host's Lease for one role.
+pub struct Presence {
+    pub client: Client,
+    pub namespace: String,
+    pub role: &'static str,
+    pub host: String,
+}
+
+impl Presence {
+    /// Keeps the Lease renewed, with the latest `facts`, until the drain begins.
+    pub async fn keep(&self, mut facts: watch::Receiver<Facts>, shutdown: &Shutdown) {
+        let (mut backoff, mut last_error) = (Backoff::up_to(RENEW_INTERVAL / 2), None);
+        let renewing = async {
+            loop {
+                let lease = self.lease(facts.borrow_and_update().clone());
+                let error = self.write(&lease).await.err();
+                match &error {
+                    _ if error == last_error => {}
+                    Some(error) => warn!("other hosts cannot see this {}: {error}", self.role),
+                    None => info!("the Lease {} is being renewed again", self.name()),
+                }
+                last_error = error;
+                if last_error.is_some() {
+                    backoff.wait().await;
+                    continue;
+                }
+                backoff.reset();
+                tokio::select! {
+                    Ok(()) = facts.changed() => {}
+                    () = tokio::time::sleep(RENEW_INTERVAL) => {}
+                }
+            }
+        };
+        tokio::select! {
+            () = renewing => {}
+            () = shutdown.draining() => {}
+        }
+    }
+
+    /// Deletes the Lease if that can be done quickly. Otherwise it expires.
+    pub async fn withdraw(&self) {
+        let (leases, name, params) = (self.leases(), self.name(), DeleteParams::default());
+        if let Ok(Err(error)) = tokio::time::timeout(Duration::from_secs(1), leases.delete(&name, &params)).await {
+            debug!("cannot delete the Lease {name}: {error}");
+        }
+    }
+
+    async fn write(&self, lease: &Lease) -> Result<Lease, ApiError> {
+        let (leases, name) = (self.leases(), self.name());
+        let (params, patch) = (PatchParams::apply("hookway").force(), Patch::Apply(lease));
+        match api::call("patch", RESOURCE, leases.patch(&name, &params, &patch)).await {
+            Err(error) if error.is_not_found() => {
+                api::create_in(&self.client, &self.namespace, RESOURCE, || leases.patch(&name, &params, &patch)).await
+            }
+            result => result,
+        }
+    }
+
+    fn lease(&self, facts: Facts) -> Lease {
+        let mut metadata = api::own_metadata(&self.name());
+        metadata.labels.get_or_insert_default().insert(ROLE_LABEL.into(), self.role.into());
+        metadata.annotations = Some(facts);
+        let spec = LeaseSpec {
+            holder_identity: Some(self.host.clone()),
+            lease_duration_seconds: Some(LEASE_SECONDS),
+            renew_time: Some(MicroTime(Timestamp::now())),
+            ..LeaseSpec::default()
+        };
+        Lease { metadata, spec: Some(spec) }
+    }
+
+    fn leases(&self) -> Api<Lease> {
+        Api::namespaced(self.client.clone(), &self.namespace)
+    }
+
+    fn name(&self) -> String {
+        let host = self.host.replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "-");
+        format!("{}-{}", self.role, host.trim_end_matches(['-', '.']))
+    }
+}
+
+/// Follows the Leases of every host that runs `role`.
+pub fn watch_peers(client: &Client, namespace: &str, role: &str) -> Mirror<Lease> {
+    Mirror::start(client, Collection::of::<Lease>().in_namespace(namespace).labelled(&format!("{ROLE_LABEL}={role}")))
+}
+
+/// What a Lease says of its holder.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Peer {
+    pub host: String,
+    pub facts: Facts,
+    /// How long ago the Lease ran out, by this host's clock.
+    pub expired_for: Option<Duration>,
+}
+
+impl Peer {
+    pub fn of(lease: &Lease) -> Self {
+        let spec = lease.spec.clone().unwrap_or_default();
+        let renewed = spec.renew_time.map_or(0, |time| time.0.as_second());
+        let overdue = Timestamp::now().as_second() - renewed - i64::from(spec.lease_duration_seconds.unwrap_or(0));
+        Self {
+            host: spec.holder_identity.unwrap_or_default(),
+            facts: lease.annotations().clone(),
+            expired_for: u64::try_from(overdue).ok().map(Duration::from_secs),
+        }
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.expired_for.is_none()
+    }
+
+    pub fn fact(&self, name: &str) -> Option<&str> {
+        self.facts.get(name).map(String::as_str)
+    }
+}
+
+const ROLE_LABEL: &str = "hookway.dev/role";
+const RESOURCE: &str = "leases.coordination.k8s.io";
+const RENEW_INTERVAL: Duration = Duration::from_secs(10);
+/// Long enough that a host whose clock is two minutes off still counts as live.
+const LEASE_SECONDS: i32 = 180;

@@ -1,0 +1,232 @@
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use crate::index::{Edit, Index};
+use crate::model::{Call, Caller, Key, Kind, Node, Object, Service, ServiceType, Slice};
+
+/// The cluster at one moment. Its maps are persistent: a clone is cheap, and a change copies only what it touches.
+#[derive(Clone, Default)]
+pub struct Snapshot {
+    objects: [imbl::HashMap<Key, Object>; Kind::ALL.len()],
+    complete: [bool; Kind::ALL.len()],
+    services_by_ip: Index<IpAddr, Service>,
+    services_by_external_name: Index<Box<str>, Service>,
+    services_in_namespace: imbl::HashMap<Box<str>, usize>,
+    asking_for_capture: Index<Key, Service>,
+    slices_by_service: Index<Key, Slice>,
+    slices_by_ip: Index<IpAddr, Slice>,
+    nodes_by_ip: Index<IpAddr, Node>,
+    nodes_by_host_name: Index<Box<str>, Node>,
+    callers_by_service: Index<Key, Caller>,
+}
+
+impl Snapshot {
+    /// Whether these kinds have been read in full. Until then, an object's absence means nothing.
+    pub fn knows(&self, kinds: &[Kind]) -> bool {
+        kinds.iter().all(|kind| self.complete[*kind as usize])
+    }
+
+    pub fn count(&self, kind: Kind) -> usize {
+        self.objects[kind as usize].len()
+    }
+
+    /// The Service with the key `namespace/name`.
+    pub fn service(&self, key: &str) -> Option<&Arc<Service>> {
+        self.objects[Kind::Service as usize].get(key).and_then(as_service)
+    }
+
+    pub fn services(&self) -> impl Iterator<Item = &Arc<Service>> {
+        self.objects[Kind::Service as usize].values().filter_map(as_service)
+    }
+
+    pub fn service_at(&self, cluster_ip: IpAddr) -> Option<&Arc<Service>> {
+        self.services_by_ip.get(&cluster_ip).last()
+    }
+
+    /// The ExternalName Services that point at `host`.
+    pub fn services_pointing_at(&self, host: &str) -> &[Arc<Service>] {
+        self.services_by_external_name.get(host)
+    }
+
+    pub fn has_services_in(&self, namespace: &str) -> bool {
+        self.services_in_namespace.contains_key(namespace)
+    }
+
+    /// The Services that the API server calls or that ask to be captured. One that does both appears twice.
+    pub fn webhook_services(&self) -> impl Iterator<Item = &Arc<Service>> {
+        let keys = self.callers_by_service.keys().chain(self.asking_for_capture.keys());
+        keys.filter_map(|key| self.service(key.as_str()))
+    }
+
+    /// The calls that the API server makes to `service`.
+    pub fn calls_to<'a>(&'a self, service: &'a Key) -> impl Iterator<Item = &'a Call> {
+        let calls = self.callers_by_service.get(service).iter().flat_map(|caller| &caller.calls);
+        calls.filter(move |call| call.service == *service)
+    }
+
+    pub fn slices_of(&self, service: &str) -> &[Arc<Slice>] {
+        self.slices_by_service.get(service)
+    }
+
+    pub fn slices_listing(&self, ip: IpAddr) -> &[Arc<Slice>] {
+        self.slices_by_ip.get(&ip)
+    }
+
+    pub fn node(&self, name: &str) -> Option<&Arc<Node>> {
+        match self.objects[Kind::Node as usize].get(name) {
+            Some(Object::Node(node)) => Some(node),
+            _ => None,
+        }
+    }
+
+    /// The Nodes that claim `ip`. Each kubelet reports its own addresses, so there can be several.
+    pub fn nodes_at(&self, ip: IpAddr) -> &[Arc<Node>] {
+        self.nodes_by_ip.get(&ip)
+    }
+
+    pub fn nodes_with_host_name(&self, host: &str) -> &[Arc<Node>] {
+        self.nodes_by_host_name.get(host)
+    }
+
+    pub(crate) fn objects(&self, kind: Kind) -> impl Iterator<Item = (&Key, &Object)> {
+        self.objects[kind as usize].iter()
+    }
+
+    /// Adds, replaces or removes one object. Returns whether anything changed.
+    pub(crate) fn set(&mut self, kind: Kind, key: Key, object: Option<Object>) -> bool {
+        let objects = &mut self.objects[kind as usize];
+        if objects.get(&key) == object.as_ref() {
+            return false;
+        }
+        let old = match &object {
+            Some(object) => objects.insert(key, object.clone()),
+            None => objects.remove(&key),
+        };
+        for (edit, object) in [(Edit::Remove, old), (Edit::Add, object)] {
+            if let Some(object) = object {
+                self.index(edit, &object);
+            }
+        }
+        true
+    }
+
+    /// Ends a full reading of `kind` by removing what it did not include. Returns whether anything changed.
+    pub(crate) fn complete(&mut self, kind: Kind, was_read: impl Fn(&Key) -> bool) -> bool {
+        let gone: Vec<Key> = self.objects(kind).map(|(key, _)| key).filter(|key| !was_read(key)).cloned().collect();
+        let was_complete = std::mem::replace(&mut self.complete[kind as usize], true);
+        gone.into_iter().fold(!was_complete, |changed, key| self.set(kind, key, None) | changed)
+    }
+
+    fn index(&mut self, edit: Edit, object: &Object) {
+        match object {
+            Object::Service(service) => self.index_service(edit, service),
+            Object::Slice(slice) => {
+                self.slices_by_service.edit(edit, slice.service.clone(), slice);
+                for endpoint in &slice.endpoints {
+                    self.slices_by_ip.edit(edit, endpoint.ip, slice);
+                }
+            }
+            Object::Node(node) => {
+                for ip in &node.ips {
+                    self.nodes_by_ip.edit(edit, *ip, node);
+                }
+                for host in &node.host_names {
+                    self.nodes_by_host_name.edit(edit, host.clone(), node);
+                }
+            }
+            Object::Caller(caller) => {
+                for call in &caller.calls {
+                    self.callers_by_service.edit(edit, call.service.clone(), caller);
+                }
+            }
+        }
+    }
+
+    fn index_service(&mut self, edit: Edit, service: &Arc<Service>) {
+        for ip in service.cluster_ips() {
+            self.services_by_ip.edit(edit, *ip, service);
+        }
+        if let ServiceType::ExternalName(host) = &service.service_type {
+            self.services_by_external_name.edit(edit, host.clone(), service);
+        }
+        if service.asks_for_capture {
+            self.asking_for_capture.edit(edit, service.key.clone(), service);
+        }
+        let namespace = service.key.namespace();
+        let count = self.services_in_namespace.entry(namespace.into()).or_default();
+        match edit {
+            Edit::Add => *count += 1,
+            Edit::Remove if *count > 1 => *count -= 1,
+            Edit::Remove => drop(self.services_in_namespace.remove(namespace)),
+        }
+    }
+}
+
+fn as_service(object: &Object) -> Option<&Arc<Service>> {
+    match object {
+        Object::Service(service) => Some(service),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn ip(last: u8) -> IpAddr {
+        [10, 96, 0, last].into()
+    }
+
+    fn key(id: u8) -> Key {
+        Key::namespaced(&format!("ns{}", id % 3), &format!("s{id}"))
+    }
+
+    fn service(id: u8, address: u8) -> Object {
+        let service_type = ServiceType::ClusterIp([ip(address)].into());
+        Object::Service(Arc::new(Service {
+            key: key(id),
+            uid: None,
+            service_type,
+            ports: [].into(),
+            asks_for_capture: address == 0,
+        }))
+    }
+
+    #[test]
+    fn a_published_snapshot_is_not_changed_by_later_edits() {
+        let mut working = Snapshot::default();
+        working.set(Kind::Service, key(1), Some(service(1, 1)));
+        let published = working.clone();
+        assert!(!working.set(Kind::Service, key(1), Some(service(1, 1))), "the same object is no change");
+        assert!(working.complete(Kind::Service, |_| false));
+        assert!(working.service_at(ip(1)).is_none() && working.knows(&[Kind::Service]));
+        assert!(published.service_at(ip(1)).is_some() && !published.knows(&[Kind::Service]));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn indexes_follow_any_order_of_changes(changes in prop::collection::vec((0..6u8, prop::option::of(0..4u8)), 0..40)) {
+            let (mut snapshot, mut expected) = (Snapshot::default(), BTreeMap::new());
+            for (id, address) in changes {
+                snapshot.set(Kind::Service, key(id), address.map(|address| service(id, address)));
+                expected.insert(id, address);
+            }
+            let holders = |address| expected.values().filter(|held| **held == Some(address)).count();
+            for address in 0..4 {
+                prop_assert_eq!(snapshot.services_by_ip.get(&ip(address)).len(), holders(address));
+            }
+            prop_assert_eq!(snapshot.webhook_services().count(), holders(0));
+            for namespace in 0..3 {
+                let occupied = expected.iter().any(|(id, held)| id % 3 == namespace && held.is_some());
+                prop_assert_eq!(snapshot.has_services_in(&format!("ns{namespace}")), occupied);
+            }
+        }
+    }
+}

@@ -1,0 +1,319 @@
+//! Reading Kubernetes JSON into the model. Watches and manifests both come through here, so they agree.
+
+use std::net::IpAddr;
+use std::num::NonZeroU16;
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+
+use crate::model::{
+    Call, Caller, Endpoint, Key, Kind, Node, Object, PodId, Port, Protocol, Readiness, Service, ServiceType, Slice,
+};
+use crate::names::{is_label, normal_host, split_service_name};
+
+/// Reads one object. `None` is a valid object with nothing for us, such as a CRD that has no webhook.
+pub(crate) fn read(kind: Kind, key: &Key, json: &str) -> Result<Option<Object>, String> {
+    let calls: Vec<Call> = match kind {
+        Kind::Service => return Ok(Some(Object::Service(Arc::new(service(key, parse(json)?)?)))),
+        Kind::EndpointSlice => return Ok(slice(key, parse(json)?)?.map(|slice| Object::Slice(Arc::new(slice)))),
+        Kind::Node => return Ok(Some(Object::Node(Arc::new(node(key, parse(json)?))))),
+        Kind::ValidatingWebhookConfiguration | Kind::MutatingWebhookConfiguration => {
+            parse::<WebhookConfiguration>(json)?.webhooks.into_iter().filter_map(Webhook::call).collect()
+        }
+        Kind::CustomResourceDefinition => {
+            let conversion = parse::<Shell<CrdSpec>>(json)?.spec.conversion;
+            conversion.and_then(|conversion| conversion.webhook?.call()).into_iter().collect()
+        }
+        Kind::ApiService => parse::<Shell<ClientConfig>>(json)?.spec.call().into_iter().collect(),
+    };
+    Ok((!calls.is_empty()).then(|| Object::Caller(Arc::new(Caller { calls: calls.into() }))))
+}
+
+fn parse<T: DeserializeOwned>(json: &str) -> Result<T, String> {
+    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(json)).map_err(|error| {
+        // The position is in JSON that the user never saw. The path says more.
+        let problem = error.inner().to_string();
+        format!("{}: {}", error.path(), problem.rsplit_once(" at line ").map_or(problem.as_str(), |(text, _)| text))
+    })
+}
+
+fn service(key: &Key, wire: Shell<ServiceSpec>) -> Result<Service, String> {
+    if !is_label(key.name()) || !is_label(key.namespace()) {
+        return Err("metadata: a name or namespace must be up to 63 lower-case letters, digits and hyphens".into());
+    }
+    let spec = wire.spec;
+    let mut addresses = spec.cluster_ips;
+    if addresses.is_empty() {
+        addresses.extend(spec.cluster_ip.filter(|address| !address.is_empty()));
+    }
+    let service_type = if spec.r#type.as_deref() == Some("ExternalName") {
+        let host = spec.external_name.ok_or("spec.externalName: a Service of type ExternalName needs one")?;
+        ServiceType::ExternalName(normal_host(&host).into())
+    } else if addresses.first().is_some_and(|address| address == "None") {
+        ServiceType::Headless
+    } else {
+        ServiceType::ClusterIp(addresses.iter().map(|text| ip("spec.clusterIP", text)).collect::<Result<_, _>>()?)
+    };
+    let capture = wire.metadata.annotations.capture;
+    Ok(Service {
+        key: key.clone(),
+        uid: wire.metadata.uid,
+        service_type,
+        ports: ports(spec.ports),
+        asks_for_capture: capture == "true" || capture == true,
+    })
+}
+
+fn slice(key: &Key, wire: EndpointSlice) -> Result<Option<Slice>, String> {
+    let Some(service) = wire.metadata.labels.service_name.filter(|_| wire.address_type != "FQDN") else {
+        return Ok(None);
+    };
+    let mut endpoints = Vec::with_capacity(wire.endpoints.len());
+    for endpoint in wire.endpoints {
+        // Only the first address has a meaning.
+        let Some(address) = endpoint.addresses.first() else { continue };
+        let TargetRef { uid, name } = endpoint.target_ref;
+        endpoints.push(Endpoint {
+            ip: ip("endpoints.addresses", address)?,
+            readiness: endpoint.conditions.readiness(),
+            pod: PodId::of(&uid.unwrap_or_else(|| format!("{}/{}", key.namespace(), name.unwrap_or_default()))),
+            node: endpoint.node_name.as_deref().map(Key::global),
+        });
+    }
+    let service = Key::namespaced(key.namespace(), &service);
+    Ok(Some(Slice { service, ports: ports(wire.ports), endpoints: endpoints.into() }))
+}
+
+fn node(key: &Key, wire: WireNode) -> Node {
+    let mut addresses = wire.status.addresses;
+    addresses.sort_by_key(|address| address.r#type != "InternalIP");
+    let (mut ips, mut host_names) = (Vec::new(), Vec::new());
+    for NodeAddress { address, .. } in addresses {
+        match address.parse::<IpAddr>() {
+            Ok(ip) => ips.push(ip.to_canonical()),
+            Err(_) => host_names.push(normal_host(&address).into()),
+        }
+    }
+    Node {
+        name: key.clone(),
+        uid: wire.metadata.uid,
+        ips: ips.into(),
+        host_names: host_names.into(),
+        kubelet_port: NonZeroU16::new(wire.status.daemon_endpoints.kubelet_endpoint.port).map_or(10250, u16::from),
+    }
+}
+
+fn ports(wire: Vec<WirePort>) -> Box<[Port]> {
+    let port = |port: WirePort| Some(Port { number: port.port?, name: port.name, protocol: port.protocol });
+    wire.into_iter().filter_map(port).collect()
+}
+
+fn ip(field: &str, text: &str) -> Result<IpAddr, String> {
+    text.parse().map(|ip: IpAddr| ip.to_canonical()).map_err(|_| format!("{field}: {text:?} is not an IP address"))
+}
+
+/// Go writes an empty list or map as `null`, and so does a YAML key with nothing after it.
+fn nullable<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(deserializer: D) -> Result<T, D::Error> {
+    Ok(Option::deserialize(deserializer)?.unwrap_or_default())
+}
+
+/// Declares structs in which every field may be absent or null.
+macro_rules! lenient {
+    ($(struct $name:ident { $($(#[$attribute:meta])* $field:ident: $type:ty,)* })*) => {$(
+        #[derive(Default, Deserialize)]
+        #[serde(default, rename_all = "camelCase", expecting = "a mapping")]
+        struct $name {
+            $($(#[$attribute])* #[serde(deserialize_with = "nullable")] $field: $type,)*
+        }
+    )*};
+}
+
+#[derive(Deserialize)]
+struct Shell<Spec> {
+    metadata: Metadata,
+    spec: Spec,
+}
+
+lenient! {
+    struct Metadata {
+        uid: Option<Box<str>>,
+        labels: Labels,
+        annotations: Annotations,
+    }
+    struct Labels {
+        #[serde(rename = "kubernetes.io/service-name")]
+        service_name: Option<String>,
+    }
+    struct Annotations {
+        #[serde(rename = "hookway.dev/capture")]
+        capture: Value,
+    }
+    struct ServiceSpec {
+        r#type: Option<String>,
+        #[serde(rename = "clusterIP")]
+        cluster_ip: Option<String>,
+        #[serde(rename = "clusterIPs")]
+        cluster_ips: Vec<String>,
+        external_name: Option<String>,
+        ports: Vec<WirePort>,
+    }
+    struct WirePort {
+        name: Box<str>,
+        port: Option<u16>,
+        protocol: Protocol,
+    }
+    struct EndpointSlice {
+        metadata: Metadata,
+        address_type: String,
+        ports: Vec<WirePort>,
+        endpoints: Vec<WireEndpoint>,
+    }
+    struct WireEndpoint {
+        addresses: Vec<String>,
+        conditions: Conditions,
+        node_name: Option<String>,
+        target_ref: TargetRef,
+    }
+    struct Conditions {
+        ready: Option<bool>,
+        serving: Option<bool>,
+        terminating: Option<bool>,
+    }
+    struct TargetRef {
+        uid: Option<String>,
+        name: Option<String>,
+    }
+    struct WireNode {
+        metadata: Metadata,
+        status: NodeStatus,
+    }
+    struct NodeStatus {
+        addresses: Vec<NodeAddress>,
+        daemon_endpoints: DaemonEndpoints,
+    }
+    struct NodeAddress {
+        r#type: String,
+        address: String,
+    }
+    struct DaemonEndpoints {
+        kubelet_endpoint: KubeletEndpoint,
+    }
+    struct KubeletEndpoint {
+        #[serde(rename = "Port", alias = "port")]
+        port: u16,
+    }
+    struct WebhookConfiguration {
+        webhooks: Vec<Webhook>,
+    }
+    struct CrdSpec {
+        conversion: Option<Conversion>,
+    }
+    struct Conversion {
+        webhook: Option<Webhook>,
+    }
+    struct Webhook {
+        client_config: ClientConfig,
+    }
+    struct ClientConfig {
+        service: Option<ServiceReference>,
+        url: Option<String>,
+    }
+    struct ServiceReference {
+        namespace: String,
+        name: String,
+        port: Option<u16>,
+    }
+}
+
+impl Conditions {
+    fn readiness(&self) -> Readiness {
+        match (self.ready.unwrap_or(true), self.terminating.unwrap_or(false), self.serving.unwrap_or(true)) {
+            (true, _, _) => Readiness::Ready,
+            (false, false, _) => Readiness::NotReady,
+            (false, true, true) => Readiness::Draining,
+            (false, true, false) => Readiness::Stopping,
+        }
+    }
+}
+
+impl Webhook {
+    fn call(self) -> Option<Call> {
+        self.client_config.call()
+    }
+}
+
+impl ClientConfig {
+    fn call(self) -> Option<Call> {
+        if let Some(ServiceReference { namespace, name, port }) = self.service {
+            return Some(Call { service: Key::namespaced(&namespace, &name), port: port.unwrap_or(443) });
+        }
+        let url: hyper::Uri = self.url?.parse().ok()?;
+        let (service, _) = split_service_name(&normal_host(url.host()?))?;
+        Some(Call { service, port: url.port_u16().unwrap_or(443) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn read_value(kind: Kind, mut object: Value) -> Result<Option<Object>, String> {
+        if object.get("metadata").is_none() {
+            object["metadata"] = json!({});
+        }
+        read(kind, &kind.key(Some("demo"), "hook"), &object.to_string())
+    }
+
+    fn calls(kind: Kind, object: Value) -> Vec<String> {
+        match read_value(kind, object).unwrap() {
+            Some(Object::Caller(caller)) => caller.calls.iter().map(|c| format!("{}:{}", c.service, c.port)).collect(),
+            _ => Vec::new(),
+        }
+    }
+
+    #[test]
+    fn every_way_to_call_a_service_is_found() {
+        let webhooks = json!({"webhooks": [
+            {"clientConfig": {"service": {"namespace": "a", "name": "plain"}}},
+            {"clientConfig": {"url": "https://By-Url.b.svc.cluster.local.:8443/check"}},
+            {"clientConfig": {"url": "https://hooks.example.com"}},
+        ]});
+        assert_eq!(calls(Kind::MutatingWebhookConfiguration, webhooks), ["a/plain:443", "b/by-url:8443"]);
+
+        let service = json!({"service": {"namespace": "a", "name": "s", "port": 7}});
+        let crd = json!({"spec": {"conversion": {"webhook": {"clientConfig": service}}}});
+        assert_eq!(calls(Kind::CustomResourceDefinition, crd), ["a/s:7"]);
+        assert_eq!(calls(Kind::ApiService, json!({"spec": service})), ["a/s:7"]);
+        assert_eq!(read_value(Kind::ApiService, json!({"spec": {"service": null}})), Ok(None));
+    }
+
+    #[test]
+    fn services_have_three_types() {
+        let type_of = |spec: Value| match read_value(Kind::Service, json!({"spec": spec})) {
+            Ok(Some(Object::Service(service))) => format!("{:?}", service.service_type),
+            other => panic!("{other:?}"),
+        };
+        let dual = json!({"clusterIP": "fd00::1", "clusterIPs": ["fd00::1", "10.96.0.1"], "ports": null});
+        assert_eq!(type_of(dual), "ClusterIp([fd00::1, 10.96.0.1])");
+        assert_eq!(type_of(json!({"clusterIP": "None"})), "Headless");
+        assert_eq!(type_of(json!({"type": "ExternalName", "externalName": "A.test."})), r#"ExternalName("a.test")"#);
+    }
+
+    #[test]
+    fn slices_without_a_service_or_with_names_are_left_out() {
+        let labelled = json!({"labels": {"kubernetes.io/service-name": "hook"}});
+        let names = json!({"metadata": labelled, "addressType": "FQDN", "endpoints": [{"addresses": ["a.test"]}]});
+        assert_eq!(read_value(Kind::EndpointSlice, names), Ok(None));
+        assert_eq!(read_value(Kind::EndpointSlice, json!({"addressType": "IPv4", "endpoints": null})), Ok(None));
+    }
+
+    #[test]
+    fn a_bad_field_is_named() {
+        let error = read_value(Kind::Service, json!({"spec": {"ports": [{"port": 70000}]}})).unwrap_err();
+        assert_eq!(error, "spec.ports[0].port: invalid value: integer `70000`, expected u16");
+    }
+}

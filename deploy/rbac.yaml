@@ -1,0 +1,99 @@
+# Everything that Hookway may do, granted to the user `hookway`.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: hookway-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: hookway
+rules:
+  # The dns and proxy roles.
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+  # The proxy role: what the API server calls, and telling a Service's owner of a refusal.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list]
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+    verbs: [list, watch]
+  - apiGroups: [apiextensions.k8s.io]
+    resources: [customresourcedefinitions]
+    verbs: [list, watch]
+  - apiGroups: [apiregistration.k8s.io]
+    resources: [apiservices]
+    verbs: [list, watch]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
+  # The injector's registration. RBAC cannot limit `create` by name.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    verbs: [create]
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [hookway-injector]
+    verbs: [update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: hookway
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: hookway}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: User, name: hookway}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: hookway
+  namespace: hookway-system
+rules:
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [hookway-ca]
+    verbs: [get, list, watch]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create, delete, list, patch, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: hookway
+  namespace: hookway-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: hookway}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: User, name: hookway}
+---
+# Each API server keeps a Lease here. The injector fails closed once all of them have one beside them.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: hookway
+  namespace: kube-system
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: hookway
+  namespace: kube-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: hookway}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: User, name: hookway}

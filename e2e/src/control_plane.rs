@@ -1,0 +1,116 @@
+use std::process::Command;
+
+use rcgen::{KeyPair, PKCS_RSA_SHA256};
+
+use crate::host::Host;
+use crate::kubectl::Kubectl;
+use crate::lab::{self, Lab, repository_file};
+use crate::process::Process;
+use crate::wait::eventually;
+
+#[derive(Clone, Copy, Default)]
+pub struct ApiServerOptions {
+    /// Send `cluster` traffic to Hookway's egress socket.
+    pub egress_socket: bool,
+    pub aggregator_routing: bool,
+}
+
+/// A kube-apiserver. It listens on 0.0.0.0:443, the port that most webhook Services have too.
+pub struct ApiServer {
+    pub host: Host,
+    /// As an administrator.
+    pub kubectl: Kubectl,
+    command: Command,
+    process: Process,
+}
+
+impl Lab {
+    /// Starts an API server and waits for it. All of a lab's API servers are one cluster.
+    pub fn api_server(&self, host: &Host, options: ApiServerOptions) -> ApiServer {
+        let is_first = self.etcd.get().is_none();
+        self.etcd.get_or_init(|| self.start_etcd());
+        let serving = self.pki.issue("kube-apiserver", Some("system:masters"), &[&host.ip.to_string(), "10.96.0.1"]);
+        let mut command = host.command("kube-apiserver");
+        command.args([
+            format!("--etcd-servers={ETCD}"),
+            format!("--advertise-address={}", host.ip),
+            format!("--tls-cert-file={}", serving.certificate_file),
+            format!("--tls-private-key-file={}", serving.key_file),
+            format!("--client-ca-file={}", self.pki.ca_file),
+            format!("--service-account-key-file={}", self.path("pki/tokens.pub")),
+            format!("--service-account-signing-key-file={}", self.path("pki/tokens.key")),
+            format!("--enable-aggregator-routing={}", options.aggregator_routing),
+        ]);
+        command.args([
+            "--bind-address=0.0.0.0",
+            "--secure-port=443",
+            "--service-account-issuer=https://kubernetes.default.svc.cluster.local",
+            "--service-cluster-ip-range=10.96.0.0/16,fd00:96::/112",
+            "--authorization-mode=Node,RBAC",
+        ]);
+        if options.egress_socket {
+            command.arg(format!("--egress-selector-config-file={}", repository_file("deploy/egress-selector.yaml")));
+        }
+        let kubectl = Kubectl::new(host, self.kubeconfig(host, "admin", Some("system:masters")));
+        let process = Process::spawn(&format!("kube-apiserver-{}", host.name), &mut command);
+        let server = ApiServer { host: host.clone(), kubectl, command, process };
+        server.wait_until_ready();
+        if is_first {
+            server.kubectl.apply(&crate::objects::namespace("demo"));
+            server.kubectl.must(&format!("apply -f {}", repository_file("deploy/rbac.yaml")));
+        }
+        server
+    }
+
+    /// Writes a kubeconfig for `user` at the API server on `host`, and returns its path.
+    pub fn kubeconfig(&self, host: &Host, user: &str, group: Option<&str>) -> String {
+        let identity = self.pki.issue(user, group, &[]);
+        let config = serde_json::json!({
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "lab",
+            "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": user}}],
+            "clusters": [{"name": "lab", "cluster": {
+                "server": format!("https://{}", host.ip),
+                "certificate-authority": self.pki.ca_file,
+            }}],
+            "users": [{"name": user, "user": {
+                "client-certificate": identity.certificate_file,
+                "client-key": identity.key_file,
+            }}],
+        });
+        self.write(&format!("{}/{}.kubeconfig", host.name, user.replace(':', "-")), config.to_string())
+    }
+
+    fn start_etcd(&self) -> Process {
+        let tokens = KeyPair::generate_for(&PKCS_RSA_SHA256).unwrap();
+        lab::write("pki/tokens.key", tokens.serialize_pem());
+        lab::write("pki/tokens.pub", tokens.public_key_pem());
+        let mut etcd = Command::new("etcd");
+        etcd.args(["--data-dir", &self.path("etcd"), "--listen-client-urls", ETCD, "--advertise-client-urls", ETCD]);
+        // With one member there is no election to wait for, and names need a resolver that the lab lacks.
+        etcd.args(["--heartbeat-interval=20", "--election-timeout=100", "--listen-peer-urls=http://127.0.0.1:2380"]);
+        let process = Process::spawn("etcd", etcd.env("ETCD_UNSUPPORTED_ARCH", "arm64"));
+        eventually("etcd", || std::net::TcpStream::connect(ETCD.trim_start_matches("http://")));
+        process
+    }
+}
+
+impl ApiServer {
+    pub fn kill(&mut self) {
+        self.process.kill();
+    }
+
+    pub fn restart(&mut self) {
+        self.process.kill();
+        self.process = Process::spawn(&format!("kube-apiserver-{}", self.host.name), &mut self.command);
+        self.wait_until_ready();
+    }
+
+    fn wait_until_ready(&self) {
+        eventually("the API server to listen", || self.host.connect(&format!("{}:443", self.host.ip)));
+        eventually("the API server to be ready", || self.kubectl.run("get --raw /readyz"));
+    }
+}
+
+const ETCD: &str = "http://10.0.0.1:2379";

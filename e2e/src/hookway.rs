@@ -1,0 +1,140 @@
+use std::io::{self, Write};
+use std::ops::{Deref, DerefMut};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use serde_json::Value;
+use socket2::Socket;
+
+use crate::host::Host;
+use crate::http::{Reply, exchange, read_message};
+use crate::lab::Lab;
+use crate::process::Process;
+use crate::wait::{eventually, holds};
+
+/// A running `hookway`, with its listeners where they are by default.
+pub struct Hookway {
+    pub host: Host,
+    process: Process,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Entrance {
+    Capture,
+    EgressSocket,
+}
+
+impl Lab {
+    /// Starts Hookway against the API server on its host, with the permissions of `deploy/rbac.yaml` and no more.
+    pub fn hookway(&self, host: &Host, flags: &str) -> Hookway {
+        Hookway::start(host, &format!("--kubeconfig {} {flags}", self.kubeconfig(host, "hookway", None)))
+    }
+}
+
+impl Hookway {
+    /// The binary that Cargo built beside the running test or demo.
+    pub fn binary() -> PathBuf {
+        let beside = std::env::current_exe().unwrap();
+        let found = beside.ancestors().skip(1).take(2).map(|folder| folder.join("hookway")).find(|path| path.is_file());
+        found.expect("the hookway binary is missing; run `cargo build`")
+    }
+
+    /// Flags are split at spaces.
+    pub fn command(host: &Host, flags: &str) -> Command {
+        let mut command = host.command(Self::binary());
+        command.env("HOOKWAY_STATE_DIR", format!("{}/state", host.folder())).args(flags.split_whitespace());
+        command
+    }
+
+    pub fn start(host: &Host, flags: &str) -> Self {
+        Self::spawn(host, &mut Self::command(host, flags))
+    }
+
+    pub fn spawn(host: &Host, command: &mut Command) -> Self {
+        Self { host: host.clone(), process: Process::spawn(&format!("hookway-{}", host.name), command) }
+    }
+
+    /// Waits for `/readyz`.
+    #[track_caller]
+    pub fn ready(mut self) -> Self {
+        eventually("Hookway to be ready", || {
+            assert!(!self.process.has_exited(), "Hookway exited: {}", self.log());
+            holds(self.get("/readyz"), |reply| reply.as_ref().is_ok_and(|reply| reply.status == 200))
+        })
+        .unwrap();
+        self
+    }
+
+    /// Waits for `/readyz` to be false, and to give `reason`.
+    #[track_caller]
+    pub fn wait_until_unready(&self, reason: &str) -> String {
+        let gives_reason = |reply: &Reply| reply.status == 503 && reply.body.contains(reason);
+        eventually(reason, || holds(self.get("/readyz"), |reply| reply.as_ref().is_ok_and(gives_reason))).unwrap().body
+    }
+
+    /// Sends SIGTERM, and waits for a clean exit.
+    #[track_caller]
+    pub fn stop(&mut self) {
+        self.signal(Signal::SIGTERM);
+        assert!(self.wait().success());
+    }
+
+    pub fn get(&self, path: &str) -> io::Result<Reply> {
+        exchange(self.host.connect("127.0.0.1:15020")?, &format!("GET {path}"), "")
+    }
+
+    pub fn status(&self) -> Value {
+        serde_json::from_str(&self.get("/status").unwrap().body).unwrap()
+    }
+
+    /// The sum of the series of `name` that have all of `labels`, such as `result="connected"`.
+    pub fn metric(&self, name: &str, labels: &[&str]) -> f64 {
+        let text = self.get("/metrics").unwrap().body;
+        let series = text.lines().filter(|line| line.split(['{', ' ']).next() == Some(name));
+        let series = series.filter(|line| labels.iter().all(|label| line.contains(label)));
+        series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+    }
+
+    /// How many connections `entrance` has passed on.
+    pub fn connections(&self, entrance: Entrance) -> f64 {
+        let name = if entrance == Entrance::Capture { "\"capture\"" } else { "\"egress-socket\"" };
+        self.metric("hookway_proxy_connections_total", &[name, "\"connected\""])
+    }
+
+    /// Connects as the API server would. For the egress socket, an error is the status line after its version.
+    pub fn dial(&self, entrance: Entrance, target: &str) -> Result<Socket, String> {
+        if entrance == Entrance::Capture {
+            return self.host.connect(target).map(Socket::from).map_err(|error| error.to_string());
+        }
+        let mut stream = self.egress_socket().map_err(|error| error.to_string())?;
+        stream.write_all(format!("CONNECT {target} HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n").as_bytes()).unwrap();
+        let (status_line, _) = read_message(&mut stream).map_err(|error| error.to_string())?;
+        match status_line.strip_prefix("HTTP/1.1 ").unwrap() {
+            "200 OK" => Ok(stream.into()),
+            refusal => Err(refusal.into()),
+        }
+    }
+
+    pub fn egress_socket(&self) -> io::Result<UnixStream> {
+        let stream = UnixStream::connect(self.host.file("/run/hookway/egress.sock"))?;
+        stream.set_read_timeout(Some(Duration::from_secs(60)))?;
+        Ok(stream)
+    }
+}
+
+impl Deref for Hookway {
+    type Target = Process;
+
+    fn deref(&self) -> &Process {
+        &self.process
+    }
+}
+
+impl DerefMut for Hookway {
+    fn deref_mut(&mut self) -> &mut Process {
+        &mut self.process
+    }
+}

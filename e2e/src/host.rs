@@ -1,0 +1,144 @@
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::sched::{CloneFlags, setns};
+
+use crate::lab::{self, FOLDER};
+use crate::process::{Process, output};
+use crate::wait::eventually;
+
+/// A machine in the lab, with its own network, name, resolver and `/run/hookway`.
+#[derive(Clone)]
+pub struct Host {
+    pub name: String,
+    pub ip: Ipv4Addr,
+    /// Keeps the namespaces alive.
+    holder: Arc<Process>,
+}
+
+impl Host {
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new("nsenter");
+        command.args(["--target", &self.holder.id().to_string(), "--net", "--uts", "--mount", "--"]).arg(program);
+        command.env("HOME", self.folder());
+        command
+    }
+
+    /// Runs a script that must succeed, and returns what it printed.
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> String {
+        self.try_sh(script).unwrap_or_else(|error| panic!("on {}, `{script}` failed: {error}", self.name))
+    }
+
+    pub fn try_sh(&self, script: &str) -> Result<String, String> {
+        output(self.command("sh").args(["-ec", script]))
+    }
+
+    /// Runs `work` on this host's network. Sockets that it makes stay there.
+    pub fn on<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        self.enter("net", work)
+    }
+
+    pub fn listen(&self, address: &str) -> TcpListener {
+        self.on(|| TcpListener::bind(address)).unwrap()
+    }
+
+    /// Gives up after 2 s, since in the lab an address that is silent stays silent.
+    pub fn connect(&self, address: &str) -> io::Result<TcpStream> {
+        let address: SocketAddr = address.parse().unwrap();
+        let stream = self.on(|| TcpStream::connect_timeout(&address, Duration::from_secs(2)))?;
+        stream.set_read_timeout(Some(Duration::from_secs(60)))?;
+        Ok(stream)
+    }
+
+    /// Lets this host reach the pods of `worker`, though still no Service address.
+    pub fn route_to_pods_of(&self, worker: &Self) {
+        let last = worker.ip.octets()[3];
+        let number = last - 20;
+        self.sh(&format!("ip route add 10.244.{number}.0/24 via {}", worker.ip));
+        self.sh(&format!("ip route add fd00:244:{number}::/64 via fd00::{last}"));
+    }
+
+    pub fn remove_default_routes(&self) {
+        self.sh("ip route del default; ip -6 route del default");
+    }
+
+    /// Silently drops the packets to this host that match an nftables expression.
+    pub fn drop_incoming(&self, matching: &str) {
+        self.sh(&format!(
+            "nft 'table inet fault {{ chain incoming {{ type filter hook prerouting priority -300; {matching} drop; }}; }}'"
+        ));
+    }
+
+    pub fn stop_dropping(&self) {
+        self.sh("nft delete table inet fault");
+    }
+
+    pub fn use_nameserver(&self, address: &str) {
+        self.sh(&format!("echo nameserver {address} > {}/resolv.conf", self.folder()));
+    }
+
+    /// For files that belong to this host.
+    pub fn folder(&self) -> String {
+        format!("{FOLDER}/{}", self.name)
+    }
+
+    /// Where the test finds the file that this host has at `path`.
+    pub fn file(&self, path: &str) -> String {
+        format!("/proc/{}/root{path}", self.holder.id())
+    }
+
+    pub(crate) fn new(name: &str, last: u8) -> Self {
+        let holder =
+            Process::spawn(name, Command::new("unshare").args(["--net", "--uts", "--mount", "sleep", "infinity"]));
+        let pid = holder.id();
+        eventually("the host's namespaces", || {
+            crate::holds(fs::read_to_string(format!("/proc/{pid}/comm")).unwrap(), |name| name == "sleep\n")
+        });
+        let link = format!("ip link add {name} type veth peer name eth0 netns {pid}; ip link set {name} master lab up");
+        output(Command::new("sh").args(["-ec", &link])).unwrap();
+
+        let host = Self { name: name.into(), ip: Ipv4Addr::new(10, 0, 0, last), holder: Arc::new(holder) };
+        host.enter("uts", || nix::unistd::sethostname(name)).unwrap();
+        lab::write(&format!("{name}/resolv.conf"), "nameserver 127.0.0.1\n");
+        lab::write(&format!("{name}/nsswitch.conf"), "passwd: files\ngroup: files\nhosts: files dns\n");
+        lab::write(&format!("{name}/hosts"), "127.0.0.1 localhost\n");
+        // resolv.conf is often a link into /run, which the lab has emptied.
+        host.sh(&format!(
+            r#"
+            for file in resolv.conf nsswitch.conf hosts; do
+                target=$(readlink -m /etc/$file)
+                case $target in /run/*) mkdir -p "${{target%/*}}"; touch "$target";; esac
+                if [ -e "$target" ]; then mount --bind {folder}/$file "$target"; fi
+            done
+            mount -t tmpfs -o mode=755 tmpfs /run/hookway
+            echo 0 > /proc/sys/net/ipv6/conf/eth0/accept_dad
+            ip link set lo up
+            ip link set eth0 up
+            ip address add {ip}/24 dev eth0
+            ip address add fd00::{last}/64 dev eth0 nodad
+            ip route add default via 10.0.0.1
+            ip route add default via fd00::1"#,
+            folder = host.folder(),
+            ip = host.ip,
+        ));
+        host
+    }
+
+    fn enter<T: Send>(&self, kind: &str, work: impl FnOnce() -> T + Send) -> T {
+        let namespace = File::open(format!("/proc/{}/ns/{kind}", self.holder.id())).unwrap();
+        let joined = std::thread::scope(|scope| {
+            let entering = scope.spawn(|| {
+                setns(namespace, CloneFlags::empty()).unwrap();
+                work()
+            });
+            entering.join()
+        });
+        joined.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+}

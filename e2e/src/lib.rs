@@ -1,0 +1,41 @@
+//! The lab: a real etcd and kube-apiserver, on hosts that are Linux namespaces.
+//!
+//! [`test`] runs a closure inside new network, mount and PID namespaces with no link to the machine's network. All of
+//! its files are in memory and all of its processes die with it, so nothing is left behind, even after a crash.
+//!
+//! ```text
+//!                 the lab's bridge: 10.0.0.1, a default gateway that drops everything
+//!        ┌───────────────┴───────────────┐
+//!   cp-0 10.0.0.10                  node-1 10.0.0.21
+//!   kube-apiserver, hookway         pods 10.244.1.0/24 and fd00:244:1::/64
+//! ```
+
+#![allow(clippy::unwrap_used, reason = "in a test library, a panic is how a failure is reported")]
+
+pub mod dns;
+pub mod objects;
+
+mod control_plane;
+mod hookway;
+mod host;
+mod http;
+mod kubectl;
+mod lab;
+mod pki;
+mod process;
+mod programs;
+mod sandbox;
+mod wait;
+mod webhook;
+
+pub use control_plane::{ApiServer, ApiServerOptions};
+pub use hookway::{Entrance, Hookway};
+pub use host::Host;
+pub use http::{Reply, exchange};
+pub use kubectl::Kubectl;
+pub use lab::{Lab, repository_file};
+pub use pki::{Identity, Pki};
+pub use process::{Process, output};
+pub use sandbox::{program, test};
+pub use wait::{eventually, holds, within};
+pub use webhook::Webhook;

@@ -1,0 +1,78 @@
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, IsCa, KeyPair};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+
+use crate::lab;
+
+/// A CA.
+pub struct Pki {
+    issuer: CertifiedIssuer<'static, KeyPair>,
+    /// Where its certificate is.
+    pub ca_file: String,
+}
+
+/// A certificate and its key, as files.
+pub struct Identity {
+    pub certificate_file: String,
+    pub key_file: String,
+}
+
+impl Pki {
+    pub fn new(name: &str) -> Self {
+        let mut params = subject(name, None, &[]);
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
+        Self { ca_file: lab::write(&format!("pki/{name}.crt"), issuer.pem()), issuer }
+    }
+
+    /// As a `caBundle` field holds it.
+    pub fn bundle(&self) -> String {
+        BASE64_STANDARD.encode(self.issuer.pem())
+    }
+
+    /// A certificate for the user `name`, and for a server called any of `hosts`.
+    pub fn issue(&self, name: &str, group: Option<&str>, hosts: &[&str]) -> Identity {
+        let key = KeyPair::generate().unwrap();
+        let certificate = subject(name, group, hosts).signed_by(&key, &self.issuer).unwrap();
+        let stem = format!("pki/{}", &crate::programs::sha256(certificate.der())[..12]);
+        Identity {
+            certificate_file: lab::write(&format!("{stem}.crt"), certificate.pem()),
+            key_file: lab::write(&format!("{stem}.key"), key.serialize_pem()),
+        }
+    }
+
+    /// TLS settings for a client that trusts the certificates in `ca_file`.
+    pub fn client_trusting(ca_file: &str) -> Arc<ClientConfig> {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(CertificateDer::pem_file_iter(ca_file).unwrap().map(Result::unwrap));
+        let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions().unwrap();
+        Arc::new(builder.with_root_certificates(roots).with_no_client_auth())
+    }
+}
+
+impl Identity {
+    pub(crate) fn server_config(&self) -> Arc<ServerConfig> {
+        let chain = vec![CertificateDer::from_pem_file(&self.certificate_file).unwrap()];
+        let key = PrivateKeyDer::from_pem_file(&self.key_file).unwrap();
+        let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions().unwrap();
+        Arc::new(builder.with_no_client_auth().with_single_cert(chain, key).unwrap())
+    }
+}
+
+fn provider() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
+}
+
+fn subject(name: &str, group: Option<&str>, hosts: &[&str]) -> CertificateParams {
+    let mut params = CertificateParams::new(hosts.iter().map(|host| (*host).to_owned()).collect::<Vec<_>>()).unwrap();
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, name);
+    if let Some(group) = group {
+        params.distinguished_name.push(DnType::OrganizationName, group);
+    }
+    params
+}

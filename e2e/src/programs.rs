@@ -1,0 +1,149 @@
+//! Finding the programs that the lab runs, and installing those that are missing.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, io};
+
+use aws_lc_rs::digest::{SHA256, digest};
+
+use crate::output;
+
+/// A PATH on which every program is found.
+pub(crate) fn search_path() -> Result<OsString, String> {
+    let cache = cache_folder()?;
+    let installed = cache.join(format!("kubernetes-{KUBERNETES}"));
+    let mut folders: Vec<_> = env::var_os("KUBEBUILDER_ASSETS").map(PathBuf::from).into_iter().collect();
+    folders.extend(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
+    folders.extend(["/usr/sbin".into(), "/sbin".into(), installed.join("bin")]);
+    let find = |name: &str| folders.iter().map(|folder| folder.join(name)).find(|path| path.is_file());
+
+    if let Some((program, package)) = SYSTEM.iter().find(|(program, _)| find(program).is_none()) {
+        return Err(format!(
+            "the lab needs `{program}`; install the package {package}, or run e2e/install-packages.sh"
+        ));
+    }
+    let missing = || CLUSTER.into_iter().find(|program| find(program).is_none());
+    if missing().is_some() {
+        // Tests start side by side. One installs while the others wait.
+        let lock = fs::create_dir_all(&cache).and_then(|()| File::create(cache.join("lock")));
+        let _lock = lock.and_then(|file| file.lock().map(|()| file)).map_err(|error| format!("{cache:?}: {error}"))?;
+        if let Some(program) = missing() {
+            let conda = ["micromamba", "mamba", "conda"].into_iter().find_map(find);
+            install(&installed, conda.as_deref()).map_err(|error| {
+                format!("`{program}` is not on PATH or in KUBEBUILDER_ASSETS, and installing it failed: {error}")
+            })?;
+        }
+    }
+    env::join_paths(&folders).map_err(|error| error.to_string())
+}
+
+fn cache_folder() -> Result<PathBuf, String> {
+    let base = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cache")));
+    Ok(base.ok_or("set HOME or XDG_CACHE_HOME")?.join("hookway"))
+}
+
+/// Fills a staging folder and then renames it, so that an interrupted install is never taken for a whole one.
+fn install(folder: &Path, conda: Option<&Path>) -> Result<(), String> {
+    // Past the test harness's capture, since this takes a while.
+    let _ =
+        io::Write::write_all(&mut io::stderr(), format!("Installing Kubernetes and etcd in {folder:?}\n").as_bytes());
+    let staging = folder.with_file_name("staging");
+    let _ = fs::remove_dir_all(&staging);
+    let from_conda = conda.ok_or_else(|| "there is no conda".to_owned()).and_then(|conda| {
+        let packages = ["server", "node", "client"].map(|part| format!("kubernetes-{part}={KUBERNETES}"));
+        let mut create = Command::new(conda);
+        create.args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge", "--prefix"]);
+        output(create.arg(&staging).args(packages).arg(format!("etcd={CONDA_ETCD}"))).map(drop)
+    });
+    from_conda.or_else(|first| {
+        from_releases(&staging.join("bin"), KUBERNETES_RELEASES, ETCD_RELEASES)
+            .map_err(|second| format!("{first}; {second}"))
+    })?;
+    let _ = fs::remove_dir_all(folder);
+    fs::rename(&staging, folder).map_err(|error| error.to_string())
+}
+
+fn from_releases(bin: &Path, kubernetes: &str, etcd: &str) -> Result<(), String> {
+    fs::create_dir_all(bin).map_err(|error| error.to_string())?;
+    for program in CLUSTER.into_iter().filter(|program| *program != "etcd") {
+        let url = format!("{kubernetes}/v{KUBERNETES}/bin/linux/{ARCH}/{program}");
+        download(&url, &format!("{url}.sha256"), &bin.join(program))?;
+    }
+    let (release, name) = (format!("{etcd}/v{RELEASE_ETCD}"), format!("etcd-v{RELEASE_ETCD}-linux-{ARCH}"));
+    let archive = bin.join(format!("{name}.tar.gz"));
+    download(&format!("{release}/{name}.tar.gz"), &format!("{release}/SHA256SUMS"), &archive)?;
+    let mut unpack = Command::new("tar");
+    unpack.args(["--no-same-owner", "--strip-components=1", "-xzf"]).arg(&archive).arg("-C").arg(bin);
+    output(unpack.arg(format!("{name}/etcd")))?;
+    fs::remove_file(archive).map_err(|error| error.to_string())
+}
+
+/// Checks the file against the checksum that its makers publish beside it.
+fn download(url: &str, checksums_url: &str, to: &Path) -> Result<(), String> {
+    let curl = |url: &str| {
+        let mut command = Command::new("curl");
+        command.args(["--fail", "--silent", "--show-error", "--location", "--retry", "2", "--max-time", "900", url]);
+        command
+    };
+    let checksums = output(&mut curl(checksums_url))?;
+    output(curl(url).arg("--output").arg(to))?;
+    let actual = sha256(&fs::read(to).map_err(|error| error.to_string())?);
+    let name = url.rsplit('/').next().unwrap_or_default();
+    if !checksums
+        .lines()
+        .any(|line| line.strip_prefix(&actual).is_some_and(|rest| rest.is_empty() || rest.ends_with(name)))
+    {
+        return Err(format!("{url} does not match its published checksum"));
+    }
+    fs::set_permissions(to, fs::Permissions::from_mode(0o755)).map_err(|error| error.to_string())
+}
+
+pub(crate) fn sha256(bytes: &[u8]) -> String {
+    digest(&SHA256, bytes).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+const CLUSTER: [&str; 3] = ["etcd", "kube-apiserver", "kubectl"];
+const SYSTEM: [(&str, &str); 6] = [
+    ("unshare", "util-linux"),
+    ("nsenter", "util-linux"),
+    ("setpriv", "util-linux"),
+    ("mount", "mount"),
+    ("ip", "iproute2"),
+    ("nft", "nftables"),
+];
+const KUBERNETES: &str = "1.34.3";
+const CONDA_ETCD: &str = "3.4.16";
+const RELEASE_ETCD: &str = "3.5.21";
+const KUBERNETES_RELEASES: &str = "https://dl.k8s.io/release";
+const ETCD_RELEASES: &str = "https://github.com/etcd-io/etcd/releases/download";
+const ARCH: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn releases_are_unpacked_only_if_their_checksums_match() {
+        let folder = tempfile::tempdir().unwrap();
+        let script = format!(
+            "k=v{KUBERNETES}/bin/linux/{ARCH} e=etcd-v{RELEASE_ETCD}-linux-{ARCH}; mkdir -p $k v{RELEASE_ETCD}/$e
+             for p in {}; do echo $p > $k/$p; sha256sum < $k/$p | cut -c1-64 > $k/$p.sha256; done
+             cd v{RELEASE_ETCD}; echo etcd > $e/etcd; tar czf $e.tar.gz $e; sha256sum $e.tar.gz > SHA256SUMS",
+            CLUSTER.join(" ")
+        );
+        output(Command::new("sh").args(["-ec", &script]).current_dir(&folder)).unwrap();
+        let (url, bin) = (format!("file://{}", folder.path().display()), folder.path().join("bin"));
+        from_releases(&bin, &url, &url).unwrap();
+        for program in CLUSTER {
+            assert_eq!(fs::read_to_string(bin.join(program)).unwrap().trim(), program);
+        }
+
+        fs::write(folder.path().join(format!("v{KUBERNETES}/bin/linux/{ARCH}/kubectl")), "tampered").unwrap();
+        assert!(
+            from_releases(&bin, &url, &url).unwrap_err().ends_with("kubectl does not match its published checksum")
+        );
+    }
+}

@@ -1,0 +1,88 @@
+//! Running this program again, inside namespaces of its own.
+
+use std::io::Read;
+use std::process::{Command, ExitCode, Stdio};
+use std::time::Duration;
+use std::{env, thread};
+
+use crate::lab::Lab;
+use crate::programs;
+
+/// Runs `body` in a new lab. Call it once, as the whole of a `#[test]`.
+pub fn test(body: impl FnOnce(&Lab)) {
+    if env::var_os(INSIDE).is_some() {
+        body(&enter());
+        return println!("{FINISHED}");
+    }
+    let name = thread::current().name().expect("the test harness names each thread after its test").to_owned();
+    let mut command = sandboxed().unwrap_or_else(|problem| panic!("{problem}"));
+    command.args(["--exact", &name, "--nocapture", "--include-ignored"]).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = command.spawn().unwrap();
+    let _lifeline = child.stdin.take();
+    let output = child.wait_with_output().unwrap();
+    let printed = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    println!("{printed}");
+    assert!(output.status.success() && printed.contains(FINISHED), "the test failed inside its lab");
+}
+
+/// Runs `body` in a new lab, as the whole of a `main`.
+pub fn program(body: impl FnOnce(&Lab)) -> ExitCode {
+    if env::var_os(INSIDE).is_some() {
+        body(&enter());
+        return ExitCode::SUCCESS;
+    }
+    let mut child = match sandboxed() {
+        Ok(mut command) => command.spawn().unwrap(),
+        Err(problem) => {
+            eprintln!("{problem}");
+            return ExitCode::FAILURE;
+        }
+    };
+    let _lifeline = child.stdin.take();
+    if child.wait().unwrap().success() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn sandboxed() -> Result<Command, String> {
+    let path = programs::search_path()?;
+    let unshare = || {
+        let mut command = Command::new("unshare");
+        if !nix::unistd::geteuid().is_root() {
+            command.args(["--user", "--map-root-user"]);
+        }
+        command.args(["--net", "--mount", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]);
+        // A proxy variable or a KUBECONFIG from outside would lead out of the lab.
+        command.env_clear().env("PATH", &path).env(INSIDE, "1");
+        command
+    };
+    crate::output(unshare().arg("true")).map_err(|error| {
+        format!(
+            "cannot make namespaces ({error}). Run as root, or allow user namespaces; \
+             on Ubuntu: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0"
+        )
+    })?;
+    let mut command = unshare();
+    command.arg(env::current_exe().map_err(|error| error.to_string())?).stdin(Stdio::piped());
+    Ok(command)
+}
+
+/// This is the first process of its PID namespace: when it exits, the kernel ends all the others.
+fn enter() -> Lab {
+    assert_eq!(std::process::id(), 1, "{INSIDE} is for the lab's own use");
+    // Standard input closes when the process outside dies, however it dies.
+    thread::spawn(|| {
+        let _ = std::io::stdin().read(&mut [0]);
+        std::process::exit(1);
+    });
+    thread::spawn(|| {
+        thread::sleep(TIME_LIMIT);
+        eprintln!("the lab was still running after {TIME_LIMIT:?}");
+        crate::lab::print_logs();
+        std::process::exit(1);
+    });
+    Lab::new()
+}
+
+const INSIDE: &str = "INSIDE_HOOKWAY_LAB";
+/// Guards against a name that matches no test, which the harness would call a success.
+const FINISHED: &str = "the lab's test ran to its end";
+const TIME_LIMIT: Duration = Duration::from_secs(300);

@@ -1,0 +1,76 @@
+use std::io::{self, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::Arc;
+use std::thread;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use rustls::{ServerConfig, ServerConnection, StreamOwned};
+use serde_json::{Value, json};
+
+use crate::http::{message, read_message};
+use crate::pki::Identity;
+
+/// An HTTPS server that plays every part that an API server calls: `/validate`, `/mutate`, `/convert`, and the
+/// aggregated API `metrics.lab.test/v1`.
+pub struct Webhook {
+    /// Appears in its replies.
+    name: String,
+    tls: Arc<ServerConfig>,
+}
+
+impl Webhook {
+    pub fn start(name: &str, listener: TcpListener, identity: &Identity) {
+        let webhook = Arc::new(Self { name: name.into(), tls: identity.server_config() });
+        thread::spawn(move || {
+            for stream in listener.incoming().flatten() {
+                let webhook = webhook.clone();
+                thread::spawn(move || webhook.serve(stream));
+            }
+        });
+    }
+
+    fn serve(&self, stream: TcpStream) -> io::Result<()> {
+        let mut stream = StreamOwned::new(ServerConnection::new(self.tls.clone()).map_err(io::Error::other)?, stream);
+        loop {
+            let (first_line, body) = read_message(&mut stream)?;
+            let path = first_line.split([' ', '?']).nth(1).unwrap_or_default();
+            let reply = match self.answer(path, &serde_json::from_str(&body).unwrap_or_default()) {
+                Some(answer) => message("HTTP/1.1 200 OK", &answer.to_string()),
+                None => message("HTTP/1.1 404 Not Found", "{}"),
+            };
+            stream.write_all(reply.as_bytes())?;
+        }
+    }
+
+    fn answer(&self, path: &str, review: &Value) -> Option<Value> {
+        let request = &review["request"];
+        let mut response = match path {
+            "/validate" if request["name"] == "forbidden" => {
+                json!({"allowed": false, "status": {"message": format!("{} says no", self.name)}})
+            }
+            "/validate" => json!({"allowed": true}),
+            "/mutate" => {
+                let patch = json!([{"op": "add", "path": "/data", "value": {"mutated-by": self.name}}]);
+                json!({"allowed": true, "patchType": "JSONPatch", "patch": BASE64_STANDARD.encode(patch.to_string())})
+            }
+            "/convert" => {
+                let mut objects = request["objects"].as_array()?.clone();
+                for object in &mut objects {
+                    object["apiVersion"] = request["desiredAPIVersion"].clone();
+                    object["convertedBy"] = json!(self.name);
+                }
+                json!({"result": {"status": "Success"}, "convertedObjects": objects})
+            }
+            "/apis/metrics.lab.test/v1" => {
+                let resources = json!([{"name": "readings", "kind": "Reading", "namespaced": false, "verbs": ["get"]}]);
+                return Some(
+                    json!({"kind": "APIResourceList", "groupVersion": "metrics.lab.test/v1", "resources": resources}),
+                );
+            }
+            "/apis/metrics.lab.test/v1/readings/now" => return Some(json!({"servedBy": self.name})),
+            _ => return None,
+        };
+        response["uid"] = request["uid"].clone();
+        Some(json!({"apiVersion": review["apiVersion"], "kind": review["kind"], "response": response}))
+    }
+}

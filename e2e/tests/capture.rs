@@ -1,0 +1,137 @@
+//! Capture must never harm a host that worked.
+
+use hookway_e2e::Entrance::Capture;
+use hookway_e2e::{Hookway, Host, Lab, eventually, holds, objects, test, within};
+
+use crate::support::{SERVICE, ask, assert_has, hosts, proxy, reach, serve_name};
+
+const SERVICE_V6: &str = "[fd00:96::50]:443";
+const HOST_STATE: &str = "nft list ruleset; ip rule; ip -6 rule; ip route show table all | grep -v fe80::";
+/// Rejects ClusterIPs at kube-proxy's priority, by sending them to a closed port.
+const OTHER_TABLE: &str = "nft 'table ip other { chain out { type nat hook output priority -100; ip daddr 10.96.0.0/16 dnat to 10.0.0.21; }; }'";
+
+#[test]
+fn rules_return_after_a_flush_or_a_crash_and_a_stop_leaves_the_host_as_it_was() {
+    test(|lab| {
+        let (host, _worker, manifests) = world(lab);
+        host.remove_default_routes();
+        host.sh(OTHER_TABLE);
+        let before = host.sh(HOST_STATE);
+        let works = |hookway: &Hookway| reach(hookway, Capture, SERVICE).and(reach(hookway, Capture, SERVICE_V6));
+
+        let mut hookway = proxy(lab, &host, &manifests, "");
+        works(&hookway).unwrap();
+        for damage in [
+            &format!("nft flush ruleset; {OTHER_TABLE}"),
+            "nft flush chain inet hookway capture",
+            "nft flush set inet hookway targets6",
+            "ip route flush table 61500; ip -6 rule del priority 61500",
+        ] {
+            host.sh(damage);
+            within(10, damage, || works(&hookway));
+        }
+        assert_eq!(hookway.metric("hookway_capture_repairs_total", &[]), 3.0);
+
+        hookway.kill();
+        hookway = proxy(lab, &host, &manifests, "");
+        works(&hookway).unwrap();
+        hookway.stop();
+        assert_eq!(host.sh(HOST_STATE), before);
+
+        proxy(lab, &host, &manifests, "").kill();
+        assert_ne!(host.sh(HOST_STATE), before);
+        let _without_capture = proxy(lab, &host, &manifests, "--capture off");
+        assert_eq!(host.sh(HOST_STATE), before);
+    });
+}
+
+#[test]
+fn the_added_route_opens_nothing_else_and_yields_to_a_real_one() {
+    test(|lab| {
+        let (host, worker, manifests) = world(lab);
+        host.remove_default_routes();
+        serve_name(&host, "[::]:22", "this host");
+        let hookway = proxy(lab, &host, &manifests, "");
+        for address in ["10.96.0.50:22", "[fd00:96::50]:22"] {
+            assert_has(&reach(&hookway, Capture, address).unwrap_err(), "refused");
+        }
+        assert_has(&reach(&hookway, Capture, "10.96.0.99:443").unwrap_err(), "unreachable");
+
+        worker.sh("ip address add 10.96.0.50/32 dev lo");
+        serve_name(&worker, "10.96.0.50:22", "by the real route");
+        host.sh("ip route add 10.96.0.0/16 via 10.0.0.21 metric 9999");
+        assert_eq!(reach(&hookway, Capture, "10.96.0.50:22").unwrap(), "by the real route");
+        eventually("our route to go", || holds(host.sh("ip rule"), |rules| !rules.contains("61500")));
+    });
+}
+
+#[test]
+fn only_the_chosen_users_and_services_are_captured() {
+    test(|lab| {
+        let (host, _worker, manifests) = world(lab);
+        host.remove_default_routes();
+        let asking =
+            manifests.replace(r#""name":"hook","#, r#""name":"hook","annotations":{"hookway.dev/capture":"true"},"#);
+        for (manifests, flags, is_captured) in [
+            (&manifests, "--capture-uid 4242", false),
+            (&manifests, "--capture-uid 4242,root", true),
+            (&manifests, "--capture-uid any", true),
+            (&manifests, "--capture webhooks", false),
+            (&asking, "--capture webhooks", true),
+        ] {
+            let mut hookway = proxy(lab, &host, manifests, flags);
+            assert_eq!(reach(&hookway, Capture, SERVICE).is_ok(), is_captured, "{flags}");
+            hookway.stop();
+        }
+    });
+}
+
+#[test]
+fn a_connection_older_than_the_rules_goes_on() {
+    test(|lab| {
+        let (host, _worker, manifests) = world(lab);
+        let older = host.connect("10.244.1.7:9443").unwrap();
+        let asking =
+            manifests.replace(r#""name":"hook","#, r#""name":"hook","annotations":{"hookway.dev/capture":"true"},"#);
+        let hookway = proxy(lab, &host, &asking, "");
+        assert_eq!(ask(&older).unwrap(), "pod");
+        assert_eq!(hookway.connections(Capture), 0.0);
+
+        assert_eq!(reach(&hookway, Capture, "10.244.1.7:9443").unwrap(), "pod");
+        assert_eq!(hookway.connections(Capture), 1.0, "Hookway's own dial must not be captured in turn");
+        assert!(reach(&hookway, Capture, "127.0.0.1:615").is_err());
+    });
+}
+
+#[test]
+fn under_systemd_the_rules_outlive_a_restart_but_not_a_stop() {
+    test(|lab| {
+        let (host, _worker, manifests) = world(lab);
+        let systemd = std::os::unix::net::UnixDatagram::bind(lab.path("notify")).unwrap();
+        let mut command =
+            Hookway::command(&host, &format!("--capture all --manifests {}", lab.write("world.yaml", manifests)));
+        let mut hookway = Hookway::spawn(&host, command.env("NOTIFY_SOCKET", lab.path("notify")));
+        let mut message = [0; 7];
+        systemd.recv(&mut message).unwrap();
+        assert_eq!(&message, b"READY=1");
+        assert_eq!(hookway.get("/healthz").unwrap().status, 200);
+
+        hookway = hookway.ready();
+        hookway.stop();
+        let table = || host.sh("nft list table inet hookway");
+        assert_has(&table(), "10.96.0.50 . 443");
+        hookway = Hookway::spawn(&host, &mut command).ready();
+        assert!(!table().contains("expires"));
+
+        hookway.stop();
+        eventually("the targets to expire", || holds(table(), |table| !table.contains("10.96.0.50")));
+    });
+}
+
+/// A dual-stack Service, and its pod.
+fn world(lab: &Lab) -> (Host, Host, String) {
+    let (host, worker) = hosts(lab);
+    serve_name(&worker, "10.244.1.7:9443", "pod");
+    let service = objects::service("hook", &["10.96.0.50", "fd00:96::50"]);
+    (host, worker, service + &objects::slice("hook", &[objects::endpoint("10.244.1.7")]))
+}

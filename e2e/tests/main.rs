@@ -1,0 +1,12 @@
+//! End-to-end tests. Each runs the real binary in a lab of its own.
+
+#![allow(clippy::unwrap_used, reason = "in a test, a panic is how a failure is reported")]
+
+mod capture;
+mod cluster;
+mod command_line;
+mod egress;
+mod injector;
+mod streams;
+mod support;
+mod webhooks;

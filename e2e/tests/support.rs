@@ -1,0 +1,88 @@
+//! Set-ups that several files of tests share.
+
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
+use std::thread;
+
+use hookway_e2e::{ApiServer, ApiServerOptions, Entrance, Hookway, Host, Lab, Webhook, objects};
+use socket2::Socket;
+
+pub(crate) const ENTRANCES: [Entrance; 2] = [Entrance::Capture, Entrance::EgressSocket];
+pub(crate) const SERVICE: &str = "10.96.0.50:443";
+
+/// A control-plane host that reaches a worker's pods, but no Service address.
+pub(crate) fn hosts(lab: &Lab) -> (Host, Host) {
+    let (host, worker) = (lab.control_plane_host(0), lab.worker(1));
+    host.route_to_pods_of(&worker);
+    (host, worker)
+}
+
+/// A cluster with the Service `demo/hook`, whose one pod is a webhook.
+pub(crate) fn cluster_with_webhook(lab: &Lab, options: ApiServerOptions) -> (ApiServer, Host) {
+    let (host, worker) = hosts(lab);
+    let api = lab.api_server(&host, options);
+    start_webhook(lab, &worker, "hook", "10.244.1.7:9443");
+    api.kubectl.apply(&objects::service_with_pod("hook", "10.96.0.50", "10.244.1.7"));
+    (api, worker)
+}
+
+pub(crate) fn start_webhook(lab: &Lab, worker: &Host, name: &str, address: &str) {
+    Webhook::start(name, worker.listen(address), &lab.pki.issue(name, None, &[&format!("{name}.demo.svc")]));
+}
+
+/// A proxy with both entrances that reads `manifests`, saved as `world.yaml`.
+pub(crate) fn proxy(lab: &Lab, host: &Host, manifests: &str, flags: &str) -> Hookway {
+    let path = lab.write("world.yaml", manifests);
+    Hookway::start(host, &format!("--role proxy --capture all --manifests {path} {flags}")).ready()
+}
+
+/// Serves each connection on a thread of its own.
+pub(crate) fn serve(host: &Host, address: &str, handle: impl Fn(TcpStream) -> io::Result<()> + Clone + Send + 'static) {
+    let listener = host.listen(address);
+    thread::spawn(move || {
+        for stream in listener.incoming().flatten() {
+            let handle = handle.clone();
+            thread::spawn(move || handle(stream));
+        }
+    });
+}
+
+/// A server that answers each byte with its name and a newline.
+pub(crate) fn serve_name(host: &Host, address: &str, name: &'static str) {
+    serve(host, address, move |mut stream| {
+        while stream.read(&mut [0])? > 0 {
+            stream.write_all(format!("{name}\n").as_bytes())?;
+        }
+        Ok(())
+    });
+}
+
+/// Asks a [`serve_name`] server who it is.
+pub(crate) fn ask(mut stream: impl Read + Write) -> Result<String, String> {
+    let mut reply = [0; 64];
+    let length = stream.write_all(b"?").and_then(|()| stream.read(&mut reply)).map_err(|error| error.to_string())?;
+    String::from_utf8_lossy(&reply[..length]).strip_suffix('\n').map(Into::into).ok_or("closed".into())
+}
+
+/// Who answers at `target`.
+pub(crate) fn reach(hookway: &Hookway, entrance: Entrance, target: &str) -> Result<String, String> {
+    ask(hookway.dial(entrance, target)?)
+}
+
+#[track_caller]
+pub(crate) fn assert_reset(mut stream: &Socket) {
+    assert_eq!(stream.read_to_end(&mut Vec::new()).map_err(|error| error.kind()), Err(io::ErrorKind::ConnectionReset));
+}
+
+#[track_caller]
+pub(crate) fn assert_has(text: &str, expected: &str) {
+    assert!(text.contains(expected), "expected {expected:?} in {text:?}");
+}
+
+/// Bytes in which a lost, doubled or misplaced run shows.
+pub(crate) fn payload(length: usize) -> Vec<u8> {
+    let block: Vec<u8> = (0..65_521u32).map(|n| (n.wrapping_mul(2_654_435_761) >> 24) as u8).collect();
+    let mut bytes = block.repeat(length / block.len() + 1);
+    bytes.truncate(length);
+    bytes
+}

@@ -1,0 +1,135 @@
+//! Keeping the MutatingWebhookConfiguration that makes API servers call the injector.
+
+mod plan;
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use hookway_base::{Backoff, Check, Health, Shutdown, host};
+use hookway_certs::Certs;
+use hookway_cluster::presence::{self, Peer, Presence};
+use hookway_cluster::{Collection, Mirror, api};
+use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
+use k8s_openapi::api::coordination::v1::Lease;
+use kube::api::PostParams;
+use kube::{Api, Client, ResourceExt};
+use tokio::sync::watch;
+use tracing::{debug, info};
+
+use self::plan::{NAME, Offer, Step, World};
+
+/// The registration of an injector on a control-plane host, by a loopback URL that every API server will call.
+pub struct Registration {
+    pub client: Client,
+    pub namespace: String,
+    pub certs: Certs,
+    /// Where the API server on this host reaches the injector.
+    pub address: SocketAddr,
+}
+
+impl Registration {
+    /// Registers once there is a certificate to serve with, and repairs the registration until the drain.
+    ///
+    /// A stop leaves it in place, because other hosts share it.
+    pub fn start(self, health: &Health, shutdown: &Shutdown) {
+        let check = health.check("injector registration", "a certificate and the API server");
+        let signal = shutdown.clone();
+        shutdown.spawn_with_cleanup(async move {
+            let state = tokio::select! {
+                state = self.certs.ready() => state,
+                () = signal.draining() => return,
+            };
+            let presence = Presence {
+                client: self.client.clone(),
+                namespace: self.namespace.clone(),
+                role: ROLE,
+                host: host::name(),
+            };
+            let (facts, announced) = watch::channel(self.offer(&state.roots_pem).facts());
+            tokio::select! {
+                () = presence.keep(announced, &signal) => {}
+                () = self.keep(&facts, &check) => {}
+            }
+            presence.withdraw().await;
+        });
+    }
+
+    async fn keep(&self, facts: &watch::Sender<presence::Facts>, check: &Check) {
+        let api_servers = Collection::of::<Lease>().in_namespace("kube-system").labelled(API_SERVER_LEASES);
+        let mut watched = Watched {
+            registered: Mirror::start(&self.client, Collection::of::<MutatingWebhookConfiguration>().named(NAME)),
+            injectors: presence::watch_peers(&self.client, &self.namespace, ROLE),
+            api_servers: Mirror::start(&self.client, api_servers),
+        };
+        let (mut certificates, mut backoff) = (self.certs.changes(), Backoff::up_to(Duration::from_secs(5)));
+        loop {
+            let offer = self.offer(&self.certs.ready().await.roots_pem);
+            facts.send_if_modified(|facts| std::mem::replace(facts, offer.facts()) != *facts);
+            let result = self.reconcile(&offer, &mut watched).await;
+            check.report(&result);
+            // Also after a write, so that another controller which undoes it cannot draw us into a tight loop.
+            match result {
+                Ok(false) => backoff.reset(),
+                Ok(true) | Err(_) => backoff.wait().await,
+            }
+            tokio::select! {
+                () = watched.registered.changed() => {}
+                () = watched.injectors.changed() => {}
+                () = watched.api_servers.changed() => {}
+                _ = certificates.changed() => {}
+                () = tokio::time::sleep(RECHECK_INTERVAL) => {}
+            }
+        }
+    }
+
+    /// Returns whether it wrote.
+    async fn reconcile(&self, offer: &Offer, watched: &mut Watched) -> Result<bool, String> {
+        let registered = watched.registered.object().await.map_err(|error| error.to_string())?;
+        let injectors = watched.injectors.objects().await.map_err(|error| error.to_string())?;
+        let api_servers = watched.api_servers.objects().await.map_err(|error| format!("in kube-system, {error}"))?;
+        let world = World {
+            registered,
+            injectors: injectors.values().map(Peer::of).filter(Peer::is_live).collect(),
+            api_server_hosts: api_servers.values().map(|lease| lease.labels().get(HOSTNAME_LABEL).cloned()).collect(),
+        };
+        let (configurations, params) = (Api::all(self.client.clone()), PostParams::default());
+        let written = match plan::next_step(offer, &world)? {
+            Step::Keep => return Ok(false),
+            Step::Create(wanted) => api::call("create", RESOURCE, configurations.create(&params, &wanted)).await,
+            Step::Replace(wanted) => {
+                api::call("update", RESOURCE, configurations.replace(NAME, &params, &wanted)).await
+            }
+        };
+        match written {
+            Ok(stored) => {
+                info!("registered the injector at {} with failurePolicy {}", offer.url, plan::policy(&stored))
+            }
+            Err(error) if error.is_conflict() => debug!("another host wrote the registration first"),
+            Err(error) => return Err(error.to_string()),
+        }
+        Ok(true)
+    }
+
+    fn offer(&self, roots_pem: &str) -> Offer {
+        Offer {
+            host: host::name(),
+            url: format!("https://{}/mutate", self.address),
+            ca_bundle: roots_pem.into(),
+            namespace: self.namespace.clone(),
+        }
+    }
+}
+
+struct Watched {
+    registered: Mirror<MutatingWebhookConfiguration>,
+    injectors: Mirror<Lease>,
+    api_servers: Mirror<Lease>,
+}
+
+const ROLE: &str = "injector";
+const RESOURCE: &str = "mutatingwebhookconfigurations.admissionregistration.k8s.io";
+/// Each API server keeps a Lease with these two labels.
+const API_SERVER_LEASES: &str = "apiserver.kubernetes.io/identity=kube-apiserver";
+const HOSTNAME_LABEL: &str = "kubernetes.io/hostname";
+/// Leases expire without an event.
+const RECHECK_INTERVAL: Duration = Duration::from_secs(3);

@@ -1,0 +1,205 @@
+//! What the registration should be, given every host's view. All hosts reach the same answer, so none fight.
+
+use hookway_cluster::api;
+use hookway_cluster::presence::{Facts, Peer};
+use k8s_openapi::ByteString;
+use k8s_openapi::api::admissionregistration::v1::{
+    MatchCondition, MutatingWebhook, MutatingWebhookConfiguration, RuleWithOperations, WebhookClientConfig,
+};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement};
+use kube::ResourceExt;
+
+use crate::INJECT_ANNOTATION;
+
+pub(super) const NAME: &str = "hookway-injector";
+
+/// How this host's injector can be called.
+#[derive(Clone)]
+pub(super) struct Offer {
+    pub(super) host: String,
+    pub(super) url: String,
+    pub(super) ca_bundle: String,
+    pub(super) namespace: String,
+}
+
+pub(super) struct World {
+    pub(super) registered: Option<MutatingWebhookConfiguration>,
+    pub(super) injectors: Vec<Peer>,
+    /// The host of each API server, where it is known.
+    pub(super) api_server_hosts: Vec<Option<String>>,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Step {
+    Keep,
+    Create(MutatingWebhookConfiguration),
+    Replace(MutatingWebhookConfiguration),
+}
+
+/// An error is a registration that is someone else's, and says what to do.
+pub(super) fn next_step(offer: &Offer, world: &World) -> Result<Step, String> {
+    let others = || world.injectors.iter().filter(|peer| peer.host != offer.host);
+    let has_injector = |host: &Option<String>| {
+        host.as_ref().is_some_and(|host| {
+            host.eq_ignore_ascii_case(&offer.host)
+                || others().any(|peer| host.eq_ignore_ascii_case(&peer.host) && peer.facts == offer.facts())
+        })
+    };
+    let everywhere = !world.api_server_hosts.is_empty() && world.api_server_hosts.iter().all(has_injector);
+
+    let Some(registered) = &world.registered else {
+        let mut metadata = api::own_metadata(NAME);
+        metadata.annotations = Some([(OWNER_ANNOTATION.into(), OWNER.into())].into());
+        return Ok(Step::Create(MutatingWebhookConfiguration { metadata, webhooks: offer.webhooks(everywhere) }));
+    };
+    if registered.annotations().get(OWNER_ANNOTATION).is_none_or(|owner| owner != OWNER) {
+        return Err(format!(
+            "the MutatingWebhookConfiguration {NAME} was not made by Hookway on a host; \
+             delete it, or run with --injector-registration off"
+        ));
+    }
+    let current = registered.webhooks.iter().flatten().next().map(|webhook| facts(&webhook.client_config));
+    if let Some(current) = current.filter(|current| *current != offer.facts())
+        && let Some(peer) = others().find(|peer| peer.facts == current)
+    {
+        let (what, remedy) = if peer.fact(URL_FACT) == Some(&offer.url) {
+            ("CA", "give every host the same CA")
+        } else {
+            ("address", "give every host the same --injector-listen")
+        };
+        return Err(format!("{} has registered another {what}, which this host leaves alone; {remedy}", peer.host));
+    }
+    // Once pods can rely on their sidecars, a host that goes down must not take that away.
+    let webhooks = offer.webhooks(everywhere || policy(registered) == "Fail");
+    if registered.webhooks == webhooks {
+        return Ok(Step::Keep);
+    }
+    Ok(Step::Replace(MutatingWebhookConfiguration { metadata: registered.metadata.clone(), webhooks }))
+}
+
+pub(super) fn policy(configuration: &MutatingWebhookConfiguration) -> &str {
+    configuration.webhooks.iter().flatten().find_map(|webhook| webhook.failure_policy.as_deref()).unwrap_or_default()
+}
+
+impl Offer {
+    /// What this host's Lease tells the others.
+    pub(super) fn facts(&self) -> Facts {
+        facts(&self.client_config())
+    }
+
+    fn client_config(&self) -> WebhookClientConfig {
+        let ca_bundle = Some(ByteString(self.ca_bundle.clone().into_bytes()));
+        WebhookClientConfig { url: Some(self.url.clone()), ca_bundle, service: None }
+    }
+
+    /// Spells out every default, so that it equals what the API server stores.
+    fn webhooks(&self, fail_closed: bool) -> Option<Vec<MutatingWebhook>> {
+        let texts = |texts: &[&str]| Some(texts.iter().map(|text| (*text).to_owned()).collect::<Vec<_>>());
+        let outside_the_system = LabelSelectorRequirement {
+            key: "kubernetes.io/metadata.name".into(),
+            operator: "NotIn".into(),
+            values: texts(&crate::excluded_namespaces(&self.namespace)),
+        };
+        let asks = format!(
+            "has(object.metadata.annotations) && '{INJECT_ANNOTATION}' in object.metadata.annotations && \
+             object.metadata.annotations['{INJECT_ANNOTATION}'] != 'false'"
+        );
+        Some(vec![MutatingWebhook {
+            name: "inject.hookway.dev".into(),
+            client_config: self.client_config(),
+            rules: Some(vec![RuleWithOperations {
+                api_groups: texts(&[""]),
+                api_versions: texts(&["v1"]),
+                operations: texts(&["CREATE"]),
+                resources: texts(&["pods"]),
+                scope: Some("Namespaced".into()),
+            }]),
+            namespace_selector: Some(LabelSelector {
+                match_expressions: Some(vec![outside_the_system]),
+                match_labels: None,
+            }),
+            object_selector: Some(LabelSelector::default()),
+            match_conditions: Some(vec![MatchCondition { name: "asks-for-a-sidecar".into(), expression: asks }]),
+            match_policy: Some("Equivalent".into()),
+            failure_policy: Some(if fail_closed { "Fail" } else { "Ignore" }.into()),
+            reinvocation_policy: Some("IfNeeded".into()),
+            side_effects: "None".into(),
+            timeout_seconds: Some(5),
+            admission_review_versions: vec!["v1".into()],
+        }])
+    }
+}
+
+fn facts(config: &WebhookClientConfig) -> Facts {
+    let bundle = hookway_certs::fingerprint(config.ca_bundle.as_ref().map_or(&[], |bundle| &bundle.0));
+    [(URL_FACT.into(), config.url.clone().unwrap_or_default()), (BUNDLE_FACT.into(), bundle)].into()
+}
+
+const OWNER_ANNOTATION: &str = "hookway.dev/installed-by";
+const OWNER: &str = "host";
+const URL_FACT: &str = "hookway.dev/url";
+const BUNDLE_FACT: &str = "hookway.dev/ca-bundle";
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn offer(host: &str, ca: &str) -> Offer {
+        Offer {
+            host: host.into(),
+            url: "https://127.0.0.1:9443/mutate".into(),
+            ca_bundle: ca.into(),
+            namespace: "h".into(),
+        }
+    }
+
+    fn world(registered: Option<&MutatingWebhookConfiguration>, injectors: &[&Offer]) -> World {
+        let peer = |offer: &&Offer| Peer { host: offer.host.clone(), facts: offer.facts(), expired_for: None };
+        World {
+            registered: registered.cloned(),
+            injectors: injectors.iter().map(peer).collect(),
+            api_server_hosts: vec![Some("a".into()), Some("B".into())],
+        }
+    }
+
+    fn written(offer: &Offer, world: &World) -> MutatingWebhookConfiguration {
+        match next_step(offer, world).unwrap() {
+            Step::Create(configuration) | Step::Replace(configuration) => configuration,
+            Step::Keep => panic!("nothing was written"),
+        }
+    }
+
+    #[test]
+    fn it_fails_closed_once_every_api_server_has_an_injector_and_stays_so() {
+        let (a, b) = (offer("a", "ca"), offer("b", "ca"));
+        let first = written(&a, &world(None, &[&a]));
+        assert_eq!(policy(&first), "Ignore");
+        assert_eq!(next_step(&a, &world(Some(&first), &[&a, &offer("b", "other")])), Ok(Step::Keep));
+
+        let second = written(&b, &world(Some(&first), &[&a]));
+        assert_eq!(policy(&second), "Fail");
+        assert_eq!(next_step(&a, &world(Some(&second), &[&a])), Ok(Step::Keep));
+    }
+
+    #[test]
+    fn unknown_api_servers_keep_it_open() {
+        let unknown = World { api_server_hosts: Vec::new(), ..world(None, &[]) };
+        assert_eq!(policy(&written(&offer("a", "ca"), &unknown)), "Ignore");
+    }
+
+    #[test]
+    fn another_live_hosts_ca_is_left_alone() {
+        let (a, b) = (offer("a", "ca"), offer("b", "other"));
+        let registered = written(&a, &world(None, &[]));
+        assert!(
+            next_step(&b, &world(Some(&registered), &[&a])).unwrap_err().starts_with("a has registered another CA")
+        );
+        assert_eq!(written(&b, &world(Some(&registered), &[])).webhooks, b.webhooks(false));
+    }
+
+    #[test]
+    fn a_registration_from_elsewhere_is_not_taken_over() {
+        let foreign = MutatingWebhookConfiguration::default();
+        assert!(next_step(&offer("a", "ca"), &world(Some(&foreign), &[])).unwrap_err().contains("not made by Hookway"));
+    }
+}

@@ -1,0 +1,58 @@
+//! Whose connections are captured.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum CaptureUsers {
+    /// Root, and whichever user the API server is found to run as.
+    RootAndApiServer,
+    Only(BTreeSet<u32>),
+    Any,
+}
+
+impl CaptureUsers {
+    /// `None` is everyone.
+    pub(super) fn initial_uids(&self) -> Option<BTreeSet<u32>> {
+        match self {
+            Self::RootAndApiServer => Some([0].into()),
+            Self::Only(uids) => Some(uids.clone()),
+            Self::Any => None,
+        }
+    }
+}
+
+/// The users that run a kube-apiserver, as `proc` lists them.
+///
+/// Anyone can give a program that name, so those in a login session do not count.
+pub(super) fn api_server_uids(proc: &Path) -> BTreeSet<u32> {
+    let uid = |process: &Path| {
+        let read = |file: &str| fs::read_to_string(process.join(file)).ok();
+        if read("comm")? != "kube-apiserver\n" || read("cgroup")?.contains("/user.slice") {
+            return None;
+        }
+        read("status")?.lines().find_map(|line| line.strip_prefix("Uid:")?.split_whitespace().last()?.parse().ok())
+    };
+    fs::read_dir(proc).into_iter().flatten().flatten().filter_map(|entry| uid(&entry.path())).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_daemon_of_that_name_counts() {
+        let proc = tempfile::tempdir().unwrap();
+        for (uid, name, slice) in
+            [(998, "kube-apiserver", "system"), (1000, "kube-apiserver", "user"), (5, "etcd", "system")]
+        {
+            let process = proc.path().join(uid.to_string());
+            fs::create_dir(&process).unwrap();
+            fs::write(process.join("comm"), format!("{name}\n")).unwrap();
+            fs::write(process.join("cgroup"), format!("0::/{slice}.slice/x\n")).unwrap();
+            fs::write(process.join("status"), format!("Name:\t{name}\nUid:\t{uid}\t{uid}\t{uid}\t{uid}\n")).unwrap();
+        }
+        assert_eq!(api_server_uids(proc.path()), [998].into());
+    }
+}

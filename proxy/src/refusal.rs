@@ -1,0 +1,101 @@
+use std::fmt;
+use std::net::SocketAddr;
+
+use hookway_cluster::Key;
+
+use crate::destination::Destination;
+
+/// Why a connection is not made. The API server shows this text to whoever ran kubectl.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub(crate) enum Refusal {
+    #[error("the cluster has not been read yet; see /readyz")]
+    NotSynced,
+    #[error("there is no Service {0}")]
+    NoSuchService(Key),
+    #[error("{} has no TCP port {} (it has {ports})", .target.service, .target.port)]
+    NoSuchPort { target: ServicePort, ports: String },
+    #[error("{0} has no endpoints")]
+    NoEndpoints(ServicePort),
+    #[error("{target} has no ready endpoint ({count} not ready)")]
+    NoneReady { target: ServicePort, count: usize },
+    #[error("{subject} is unreachable ({attempts})")]
+    Unreachable { subject: Subject, attempts: String },
+    #[error("{0} is no Service, endpoint, pod or kubelet of this cluster")]
+    NotATarget(Destination),
+    #[error("{subject} is not allowed: {why}")]
+    Forbidden { subject: Subject, why: String },
+    #[error("cannot tell whether {destination} is a pod: {why}")]
+    LookupFailed { destination: Destination, why: String },
+}
+
+impl Refusal {
+    pub(crate) fn status(&self) -> u16 {
+        match self {
+            Self::NotATarget(_) | Self::Forbidden { .. } => 403,
+            Self::NoSuchService(_) | Self::NoSuchPort { .. } => 404,
+            Self::Unreachable { .. } => 502,
+            Self::NotSynced | Self::NoEndpoints(_) | Self::NoneReady { .. } | Self::LookupFailed { .. } => 503,
+        }
+    }
+
+    /// A stable name, for metrics and `/status`.
+    pub(crate) fn code(&self) -> &'static str {
+        match self {
+            Self::NotSynced => "not-synced",
+            Self::NoSuchService(_) => "service-missing",
+            Self::NoSuchPort { .. } => "port-missing",
+            Self::NoEndpoints(_) => "no-endpoints",
+            Self::NoneReady { .. } => "none-ready",
+            Self::Unreachable { .. } => "unreachable",
+            Self::NotATarget(_) => "not-a-target",
+            Self::Forbidden { .. } => "forbidden",
+            Self::LookupFailed { .. } => "lookup-failed",
+        }
+    }
+
+    /// The Service whose owner should hear of this.
+    pub(crate) fn service(&self) -> Option<&Key> {
+        match self {
+            Self::NoSuchPort { target, .. } | Self::NoEndpoints(target) | Self::NoneReady { target, .. } => {
+                Some(&target.service)
+            }
+            Self::Unreachable { subject, .. } | Self::Forbidden { subject, .. } => match subject {
+                Subject::Service(ServicePort { service, .. }) | Subject::Endpoint { service, .. } => Some(service),
+                Subject::Kubelet(_) | Subject::Other(_) => None,
+            },
+            Self::NotSynced | Self::NoSuchService(_) | Self::NotATarget(_) | Self::LookupFailed { .. } => None,
+        }
+    }
+}
+
+/// What a destination turned out to be.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Subject {
+    Service(ServicePort),
+    Endpoint { service: Key, address: SocketAddr },
+    Kubelet(Key),
+    Other(Destination),
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Service(target) => target.fmt(f),
+            Self::Endpoint { service, address } => write!(f, "the endpoint {address} of {service}"),
+            Self::Kubelet(node) => write!(f, "the kubelet on {node}"),
+            Self::Other(destination) => destination.fmt(f),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct ServicePort {
+    pub(crate) service: Key,
+    pub(crate) port: u16,
+}
+
+impl fmt::Display for ServicePort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.service, self.port)
+    }
+}

@@ -1,0 +1,167 @@
+//! Passing bytes both ways, and with them how each half ended.
+
+use std::io;
+use std::pin::pin;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
+
+use futures_util::future::{Either, select};
+use tokio::time::{sleep, timeout};
+
+use crate::stream::{Sink, Source, Stream};
+
+/// Runs until both halves have ended. After an error, dropping the streams resets whichever was cut short.
+///
+/// A half-closed connection is ended once nothing has moved for `half_close_timeout`.
+pub(crate) async fn relay(
+    client: &mut impl Stream,
+    backend: &mut impl Stream,
+    half_close_timeout: Duration,
+) -> io::Result<()> {
+    let ((mut from_client, to_client), (mut from_backend, to_backend)) = (client.split(), backend.split());
+    let (up, down) = (Half::default(), Half::default());
+    let result = {
+        let upward = pin!(forward(&mut from_client, to_backend, &up));
+        let downward = pin!(forward(&mut from_backend, to_client, &down));
+        match select(upward, downward).await {
+            Either::Left((first, rest)) => wind_down(first?, rest, &down, half_close_timeout).await,
+            Either::Right((first, rest)) => wind_down(first?, rest, &up, half_close_timeout).await,
+        }
+    };
+    // A peer that was sent everything may still be writing. Closing on unread data would reset it, and lose the rest.
+    match (up.finished.into_inner(), down.finished.into_inner()) {
+        (false, true) => discard(from_client).await,
+        (true, false) => discard(from_backend).await,
+        _ => {}
+    }
+    result
+}
+
+#[derive(Default)]
+struct Half {
+    chunks: AtomicU64,
+    finished: AtomicBool,
+    /// A socket reports its reset once. If a write was told, the reader sees what looks like a clean end.
+    source_was_reset: AtomicBool,
+}
+
+/// A half that has stopped without its source failing.
+struct Stopped<'a, S> {
+    source: &'a mut S,
+    sink_error: Option<io::Error>,
+}
+
+async fn forward<'a, S: Source>(source: &'a mut S, mut sink: impl Sink, half: &Half) -> io::Result<Stopped<'a, S>> {
+    while let Some(data) = source.recv().await? {
+        if let Err(error) = sink.send(data).await {
+            return Ok(Stopped { source, sink_error: Some(error) });
+        }
+        half.chunks.fetch_add(1, Relaxed);
+    }
+    if half.source_was_reset.load(Relaxed) {
+        return Err(io::ErrorKind::ConnectionReset.into());
+    }
+    let sink_error = sink.finish().await.err();
+    half.finished.store(sink_error.is_none(), Relaxed);
+    Ok(Stopped { source, sink_error })
+}
+
+/// Lets the `rest` run on: even a peer that takes no more may have last words, such as an HTTP error.
+async fn wind_down<'a, S: Source + 'a>(
+    first: Stopped<'_, impl Source>,
+    rest: impl Future<Output = io::Result<Stopped<'a, S>>>,
+    rest_half: &Half,
+    half_close_timeout: Duration,
+) -> io::Result<()> {
+    let was_reset = first.sink_error.as_ref().is_some_and(|error| error.kind() == io::ErrorKind::ConnectionReset);
+    rest_half.source_was_reset.store(was_reset, Relaxed);
+    let sink_error = tokio::select! {
+        biased;
+        last = rest => last?.sink_error,
+        () = first.source.gone() => Some(io::ErrorKind::ConnectionReset.into()),
+        () = idle(rest_half, half_close_timeout) => Some(io::Error::new(io::ErrorKind::TimedOut, "half-closed and idle")),
+    };
+    first.sink_error.or(sink_error).map_or(Ok(()), Err)
+}
+
+/// Completes once `half` has been still for `limit`, or up to a quarter longer.
+async fn idle(half: &Half, limit: Duration) {
+    let mut still_quarters = 0;
+    while still_quarters < 4 {
+        let before = half.chunks.load(Relaxed);
+        sleep(limit / 4).await;
+        still_quarters = if half.chunks.load(Relaxed) == before { still_quarters + 1 } else { 0 };
+    }
+}
+
+async fn discard(mut source: impl Source) {
+    let reading = async {
+        while let Ok(Some(_)) = source.recv().await {
+            tokio::task::coop::consume_budget().await;
+        }
+    };
+    let _ = timeout(LINGER, reading).await;
+}
+
+const LINGER: Duration = Duration::from_millis(500);
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::{TcpListener, TcpStream, UnixStream};
+    use tokio::task::JoinHandle;
+    use tokio::time::Instant;
+
+    use super::*;
+    use crate::stream::{Tcp, Unix};
+
+    const LIMIT: Duration = Duration::from_secs(300);
+
+    fn start(mut client: impl Stream + 'static, mut backend: impl Stream + 'static) -> JoinHandle<io::Result<()>> {
+        tokio::spawn(async move { relay(&mut client, &mut backend, LIMIT).await })
+    }
+
+    async fn tcp_pair() -> (Tcp, TcpStream) {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let peer = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        (Tcp::new(listener.accept().await.unwrap().0).unwrap(), peer)
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_half_close_limit_starts_again_with_each_byte() {
+        let ((near, mut client), (far, mut backend)) = (UnixStream::pair().unwrap(), UnixStream::pair().unwrap());
+        let relaying = start(Unix::new(near), Unix::new(far));
+        client.shutdown().await.unwrap();
+        for _ in 0..5 {
+            sleep(LIMIT - Duration::from_secs(80)).await;
+            backend.write_all(b"x").await.unwrap();
+            assert_eq!(client.read_u8().await.unwrap(), b'x');
+        }
+        let last_byte = Instant::now();
+        assert_eq!(relaying.await.unwrap().unwrap_err().kind(), io::ErrorKind::TimedOut);
+        assert!(last_byte.elapsed() <= LIMIT * 5 / 4 + LINGER);
+    }
+
+    #[tokio::test]
+    async fn a_reset_is_never_a_clean_end_even_while_the_client_is_writing() {
+        for _ in 0..50 {
+            let ((near, client), (far, mut backend)) = (tcp_pair().await, tcp_pair().await);
+            start(near, far);
+            let (mut reading, mut writing) = client.into_split();
+            let uploading = tokio::spawn(async move {
+                let error = tokio::io::copy(&mut tokio::io::repeat(0), &mut writing).await.unwrap_err();
+                error.kind() == io::ErrorKind::ConnectionReset
+            });
+            backend.read_exact(&mut [0; 9000]).await.unwrap();
+            backend.write_all(b"too large").await.unwrap();
+            backend.set_zero_linger().unwrap();
+            drop(backend);
+
+            let mut last_words = Vec::new();
+            let read_saw_reset = reading.read_to_end(&mut last_words).await.is_err();
+            assert!(read_saw_reset || uploading.await.unwrap());
+            assert_eq!(last_words, b"too large");
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! Telling people about refusals: a captured client sees only a reset.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use hookway_base::text::printable_ascii;
+use hookway_base::{host, lock};
+use hookway_cluster::{Key, Service, api};
+use k8s_openapi::api::core::v1::ObjectReference;
+use k8s_openapi::jiff::Timestamp;
+use kube::Client;
+use kube::runtime::events::{Event, EventType, Recorder, Reporter};
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+use tracing::warn;
+
+use crate::destination::Destination;
+use crate::refusal::Refusal;
+
+/// The latest refusal for each destination. Each is logged now and then, however often it happens.
+#[derive(Default)]
+pub(crate) struct Refusals(Mutex<HashMap<String, Entry>>);
+
+struct Entry {
+    refusal: Refusal,
+    count: u64,
+    last: Timestamp,
+    logged: Option<Instant>,
+}
+
+impl Refusals {
+    pub(crate) fn record(&self, entrance: &str, destination: &Destination, refusal: &Refusal) {
+        let (mut entries, destination) = (lock(&self.0), destination.to_string());
+        if entries.len() >= MAX_REMEMBERED && !entries.contains_key(&destination) {
+            entries.retain(|_, entry| entry.logged.is_some_and(|at| at.elapsed() < LOG_INTERVAL));
+            if entries.len() >= MAX_REMEMBERED {
+                return;
+            }
+        }
+        let new = || Entry { refusal: refusal.clone(), count: 0, last: Timestamp::now(), logged: None };
+        let entry = entries.entry(destination.clone()).or_insert_with(new);
+        if entry.refusal.code() != refusal.code() || entry.logged.is_none_or(|at| at.elapsed() > LOG_INTERVAL) {
+            entry.logged = Some(Instant::now());
+            warn!(entrance, destination, "refused a connection: {refusal}");
+        }
+        (entry.refusal, entry.count, entry.last) = (refusal.clone(), entry.count + 1, Timestamp::now());
+    }
+
+    /// The latest first.
+    pub(crate) fn status(&self) -> Value {
+        let entries = lock(&self.0);
+        let mut sorted: Vec<_> = entries.iter().collect();
+        sorted.sort_by_key(|(_, entry)| std::cmp::Reverse(entry.last));
+        let describe = |(destination, Entry { refusal, count, last, .. }): (&String, &Entry)| {
+            json!({
+                "destination": destination,
+                "code": refusal.code(),
+                "reason": refusal.to_string(),
+                "count": count,
+                "last": format!("{last:.0}"),
+            })
+        };
+        sorted.into_iter().map(describe).collect()
+    }
+}
+
+/// Writes refusals as Events on their Services, off the connection's path.
+pub(crate) struct Events {
+    queue: mpsc::Sender<(ObjectReference, String)>,
+    recent: Mutex<HashMap<Key, Instant>>,
+}
+
+impl Events {
+    pub(crate) fn start(client: Client) -> Self {
+        let (queue, mut waiting) = mpsc::channel::<(ObjectReference, String)>(MAX_REMEMBERED);
+        let recorder = Recorder::new(client, Reporter { controller: "hookway".into(), instance: Some(host::name()) });
+        tokio::spawn(async move {
+            while let Some((service, note)) = waiting.recv().await {
+                let (reason, action) = ("CallRefused".into(), "Connect".into());
+                let event = Event { type_: EventType::Warning, reason, action, note: Some(note), secondary: None };
+                if let Err(error) =
+                    api::call("create", "events.events.k8s.io", recorder.publish(&event, &service)).await
+                {
+                    warn!("{error}");
+                }
+            }
+        });
+        Self { queue, recent: Mutex::default() }
+    }
+
+    /// Writing an Event can itself call the broken webhook. The limit for each Service ends that loop.
+    pub(crate) fn record(&self, service: &Service, refusal: &Refusal) {
+        let mut recent = lock(&self.recent);
+        recent.retain(|_, at| at.elapsed() < EVENT_INTERVAL);
+        if recent.len() >= MAX_REMEMBERED || recent.contains_key(&service.key) {
+            return;
+        }
+        recent.insert(service.key.clone(), Instant::now());
+        let reference = ObjectReference {
+            api_version: Some("v1".into()),
+            kind: Some("Service".into()),
+            namespace: Some(service.key.namespace().into()),
+            name: Some(service.key.name().into()),
+            uid: service.uid.as_deref().map(Into::into),
+            ..ObjectReference::default()
+        };
+        let _ = self.queue.try_send((reference, printable_ascii(&format!("from {}: {refusal}", host::name()), 1000)));
+    }
+}
+
+const MAX_REMEMBERED: usize = 100;
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
+const EVENT_INTERVAL: Duration = Duration::from_secs(60);

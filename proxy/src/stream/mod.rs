@@ -1,0 +1,46 @@
+//! One shape for every kind of byte stream, so that one relay serves them all.
+
+mod tcp;
+mod unix;
+
+use std::io;
+
+use bytes::Bytes;
+
+pub(crate) use self::tcp::Tcp;
+pub(crate) use self::unix::Unix;
+
+/// Dropping a stream whose sink has not finished resets it. So whatever cuts a transfer, even the death of the
+/// process, the peer does not take it for a whole one.
+pub(crate) trait Stream: Send {
+    fn split(&mut self) -> (impl Source, impl Sink);
+}
+
+pub(crate) trait Source: Send {
+    /// The next bytes, or `None` at a clean end. Cancelling it loses nothing, and waiting holds no buffer.
+    fn recv(&mut self) -> impl Future<Output = io::Result<Option<Bytes>>> + Send;
+
+    /// Completes if the peer, having ended its half cleanly, then goes away altogether.
+    fn gone(&mut self) -> impl Future<Output = ()> + Send;
+}
+
+pub(crate) trait Sink: Send {
+    fn send(&mut self, data: Bytes) -> impl Future<Output = io::Result<()>> + Send;
+
+    /// Ends this half cleanly.
+    fn finish(&mut self) -> impl Future<Output = io::Result<()>> + Send;
+}
+
+/// How much to read at once: little for a chatty stream, much for a bulk one.
+#[derive(Clone, Copy)]
+struct ReadSize(usize);
+
+impl ReadSize {
+    const SMALLEST: Self = Self(4 << 10);
+    const LARGEST: Self = Self(256 << 10);
+
+    fn after_reading(self, length: usize) -> Self {
+        let wanted = if length >= self.0 { self.0 * 4 } else { (length * 2).next_power_of_two().min(self.0) };
+        Self(wanted.clamp(Self::SMALLEST.0, Self::LARGEST.0))
+    }
+}

@@ -1,0 +1,70 @@
+use std::io;
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use socket2::{SockRef, TcpKeepalive};
+use tokio::io::{AsyncWriteExt, Interest};
+use tokio::net::TcpStream;
+use tokio::net::tcp::{ReadHalf, WriteHalf};
+
+use super::{ReadSize, Sink, Source, Stream};
+
+pub(crate) struct Tcp(TcpStream);
+
+impl Tcp {
+    pub(crate) fn new(stream: TcpStream) -> io::Result<Self> {
+        let socket = SockRef::from(&stream);
+        socket.set_linger(Some(Duration::ZERO))?;
+        socket.set_tcp_keepalive(&KEEPALIVE)?;
+        Ok(Self(stream))
+    }
+}
+
+impl Stream for Tcp {
+    fn split(&mut self) -> (impl Source, impl Sink) {
+        let (half, sink) = self.0.split();
+        (TcpSource { half, size: ReadSize::SMALLEST }, sink)
+    }
+}
+
+struct TcpSource<'a> {
+    half: ReadHalf<'a>,
+    size: ReadSize,
+}
+
+impl Source for TcpSource<'_> {
+    async fn recv(&mut self) -> io::Result<Option<Bytes>> {
+        loop {
+            self.half.readable().await?;
+            let mut buffer = BytesMut::with_capacity(self.size.0);
+            match self.half.try_read_buf(&mut buffer) {
+                Ok(length) => {
+                    self.size = self.size.after_reading(length);
+                    return Ok((length > 0).then(|| buffer.freeze()));
+                }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    async fn gone(&mut self) {
+        let _ = self.half.ready(Interest::ERROR).await;
+    }
+}
+
+impl Sink for WriteHalf<'_> {
+    async fn send(&mut self, data: Bytes) -> io::Result<()> {
+        self.write_all(&data).await
+    }
+
+    async fn finish(&mut self) -> io::Result<()> {
+        SockRef::from(self.as_ref()).set_linger(None)?;
+        self.shutdown().await
+    }
+}
+
+/// Finds a silent peer within a minute. The probes also keep conntrack from forgetting a half-closed flow, which it
+/// does after 60 s, and a captured flow cannot outlive its entry.
+const KEEPALIVE: TcpKeepalive =
+    TcpKeepalive::new().with_time(Duration::from_secs(10)).with_interval(Duration::from_secs(10)).with_retries(5);

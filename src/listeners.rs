@@ -1,0 +1,134 @@
+//! Binding every listener before anything else starts, so that a taken port stops the start with one clear line.
+
+use std::fmt::Display;
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Error, Result, anyhow};
+use hookway_proxy::EgressSocket;
+use socket2::{Domain, Socket, Type};
+use tokio::net::{TcpListener, UdpSocket};
+use tracing::{info, warn};
+
+use crate::settings::{Address, Listen, Role, Settings};
+
+#[derive(Default)]
+pub(crate) struct Listeners {
+    pub(crate) admin: Option<TcpListener>,
+    pub(crate) dns: Option<hookway_dns::Sockets>,
+    pub(crate) egress: Option<EgressSocket>,
+    pub(crate) injector: Option<TcpListener>,
+    pub(crate) bound: Bound,
+}
+
+/// Where each listener ended up.
+#[derive(Default)]
+pub(crate) struct Bound {
+    pub(crate) tcp: Vec<(&'static str, SocketAddr)>,
+    egress: Option<PathBuf>,
+}
+
+impl Listeners {
+    pub(crate) fn bind(settings: &Settings) -> Result<Self> {
+        let mut all = Self::default();
+        all.admin = all.bound.listen("admin", &settings.admin_listen)?;
+        if settings.runs(Role::Dns) {
+            all.dns = dns(settings.dns_listen.as_ref())?;
+            all.bound.tcp.extend(all.dns.as_ref().and_then(|dns| Some(("dns", dns.tcp.local_addr().ok()?))));
+        }
+        if settings.runs(Role::Injector) {
+            all.injector = all.bound.listen("injector", &settings.injector_listen)?;
+        }
+        if settings.runs(Role::Proxy) {
+            (all.egress, all.bound.egress) = egress(settings)?.unzip();
+        }
+        Ok(all)
+    }
+}
+
+impl Bound {
+    pub(crate) fn all(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let tcp = self.tcp.iter().map(|(name, address)| (*name, address.to_string()));
+        tcp.chain(self.egress.iter().map(|path| ("egress", path.display().to_string())))
+    }
+
+    pub(crate) fn log(&self) {
+        self.all().for_each(|(name, place)| info!("{name} is listening on {place}"));
+    }
+
+    fn listen(&mut self, name: &'static str, listen: &Listen<Address>) -> Result<Option<TcpListener>> {
+        let Listen::At(Address(address)) = *listen else { return Ok(None) };
+        let listener = tcp(address).map_err(|error| cannot_listen(&format!("--{name}-listen"), address, &error))?;
+        self.tcp.push((name, listener.local_addr()?));
+        Ok(Some(listener))
+    }
+}
+
+fn dns(asked: Option<&Listen<Address>>) -> Result<Option<hookway_dns::Sockets>> {
+    let bind = |address| {
+        let tcp = tcp(address)?;
+        let udp = std::net::UdpSocket::bind(tcp.local_addr()?)?;
+        udp.set_nonblocking(true)?;
+        Ok(hookway_dns::Sockets { udp: UdpSocket::from_std(udp)?, tcp })
+    };
+    let (address, result) = match asked {
+        Some(Listen::Off) => return Ok(None),
+        Some(Listen::At(Address(address))) => (*address, bind(*address)),
+        None => match bind(DNS) {
+            Err(error) if is_unprivileged(&error) => {
+                warn!("no privilege for {DNS}, so DNS moves to {UNPRIVILEGED_DNS}");
+                (UNPRIVILEGED_DNS, bind(UNPRIVILEGED_DNS))
+            }
+            result => (DNS, result),
+        },
+    };
+    result.map(Some).map_err(|error| cannot_listen("--dns-listen", address, &error))
+}
+
+fn egress(settings: &Settings) -> Result<Option<(EgressSocket, PathBuf)>> {
+    let (path, result) = match &settings.egress_socket {
+        Some(Listen::Off) => return Ok(None),
+        Some(Listen::At(path)) => (path.clone(), EgressSocket::bind(path)),
+        None => match EgressSocket::bind(Path::new(EGRESS)) {
+            Err(error) if is_unprivileged(&error) => {
+                let path = settings.state_dir().join("egress.sock");
+                let result = EgressSocket::bind(&path);
+                if result.as_ref().is_err_and(is_unprivileged) {
+                    warn!("no privilege for {EGRESS} or {}, so the egress socket stays off", path.display());
+                    return Ok(None);
+                }
+                warn!("no privilege for {EGRESS}, so the egress socket moves to {}", path.display());
+                (path, result)
+            }
+            result => (EGRESS.into(), result),
+        },
+    };
+    Ok(Some((result.map_err(|error| cannot_listen("--egress-socket", path.display(), &error))?, path)))
+}
+
+fn tcp(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    socket.set_reuse_address(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(4096)?;
+    TcpListener::from_std(socket.into())
+}
+
+fn is_unprivileged(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem)
+}
+
+fn cannot_listen(flag: &str, place: impl Display, error: &io::Error) -> Error {
+    let problem = match error.kind() {
+        io::ErrorKind::AddrInUse => "it is in use; stop what holds it, or".into(),
+        io::ErrorKind::PermissionDenied => "permission denied; run as root, or".into(),
+        io::ErrorKind::AddrNotAvailable => "this host has no such address;".into(),
+        _ => format!("{error};"),
+    };
+    anyhow!("cannot listen on {place}: {problem} set {flag} to somewhere else or to off")
+}
+
+const DNS: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::new(127, 0, 0, 153)), 53);
+const UNPRIVILEGED_DNS: SocketAddr = SocketAddr::new(DNS.ip(), 1053);
+const EGRESS: &str = "/run/hookway/egress.sock";

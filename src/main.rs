@@ -1,0 +1,36 @@
+//! The `hookway` binary: settings, wiring and the admin server. The roles themselves are the other crates.
+
+mod admin;
+mod listeners;
+mod logging;
+mod roles;
+mod serve;
+mod settings;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use hookway_base::text::one_line;
+
+fn main() -> ExitCode {
+    let settings = match settings::load() {
+        Ok(settings) => settings,
+        Err(message) => return fail(&message, 2),
+    };
+    logging::start(settings.log_format, settings.log_level);
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+
+    let runtime = match tokio::runtime::Runtime::new() {
+        Ok(runtime) => runtime,
+        Err(error) => return fail(&format!("cannot start threads: {error}"), 1),
+    };
+    let result = runtime.block_on(serve::run(&settings));
+    // A name look-up that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    result.map_or_else(|error| fail(&error.to_string(), 1), |()| ExitCode::SUCCESS)
+}
+
+fn fail(message: &str, code: u8) -> ExitCode {
+    let _ = writeln!(std::io::stderr(), "hookway: {}", one_line(message));
+    code.into()
+}

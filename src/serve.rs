@@ -1,0 +1,66 @@
+//! The life of the process: bind, start, wait for a signal, drain.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use hookway_base::{Health, Shutdown};
+use hookway_cluster::api::Connection;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use sd_notify::NotifyState;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use crate::admin::{self, Admin};
+use crate::listeners::Listeners;
+use crate::roles::Context;
+use crate::settings::Settings;
+
+pub(crate) async fn run(settings: &Settings) -> Result<()> {
+    let mut signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
+    // The usual soft limit of 1,024 descriptors would allow only 500 connections.
+    if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+    }
+    let metrics = admin::install_metrics()?;
+    let (health, shutdown) = (Health::default(), Shutdown::default());
+
+    let api = match settings.manifests.as_slice() {
+        [] => Some(Connection::open(settings.kubeconfig.as_deref()).await?),
+        _ => None,
+    };
+    let mut listeners = Listeners::bind(settings)?;
+    let running = Context { settings, api, health: &health, shutdown: &shutdown }.start(&mut listeners).await?;
+    let roles = settings.role_names();
+    info!(version = env!("CARGO_PKG_VERSION"), roles = roles.join(","), "started");
+    listeners.bound.log();
+    if let Some(listener) = listeners.admin {
+        Admin { roles, bound: listeners.bound, running, health, shutdown: shutdown.clone(), metrics }.start(listener);
+    }
+    let _ = sd_notify::notify(&[NotifyState::Ready]);
+
+    stop_requested(&mut signals).await;
+    let _ = sd_notify::notify(&[NotifyState::Stopping]);
+    info!("draining for up to {:?}; a second signal stops at once", settings.drain_timeout);
+    let deadline = async {
+        tokio::select! {
+            () = sleep(settings.drain_timeout) => {}
+            () = stop_requested(&mut signals) => {}
+        }
+    };
+    let cut = shutdown.drain(deadline).await;
+    if timeout(CLEANUP_TIMEOUT, shutdown.finished()).await.is_err() {
+        warn!("stopping before the clean-up has finished");
+    }
+    info!(connections_cut = cut, "stopped");
+    Ok(())
+}
+
+async fn stop_requested([terminate, interrupt]: &mut [Signal; 2]) {
+    tokio::select! {
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+}
+
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(10);
