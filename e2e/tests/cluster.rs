@@ -104,7 +104,7 @@ fn changes_missed_by_an_expired_watch_are_made_up_without_a_flicker() {
 
 #[test]
 fn a_watch_that_goes_silent_is_reopened() {
-    test(|lab| silence_is_overcome(lab, ""));
+    test(|lab| drop(silence_is_overcome(lab, "")));
 }
 
 #[test]

@@ -49,7 +49,9 @@ impl Table {
                 "{users}tcp flags & (syn | ack) == syn {family} daddr . tcp dport @targets{version} redirect to :{port}"
             );
             // Our routes lead to this host. What was not redirected must fail, not reach a local listener.
-            let _ = writeln!(rejects, "{family} saddr {loopback} {family} daddr @unrouted{version} reject");
+            for verdict in ["meta l4proto tcp reject with tcp reset", "reject"] {
+                let _ = writeln!(rejects, "{family} saddr {loopback} {family} daddr @unrouted{version} {verdict}");
+            }
         }
         // kube-proxy's NAT chains have priority -100.
         format!(

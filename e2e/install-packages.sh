@@ -1,0 +1,37 @@
+#!/bin/sh
+# Installs the system programs that the build and the lab need, if any are missing.
+# Arguments name further programs, each from the package of the same name.
+set -eu
+PATH=$PATH:/usr/sbin:/sbin
+
+# program:Debian package:Fedora package
+needed="cc:build-essential:gcc curl:curl:curl ip:iproute2:iproute nft:nftables:nftables unshare:util-linux:util-linux"
+for program in "$@"; do
+    needed="$needed $program:$program:$program"
+done
+
+debian='' fedora=''
+for entry in $needed; do
+    if ! command -v "${entry%%:*}" >/dev/null; then
+        packages=${entry#*:}
+        debian="$debian ${packages%:*}" fedora="$fedora ${packages#*:}"
+    fi
+done
+[ -n "$debian" ] || exit 0
+
+if command -v apt-get >/dev/null; then
+    install="apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qqy --no-install-recommends$debian"
+elif command -v dnf >/dev/null; then
+    install="dnf install -y$fedora"
+else
+    echo "Install these packages, by their Debian names:$debian" >&2
+    exit 1
+fi
+
+echo "Running as root: $install"
+if [ "$(id -u)" = 0 ]; then
+    sh -c "$install"
+elif ! sudo sh -c "$install"; then
+    echo "That needs root. Have it run, then try again." >&2
+    exit 1
+fi
