@@ -122,12 +122,7 @@ fn collect(document: &Value, inherited: Option<(&str, &str)>, entries: &mut Vec<
     if let (Some(item_kind), items @ Value::Array(_)) = (kind.strip_suffix("List"), &document["items"]) {
         return collect(items, (!item_kind.is_empty()).then_some((api_version, item_kind)), entries);
     }
-    let group = api_version.rsplit_once('/').map_or("", |(group, _)| group);
-    let Some(kind) =
-        Kind::ALL.into_iter().find(|known| matches!(known.api_names(), (g, k, _) if (g, k) == (group, kind)))
-    else {
-        return Ok(());
-    };
+    let Some(kind) = known_kind(api_version, kind)? else { return Ok(()) };
     let text_at = |field: &str| match &document["metadata"][field] {
         Value::Null => Ok(None),
         Value::String(text) => Ok(Some(text.as_str()).filter(|text| !text.is_empty())),
@@ -138,6 +133,27 @@ fn collect(document: &Value, inherited: Option<(&str, &str)>, entries: &mut Vec<
     let object = wire::read(kind, &key, &document.to_string()).map_err(|problem| format!("{kind} {key}: {problem}"))?;
     entries.push((kind, key, object));
     Ok(())
+}
+
+/// `None` for a kind that Hookway has no use for. A near miss is an error, or a typing slip would lose an object.
+fn known_kind(api_version: &str, kind: &str) -> Result<Option<Kind>, String> {
+    let group = api_version.rsplit_once('/').map_or("", |(group, _)| group);
+    for known in Kind::ALL {
+        let (known_group, name, _) = known.api_names();
+        let expected = [known_group, "v1"].join("/").trim_start_matches('/').to_owned();
+        if (api_version, kind) == (&expected, name) {
+            return Ok(Some(known));
+        }
+        if kind.eq_ignore_ascii_case(name) && (group.is_empty() || group.eq_ignore_ascii_case(known_group)) {
+            return Err(format!(
+                "{api_version:?} {kind:?} is not served; write apiVersion: {expected} and kind: {name}"
+            ));
+        }
+    }
+    if !kind.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
+        return Err(format!("{kind:?} is not a kind; check its spelling"));
+    }
+    Ok(None)
 }
 
 #[cfg(test)]
@@ -171,6 +187,9 @@ mod tests {
     #[test]
     fn errors_name_the_document_and_the_remedy() {
         let error = |text: &str| snapshot_from_text(&format!("{}\n---\n{text}", service("a"))).err().unwrap();
+        for (right, wrong) in [("v1", "V1"), ("v1", "v1."), ("Service", "service")] {
+            assert!(error(&service("b").replace(right, wrong)).ends_with("write apiVersion: v1 and kind: Service"));
+        }
         assert_eq!(error("name: x"), "document 2: it is not a Kubernetes object; give it an apiVersion and a kind");
         assert_eq!(
             error(&service("404")),
