@@ -1,4 +1,4 @@
-# Everything that Hookway may do, granted to the user `hookway`.
+# Everything that Hookway may do: on control-plane hosts as the user `hookway`, and as an agent.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -35,6 +35,9 @@ rules:
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create, patch]
+  # Checking the token of an agent that runs in a pod.
+  - nonResourceURLs: [/openid/v1/jwks]
+    verbs: [get]
   # The injector's registration. RBAC cannot limit `create` by name.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
@@ -59,12 +62,19 @@ metadata:
   namespace: hookway-system
 rules:
   - apiGroups: [""]
-    resources: [secrets]
+    resources: [configmaps, secrets]
     verbs: [create]
   - apiGroups: [""]
     resources: [secrets]
-    resourceNames: [hookway-ca]
-    verbs: [get, list, watch]
+    resourceNames: [hookway-ca, hookway-egress-ca]
+    verbs: [get, list, update, watch]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [hookway-roots]
+    verbs: [list, update, watch]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [create, delete, list, patch, watch]
@@ -78,13 +88,18 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: hookway}
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: User, name: hookway}
 ---
-# Each API server keeps a Lease here. The injector fails closed once all of them have one beside them.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   name: hookway
   namespace: kube-system
 rules:
+  # The CA of kubelets' client certificates.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [extension-apiserver-authentication]
+    verbs: [list, watch]
+  # Each API server keeps a Lease here. The injector fails closed once every one has an injector beside it.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [list, watch]
@@ -97,3 +112,34 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: hookway}
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: User, name: hookway}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: hookway-agent
+  namespace: hookway-system
+---
+# Agents find the gateways, and the roots to check them against.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: hookway-agent
+  namespace: hookway-system
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [hookway-roots]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: hookway-agent
+  namespace: hookway-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: hookway-agent}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:nodes"}
+  - {kind: ServiceAccount, name: hookway-agent, namespace: hookway-system}

@@ -1,13 +1,20 @@
 #!/bin/sh
 # Installs the system programs that the build and the lab need, if any are missing.
-# Arguments name further programs, each from the package of the same name.
+# Arguments name further programs, each from the package of the same name, or `containers` for the full tier.
 set -eu
-PATH=$PATH:/usr/sbin:/sbin
+PATH=$PATH:/usr/sbin:/sbin:/usr/lib/cni:/usr/libexec/cni:/opt/cni/bin
 
 # program:Debian package:Fedora package
 needed="cc:build-essential:gcc curl:curl:curl ip:iproute2:iproute nft:nftables:nftables unshare:util-linux:util-linux"
 for program in "$@"; do
-    needed="$needed $program:$program:$program"
+    case $program in
+    containers)
+        needed="$needed containerd:containerd:containerd runc:runc:runc busybox:busybox-static:busybox"
+        needed="$needed iptables:iptables:iptables-nft host-local:containernetworking-plugins:containernetworking-plugins"
+        ;;
+    faketime) needed="$needed faketime:faketime:libfaketime" ;;
+    *) needed="$needed $program:$program:$program" ;;
+    esac
 done
 
 debian='' fedora=''

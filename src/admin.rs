@@ -78,7 +78,7 @@ impl Admin {
     }
 
     fn status(&self) -> Value {
-        let (Running { cluster, gateway, certs, definitions }, missing) = (&self.running, self.missing());
+        let (Running { cluster, gateway, certs, definitions, agent }, missing) = (&self.running, self.missing());
         json!({
             "version": env!("CARGO_PKG_VERSION"),
             "roles": self.roles,
@@ -88,6 +88,7 @@ impl Admin {
             "cluster": cluster.as_ref().map(cluster_status),
             "certificates": certs.as_ref().and_then(|certs| Some(certs.state()?.status())),
             "proxy": gateway.as_ref().map(|gateway| gateway.status()),
+            "agent": agent.as_ref().map(|agent| agent.status()),
             "injector": definitions.as_ref().map(|definitions| json!({"definitions": definitions.catalog().names()})),
         })
     }

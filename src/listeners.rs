@@ -2,22 +2,24 @@
 
 use std::fmt::Display;
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Error, Result, anyhow};
-use hookway_proxy::EgressSocket;
+use anyhow::{Error, Result, anyhow, bail};
+use hookway_proxy::{EgressSocket, RouteMode};
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, UdpSocket};
 use tracing::{info, warn};
 
-use crate::settings::{Address, Listen, Role, Settings};
+use crate::settings::{Address, Listen, Role, Settings, TUNNEL_PORT};
 
 #[derive(Default)]
 pub(crate) struct Listeners {
     pub(crate) admin: Option<TcpListener>,
     pub(crate) dns: Option<hookway_dns::Sockets>,
     pub(crate) egress: Option<EgressSocket>,
+    pub(crate) egress_listener: Option<TcpListener>,
+    pub(crate) tunnel: Option<TcpListener>,
     pub(crate) injector: Option<TcpListener>,
     pub(crate) bound: Bound,
 }
@@ -42,6 +44,8 @@ impl Listeners {
         }
         if settings.runs(Role::Proxy) {
             (all.egress, all.bound.egress) = egress(settings)?.unzip();
+            all.egress_listener = all.bound.listen("egress", &settings.egress_listen)?;
+            all.tunnel = all.bound.listen("tunnel", &tunnel_address(settings)?)?;
         }
         Ok(all)
     }
@@ -50,7 +54,7 @@ impl Listeners {
 impl Bound {
     pub(crate) fn all(&self) -> impl Iterator<Item = (&'static str, String)> {
         let tcp = self.tcp.iter().map(|(name, address)| (*name, address.to_string()));
-        tcp.chain(self.egress.iter().map(|path| ("egress", path.display().to_string())))
+        tcp.chain(self.egress.iter().map(|path| ("egressSocket", path.display().to_string())))
     }
 
     pub(crate) fn log(&self) {
@@ -63,6 +67,19 @@ impl Bound {
         self.tcp.push((name, listener.local_addr()?));
         Ok(Some(listener))
     }
+}
+
+fn tunnel_address(settings: &Settings) -> Result<Listen<Address>> {
+    let has_ipv6 = || std::net::UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).is_ok();
+    Ok(match (settings.route(), &settings.tunnel_listen) {
+        (RouteMode::Tunnel, Some(Listen::Off)) => {
+            bail!("--route tunnel needs agents; set --tunnel-listen to an address")
+        }
+        (_, Some(asked)) => asked.clone(),
+        (RouteMode::Direct, None) => Listen::Off,
+        (_, None) if has_ipv6() => Listen::At(Address((Ipv6Addr::UNSPECIFIED, TUNNEL_PORT).into())),
+        (_, None) => Listen::At(Address((Ipv4Addr::UNSPECIFIED, TUNNEL_PORT).into())),
+    })
 }
 
 fn dns(asked: Option<&Listen<Address>>) -> Result<Option<hookway_dns::Sockets>> {
@@ -110,6 +127,9 @@ fn egress(settings: &Settings) -> Result<Option<(EgressSocket, PathBuf)>> {
 fn tcp(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
     socket.set_reuse_address(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
     socket.bind(&address.into())?;
     socket.listen(4096)?;
     TcpListener::from_std(socket.into())

@@ -1,6 +1,7 @@
 //! The `hookway` binary: settings, wiring and the admin server. The roles themselves are the other crates.
 
 mod admin;
+mod certs_command;
 mod listeners;
 mod logging;
 mod roles;
@@ -11,6 +12,8 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use hookway_base::text::one_line;
+
+use crate::settings::Command;
 
 fn main() -> ExitCode {
     let settings = match settings::load() {
@@ -24,7 +27,10 @@ fn main() -> ExitCode {
         Ok(runtime) => runtime,
         Err(error) => return fail(&format!("cannot start threads: {error}"), 1),
     };
-    let result = runtime.block_on(serve::run(&settings));
+    let result = match &settings.command {
+        Some(Command::Certs(command)) => runtime.block_on(command.run(&settings)),
+        None => runtime.block_on(serve::run(&settings)),
+    };
     // A name look-up that hangs must not hold up the exit.
     runtime.shutdown_background();
     result.map_or_else(|error| fail(&error.to_string(), 1), |()| ExitCode::SUCCESS)

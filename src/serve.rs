@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use anyhow::Result;
 use hookway_base::{Health, Shutdown};
-use hookway_cluster::api::Connection;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -13,7 +12,7 @@ use tracing::{info, warn};
 
 use crate::admin::{self, Admin};
 use crate::listeners::Listeners;
-use crate::roles::Context;
+use crate::roles::{self, Context};
 use crate::settings::Settings;
 
 pub(crate) async fn run(settings: &Settings) -> Result<()> {
@@ -25,10 +24,7 @@ pub(crate) async fn run(settings: &Settings) -> Result<()> {
     let metrics = admin::install_metrics()?;
     let (health, shutdown) = (Health::default(), Shutdown::default());
 
-    let api = match settings.manifests.as_slice() {
-        [] => Some(Connection::open(settings.kubeconfig.as_deref()).await?),
-        _ => None,
-    };
+    let api = roles::connect(settings).await?;
     let mut listeners = Listeners::bind(settings)?;
     let running = Context { settings, api, health: &health, shutdown: &shutdown }.start(&mut listeners).await?;
     let roles = settings.role_names();

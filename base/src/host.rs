@@ -1,6 +1,5 @@
 //! Facts about the machine that the process runs on.
 
-use std::collections::BTreeSet;
 use std::io;
 use std::net::IpAddr;
 
@@ -9,8 +8,8 @@ pub fn name() -> String {
     nix::unistd::gethostname().map_or_else(|_| "localhost".into(), |name| name.to_string_lossy().to_lowercase())
 }
 
-/// Every address on every interface.
-pub fn addresses() -> io::Result<BTreeSet<IpAddr>> {
+/// Every address on every interface, in the order of the interfaces.
+pub fn addresses() -> io::Result<Vec<IpAddr>> {
     let ip = |address: nix::sys::socket::SockaddrStorage| {
         let v4 = address.as_sockaddr_in().map(|v4| IpAddr::from(v4.ip()));
         v4.or_else(|| address.as_sockaddr_in6().map(|v6| v6.ip().into()))

@@ -12,10 +12,12 @@ pub mod yaml;
 mod backoff;
 mod health;
 mod shutdown;
+mod throttle;
 
 pub use backoff::Backoff;
 pub use health::{Check, Health};
 pub use shutdown::Shutdown;
+pub use throttle::Throttle;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -1,3 +1,4 @@
+use futures_util::FutureExt;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -7,13 +8,20 @@ pub struct Shutdown {
     draining: CancellationToken,
     cut: CancellationToken,
     work: TaskTracker,
+    support: TaskTracker,
     cleanup: TaskTracker,
 }
 
 impl Shutdown {
-    /// Spawns work that the drain waits for. Work that can outlast a drain should end on [`Self::cut`].
-    pub fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
-        self.work.spawn(work);
+    /// Spawns one connection's work, which the drain waits for, and then cuts and counts.
+    pub fn spawn_until_cut(&self, work: impl Future<Output = ()> + Send + 'static) {
+        let cut = self.cut.clone();
+        self.work.spawn(async move { cut.run_until_cancelled(work).await });
+    }
+
+    /// Spawns a listener or a tunnel, which may yet bring work. The drain waits for it, but does not count it.
+    pub fn spawn_support(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.support.spawn(task);
     }
 
     /// Spawns a task that has something to undo at the end. It does not prolong the drain, but exit waits for it.
@@ -39,8 +47,9 @@ impl Shutdown {
     pub async fn drain(&self, deadline: impl Future<Output = ()>) -> usize {
         self.draining.cancel();
         self.work.close();
+        self.support.close();
         tokio::select! {
-            () = self.work.wait() => {}
+            () = self.support.wait().then(|()| self.work.wait()) => {}
             () = deadline => {}
         }
         let unfinished = self.work.len();
@@ -66,7 +75,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_drain_ends_with_its_work() {
         let (shutdown, start) = (Shutdown::default(), Instant::now());
-        shutdown.spawn(sleep(Duration::from_secs(2)));
+        shutdown.spawn_until_cut(sleep(Duration::from_secs(2)));
         assert_eq!(shutdown.drain(sleep(Duration::from_secs(5))).await, 0);
         assert_eq!(start.elapsed().as_secs(), 2);
     }
@@ -74,8 +83,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn longer_work_is_cut_and_counted() {
         let shutdown = Shutdown::default();
-        let signal = shutdown.clone();
-        shutdown.spawn(async move { signal.cut().await });
+        shutdown.spawn_until_cut(std::future::pending());
+        shutdown.spawn_support(std::future::pending());
         assert_eq!(shutdown.drain(sleep(Duration::from_secs(5))).await, 1);
         shutdown.finished().await;
     }

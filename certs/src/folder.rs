@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use hookway_base::files::{create_private_folder, write_atomically};
 
-use crate::authority::{FILE_NAMES, Files};
+use crate::authority::{Files, MANAGED, OWN_FILES};
 
 /// A folder that no other process is changing.
 pub(crate) struct Locked {
@@ -32,7 +32,7 @@ impl Locked {
 
     pub(crate) fn read(&self) -> io::Result<Files> {
         let mut files = Files::new();
-        for name in FILE_NAMES {
+        for name in OWN_FILES.into_iter().chain(MANAGED) {
             files.extend(self.read_file(name)?.map(|content| (name.into(), content)));
         }
         Ok(files)
@@ -44,7 +44,7 @@ impl Locked {
     }
 
     fn apply(&self, files: &Files) -> io::Result<()> {
-        for name in FILE_NAMES {
+        for name in OWN_FILES.into_iter().chain(MANAGED.into_iter().filter(|name| files.contains_key(*name))) {
             let path = self.path.join(name);
             match files.get(name) {
                 Some(content) => write_atomically(&path, content, if name.ends_with(".key") { 0o600 } else { 0o644 })?,
@@ -71,12 +71,12 @@ mod tests {
     use std::time::SystemTime;
 
     use super::*;
-    use crate::authority::Authority;
+    use crate::authority::{Authority, CURRENT};
 
     #[test]
     fn a_write_cut_short_is_finished_by_the_next_reader() {
         let folder = tempfile::tempdir().unwrap();
-        let [old, new] = [(); 2].map(|()| Authority::generate(SystemTime::now()).unwrap());
+        let [old, new] = [(); 2].map(|()| Authority::generate(CURRENT, SystemTime::now()).unwrap());
         Locked::open(folder.path()).unwrap().write(&old).unwrap();
         fs::write(folder.path().join(JOURNAL), serde_json::to_vec(&new).unwrap()).unwrap();
         fs::write(folder.path().join("ca.crt"), &new["ca.crt"]).unwrap();

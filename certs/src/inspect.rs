@@ -3,7 +3,8 @@
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
-use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 use x509_parser::prelude::{FromDer, X509Certificate};
@@ -30,13 +31,13 @@ impl Validity {
     }
 
     /// Whether half of its life is over, or the clock has been set back to before it began.
-    pub(crate) fn is_due(&self, now: SystemTime) -> bool {
+    pub fn is_due(&self, now: SystemTime) -> bool {
         let issued = self.not_before + CLOCK_SKEW;
         now < self.not_before || now >= issued + self.not_after.duration_since(issued).unwrap_or_default() / 2
     }
 
     /// An error gives both bounds and the local time, since a wrong clock is as likely as an old certificate.
-    pub(crate) fn check(&self, now: SystemTime) -> Result<(), String> {
+    pub fn check(&self, now: SystemTime) -> Result<(), String> {
         if (self.not_before..=self.not_after).contains(&now) {
             return Ok(());
         }
@@ -50,6 +51,25 @@ impl fmt::Display for Validity {
     }
 }
 
+/// Every certificate in a file. There is at least one. An error follows the file's name.
+pub(crate) fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
+    match CertificateDer::pem_slice_iter(without_mark(pem)).collect::<Result<Vec<_>, _>>() {
+        Ok(none) if none.is_empty() => Err("holds no PEM certificate".into()),
+        Ok(found) => Ok(found),
+        Err(_) => Err("is not valid PEM".into()),
+    }
+}
+
+/// The reader's own error is dropped, since it can quote the file.
+pub(crate) fn private_key(pem: &[u8]) -> Option<PrivateKeyDer<'static>> {
+    PrivateKeyDer::from_pem_slice(without_mark(pem)).ok()
+}
+
+pub(crate) fn to_pem(der: &CertificateDer<'_>) -> String {
+    let unix_lines = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+    pem::encode_config(&pem::Pem::new("CERTIFICATE", der.to_vec()), unix_lines)
+}
+
 pub(crate) fn parse<'a>(der: &'a CertificateDer<'_>) -> Result<X509Certificate<'a>, String> {
     X509Certificate::from_der(der).map(|(_, parsed)| parsed).map_err(|error| format!("is not a certificate ({error})"))
 }
@@ -60,8 +80,12 @@ pub fn fingerprint(bytes: &[u8]) -> String {
     digest.as_ref().iter().take(8).map(|byte| format!("{byte:02x}")).collect()
 }
 
-pub(crate) fn rfc3339(time: SystemTime) -> String {
+pub fn rfc3339(time: SystemTime) -> String {
     OffsetDateTime::from(time).truncate_to_second().format(&Rfc3339).unwrap_or_default()
+}
+
+fn without_mark(text: &[u8]) -> &[u8] {
+    text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
 }
 
 const CLOCK_SKEW: Duration = Duration::from_secs(300);

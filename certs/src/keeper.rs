@@ -1,30 +1,45 @@
-//! Keeping the [`CertState`] in step with the CA and the clock.
+//! Keeping the [`CertState`] in step with its source and the clock.
 
-use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use hookway_base::{Check, Health};
-use rustls::ServerConfig;
+use hookway_base::{Check, host};
+use hookway_cluster::Mirror;
+use hookway_cluster::presence::{self, Peer};
+use k8s_openapi::api::coordination::v1::Lease;
+use kube::Client;
+use tokio::time::Instant;
 use tracing::{info, warn};
 
 use crate::authority::{Authority, Files};
-use crate::inspect::{self, Validity};
+use crate::rotation::{self, Phase, Progress};
 use crate::source::Source;
-use crate::state::{CertState, Certs};
+use crate::state::{CertState, Certs, Material, Wanted};
 
-/// The certificates that this process needs.
-pub struct Wanted {
-    /// The names and addresses that the injector is called by. Empty if it does not run.
-    pub injector_hosts: Vec<String>,
+/// Whose progress a rotation waits for.
+pub enum Coordination {
+    /// This CA is never rotated.
+    Fixed,
+    ThisProcess,
+    /// Also every host with a live Lease in the namespace.
+    Cluster(Client, String),
 }
 
 impl Certs {
-    /// Starts following the CA. An error is a fault in a CA on disk; a Secret is waited for.
-    pub fn start(source: Source, wanted: Wanted, health: &Health) -> Result<Self, String> {
-        let check = health.check("certificates", &source.to_string());
-        let mut keeper = Keeper { source, wanted, certs: Self::default(), in_use: None, complaint: None };
+    /// Starts following `source`. An error is a fault on disk; a Secret is waited for.
+    pub fn start(source: Source, wanted: Wanted, coordination: Coordination, check: Check) -> Result<Self, String> {
+        let mut keeper = Keeper {
+            source,
+            wanted,
+            coordination,
+            certs: Self::default(),
+            in_use: None,
+            superseded: Vec::new(),
+            hosts: None,
+            all_ready_since: None,
+        };
         if let Some(files) = keeper.source.load_offline()? {
             keeper.adopt(files, SystemTime::now())?;
+            check.report(&keeper.renew_if_due(SystemTime::now()));
         }
         let certs = keeper.certs.clone();
         tokio::spawn(keeper.run(check));
@@ -35,28 +50,28 @@ impl Certs {
 struct Keeper {
     source: Source,
     wanted: Wanted,
+    coordination: Coordination,
     certs: Certs,
-    in_use: Option<(Files, Authority)>,
-    complaint: Option<String>,
+    in_use: Option<(Files, Material)>,
+    superseded: Vec<String>,
+    /// Watched only during a rotation.
+    hosts: Option<Mirror<Lease>>,
+    all_ready_since: Option<Instant>,
 }
 
 impl Keeper {
     async fn run(mut self, check: Check) {
-        if self.in_use.is_some() {
-            check.report(&self.renew_if_due(SystemTime::now()));
-        }
+        let mut complaint = None;
         loop {
-            let loaded = self.source.load(self.in_use.as_ref().map(|(files, _)| files)).await;
-            let now = SystemTime::now();
-            let problem = loaded.and_then(|files| self.adopt(files, now)).err();
+            let problem = self.follow_source().await.err();
             match &problem {
                 Some(problem) if self.in_use.is_none() => check.fail(problem),
-                Some(problem) if self.complaint.as_ref() != Some(problem) => warn!("{problem}; keeping the CA in use"),
+                Some(problem) if complaint.as_ref() != Some(problem) => warn!("{problem}; keeping what is in use"),
                 _ => {}
             }
-            self.complaint = problem;
+            complaint = problem;
             if self.in_use.is_some() {
-                check.report(&self.renew_if_due(now));
+                check.report(&self.renew_if_due(SystemTime::now()));
             }
             // A short poll of the wall clock notices a suspend or a corrected clock. One long timer would not.
             tokio::select! {
@@ -66,57 +81,78 @@ impl Keeper {
         }
     }
 
+    async fn follow_source(&mut self) -> Result<(), String> {
+        let files = self.source.load(self.in_use.as_ref().map(|(files, _)| files)).await?;
+        self.adopt(files.clone(), SystemTime::now())?;
+        let Some(authority) = self.certs.state().and_then(|state| state.authority.clone()) else { return Ok(()) };
+        if self.may_step(&authority).await.map_err(|problem| format!("cannot rotate the CA: {problem}"))? {
+            self.source.replace(&files, rotation::step(&files, &authority, SystemTime::now())?).await?;
+        }
+        Ok(())
+    }
+
     fn adopt(&mut self, files: Files, now: SystemTime) -> Result<(), String> {
         if self.in_use.as_ref().is_some_and(|(in_use, _)| *in_use == files) {
             return Ok(());
         }
-        let authority = Authority::open(&files).map_err(|problem| {
-            format!("{} is unusable: {problem}; restore it from a backup, or remove it to start afresh", self.source)
-        })?;
-        self.publish(&authority, now)?;
-        info!(fingerprint = inspect::fingerprint(&authority.certificate), "using {}", self.source);
-        self.source.remember(&files);
-        self.in_use = Some((files, authority));
-        Ok(())
-    }
+        let material = self.source.open(&files, now)?;
+        // When a CA is swapped without a rotation, agents and the published roots must still learn to drop the old.
+        let kept = material.trust().fingerprints();
+        let formerly = self.certs.state().map(|state| state.trust.fingerprints()).unwrap_or_default();
+        self.superseded.extend(formerly);
+        self.superseded.retain(|root| !kept.contains(root));
 
-    fn renew_if_due(&self, now: SystemTime) -> Result<(), String> {
-        let Some((_, authority)) = &self.in_use else { return Ok(()) };
-        if self.certs.state().is_none_or(|state| state.leaf_validity.is_due(now)) {
-            self.publish(authority, now)?;
-        }
-        authority.validity.check(now).map_err(|problem| format!("{} {problem}", self.source))
-    }
-
-    fn publish(&self, authority: &Authority, now: SystemTime) -> Result<(), String> {
-        let state =
-            build(authority, &self.wanted, now).map_err(|error| format!("cannot issue a certificate: {error}"))?;
+        let state = CertState::new(&material, &self.wanted, &self.superseded, now)?;
+        let phase = state.authority.as_deref().map_or(Phase::Steady, Phase::of);
+        info!(ca = state.root.fingerprint, rotation = phase.name(), "using {}", self.source);
         self.certs.publish(state);
+        self.source.remember(&files);
+        (self.in_use, self.all_ready_since) = (Some((files, material)), None);
         Ok(())
     }
-}
 
-fn build(authority: &Authority, wanted: &Wanted, now: SystemTime) -> Result<CertState, Box<dyn std::error::Error>> {
-    let leaf_validity = Validity::starting(now, LEAF_LIFETIME);
-    let mut injector = None;
-    if !wanted.injector_hosts.is_empty() {
-        let leaf = authority.issue_server(&wanted.injector_hosts, leaf_validity)?;
-        let mut config = ServerConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()))
-            .with_safe_default_protocol_versions()?
-            .with_no_client_auth()
-            .with_single_cert(leaf.chain, leaf.key)?;
-        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-        injector = Some(Arc::new(config));
+    /// An error is something in use that has run out, and that this process cannot renew.
+    fn renew_if_due(&self, now: SystemTime) -> Result<(), String> {
+        let validity = match &self.in_use {
+            None => return Ok(()),
+            Some((_, Material::Given { pair, .. })) => pair.validity,
+            Some((_, material @ Material::Authority(authority))) => {
+                if self.certs.state().is_none_or(|state| state.leaf_validity.is_due(now)) {
+                    self.certs.publish(CertState::new(material, &self.wanted, &self.superseded, now)?);
+                }
+                authority.root.validity
+            }
+        };
+        validity.check(now).map_err(|problem| format!("{} {problem}", self.source))
     }
-    Ok(CertState {
-        roots_pem: pem::encode_config(&pem::Pem::new("CERTIFICATE", authority.certificate.to_vec()), UNIX_LINES),
-        ca_fingerprint: inspect::fingerprint(&authority.certificate),
-        ca_validity: authority.validity,
-        leaf_validity,
-        injector,
-    })
+
+    async fn may_step(&mut self, authority: &Authority) -> Result<bool, String> {
+        if let Coordination::Fixed = self.coordination {
+            return Ok(false);
+        }
+        if Phase::of(authority) == Phase::Steady {
+            self.hosts = None;
+            let is_old = SystemTime::now() + ROTATE_BEFORE_EXPIRY > authority.root.validity.not_after;
+            return Ok(is_old && authority.is_own && self.source.is_shared());
+        }
+        let mut reports = self.certs.reported();
+        if let Coordination::Cluster(client, namespace) = &self.coordination {
+            let leases = self.hosts.get_or_insert_with(|| presence::watch_all(client, namespace)).objects().await;
+            let peers: Vec<_> =
+                leases.map_err(|error| error.to_string())?.values().map(Peer::of).filter(Peer::is_live).collect();
+            // If this host cannot keep its own Lease, the absence of the others' proves nothing.
+            if !peers.iter().any(|peer| peer.host == host::name()) {
+                return Ok(false);
+            }
+            reports.extend(peers.iter().map(Progress::of));
+        }
+        let all_ready = reports.iter().all(|progress| progress.is_up_to_date(authority));
+        self.all_ready_since = self.all_ready_since.or(Some(Instant::now())).filter(|_| all_ready);
+        Ok(self.all_ready_since.is_some_and(|since| since.elapsed() >= SETTLE))
+    }
 }
 
-const POLL_INTERVAL: Duration = Duration::from_secs(2);
-const LEAF_LIFETIME: Duration = Duration::from_hours(24);
-const UNIX_LINES: pem::EncodeConfig = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// Lets what a host has seen in the API reach the caches of the API servers too.
+const SETTLE: Duration = Duration::from_secs(3);
+const ROTATE_BEFORE_EXPIRY: Duration = Duration::from_hours(365 * 24);

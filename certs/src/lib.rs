@@ -1,17 +1,27 @@
 //! The cluster's certificate authority, and the [`CertState`] that every role reads its TLS settings from.
 //!
 //! The CA is a few named PEM files, kept in a Secret or a folder ([`Source`]). [`Certs::start`] follows them, issues
-//! this process's certificates, and renews those by the wall clock. Their keys exist only in memory.
+//! this process's certificates, renews those by the wall clock, and moves a [`rotation`] along. Agents hold no CA, only
+//! a [`Pair`] that a gateway issued and the [`Trust`] to check gateways with.
+
+pub mod published;
+pub mod rotation;
+pub mod tls;
 
 mod authority;
 mod folder;
 mod inspect;
 mod keeper;
+mod pair;
 mod secret;
 mod source;
 mod state;
+mod trust;
 
-pub use inspect::{Validity, fingerprint};
-pub use keeper::Wanted;
-pub use source::Source;
-pub use state::{CertState, Certs};
+pub use authority::Authority;
+pub use inspect::{Validity, fingerprint, rfc3339};
+pub use keeper::Coordination;
+pub use pair::{Pair, Subject};
+pub use source::{Purpose, Source};
+pub use state::{Agent, CertState, Certs, Wanted};
+pub use trust::{Root, Trust};

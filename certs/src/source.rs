@@ -1,39 +1,85 @@
-//! Where the CA is kept, and making it when there is none.
+//! Where certificates come from, and making a CA when there is none.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use hookway_base::files::FileError;
 use kube::Client;
 use tracing::{info, warn};
 
-use crate::authority::{Authority, Files};
+use crate::authority::{Authority, CURRENT, Files, MANAGED};
 use crate::folder::Locked;
-use crate::secret::{self, CaSecret};
+use crate::pair::Pair;
+use crate::rotation::{self, Phase};
+use crate::secret::CaSecret;
+use crate::state::Material;
+use crate::trust::Root;
 
-/// Where the CA is kept.
+/// Where certificates come from.
 pub struct Source(Place);
+
+/// Which of the two CAs.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Cluster,
+    /// Separate, and never rotated, because the API server reads its files only at start.
+    Egress,
+}
 
 enum Place {
     Folder(PathBuf),
-    Secret { secret: Box<CaSecret>, copy: PathBuf },
+    Secret {
+        secret: Box<CaSecret>,
+        copy: PathBuf,
+    },
+    /// A certificate, its key and the roots, which something else renews.
+    Given([PathBuf; 3]),
 }
 
 impl Source {
-    pub fn folder(path: &Path) -> Self {
-        Self(Place::Folder(path.into()))
+    pub fn folder(path: &Path, purpose: Purpose) -> Self {
+        Self(Place::Folder(purpose.within(path)))
     }
 
-    /// The Secret in `namespace`. A copy under `state_dir` serves while the API server is down.
-    pub fn secret(client: &Client, namespace: &str, state_dir: &Path) -> Self {
-        Self(Place::Secret { secret: Box::new(CaSecret::watch(client, namespace)), copy: state_dir.join("ca-copy") })
+    /// A Secret in `namespace`. A copy under `state_dir` serves while the API server is down.
+    pub fn secret(client: &Client, namespace: &str, state_dir: &Path, purpose: Purpose) -> Self {
+        let name = if purpose == Purpose::Cluster { "hookway-ca" } else { "hookway-egress-ca" };
+        let secret = Box::new(CaSecret::watch(client, namespace, name));
+        Self(Place::Secret { secret, copy: purpose.within(&state_dir.join("ca-copy")) })
     }
 
-    /// What can be had with no API server. A folder's faults show here, so that they stop the start.
+    pub fn given(certificate: &Path, key: &Path, roots: &Path) -> Self {
+        Self(Place::Given([certificate, key, roots].map(Into::into)))
+    }
+
+    /// The CA, if there is one. Nothing is made.
+    pub async fn inspect(&mut self) -> Result<Option<Authority>, String> {
+        self.read().await?.map(|files| self.open_authority(&files)).transpose()
+    }
+
+    /// The CA, made if there is none.
+    pub async fn authority(&mut self) -> Result<Authority, String> {
+        let files = self.load(None).await?;
+        self.open_authority(&files)
+    }
+
+    /// Adds a successor to the CA, unless it has one. Running hosts take the rotation from there.
+    pub async fn begin_rotation(&mut self) -> Result<(), String> {
+        let files = self.read().await?.ok_or_else(|| format!("{self} does not exist; start Hookway first"))?;
+        match self.open_authority(&files)? {
+            rotating if Phase::of(&rotating) != Phase::Steady => Ok(()),
+            own if own.is_own => self.replace(&files, rotation::step(&files, &own, SystemTime::now())?).await,
+            _ => Err(format!("{self} is your own; to rotate it, add its successor there as next.crt and next.key")),
+        }
+    }
+
+    /// What can be had with no API server. Faults on disk show here, so that they stop the start.
     pub(crate) fn load_offline(&self) -> Result<Option<Files>, String> {
         match &self.0 {
             Place::Folder(path) => read_or_create(path, None).map(Some),
+            Place::Given(paths) => read_given(paths).map(Some),
             Place::Secret { copy, .. } => {
                 let files = Locked::open(copy).and_then(|folder| folder.read()).ok();
                 Ok(files.filter(|files| Authority::open(files).is_ok()))
@@ -41,21 +87,45 @@ impl Source {
         }
     }
 
-    /// Reads the CA. If it is absent, stores the one `in_use`, which other hosts trust, or else a new one.
+    /// Reads the files. If a CA is absent, stores the one `in_use`, which other hosts trust, or else a new one.
     pub(crate) async fn load(&mut self, in_use: Option<&Files>) -> Result<Files, String> {
-        match &mut self.0 {
-            Place::Folder(path) => {
-                let (path, in_use) = (path.clone(), in_use.cloned());
-                let reading = tokio::task::spawn_blocking(move || read_or_create(&path, in_use.as_ref()));
-                reading.await.map_err(|error| error.to_string())?
-            }
+        if let Some(files) = self.read().await? {
+            return Ok(files);
+        }
+        match &self.0 {
+            Place::Folder(path) => read_or_create(path, in_use),
+            Place::Given(paths) => read_given(paths),
             Place::Secret { secret, .. } => {
-                if let Some(files) = secret.read().await.map_err(|error| error.to_string())? {
-                    return Ok(files);
-                }
                 secret.create(or_new(in_use)?).await.map_err(|error| format!("{error}; --ca-dir needs no write"))
             }
         }
+    }
+
+    pub(crate) fn open(&self, files: &Files, now: SystemTime) -> Result<Material, String> {
+        let Place::Given([.., roots]) = &self.0 else {
+            return Ok(Material::Authority(Arc::new(self.open_authority(files)?)));
+        };
+        let pair =
+            Pair::from_pem(&files[MANAGED[0]], &files[MANAGED[1]]).map_err(|problem| format!("{self}: {problem}"))?;
+        pair.validity.check(now).map_err(|problem| format!("{self} {problem}"))?;
+        let roots = Root::parse_all(&files[CURRENT[0]]).map_err(|problem| format!("{} {problem}", roots.display()))?;
+        Ok(Material::Given { pair, roots })
+    }
+
+    /// Stores `new`, unless someone else has changed `old` first.
+    pub(crate) async fn replace(&self, old: &Files, new: Files) -> Result<(), String> {
+        match &self.0 {
+            Place::Secret { secret, .. } => secret.replace(old, new).await.map_err(|error| error.to_string()),
+            Place::Given(_) => Ok(()),
+            Place::Folder(path) => Locked::open(path)
+                .and_then(|folder| if folder.read()? == *old { folder.write(&new) } else { Ok(()) })
+                .map_err(|error| cannot_keep(path, &error)),
+        }
+    }
+
+    /// Whether every host reads this same source, so that one of them can start a rotation for all.
+    pub fn is_shared(&self) -> bool {
+        matches!(self.0, Place::Secret { .. })
     }
 
     /// Notes that `files` are good and in use.
@@ -67,12 +137,30 @@ impl Source {
         }
     }
 
-    /// Completes early when the source is known to have changed. A folder is only polled.
+    /// Completes early when the source is known to have changed. Files are only polled.
     pub(crate) async fn changed(&mut self) {
         match &mut self.0 {
-            Place::Folder(_) => std::future::pending().await,
             Place::Secret { secret, .. } => secret.changed().await,
+            Place::Folder(_) | Place::Given(_) => std::future::pending().await,
         }
+    }
+
+    async fn read(&mut self) -> Result<Option<Files>, String> {
+        match &mut self.0 {
+            Place::Secret { secret, .. } => secret.read().await.map_err(|error| error.to_string()),
+            Place::Given(paths) => read_given(paths).map(Some),
+            Place::Folder(path) if !path.exists() => Ok(None),
+            Place::Folder(path) => match Locked::open(path).and_then(|folder| folder.read()) {
+                Ok(files) => Ok(Some(files).filter(|files| !files.is_empty())),
+                Err(error) => Err(cannot_keep(path, &error)),
+            },
+        }
+    }
+
+    fn open_authority(&self, files: &Files) -> Result<Authority, String> {
+        let unusable =
+            |problem| format!("{self} is unusable: {problem}; restore it from a backup, or remove it to start afresh");
+        Authority::open(files).map_err(unusable)
     }
 }
 
@@ -80,13 +168,28 @@ impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
             Place::Folder(path) => write!(f, "the CA in {}", path.display()),
-            Place::Secret { secret, .. } => write!(f, "the CA in the Secret {}/{}", secret.namespace, secret::NAME),
+            Place::Secret { secret, .. } => write!(f, "the CA in the Secret {}/{}", secret.namespace, secret.name),
+            Place::Given([certificate, ..]) => write!(f, "the certificate {}", certificate.display()),
         }
     }
 }
 
+impl Purpose {
+    fn within(self, folder: &Path) -> PathBuf {
+        if self == Self::Egress { folder.join("egress") } else { folder.into() }
+    }
+}
+
+fn read_given(paths: &[PathBuf; 3]) -> Result<Files, String> {
+    let read = |(name, path): (&str, &PathBuf)| match std::fs::read(path) {
+        Ok(content) => Ok((name.into(), content)),
+        Err(error) => Err(FileError::io(path, &error).to_string()),
+    };
+    [MANAGED[0], MANAGED[1], CURRENT[0]].into_iter().zip(paths).map(read).collect()
+}
+
 fn read_or_create(path: &Path, in_use: Option<&Files>) -> Result<Files, String> {
-    let failed = |error| format!("cannot keep the CA in {} (see --ca-dir)", FileError::io(path, &error));
+    let failed = |error| cannot_keep(path, &error);
     let folder = Locked::open(path).map_err(failed)?;
     let mut files = folder.read().map_err(failed)?;
     if files.is_empty() {
@@ -98,10 +201,11 @@ fn read_or_create(path: &Path, in_use: Option<&Files>) -> Result<Files, String> 
 }
 
 fn or_new(in_use: Option<&Files>) -> Result<Files, String> {
-    match in_use {
-        Some(files) => Ok(files.clone()),
-        None => Authority::generate(SystemTime::now()).map_err(|error| format!("cannot make a CA: {error}")),
-    }
+    in_use.cloned().map_or_else(|| Authority::generate(CURRENT, SystemTime::now()), Ok)
+}
+
+fn cannot_keep(path: &Path, error: &std::io::Error) -> String {
+    format!("cannot keep the CA in {} (see --ca-dir)", FileError::io(path, error))
 }
 
 #[cfg(test)]

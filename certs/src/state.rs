@@ -1,29 +1,144 @@
-use std::sync::Arc;
+//! What roles read.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
 
 use arc_swap::ArcSwapOption;
+use hookway_base::lock;
 use rustls::ServerConfig;
+use rustls::pki_types::CertificateDer;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
+use crate::authority::Authority;
 use crate::inspect::{Validity, rfc3339};
+use crate::pair::Pair;
+use crate::rotation::{Phase, Progress};
+use crate::tls::{self, ClientCheck, GATEWAY_NAME};
+use crate::trust::{Root, Trust};
+
+/// The certificates that this process needs.
+#[derive(Clone)]
+pub struct Wanted {
+    /// The names and addresses that the injector is called by. Empty if it does not run.
+    pub injector_hosts: Vec<String>,
+    /// The same for the egress listener.
+    pub egress_hosts: Vec<String>,
+    pub gateway: bool,
+    pub lifetime: Duration,
+}
 
 /// Trust roots and ready-made TLS settings. It is replaced as a whole, so its parts always fit each other.
 pub struct CertState {
-    /// What a client must trust, as PEM.
-    pub roots_pem: String,
-    pub ca_fingerprint: String,
-    pub ca_validity: Validity,
+    pub trust: Trust,
+    /// The root of this process's own certificates.
+    pub root: Root,
     pub leaf_validity: Validity,
     pub injector: Option<Arc<ServerConfig>>,
+    pub egress: Option<Arc<ServerConfig>>,
+    /// A client of this must be passed to [`Self::verify_agent`], or to another [`ClientCheck`].
+    pub gateway: Option<Arc<ServerConfig>>,
+    /// `None` when the certificate comes from files.
+    pub(crate) authority: Option<Arc<Authority>>,
+    lifetime: Duration,
+    clients: ClientCheck,
+    outgoing_clients: Option<ClientCheck>,
+}
+
+/// Who a tunnel's certificate proves its client to be.
+#[derive(Debug, PartialEq)]
+pub struct Agent {
+    pub node: String,
+    /// Its CA is being rotated out.
+    pub is_outdated: bool,
+    pub expires: SystemTime,
+}
+
+/// What certificates are made from.
+pub(crate) enum Material {
+    Authority(Arc<Authority>),
+    Given { pair: Pair, roots: Vec<Root> },
+}
+
+impl Material {
+    pub(crate) fn trust(&self) -> Trust {
+        match self {
+            Self::Authority(authority) => authority.trust(),
+            Self::Given { roots, .. } => Trust::new(roots.clone(), Vec::new()),
+        }
+    }
 }
 
 impl CertState {
+    /// An error is the reason to log.
+    pub fn verify_agent(
+        &self,
+        chain: &[CertificateDer<'_>],
+        trust_domain: &str,
+        now: SystemTime,
+    ) -> Result<Agent, String> {
+        let subject = self.clients.verify(chain, now)?;
+        let Some((_, node)) = subject.agent().filter(|(domain, _)| *domain == trust_domain) else {
+            return Err(format!("its certificate is not for spiffe://{trust_domain}/node/NAME"));
+        };
+        let is_outdated = self.outgoing_clients.as_ref().is_some_and(|check| check.verify(chain, now).is_ok());
+        Ok(Agent { node: node.into(), is_outdated, expires: subject.expires })
+    }
+
+    /// Certifies the key in `request` as `node`, which the caller has had proved to it. Returns PEM.
+    pub fn issue_agent(&self, request: &str, trust_domain: &str, node: &str) -> Result<String, String> {
+        let authority = self.authority.as_ref().ok_or("this gateway has no CA key; give the agent --tls-cert-file")?;
+        let validity = Validity::starting(SystemTime::now(), self.lifetime);
+        authority.issue_agent(request, &format!("spiffe://{trust_domain}/node/{node}"), validity)
+    }
+
     /// The public facts, for `/status`.
     pub fn status(&self) -> Value {
         json!({
-            "ca": self.ca_fingerprint,
-            "caExpires": rfc3339(self.ca_validity.not_after),
+            "ca": self.root.fingerprint,
+            "caExpires": rfc3339(self.root.validity.not_after),
             "leafExpires": rfc3339(self.leaf_validity.not_after),
+            "trusts": self.trust.fingerprints(),
+            "rotation": self.authority.as_deref().map(|authority| Phase::of(authority).name()),
+        })
+    }
+
+    /// `superseded` are roots that this process used until its source was given an unrelated CA.
+    pub(crate) fn new(
+        material: &Material,
+        wanted: &Wanted,
+        superseded: &[String],
+        now: SystemTime,
+    ) -> Result<Self, String> {
+        let (authority, root, leaf_validity) = match material {
+            Material::Authority(authority) => {
+                (Some(authority), &authority.root, Validity::starting(now, wanted.lifetime))
+            }
+            Material::Given { pair, roots } => (None, &roots[0], pair.validity),
+        };
+        let trust = material.trust().merged(&Trust::new(Vec::new(), superseded.to_vec()));
+        let clients = ClientCheck::new(&trust)?;
+        let config = |hosts: &[String], build: &dyn Fn(&Pair) -> Result<_, rustls::Error>| {
+            let pair = match material {
+                _ if hosts.is_empty() => return Ok::<_, String>(None),
+                Material::Authority(authority) => &authority.issue_server(hosts, leaf_validity)?,
+                Material::Given { pair, .. } => pair,
+            };
+            build(pair).map(Some).map_err(|error| error.to_string())
+        };
+        let outgoing = authority.and_then(|authority| authority.previous.clone());
+        Ok(Self {
+            injector: config(&wanted.injector_hosts, &|pair| tls::server(pair, None, &[b"h2", b"http/1.1"]))?,
+            egress: config(&wanted.egress_hosts, &|pair| tls::server(pair, Some(&clients), &[b"http/1.1"]))?,
+            gateway: config(wanted.gateway.then(|| GATEWAY_NAME.into()).as_slice(), &tls::gateway)?,
+            outgoing_clients: outgoing.map(|root| ClientCheck::new(&Trust::new(vec![root], Vec::new()))).transpose()?,
+            authority: authority.cloned(),
+            root: root.clone(),
+            lifetime: wanted.lifetime,
+            trust,
+            leaf_validity,
+            clients,
         })
     }
 }
@@ -33,6 +148,7 @@ impl CertState {
 pub struct Certs {
     state: Arc<ArcSwapOption<CertState>>,
     announce: watch::Sender<()>,
+    progress: Arc<Mutex<BTreeMap<&'static str, Progress>>>,
 }
 
 impl Certs {
@@ -56,6 +172,15 @@ impl Certs {
     /// Signals each new state.
     pub fn changes(&self) -> watch::Receiver<()> {
         self.announce.subscribe()
+    }
+
+    /// Makes a rotation wait for `role` in this process. Other hosts learn the same from the role's Lease.
+    pub fn report(&self, role: &'static str, progress: Progress) {
+        lock(&self.progress).insert(role, progress);
+    }
+
+    pub(crate) fn reported(&self) -> Vec<Progress> {
+        lock(&self.progress).values().cloned().collect()
     }
 
     pub(crate) fn publish(&self, state: CertState) {

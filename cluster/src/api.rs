@@ -4,12 +4,14 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use hookway_base::text::{root_cause, with_causes};
 use hookway_base::yaml;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::api::{ObjectMeta, PostParams};
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use kube::{Api, Client, Config};
+use secrecy::ExposeSecret;
 use tracing::info;
 
 /// A client, and the settings that it was made from.
@@ -17,6 +19,7 @@ use tracing::info;
 pub struct Connection {
     pub client: Client,
     pub config: Config,
+    kubeconfig: Option<PathBuf>,
 }
 
 impl Connection {
@@ -40,7 +43,23 @@ impl Connection {
         // Callers retry by themselves, and report each failure as it happens.
         config.default_retry = false;
         let client = Client::try_from(config.clone()).map_err(|error| unusable(with_causes(&error)))?;
-        Ok(Self { client, config })
+        Ok(Self { client, config, kubeconfig: kubeconfig.map(Into::into) })
+    }
+
+    /// The same connection, from its files as they are now.
+    pub async fn reopen(&self) -> Result<Self, ConnectError> {
+        Self::open(self.kubeconfig.as_deref()).await
+    }
+
+    /// The kubeconfig's client certificate and its key, as PEM.
+    pub fn client_certificate(&self) -> Option<(Vec<u8>, Vec<u8>)> {
+        let read = |data: Option<&str>, path: &Option<String>| match data {
+            Some(data) => BASE64_STANDARD.decode(data.split_whitespace().collect::<String>()).ok(),
+            None => std::fs::read(path.as_ref()?).ok(),
+        };
+        let user = &self.config.auth_info;
+        let key_data = user.client_key_data.as_ref().map(ExposeSecret::expose_secret);
+        read(user.client_certificate_data.as_deref(), &user.client_certificate).zip(read(key_data, &user.client_key))
     }
 }
 

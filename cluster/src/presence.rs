@@ -105,6 +105,11 @@ pub fn watch_peers(client: &Client, namespace: &str, role: &str) -> Mirror<Lease
     Mirror::start(client, Collection::of::<Lease>().in_namespace(namespace).labelled(&format!("{ROLE_LABEL}={role}")))
 }
 
+/// Follows the Leases of every role.
+pub fn watch_all(client: &Client, namespace: &str) -> Mirror<Lease> {
+    Mirror::start(client, Collection::of::<Lease>().in_namespace(namespace).labelled(ROLE_LABEL))
+}
+
 /// What a Lease says of its holder.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Peer {

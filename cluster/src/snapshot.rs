@@ -79,6 +79,10 @@ impl Snapshot {
         }
     }
 
+    pub fn node_names(&self) -> impl Iterator<Item = &Key> {
+        self.objects[Kind::Node as usize].keys()
+    }
+
     /// The Nodes that claim `ip`. Each kubelet reports its own addresses, so there can be several.
     pub fn nodes_at(&self, ip: IpAddr) -> &[Arc<Node>] {
         self.nodes_by_ip.get(&ip)

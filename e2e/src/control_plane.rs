@@ -5,14 +5,24 @@ use rcgen::{KeyPair, PKCS_RSA_SHA256};
 use crate::host::Host;
 use crate::kubectl::Kubectl;
 use crate::lab::{self, Lab, repository_file};
+use crate::pki::Identity;
 use crate::process::Process;
 use crate::wait::eventually;
 
 #[derive(Clone, Copy, Default)]
 pub struct ApiServerOptions {
-    /// Send `cluster` traffic to Hookway's egress socket.
-    pub egress_socket: bool,
+    pub egress: Egress,
     pub aggregator_routing: bool,
+}
+
+/// Where the API server sends its `cluster` traffic.
+#[derive(Clone, Copy, Default)]
+pub enum Egress {
+    #[default]
+    Direct,
+    Socket,
+    /// To port 8131 of its own host, with the certificates in the lab's folder `egress-client`.
+    Listener,
 }
 
 /// A kube-apiserver. It listens on 0.0.0.0:443, the port that most webhook Services have too.
@@ -27,8 +37,13 @@ pub struct ApiServer {
 impl Lab {
     /// Starts an API server and waits for it. All of a lab's API servers are one cluster.
     pub fn api_server(&self, host: &Host, options: ApiServerOptions) -> ApiServer {
-        let is_first = self.etcd.get().is_none();
-        self.etcd.get_or_init(|| self.start_etcd());
+        let is_first = !std::path::Path::new(&self.path("pki/tokens.key")).exists();
+        if is_first {
+            let tokens = KeyPair::generate_for(&PKCS_RSA_SHA256).unwrap();
+            self.write("pki/tokens.key", tokens.serialize_pem());
+            self.write("pki/tokens.pub", tokens.public_key_pem());
+            self.restart_etcd();
+        }
         let serving = self.pki.issue("kube-apiserver", Some("system:masters"), &[&host.ip.to_string(), "10.96.0.1"]);
         let mut command = host.command("kube-apiserver");
         command.args([
@@ -36,6 +51,8 @@ impl Lab {
             format!("--advertise-address={}", host.ip),
             format!("--tls-cert-file={}", serving.certificate_file),
             format!("--tls-private-key-file={}", serving.key_file),
+            format!("--kubelet-client-certificate={}", serving.certificate_file),
+            format!("--kubelet-client-key={}", serving.key_file),
             format!("--client-ca-file={}", self.pki.ca_file),
             format!("--service-account-key-file={}", self.path("pki/tokens.pub")),
             format!("--service-account-signing-key-file={}", self.path("pki/tokens.key")),
@@ -48,9 +65,15 @@ impl Lab {
             "--service-cluster-ip-range=10.96.0.0/16,fd00:96::/112",
             "--authorization-mode=Node,RBAC",
         ]);
-        if options.egress_socket {
-            command.arg(format!("--egress-selector-config-file={}", repository_file("deploy/egress-selector.yaml")));
-        }
+        let selector = match options.egress {
+            Egress::Direct => None,
+            Egress::Socket => Some(repository_file("deploy/egress-selector.yaml")),
+            Egress::Listener => {
+                let shipped = std::fs::read_to_string(repository_file("deploy/egress-selector-tcp.yaml")).unwrap();
+                Some(self.write("egress.yaml", shipped.replace("/etc/kubernetes/hookway", &self.path("egress-client"))))
+            }
+        };
+        command.args(selector.map(|path| format!("--egress-selector-config-file={path}")));
         let kubectl = Kubectl::new(host, self.kubeconfig(host, "admin", Some("system:masters")));
         let process = Process::spawn(&format!("kube-apiserver-{}", host.name), &mut command);
         let server = ApiServer { host: host.clone(), kubectl, command, process };
@@ -64,35 +87,49 @@ impl Lab {
 
     /// Writes a kubeconfig for `user` at the API server on `host`, and returns its path.
     pub fn kubeconfig(&self, host: &Host, user: &str, group: Option<&str>) -> String {
-        let identity = self.pki.issue(user, group, &[]);
+        self.kubeconfig_of(host, &self.pki.issue(user, group, &[]))
+    }
+
+    /// The kubeconfig that the kubelet of `node` has.
+    pub fn kubelet_kubeconfig(&self, api: &ApiServer, node: &str) -> String {
+        self.kubeconfig(&api.host, &format!("system:node:{node}"), Some("system:nodes"))
+    }
+
+    pub fn kubeconfig_of(&self, host: &Host, identity: &Identity) -> String {
         let config = serde_json::json!({
             "apiVersion": "v1",
             "kind": "Config",
             "current-context": "lab",
-            "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": user}}],
+            "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "user"}}],
             "clusters": [{"name": "lab", "cluster": {
                 "server": format!("https://{}", host.ip),
                 "certificate-authority": self.pki.ca_file,
             }}],
-            "users": [{"name": user, "user": {
+            "users": [{"name": "user", "user": {
                 "client-certificate": identity.certificate_file,
                 "client-key": identity.key_file,
             }}],
         });
-        self.write(&format!("{}/{}.kubeconfig", host.name, user.replace(':', "-")), config.to_string())
+        self.write(
+            &format!(
+                "{}.{}.kubeconfig",
+                identity.key_file.trim_start_matches(lab::FOLDER).trim_start_matches('/'),
+                host.name
+            ),
+            config.to_string(),
+        )
     }
 
-    fn start_etcd(&self) -> Process {
-        let tokens = KeyPair::generate_for(&PKCS_RSA_SHA256).unwrap();
-        lab::write("pki/tokens.key", tokens.serialize_pem());
-        lab::write("pki/tokens.pub", tokens.public_key_pem());
+    /// Kills etcd if it is running, and starts it on the data that it had.
+    pub fn restart_etcd(&self) {
+        let mut running = self.etcd.lock().unwrap();
+        *running = None;
         let mut etcd = Command::new("etcd");
         etcd.args(["--data-dir", &self.path("etcd"), "--listen-client-urls", ETCD, "--advertise-client-urls", ETCD]);
         // With one member there is no election to wait for, and names need a resolver that the lab lacks.
         etcd.args(["--heartbeat-interval=20", "--election-timeout=100", "--listen-peer-urls=http://127.0.0.1:2380"]);
-        let process = Process::spawn("etcd", etcd.env("ETCD_UNSUPPORTED_ARCH", "arm64"));
+        *running = Some(Process::spawn("etcd", etcd.env("ETCD_UNSUPPORTED_ARCH", "arm64")));
         eventually("etcd", || std::net::TcpStream::connect(ETCD.trim_start_matches("http://")));
-        process
     }
 }
 
@@ -101,13 +138,13 @@ impl ApiServer {
         self.process.kill();
     }
 
+    /// Kills it and starts it again, without waiting.
     pub fn restart(&mut self) {
         self.process.kill();
         self.process = Process::spawn(&format!("kube-apiserver-{}", self.host.name), &mut self.command);
-        self.wait_until_ready();
     }
 
-    fn wait_until_ready(&self) {
+    pub fn wait_until_ready(&self) {
         eventually("the API server to listen", || self.host.connect(&format!("{}:443", self.host.ip)));
         eventually("the API server to be ready", || self.kubectl.run("get --raw /readyz"));
     }

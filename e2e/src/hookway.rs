@@ -9,6 +9,7 @@ use nix::sys::signal::Signal;
 use serde_json::Value;
 use socket2::Socket;
 
+use crate::control_plane::ApiServer;
 use crate::host::Host;
 use crate::http::{Reply, exchange, read_message};
 use crate::lab::Lab;
@@ -19,6 +20,7 @@ use crate::wait::{eventually, holds};
 pub struct Hookway {
     pub host: Host,
     process: Process,
+    admin: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -31,6 +33,14 @@ impl Lab {
     /// Starts Hookway against the API server on its host, with the permissions of `deploy/rbac.yaml` and no more.
     pub fn hookway(&self, host: &Host, flags: &str) -> Hookway {
         Hookway::start(host, &format!("--kubeconfig {} {flags}", self.kubeconfig(host, "hookway", None)))
+    }
+
+    /// Starts an agent that holds the kubeconfig of its node's kubelet, and nothing else.
+    pub fn agent(&self, worker: &Host, api: &ApiServer, flags: &str) -> Hookway {
+        Hookway::start(
+            worker,
+            &format!("--role agent --kubeconfig {} {flags}", self.kubelet_kubeconfig(api, &worker.name)),
+        )
     }
 }
 
@@ -54,7 +64,9 @@ impl Hookway {
     }
 
     pub fn spawn(host: &Host, command: &mut Command) -> Self {
-        Self { host: host.clone(), process: Process::spawn(&format!("hookway-{}", host.name), command) }
+        let admin = command.get_args().skip_while(|flag| *flag != "--admin-listen").nth(1);
+        let admin = admin.map_or("127.0.0.1:15020".into(), |address| address.display().to_string());
+        Self { admin, host: host.clone(), process: Process::spawn(&format!("hookway-{}", host.name), command) }
     }
 
     /// Waits for `/readyz`.
@@ -75,6 +87,23 @@ impl Hookway {
         eventually(reason, || holds(self.get("/readyz"), |reply| reply.as_ref().is_ok_and(gives_reason))).unwrap().body
     }
 
+    /// Waits until this gateway's tunnels are from exactly these nodes, in order.
+    #[track_caller]
+    pub fn wait_for_agents(&self, nodes: &[&str]) {
+        eventually("the agents", || holds(self.agents(), |found| found == nodes));
+    }
+
+    /// The node of each tunnel that this gateway is using.
+    pub fn agents(&self) -> Vec<String> {
+        let status: Value = self.get("/status").map_or(Value::Null, |reply| serde_json::from_str(&reply.body).unwrap());
+        status["proxy"]["agents"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .map(|agent| agent["node"].as_str().unwrap().into())
+            .collect()
+    }
+
     /// Sends SIGTERM, and waits for a clean exit.
     #[track_caller]
     pub fn stop(&mut self) {
@@ -83,7 +112,7 @@ impl Hookway {
     }
 
     pub fn get(&self, path: &str) -> io::Result<Reply> {
-        exchange(self.host.connect("127.0.0.1:15020")?, &format!("GET {path}"), "")
+        exchange(self.host.connect(&self.admin)?, &format!("GET {path}"), "")
     }
 
     pub fn status(&self) -> Value {

@@ -64,6 +64,12 @@ impl Host {
         self.sh(&format!("ip route add fd00:244:{number}::/64 via fd00::{last}"));
     }
 
+    /// Drops every connection that a control-plane host starts to this one, as a firewall would.
+    pub fn refuse_inbound(&self) {
+        self.sh("nft 'table inet firewall { chain inbound { type filter hook prerouting priority -310; \
+                 ip saddr 10.0.0.10-10.0.0.19 tcp flags & (syn | ack) == syn drop; }; }'");
+    }
+
     pub fn remove_default_routes(&self) {
         self.sh("ip route del default; ip -6 route del default");
     }

@@ -1,7 +1,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::OnceLock;
+use std::sync::Mutex;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
@@ -13,7 +13,7 @@ use crate::process::{Process, output};
 pub struct Lab {
     /// The cluster's own CA, which also signs the webhooks' certificates.
     pub pki: Pki,
-    pub(crate) etcd: OnceLock<Process>,
+    pub(crate) etcd: Mutex<Option<Process>>,
 }
 
 pub(crate) const FOLDER: &str = "/run/lab";
@@ -25,9 +25,14 @@ impl Lab {
         Host::new(&format!("cp-{number}"), 10 + number)
     }
 
-    /// The worker `node-N`, at 10.0.0.2N. Every address in its pod ranges is its own, so a server there is a "pod".
+    /// The host `node-N`, at 10.0.0.2N, with no pods yet.
+    pub fn bare_worker(&self, number: u8) -> Host {
+        Host::new(&format!("node-{number}"), 20 + number)
+    }
+
+    /// The same for the light tier. Every address in its pod ranges is its own, so a server there is a "pod".
     pub fn worker(&self, number: u8) -> Host {
-        let host = Host::new(&format!("node-{number}"), 20 + number);
+        let host = self.bare_worker(number);
         host.sh(&format!(
             "ip route add local 10.244.{number}.0/24 dev lo
              ip route add local fd00:244:{number}::/64 dev lo
@@ -60,7 +65,7 @@ impl Lab {
         output(Command::new("sh").args(["-ec", &script])).unwrap();
         let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
         setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
-        Self { pki: Pki::new("cluster"), etcd: OnceLock::new() }
+        Self { pki: Pki::new("cluster"), etcd: Mutex::default() }
     }
 }
 
@@ -91,7 +96,8 @@ pub(crate) fn print_logs() {
     logs.sort();
     for path in logs {
         let log = String::from_utf8_lossy(&fs::read(&path).unwrap()).into_owned();
-        let shown = if path.to_string_lossy().contains("hookway") { 30 } else { 4 };
+        let shown =
+            if ["hookway", "kubelet"].iter().any(|name| path.to_string_lossy().contains(name)) { 20 } else { 4 };
         for line in log.lines().skip(log.lines().count().saturating_sub(shown)) {
             eprintln!("[{}] {line:.300}", path.file_name().unwrap().display());
         }

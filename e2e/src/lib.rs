@@ -3,6 +3,8 @@
 //! [`test`] runs a closure inside new network, mount and PID namespaces with no link to the machine's network. All of
 //! its files are in memory and all of its processes die with it, so nothing is left behind, even after a crash.
 //!
+//! In the light tier a "pod" is a server on a worker. The [`full`] tier has real ones, and needs root.
+//!
 //! ```text
 //!                 the lab's bridge: 10.0.0.1, a default gateway that drops everything
 //!        ┌───────────────┴───────────────┐
@@ -13,6 +15,7 @@
 #![allow(clippy::unwrap_used, reason = "in a test library, a panic is how a failure is reported")]
 
 pub mod dns;
+pub mod full;
 pub mod objects;
 
 mod control_plane;
@@ -21,6 +24,7 @@ mod host;
 mod http;
 mod kubectl;
 mod lab;
+mod load;
 mod pki;
 mod process;
 mod programs;
@@ -28,14 +32,16 @@ mod sandbox;
 mod wait;
 mod webhook;
 
-pub use control_plane::{ApiServer, ApiServerOptions};
+pub use control_plane::{ApiServer, ApiServerOptions, Egress};
 pub use hookway::{Entrance, Hookway};
 pub use host::Host;
 pub use http::{Reply, exchange};
 pub use kubectl::Kubectl;
 pub use lab::{Lab, repository_file};
+pub use load::under_load;
 pub use pki::{Identity, Pki};
 pub use process::{Process, output};
-pub use sandbox::{program, test};
+pub use programs::faketime_library;
+pub use sandbox::{full_test, program, test};
 pub use wait::{eventually, holds, within};
 pub use webhook::Webhook;

@@ -68,6 +68,15 @@ pub fn service_with_pod(name: &str, cluster_ip: &str, pod_ip: &str) -> String {
     service(name, &[cluster_ip]) + &slice(name, &[endpoint(pod_ip)])
 }
 
+/// The Node of a worker, as its kubelet would register it.
+pub fn node(worker: &crate::Host) -> String {
+    let status = json!({
+        "addresses": [{"type": "InternalIP", "address": worker.ip}],
+        "daemonEndpoints": {"kubeletEndpoint": {"Port": 10250}},
+    });
+    document(&json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": worker.name}, "status": status}))
+}
+
 /// A `clientConfig` for `path` on a Service.
 pub fn by_service(pki: &Pki, name: &str, path: &str) -> Value {
     json!({"service": {"namespace": "demo", "name": name, "path": path}, "caBundle": pki.bundle()})
@@ -89,6 +98,17 @@ pub fn admission_webhook(kind: &str, resource: &str, client_config: &Value) -> S
             "admissionReviewVersions": ["v1"],
         }],
     }))
+}
+
+/// A fail-closed validating webhook on every write of `resources`, such as `*/*`, in the whole cluster.
+pub fn webhook_on_everything(resources: &str, client_config: &Value) -> String {
+    let mut configuration: Value =
+        serde_json::from_str(&admission_webhook("Validating", "all", client_config)[4..]).unwrap();
+    let webhook = &mut configuration["webhooks"][0];
+    webhook["rules"] =
+        json!([{"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["*"], "resources": [resources]}]);
+    webhook["namespaceSelector"] = json!({});
+    document(&configuration)
 }
 
 /// The CRD `widgets.lab.test`, stored as v1 and served as v2 too.

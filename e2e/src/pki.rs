@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, IsCa, KeyPair};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, IsCa, KeyPair, SanType};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
@@ -23,10 +23,17 @@ pub struct Identity {
 
 impl Pki {
     pub fn new(name: &str) -> Self {
-        let mut params = subject(name, None, &[]);
-        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
-        Self { ca_file: lab::write(&format!("pki/{name}.crt"), issuer.pem()), issuer }
+        Self::make(name, CertifiedIssuer::self_signed)
+    }
+
+    /// A CA that this one has signed.
+    pub fn intermediate(&self, name: &str) -> Self {
+        Self::make(name, |params, key| CertifiedIssuer::signed_by(params, key, &self.issuer))
+    }
+
+    /// The certificate and the key, as PEM.
+    pub fn pems(&self) -> (String, String) {
+        (self.issuer.pem(), self.issuer.key().serialize_pem())
     }
 
     /// As a `caBundle` field holds it.
@@ -36,13 +43,22 @@ impl Pki {
 
     /// A certificate for the user `name`, and for a server called any of `hosts`.
     pub fn issue(&self, name: &str, group: Option<&str>, hosts: &[&str]) -> Identity {
-        let key = KeyPair::generate().unwrap();
-        let certificate = subject(name, group, hosts).signed_by(&key, &self.issuer).unwrap();
-        let stem = format!("pki/{}", &crate::programs::sha256(certificate.der())[..12]);
-        Identity {
-            certificate_file: lab::write(&format!("{stem}.crt"), certificate.pem()),
-            key_file: lab::write(&format!("{stem}.key"), key.serialize_pem()),
-        }
+        self.sign(subject(name, group, hosts))
+    }
+
+    /// A certificate of the form that a gateway issues to the agent on `node`.
+    pub fn issue_agent(&self, node: &str) -> Identity {
+        let mut params = subject("agent", None, &[]);
+        params.subject_alt_names.push(SanType::URI(format!("spiffe://cluster.local/node/{node}").try_into().unwrap()));
+        self.sign(params)
+    }
+
+    /// A certificate that was for both the kubelet and the agent on `node`, until 2020.
+    pub fn issue_expired(&self, node: &str) -> Identity {
+        let mut params = subject(&format!("system:node:{node}"), Some("system:nodes"), &[]);
+        params.subject_alt_names.push(SanType::URI(format!("spiffe://cluster.local/node/{node}").try_into().unwrap()));
+        params.not_after = rcgen::date_time_ymd(2020, 1, 1);
+        self.sign(params)
     }
 
     /// TLS settings for a client that trusts the certificates in `ca_file`.
@@ -52,9 +68,34 @@ impl Pki {
         let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions().unwrap();
         Arc::new(builder.with_root_certificates(roots).with_no_client_auth())
     }
+
+    fn make(
+        name: &str,
+        sign: impl Fn(CertificateParams, KeyPair) -> Result<CertifiedIssuer<'static, KeyPair>, rcgen::Error>,
+    ) -> Self {
+        let mut params = subject(name, None, &[]);
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        let issuer = sign(params, KeyPair::generate().unwrap()).unwrap();
+        Self { ca_file: lab::write(&format!("pki/{name}.crt"), issuer.pem()), issuer }
+    }
+
+    fn sign(&self, params: CertificateParams) -> Identity {
+        let key = KeyPair::generate().unwrap();
+        let certificate = params.signed_by(&key, &self.issuer).unwrap();
+        let stem = format!("pki/{}", &crate::programs::sha256(certificate.der())[..12]);
+        Identity {
+            certificate_file: lab::write(&format!("{stem}.crt"), certificate.pem()),
+            key_file: lab::write(&format!("{stem}.key"), key.serialize_pem()),
+        }
+    }
 }
 
 impl Identity {
+    /// As flags of Hookway's.
+    pub fn flags(&self) -> String {
+        format!("--tls-cert-file {} --tls-key-file {}", self.certificate_file, self.key_file)
+    }
+
     pub(crate) fn server_config(&self) -> Arc<ServerConfig> {
         let chain = vec![CertificateDer::from_pem_file(&self.certificate_file).unwrap()];
         let key = PrivateKeyDer::from_pem_file(&self.key_file).unwrap();

@@ -65,6 +65,14 @@ impl Process {
         eventually(text, || holds(self.log(), |log| log.contains(text)).map_err(|_| "it was not logged"));
     }
 
+    pub fn resident_mib(&self) -> usize {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
+        let kib = status
+            .lines()
+            .find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next()?.parse::<usize>().ok());
+        kib.unwrap() >> 10
+    }
+
     pub fn open_descriptors(&self) -> usize {
         fs::read_dir(format!("/proc/{}/fd", self.id())).unwrap().count()
     }

@@ -11,8 +11,30 @@ use aws_lc_rs::digest::{SHA256, digest};
 
 use crate::output;
 
-/// A PATH on which every program is found.
-pub(crate) fn search_path() -> Result<OsString, String> {
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Tier {
+    Light,
+    Full,
+}
+
+/// The library that gives a process a wall clock of its own.
+pub fn faketime_library() -> String {
+    let folders =
+        [&format!("/usr/lib/{}-linux-gnu/faketime", env::consts::ARCH), "/usr/lib64/faketime", "/usr/lib/faketime"];
+    let found =
+        folders.map(|folder| format!("{folder}/libfaketimeMT.so.1")).into_iter().find(|path| Path::new(path).exists());
+    found.expect("libfaketime is missing; install the package faketime, or run e2e/install-packages.sh")
+}
+
+pub(crate) fn cni_folder() -> Result<&'static str, String> {
+    let found = ["/usr/lib/cni", "/usr/libexec/cni", "/opt/cni/bin"]
+        .into_iter()
+        .find(|path| Path::new(path).join("bridge").exists());
+    found.ok_or("the lab needs the CNI plugins; install the package containernetworking-plugins".into())
+}
+
+/// A PATH on which every program of `tier` is found.
+pub(crate) fn search_path(tier: Tier) -> Result<OsString, String> {
     let cache = cache_folder()?;
     let installed = cache.join(format!("kubernetes-{KUBERNETES}"));
     let mut folders: Vec<_> = env::var_os("KUBEBUILDER_ASSETS").map(PathBuf::from).into_iter().collect();
@@ -20,12 +42,16 @@ pub(crate) fn search_path() -> Result<OsString, String> {
     folders.extend(["/usr/sbin".into(), "/sbin".into(), installed.join("bin")]);
     let find = |name: &str| folders.iter().map(|folder| folder.join(name)).find(|path| path.is_file());
 
-    if let Some((program, package)) = SYSTEM.iter().find(|(program, _)| find(program).is_none()) {
+    let (cluster, containers) = match tier {
+        Tier::Light => (&CLUSTER[..3], &[][..]),
+        Tier::Full => (&CLUSTER[..], cni_folder().map(|_| &CONTAINERS[..])?),
+    };
+    if let Some((program, package)) = SYSTEM.iter().chain(containers).find(|(program, _)| find(program).is_none()) {
         return Err(format!(
             "the lab needs `{program}`; install the package {package}, or run e2e/install-packages.sh"
         ));
     }
-    let missing = || CLUSTER.into_iter().find(|program| find(program).is_none());
+    let missing = || cluster.iter().find(|program| find(program).is_none());
     if missing().is_some() {
         // Tests start side by side. One installs while the others wait.
         let lock = fs::create_dir_all(&cache).and_then(|()| File::create(cache.join("lock")));
@@ -105,8 +131,18 @@ pub(crate) fn sha256(bytes: &[u8]) -> String {
     digest(&SHA256, bytes).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-const CLUSTER: [&str; 3] = ["etcd", "kube-apiserver", "kubectl"];
-const SYSTEM: [(&str, &str); 6] = [
+/// The light tier needs the first three.
+const CLUSTER: [&str; 7] =
+    ["etcd", "kube-apiserver", "kubectl", "kube-controller-manager", "kube-scheduler", "kubelet", "kube-proxy"];
+const CONTAINERS: [(&str, &str); 5] = [
+    ("containerd", "containerd"),
+    ("ctr", "containerd"),
+    ("runc", "runc"),
+    ("busybox", "busybox-static"),
+    ("iptables", "iptables"),
+];
+const SYSTEM: [(&str, &str); 7] = [
+    ("curl", "curl"),
     ("unshare", "util-linux"),
     ("nsenter", "util-linux"),
     ("setpriv", "util-linux"),
@@ -119,7 +155,7 @@ const CONDA_ETCD: &str = "3.4.16";
 const RELEASE_ETCD: &str = "3.5.21";
 const KUBERNETES_RELEASES: &str = "https://dl.k8s.io/release";
 const ETCD_RELEASES: &str = "https://github.com/etcd-io/etcd/releases/download";
-const ARCH: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
+pub(crate) const ARCH: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 
 #[cfg(test)]
 mod tests {

@@ -6,20 +6,33 @@ use std::time::Duration;
 use std::{env, thread};
 
 use crate::lab::Lab;
-use crate::programs;
+use crate::programs::{self, Tier};
 
 /// Runs `body` in a new lab. Call it once, as the whole of a `#[test]`.
 pub fn test(body: impl FnOnce(&Lab)) {
+    run_test(Tier::Light, body);
+}
+
+/// The same, for a test of the full tier. Mark it `#[ignore]`, so that it runs only where it is asked for.
+pub fn full_test(body: impl FnOnce(&Lab)) {
+    run_test(Tier::Full, body);
+}
+
+fn run_test(tier: Tier, body: impl FnOnce(&Lab)) {
     if env::var_os(INSIDE).is_some() {
         body(&enter());
         return println!("{FINISHED}");
     }
     let name = thread::current().name().expect("the test harness names each thread after its test").to_owned();
-    let mut command = sandboxed().unwrap_or_else(|problem| panic!("{problem}"));
+    let cgroup = format!("hookway-lab-{}-{}", std::process::id(), &programs::sha256(name.as_bytes())[..8]);
+    let mut command = sandboxed(tier).unwrap_or_else(|problem| panic!("{problem}"));
     command.args(["--exact", &name, "--nocapture", "--include-ignored"]).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let mut child = command.spawn().unwrap();
+    let mut child = command.env(INSIDE, &cgroup).spawn().unwrap();
     let _lifeline = child.stdin.take();
     let output = child.wait_with_output().unwrap();
+    if tier == Tier::Full {
+        remove_cgroups(&cgroup);
+    }
     let printed = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     println!("{printed}");
     assert!(output.status.success() && printed.contains(FINISHED), "the test failed inside its lab");
@@ -31,7 +44,7 @@ pub fn program(body: impl FnOnce(&Lab)) -> ExitCode {
         body(&enter());
         return ExitCode::SUCCESS;
     }
-    let mut child = match sandboxed() {
+    let mut child = match sandboxed(Tier::Light) {
         Ok(mut command) => command.spawn().unwrap(),
         Err(problem) => {
             eprintln!("{problem}");
@@ -42,8 +55,21 @@ pub fn program(body: impl FnOnce(&Lab)) -> ExitCode {
     if child.wait().unwrap().success() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-fn sandboxed() -> Result<Command, String> {
-    let path = programs::search_path()?;
+/// Where this lab's containers go. Cgroups are the one thing that its namespaces do not take with them.
+pub(crate) fn cgroup_name() -> String {
+    env::var(INSIDE).unwrap()
+}
+
+fn remove_cgroups(name: &str) {
+    let script = format!("find /sys/fs/cgroup/{name} /sys/fs/cgroup/*/{name} -depth -type d -exec rmdir {{}} +");
+    let _ = crate::output(Command::new("sh").args(["-c", &script]));
+}
+
+fn sandboxed(tier: Tier) -> Result<Command, String> {
+    if tier == Tier::Full && !nix::unistd::geteuid().is_root() {
+        return Err("the full tier runs real containers, which needs root".into());
+    }
+    let path = programs::search_path(tier)?;
     let unshare = || {
         let mut command = Command::new("unshare");
         if !nix::unistd::geteuid().is_root() {

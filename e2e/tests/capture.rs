@@ -69,13 +69,11 @@ fn the_added_route_opens_nothing_else_and_yields_to_a_real_one() {
 fn only_the_chosen_users_and_services_are_captured() {
     test(|lab| {
         let (host, _worker, manifests) = world(lab);
-        host.remove_default_routes();
         let asking =
             manifests.replace(r#""name":"hook","#, r#""name":"hook","annotations":{"hookway.dev/capture":"true"},"#);
         for (manifests, flags, is_captured) in [
             (&manifests, "--capture-uid 4242", false),
             (&manifests, "--capture-uid 4242,root", true),
-            (&manifests, "--capture-uid any", true),
             (&manifests, "--capture webhooks", false),
             (&asking, "--capture webhooks", true),
         ] {
@@ -83,6 +81,8 @@ fn only_the_chosen_users_and_services_are_captured() {
             assert_eq!(reach(&hookway, Capture, SERVICE).is_ok(), is_captured, "{flags}");
             hookway.stop();
         }
+        host.remove_default_routes();
+        reach(&proxy(lab, &host, &manifests, "--capture-uid any"), Capture, SERVICE).unwrap();
     });
 }
 

@@ -95,6 +95,7 @@ fn changes_missed_by_an_expired_watch_are_made_up_without_a_flicker() {
         let elsewhere = lab.api_server(&lab.control_plane_host(1), ApiServerOptions::default());
         replace_old_with_new(&elsewhere);
         api.restart();
+        api.wait_until_ready();
         hookway.signal(Signal::SIGCONT);
 
         assert_caught_up(&api.host);

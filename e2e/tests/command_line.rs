@@ -17,7 +17,7 @@ fn each_mistake_ends_in_one_clear_line() {
         let kubeconfig = std::fs::read_to_string(lab.kubeconfig(&host, "hookway", None)).unwrap();
         file("half-ca/ca.crt", "precious");
         for (flags, expected) in [
-            ("--role gateway".into(), "[possible values: all, dns, proxy, injector]"),
+            ("--role gateway".into(), "[possible values: all, dns, proxy, injector, agent]"),
             ("--capture-port 15001".into(), "15001 is not in 1..1024"),
             (String::new(), "no cluster to connect to; give --kubeconfig FILE"),
             ("--config /none".into(), "--config /none: no such file"),
@@ -66,7 +66,10 @@ fn it_runs_from_manifests_with_no_cluster_and_no_privilege() {
 
         let listeners = &hookway.status()["listeners"];
         assert_eq!(listeners["dns"], "127.0.0.153:1053");
-        host.sh(&format!("chmod 755 /run/hookway; ln -s {} /run/hookway/", listeners["egress"].as_str().unwrap()));
+        host.sh(&format!(
+            "chmod 755 /run/hookway; ln -s {} /run/hookway/",
+            listeners["egressSocket"].as_str().unwrap()
+        ));
         assert_eq!(reach(&hookway, Entrance::EgressSocket, SERVICE).unwrap(), "local");
 
         let lines: Vec<Value> = hookway.log().lines().map(|line| serde_json::from_str(line).unwrap()).collect();

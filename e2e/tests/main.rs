@@ -3,10 +3,15 @@
 #![allow(clippy::unwrap_used, reason = "in a test, a panic is how a failure is reported")]
 
 mod capture;
+mod certificates;
 mod cluster;
 mod command_line;
 mod egress;
+mod enrolment;
+mod full;
+mod gateways;
 mod injector;
+mod stalls;
 mod streams;
 mod support;
 mod webhooks;

@@ -1,4 +1,4 @@
-//! What happens to a connection, through either entrance: where it goes, and how it ends.
+//! What happens to a connection, through either entrance and by either path: where it goes, and how it ends.
 
 use std::collections::BTreeSet;
 use std::io::{Read, Write};
@@ -7,217 +7,220 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use hookway_e2e::{Entrance, Hookway, Host, Lab, eventually, holds, objects, test, within};
+use hookway_e2e::{Entrance, Hookway, Host, Lab, eventually, holds, objects, within};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use socket2::SockRef;
 
 use crate::support::{
-    ENTRANCES, SERVICE, ask, assert_has, assert_reset, hosts, payload, proxy, reach, serve, serve_name,
+    ENTRANCES, SERVICE, Tunnel, ask, assert_has, assert_reset, hosts, payload, proxy, reach, serve, serve_name,
 };
 
-#[test]
-fn connections_spread_and_pass_over_endpoints_that_refuse_or_are_silent() {
-    test(|lab| {
-        let (hookway, worker) = world(lab, "");
-        serve_name(&worker, "10.244.1.7:9443", "seven");
-        serve_name(&worker, "10.244.1.8:9443", "eight");
-        worker.drop_incoming("ip daddr 10.244.1.10");
-        set_endpoints(lab, &["10.244.1.7", "10.244.1.8", "10.244.1.9", "10.244.1.10"].map(objects::endpoint));
-        eventually("the change", || {
-            holds(reach(&hookway, Entrance::Capture, SERVICE).unwrap(), |name| name == "eight")
-        });
-        for entrance in ENTRANCES {
-            let answered: BTreeSet<_> = (0..100).map(|_| reach(&hookway, entrance, SERVICE).unwrap()).collect();
-            assert_eq!(Vec::from_iter(answered), ["eight", "seven"]);
+/// Makes each function a test of the direct path, and one of the tunnel.
+macro_rules! on_both_paths {
+    ($($name:ident),* $(,)?) => {
+        mod direct {
+            $(#[test] fn $name() { hookway_e2e::test(|lab| super::$name(lab, super::Path::Direct)); })*
         }
-    });
+        mod tunnelled {
+            $(#[test] fn $name() { hookway_e2e::test(|lab| super::$name(lab, super::Path::Tunnel)); })*
+        }
+    };
 }
 
-#[test]
-fn a_connection_outlives_its_pods_readiness_but_not_its_pod() {
-    test(|lab| {
-        let (hookway, worker) = world(lab, "");
-        serve_name(&worker, "10.244.1.7:9443", "old");
-        serve_name(&worker, "10.244.1.8:9443", "new");
-        let pooled = ENTRANCES.map(|entrance| hookway.dial(entrance, SERVICE).unwrap());
-        pooled.iter().for_each(|stream| assert_eq!(ask(stream).unwrap(), "old"));
+on_both_paths!(
+    connections_spread_and_pass_over_endpoints_that_refuse_or_are_silent,
+    a_connection_outlives_its_pods_readiness_but_not_its_pod,
+    an_address_that_passes_to_another_pod_takes_no_old_traffic,
+    a_half_closed_connection_carries_a_late_reply_either_way,
+    a_thousand_silent_half_closed_connections_are_freed,
+    a_clean_end_and_a_reset_each_arrive_as_they_were,
+    a_server_that_speaks_first_is_heard,
+    a_drain_takes_nothing_new_finishes_the_old_and_cuts_the_rest,
+);
 
-        let stopping =
-            objects::endpoint_with("10.244.1.7", json!({"ready": false, "serving": false, "terminating": true}));
-        set_endpoints(lab, &[stopping, objects::endpoint("10.244.1.8")]);
-        eventually("the change", || holds(reach(&hookway, Entrance::Capture, SERVICE).unwrap(), |name| name == "new"));
-        // Nothing should happen, so there is no condition to wait for. This covers three sweeps.
-        thread::sleep(Duration::from_millis(1600));
-        pooled.iter().for_each(|stream| assert_eq!(ask(stream).unwrap(), "old"));
-
-        worker.drop_incoming("ip daddr 10.244.1.7");
-        set_endpoints(lab, &[objects::endpoint("10.244.1.8")]);
-        for (stream, entrance) in pooled.iter().zip(ENTRANCES) {
-            stream.set_read_timeout(Some(Duration::from_secs(5))).unwrap();
-            assert_reset(stream);
-            assert_eq!(reach(&hookway, entrance, SERVICE).unwrap(), "new");
-        }
-    });
+enum Path {
+    Direct,
+    Tunnel,
 }
 
-#[test]
-fn an_address_that_passes_to_another_pod_takes_no_old_traffic() {
-    test(|lab| {
-        let (hookway, worker) = world(lab, "");
-        serve_name(&worker, "10.244.1.7:9443", "pod");
-        let old = hookway.dial(Entrance::EgressSocket, SERVICE).unwrap();
-        ask(&old).unwrap();
+fn connections_spread_and_pass_over_endpoints_that_refuse_or_are_silent(lab: &Lab, path: Path) {
+    let (hookway, worker, _agent) = world(lab, path, "");
+    serve_name(&worker, "10.244.1.7:9443", "seven");
+    serve_name(&worker, "10.244.1.8:9443", "eight");
+    worker.drop_incoming("ip daddr 10.244.1.10");
+    set_endpoints(lab, &["10.244.1.7", "10.244.1.8", "10.244.1.9", "10.244.1.10"].map(objects::endpoint));
+    eventually("the change", || holds(reach(&hookway, Entrance::Capture, SERVICE).unwrap(), |name| name == "eight"));
+    for entrance in ENTRANCES {
+        let answered: BTreeSet<_> = (0..100).map(|_| reach(&hookway, entrance, SERVICE).unwrap()).collect();
+        assert_eq!(Vec::from_iter(answered), ["eight", "seven"]);
+    }
+}
 
-        let successor =
-            objects::service_with_pod("other", "10.96.0.51", "10.244.1.7").replace("pod-at", "another-pod-at");
-        let lingering =
-            objects::endpoint_with("10.244.1.7", json!({"ready": false, "serving": true, "terminating": true}));
-        let first = objects::service("hook", &["10.96.0.50"]) + &objects::slice("hook", &[lingering]);
-        lab.write("world.yaml", first + &successor);
-        assert_reset(&old);
-        assert_has(&reach(&hookway, Entrance::EgressSocket, SERVICE).unwrap_err(), "has no ready endpoint");
-        assert_eq!(reach(&hookway, Entrance::EgressSocket, "10.96.0.51:443").unwrap(), "pod");
-    });
+fn a_connection_outlives_its_pods_readiness_but_not_its_pod(lab: &Lab, path: Path) {
+    let (hookway, worker, _agent) = world(lab, path, "");
+    serve_name(&worker, "10.244.1.7:9443", "old");
+    serve_name(&worker, "10.244.1.8:9443", "new");
+    let pooled = ENTRANCES.map(|entrance| hookway.dial(entrance, SERVICE).unwrap());
+    pooled.iter().for_each(|stream| assert_eq!(ask(stream).unwrap(), "old"));
+
+    let stopping = objects::endpoint_with("10.244.1.7", json!({"ready": false, "serving": false, "terminating": true}));
+    set_endpoints(lab, &[stopping, objects::endpoint("10.244.1.8")]);
+    eventually("the change", || holds(reach(&hookway, Entrance::Capture, SERVICE).unwrap(), |name| name == "new"));
+    // Nothing should happen, so there is no condition to wait for. This covers three sweeps.
+    thread::sleep(Duration::from_millis(1600));
+    pooled.iter().for_each(|stream| assert_eq!(ask(stream).unwrap(), "old"));
+
+    worker.drop_incoming("ip daddr 10.244.1.7");
+    set_endpoints(lab, &[objects::endpoint("10.244.1.8")]);
+    for (stream, entrance) in pooled.iter().zip(ENTRANCES) {
+        stream.set_read_timeout(Some(Duration::from_secs(5))).unwrap();
+        assert_reset(stream);
+        assert_eq!(reach(&hookway, entrance, SERVICE).unwrap(), "new");
+    }
+}
+
+fn an_address_that_passes_to_another_pod_takes_no_old_traffic(lab: &Lab, path: Path) {
+    let (hookway, worker, _agent) = world(lab, path, "");
+    serve_name(&worker, "10.244.1.7:9443", "pod");
+    let old = hookway.dial(Entrance::EgressSocket, SERVICE).unwrap();
+    ask(&old).unwrap();
+
+    let successor = objects::service_with_pod("other", "10.96.0.51", "10.244.1.7").replace("pod-at", "another-pod-at");
+    let lingering = objects::endpoint_with("10.244.1.7", json!({"ready": false, "serving": true, "terminating": true}));
+    let first = objects::service("hook", &["10.96.0.50"]) + &objects::slice("hook", &[lingering]);
+    lab.write("world.yaml", first + &successor);
+    assert_reset(&old);
+    assert_has(&reach(&hookway, Entrance::EgressSocket, SERVICE).unwrap_err(), "has no ready endpoint");
+    assert_eq!(reach(&hookway, Entrance::EgressSocket, "10.96.0.51:443").unwrap(), "pod");
 }
 
 /// Conntrack forgets a half-closed flow after 60 s of silence. This host's forgets after 15.
-#[test]
-fn a_half_closed_connection_carries_a_late_reply_either_way() {
+fn a_half_closed_connection_carries_a_late_reply_either_way(lab: &Lab, path: Path) {
     const SILENCE: Duration = Duration::from_secs(25);
     const LENGTH: usize = 20 << 20;
-    test(|lab| {
-        let (hookway, worker) = world(lab, "");
-        hookway.host.sh("cd /proc/sys/net/netfilter; echo 15 | tee nf_conntrack_tcp_timeout_close_wait nf_conntrack_tcp_timeout_fin_wait");
-        let (uploads, uploaded) = mpsc::channel();
-        serve(&worker, "10.244.1.7:9443", move |mut stream| {
-            let (mut first_to_close, mut received) = ([0], Vec::new());
-            stream.read_exact(&mut first_to_close)?;
-            if first_to_close == *b"s" {
-                stream.shutdown(Shutdown::Write)?;
-                let _ = uploads.send(stream.read_to_end(&mut received).is_ok() && received == payload(LENGTH));
-                return Ok(());
-            }
-            stream.read_to_end(&mut received)?;
-            thread::sleep(SILENCE);
-            stream.write_all(&payload(LENGTH))
-        });
-        thread::scope(|scope| {
-            for entrance in ENTRANCES {
-                let [mut download, mut upload] = [(); 2].map(|()| hookway.dial(entrance, SERVICE).unwrap());
-                scope.spawn(move || {
-                    download.write_all(b"c").and_then(|()| download.shutdown(Shutdown::Write)).unwrap();
-                    let mut received = Vec::new();
-                    download.read_to_end(&mut received).unwrap();
-                    assert!(received == payload(LENGTH));
-                });
-                scope.spawn(move || {
-                    assert_eq!(upload.write_all(b"s").and_then(|()| upload.read(&mut [0])).unwrap(), 0);
-                    thread::sleep(SILENCE);
-                    upload.write_all(&payload(LENGTH)).unwrap();
-                });
-            }
-        });
-        assert_eq!(uploaded.iter().take(2).collect::<Vec<_>>(), [true, true]);
-    });
-}
-
-#[test]
-fn a_thousand_silent_half_closed_connections_are_freed() {
-    test(|lab| {
-        let (hookway, worker) = world(lab, "--half-close-timeout 3s");
-        let (listener, baseline) = (worker.listen("10.244.1.7:9443"), hookway.open_descriptors());
-        let dial = |n: usize| (hookway.dial(ENTRANCES[n % 2], SERVICE).unwrap(), listener.accept().unwrap());
-        let open: Vec<_> = (0..1000).map(dial).collect();
-        eventually("all to be open", || holds(hookway.open_descriptors(), |count| *count > baseline + 1990));
-        open.iter().for_each(|(client, _)| client.shutdown(Shutdown::Write).unwrap());
-        eventually("all to be freed", || holds(hookway.open_descriptors(), |count| *count <= baseline));
-        open.iter().for_each(|(client, _)| assert_reset(client));
-    });
-}
-
-#[test]
-fn a_clean_end_and_a_reset_each_arrive_as_they_were() {
-    test(|lab| {
-        let (mut hookway, worker) = world(lab, "");
-        let listener = worker.listen("10.244.1.7:9443");
-        let connect = |entrance| {
-            let (mut client, (mut backend, _)) = (hookway.dial(entrance, SERVICE).unwrap(), listener.accept().unwrap());
-            client.write_all(b"?").and_then(|()| backend.read_exact(&mut [0])).unwrap();
-            (client, backend)
-        };
-        for entrance in ENTRANCES {
-            let ((mut client, mut backend), mut received) = (connect(entrance), Vec::new());
-            thread::spawn(move || backend.write_all(&payload(1 << 20)).unwrap());
-            client.read_to_end(&mut received).unwrap();
-            assert!(received == payload(1 << 20));
-
-            let (client, mut backend) = connect(entrance);
-            backend.write_all(b"part of a reply").unwrap();
-            SockRef::from(&backend).set_linger(Some(Duration::ZERO)).unwrap();
-            drop(backend);
-            assert_reset(&client);
-
-            // Closing with a reply unread is how a client of either kind of socket resets.
-            let (client, mut backend) = connect(entrance);
-            backend.write_all(b"unread").unwrap();
-            client.peek(&mut [std::mem::MaybeUninit::uninit()]).unwrap();
-            drop(client);
-            assert_reset(&backend.into());
+    let (hookway, worker, _agent) = world(lab, path, "");
+    hookway.host.sh("cd /proc/sys/net/netfilter; echo 15 | tee nf_conntrack_tcp_timeout_close_wait nf_conntrack_tcp_timeout_fin_wait");
+    let (uploads, uploaded) = mpsc::channel();
+    serve(&worker, "10.244.1.7:9443", move |mut stream| {
+        let (mut first_to_close, mut received) = ([0], Vec::new());
+        stream.read_exact(&mut first_to_close)?;
+        if first_to_close == *b"s" {
+            stream.shutdown(Shutdown::Write)?;
+            let _ = uploads.send(stream.read_to_end(&mut received).is_ok() && received == payload(LENGTH));
+            return Ok(());
         }
-
-        let cut_by_a_crash = ENTRANCES.map(connect);
-        hookway.kill();
-        for (client, backend) in cut_by_a_crash {
-            assert_reset(&client);
-            assert_reset(&backend.into());
-        }
+        stream.read_to_end(&mut received)?;
+        thread::sleep(SILENCE);
+        stream.write_all(&payload(LENGTH))
     });
-}
-
-#[test]
-fn a_server_that_speaks_first_is_heard() {
-    test(|lab| {
-        let (hookway, worker) = world(lab, "");
-        serve(&worker, "10.244.1.7:9443", |mut stream| stream.write_all(b"banner"));
+    thread::scope(|scope| {
         for entrance in ENTRANCES {
-            // On a busy machine any one attempt can be late. A proxy that waits for the client is late every time.
-            eventually("a banner within 100 ms", || {
-                let (start, mut banner) = (Instant::now(), String::new());
-                hookway.dial(entrance, SERVICE).unwrap().read_to_string(&mut banner).unwrap();
-                assert_eq!(banner, "banner");
-                holds(start.elapsed(), |took| took.as_millis() < 100)
+            let [mut download, mut upload] = [(); 2].map(|()| hookway.dial(entrance, SERVICE).unwrap());
+            scope.spawn(move || {
+                download.write_all(b"c").and_then(|()| download.shutdown(Shutdown::Write)).unwrap();
+                let mut received = Vec::new();
+                download.read_to_end(&mut received).unwrap();
+                assert!(received == payload(LENGTH));
+            });
+            scope.spawn(move || {
+                assert_eq!(upload.write_all(b"s").and_then(|()| upload.read(&mut [0])).unwrap(), 0);
+                thread::sleep(SILENCE);
+                upload.write_all(&payload(LENGTH)).unwrap();
             });
         }
     });
+    assert_eq!(uploaded.iter().take(2).collect::<Vec<_>>(), [true, true]);
 }
 
-#[test]
-fn a_drain_takes_nothing_new_finishes_the_old_and_cuts_the_rest() {
-    test(|lab| {
-        let (mut hookway, worker) = world(lab, "--drain-timeout 4s");
-        serve_name(&worker, "10.244.1.7:9443", "pod");
-        let open = ENTRANCES.map(|entrance| hookway.dial(entrance, SERVICE).unwrap());
-        open.iter().for_each(|stream| assert_eq!(ask(stream).unwrap(), "pod"));
+fn a_thousand_silent_half_closed_connections_are_freed(lab: &Lab, path: Path) {
+    let (hookway, worker, _agent) = world(lab, path, "--half-close-timeout 3s");
+    let (listener, baseline) = (worker.listen("10.244.1.7:9443"), hookway.open_descriptors());
+    let dial = |n: usize| (hookway.dial(ENTRANCES[n % 2], SERVICE).unwrap(), listener.accept().unwrap());
+    let open: Vec<_> = (0..1000).map(dial).collect();
+    eventually("all to be open", || holds(hookway.open_descriptors(), |count| *count > baseline + 1990));
+    open.iter().for_each(|(client, _)| client.shutdown(Shutdown::Write).unwrap());
+    eventually("all to be freed", || holds(hookway.open_descriptors(), |count| *count <= baseline));
+    open.iter().for_each(|(client, _)| assert_reset(client));
+}
 
-        hookway.signal(Signal::SIGTERM);
-        hookway.wait_until_unready("draining");
-        within(3, "empty sets", || {
-            holds(hookway.host.sh("nft list table inet hookway"), |table| !table.contains("10.96.0.50"))
+fn a_clean_end_and_a_reset_each_arrive_as_they_were(lab: &Lab, path: Path) {
+    let (mut hookway, worker, _agent) = world(lab, path, "");
+    let listener = worker.listen("10.244.1.7:9443");
+    let connect = |entrance| {
+        let (mut client, (mut backend, _)) = (hookway.dial(entrance, SERVICE).unwrap(), listener.accept().unwrap());
+        client.write_all(b"?").and_then(|()| backend.read_exact(&mut [0])).unwrap();
+        (client, backend)
+    };
+    for entrance in ENTRANCES {
+        let ((mut client, mut backend), mut received) = (connect(entrance), Vec::new());
+        thread::spawn(move || backend.write_all(&payload(1 << 20)).unwrap());
+        client.read_to_end(&mut received).unwrap();
+        assert!(received == payload(1 << 20));
+
+        let (client, mut backend) = connect(entrance);
+        backend.write_all(b"part of a reply").unwrap();
+        SockRef::from(&backend).set_linger(Some(Duration::ZERO)).unwrap();
+        drop(backend);
+        assert_reset(&client);
+
+        // Closing with a reply unread is how a client of either kind of socket resets.
+        let (client, mut backend) = connect(entrance);
+        backend.write_all(b"unread").unwrap();
+        client.peek(&mut [std::mem::MaybeUninit::uninit()]).unwrap();
+        drop(client);
+        assert_reset(&backend.into());
+    }
+
+    let cut_by_a_crash = ENTRANCES.map(connect);
+    hookway.kill();
+    for (client, backend) in cut_by_a_crash {
+        assert_reset(&client);
+        assert_reset(&backend.into());
+    }
+}
+
+fn a_server_that_speaks_first_is_heard(lab: &Lab, path: Path) {
+    let (hookway, worker, _agent) = world(lab, path, "");
+    serve(&worker, "10.244.1.7:9443", |mut stream| stream.write_all(b"banner"));
+    for entrance in ENTRANCES {
+        // On a busy machine any one attempt can be late. A proxy that waits for the client is late every time.
+        eventually("a banner within 100 ms", || {
+            let (start, mut banner) = (Instant::now(), String::new());
+            hookway.dial(entrance, SERVICE).unwrap().read_to_string(&mut banner).unwrap();
+            assert_eq!(banner, "banner");
+            holds(start.elapsed(), |took| took.as_millis() < 100)
         });
-        assert!(hookway.egress_socket().is_err());
-        open.iter().for_each(|stream| assert_eq!(ask(stream).unwrap(), "pod"));
+    }
+}
 
-        open.iter().for_each(assert_reset);
-        assert!(hookway.wait().success());
-        assert_has(&hookway.log(), "connections_cut=2");
+fn a_drain_takes_nothing_new_finishes_the_old_and_cuts_the_rest(lab: &Lab, path: Path) {
+    let (mut hookway, worker, _agent) = world(lab, path, "--drain-timeout 4s");
+    serve_name(&worker, "10.244.1.7:9443", "pod");
+    let open = ENTRANCES.map(|entrance| hookway.dial(entrance, SERVICE).unwrap());
+    open.iter().for_each(|stream| assert_eq!(ask(stream).unwrap(), "pod"));
+
+    hookway.signal(Signal::SIGTERM);
+    hookway.wait_until_unready("draining");
+    within(3, "empty sets", || {
+        holds(hookway.host.sh("nft list table inet hookway"), |table| !table.contains("10.96.0.50"))
     });
+    assert!(hookway.egress_socket().is_err());
+    open.iter().for_each(|stream| assert_eq!(ask(stream).unwrap(), "pod"));
+
+    open.iter().for_each(assert_reset);
+    assert!(hookway.wait().success());
+    assert_has(&hookway.log(), "connections_cut=2");
 }
 
 /// A proxy for `demo/hook`, whose pod at 10.244.1.7 the test supplies.
-fn world(lab: &Lab, flags: &str) -> (Hookway, Host) {
+fn world(lab: &Lab, path: Path, flags: &str) -> (Hookway, Host, Option<Hookway>) {
+    if let Path::Tunnel = path {
+        let Tunnel { gateway, agent, worker } = Tunnel::start(lab, flags, "");
+        return (gateway, worker, Some(agent));
+    }
     let (host, worker) = hosts(lab);
-    (proxy(lab, &host, &objects::service_with_pod("hook", "10.96.0.50", "10.244.1.7"), flags), worker)
+    (proxy(lab, &host, &objects::service_with_pod("hook", "10.96.0.50", "10.244.1.7"), flags), worker, None)
 }
 
 fn set_endpoints(lab: &Lab, endpoints: &[Value]) {

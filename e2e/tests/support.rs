@@ -4,11 +4,15 @@ use std::io::{self, Read, Write};
 use std::net::TcpStream;
 use std::thread;
 
-use hookway_e2e::{ApiServer, ApiServerOptions, Entrance, Hookway, Host, Lab, Webhook, objects};
+use hookway_e2e::{
+    ApiServer, ApiServerOptions, Egress, Entrance, Hookway, Host, Lab, Webhook, eventually, holds, objects,
+};
 use socket2::Socket;
 
 pub(crate) const ENTRANCES: [Entrance; 2] = [Entrance::Capture, Entrance::EgressSocket];
 pub(crate) const SERVICE: &str = "10.96.0.50:443";
+/// Prints the name of the webhook that [`mutating`] leads to.
+pub(crate) const CREATE: &str = "-n demo create configmap allowed --dry-run=server -o jsonpath={.data.mutated-by}";
 
 /// A control-plane host that reaches a worker's pods, but no Service address.
 pub(crate) fn hosts(lab: &Lab) -> (Host, Host) {
@@ -28,6 +32,89 @@ pub(crate) fn cluster_with_webhook(lab: &Lab, options: ApiServerOptions) -> (Api
 
 pub(crate) fn start_webhook(lab: &Lab, worker: &Host, name: &str, address: &str) {
     Webhook::start(name, worker.listen(address), &lab.pki.issue(name, None, &[&format!("{name}.demo.svc")]));
+}
+
+/// A webhook on ConfigMaps.
+pub(crate) fn mutating(lab: &Lab, service: &str) -> String {
+    objects::admission_webhook("Mutating", "configmaps", &objects::by_service(&lab.pki, service, "/mutate"))
+}
+
+/// How an API server uses `entrance`.
+pub(crate) fn options(entrance: Entrance, aggregator_routing: bool) -> ApiServerOptions {
+    ApiServerOptions {
+        egress: if entrance == Entrance::Capture { Egress::Direct } else { Egress::Socket },
+        aggregator_routing,
+    }
+}
+
+/// How Hookway offers `entrance`.
+pub(crate) fn flags(entrance: Entrance) -> &'static str {
+    if entrance == Entrance::Capture { "--capture webhooks" } else { "" }
+}
+
+#[track_caller]
+pub(crate) fn wait_for_failure(api: &ApiServer, command: &str, symptom: &str) {
+    let has_symptom = |result: &Result<String, String>| result.as_ref().is_err_and(|error| error.contains(symptom));
+    eventually(symptom, || holds(api.kubectl.run(command), has_symptom).map(drop));
+}
+
+/// Waits until [`CREATE`] reaches the webhook `name`.
+#[track_caller]
+pub(crate) fn wait_for_mutation(api: &ApiServer, name: &str) {
+    eventually("the mutation", || holds(api.kubectl.run(CREATE), |result| result.as_deref() == Ok(name)).map(drop));
+}
+
+/// A worker whose pods no control-plane host can reach, and which takes no connection from one.
+pub(crate) fn closed_worker(lab: &Lab, number: u8) -> Host {
+    let worker = lab.worker(number);
+    worker.refuse_inbound();
+    worker
+}
+
+/// A gateway on cp-0 and an agent on node-1, with no API server: the gateway reads `world.yaml` and `nodes.yaml`.
+pub(crate) struct Tunnel {
+    pub(crate) gateway: Hookway,
+    pub(crate) agent: Hookway,
+    pub(crate) worker: Host,
+}
+
+impl Tunnel {
+    /// `demo/hook` has one endpoint, 10.244.1.7, whose server the test supplies.
+    pub(crate) fn start(lab: &Lab, gateway_flags: &str, agent_flags: &str) -> Self {
+        let (host, worker) = (lab.control_plane_host(0), closed_worker(lab, 1));
+        lab.write("world.yaml", objects::service_with_pod("hook", "10.96.0.50", "10.244.1.7"));
+        lab.write("nodes.yaml", objects::node(&worker));
+        let gateway = Hookway::start(&host, &format!("{} {gateway_flags}", Self::gateway_flags(lab)));
+        gateway.wait_for_log("tunnel is listening");
+        let agent =
+            Hookway::start(&worker, &format!("{} {agent_flags}", Self::agent_flags(lab, &host, &worker.name))).ready();
+        Self { gateway: gateway.ready(), agent, worker }
+    }
+
+    pub(crate) fn gateway_flags(lab: &Lab) -> String {
+        format!(
+            "--role proxy --route tunnel --capture all --manifests {} --manifests {} --ca-dir {} --client-ca-file {}",
+            lab.path("world.yaml"),
+            lab.path("nodes.yaml"),
+            lab.path("ca"),
+            lab.pki.ca_file,
+        )
+    }
+
+    pub(crate) fn agent_flags(lab: &Lab, gateway: &Host, node: &str) -> String {
+        let kubeconfig = lab.kubeconfig(gateway, &format!("system:node:{node}"), Some("system:nodes"));
+        format!("--role agent --kubeconfig {kubeconfig} --server {} --ca-file {}", gateway.ip, lab.path("ca/ca.crt"))
+    }
+}
+
+/// For a second agent on a host.
+pub(crate) fn beside(lab: &Lab, number: u16) -> String {
+    format!("--admin-listen 127.0.0.1:{} --state-dir {}", 15020 + number, lab.path(&format!("state-{number}")))
+}
+
+/// One call through the egress socket, for [`hookway_e2e::under_load`].
+pub(crate) fn call(gateway: &Hookway, target: &str) -> Result<(), String> {
+    reach(gateway, Entrance::EgressSocket, target).map(drop)
 }
 
 /// A proxy with both entrances that reads `manifests`, saved as `world.yaml`.

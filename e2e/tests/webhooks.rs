@@ -3,9 +3,11 @@
 use hookway_e2e::{ApiServer, ApiServerOptions, Entrance, Lab, eventually, holds, objects, test};
 use serde_json::json;
 
-use crate::support::{assert_has, cluster_with_webhook, hosts, start_webhook};
+use crate::support::{
+    CREATE, assert_has, cluster_with_webhook, flags, hosts, mutating, options, start_webhook, wait_for_failure,
+    wait_for_mutation,
+};
 
-const CREATE: &str = "-n demo create configmap allowed --dry-run=server -o jsonpath={.data.mutated-by}";
 const CREATE_SECRET: &str = "-n demo create secret generic forbidden --dry-run=server";
 const CONVERT: &str = "get --request-timeout=3s --raw /apis/lab.test/v2/widgets/one";
 const AGGREGATED: &str = "get --raw /apis/metrics.lab.test/v1/readings/now";
@@ -139,12 +141,7 @@ fn a_captured_refusal_reaches_the_log_the_status_and_an_event() {
 fn a_webhook_that_refuses_every_write_does_not_stop_the_start() {
     test(|lab| {
         let (api, _worker) = cluster_with_webhook(lab, ApiServerOptions::default());
-        let on_everything =
-            objects::admission_webhook("Validating", "all", &objects::by_service(&lab.pki, "hook", "/validate"))
-                .replace(r#""apiGroups":[""]"#, r#""apiGroups":["*"]"#)
-                .replace(r#"["all"]"#, r#"["*"]"#)
-                .replace(r#"{"kubernetes.io/metadata.name":"demo"}"#, "{}");
-        api.kubectl.apply(&on_everything);
+        api.kubectl.apply(&objects::webhook_on_everything("*", &objects::by_service(&lab.pki, "hook", "/validate")));
         wait_for_failure(&api, "-n hookway-system create secret generic x --dry-run=server", "failed calling webhook");
 
         let _hookway = lab.hookway(&api.host, "--capture webhooks").ready();
@@ -199,7 +196,7 @@ fn register_every_call(lab: &Lab, api: &ApiServer) {
 }
 
 fn wait_for_every_call(api: &ApiServer) {
-    eventually("the mutation", || holds(api.kubectl.run(CREATE), |result| result.as_deref() == Ok("hook"))).unwrap();
+    wait_for_mutation(api, "hook");
     wait_for_failure(api, CREATE_SECRET, "hook says no");
     assert_has(&eventually("the conversion", || api.kubectl.run(CONVERT)), r#""convertedBy":"hook""#);
     wait_for_availability(api, "Passed");
@@ -208,22 +205,4 @@ fn wait_for_every_call(api: &ApiServer) {
 
 fn wait_for_availability(api: &ApiServer, reason: &str) {
     eventually(reason, || holds(api.kubectl.run(AVAILABILITY), |found| found.as_deref() == Ok(reason))).unwrap();
-}
-
-#[track_caller]
-fn wait_for_failure(api: &ApiServer, command: &str, symptom: &str) {
-    let has_symptom = |result: &Result<String, String>| result.as_ref().is_err_and(|error| error.contains(symptom));
-    eventually(symptom, || holds(api.kubectl.run(command), has_symptom).map(drop));
-}
-
-fn mutating(lab: &Lab, service: &str) -> String {
-    objects::admission_webhook("Mutating", "configmaps", &objects::by_service(&lab.pki, service, "/mutate"))
-}
-
-fn options(entrance: Entrance, aggregator_routing: bool) -> ApiServerOptions {
-    ApiServerOptions { egress_socket: entrance == Entrance::EgressSocket, aggregator_routing }
-}
-
-fn flags(entrance: Entrance) -> &'static str {
-    if entrance == Entrance::Capture { "--capture webhooks" } else { "" }
 }

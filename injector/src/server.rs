@@ -32,15 +32,13 @@ impl Injector {
     pub fn start(self, listener: TcpListener, shutdown: &Shutdown) {
         let server = Arc::new(Server { injector: self, body_budget: Semaphore::new(BODY_BUDGET) });
         let shutdown = shutdown.clone();
-        shutdown.clone().spawn(async move {
+        shutdown.clone().spawn_support(async move {
             let connections = Limited::new("injector", listener, MAX_CONNECTIONS);
             let serving = connections.serve(shutdown.draining(), |stream, slot| {
                 let (server, signal) = (server.clone(), shutdown.clone());
-                shutdown.spawn(async move {
-                    tokio::select! {
-                        () = server.serve(stream, &signal) => drop(slot),
-                        () = signal.cut() => {}
-                    }
+                shutdown.spawn_until_cut(async move {
+                    server.serve(stream, &signal).await;
+                    drop(slot);
                 });
             });
             serving.await;

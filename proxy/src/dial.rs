@@ -50,12 +50,12 @@ pub(crate) async fn connect(address: SocketAddr, mark: Mark) -> io::Result<TcpSt
     socket.connect(address).await
 }
 
-/// The addresses of `host`, by the system's resolver.
-pub(crate) async fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
+/// The addresses of `host:port`, by the system's resolver.
+pub(crate) async fn resolve(name: &str) -> io::Result<Vec<SocketAddr>> {
     // A look-up cannot be cancelled, so its place is held until its thread is done.
     static LOOKUPS: Semaphore = Semaphore::const_new(16);
     let place = LOOKUPS.acquire().await.map_err(io::Error::other)?;
-    let name = (host.to_owned(), port);
+    let name = name.to_owned();
     let lookup = move || {
         let _place = place;
         std::net::ToSocketAddrs::to_socket_addrs(&name).map(Iterator::collect)
@@ -71,7 +71,7 @@ pub(crate) async fn race<Way: fmt::Display, T, F: Future<Output = io::Result<T>>
     deadline: Instant,
     attempt: impl Fn(usize) -> F,
 ) -> Result<(usize, T), String> {
-    let mut failures: Vec<Option<io::Error>> = Vec::new();
+    let (mut failures, allowed) = (Vec::<Option<io::Error>>::new(), deadline - Instant::now());
     let mut running = FuturesUnordered::new();
     loop {
         let next = failures.len();
@@ -93,7 +93,7 @@ pub(crate) async fn race<Way: fmt::Display, T, F: Future<Output = io::Result<T>>
     }
     let told = ways.iter().zip(&failures).take(TOLD).map(|(way, failure)| match failure {
         Some(error) => format!("{way}: {}", plain_words(error)),
-        None => format!("{way}: no answer in {} s", DEADLINE.as_secs()),
+        None => format!("{way}: no answer in {:.0} s", allowed.as_secs_f32()),
     });
     let more = (failures.len() > TOLD).then(|| format!("{} more", failures.len() - TOLD));
     Err(told.chain(more).collect::<Vec<_>>().join("; "))

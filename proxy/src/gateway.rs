@@ -1,26 +1,30 @@
 //! What all entrances share: from a destination to an open backend, and on to the connection's end.
 
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use hookway_base::Shutdown;
 use hookway_cluster::{Cluster, ClusterDomain};
 use metrics::{counter, gauge};
-use serde_json::{Value, json};
-use tokio::time::{Instant, timeout_at};
+use serde_json::Value;
+use tokio::time::{Instant, timeout, timeout_at};
 use tracing::debug;
 
 use crate::destination::Destination;
 use crate::dial::{self, Mark};
 use crate::guard::Guard;
 use crate::holds::{Hold, Holds};
+use crate::paths::{self, Path, RouteMode, Way};
 use crate::pods::Pods;
 use crate::refusal::{Refusal, Subject};
 use crate::relay::relay;
-use crate::report::{Events, Refusals};
+use crate::report::{DirectDials, Events, Refusals};
 use crate::route::{Candidate, Route, Target, route};
-use crate::stream::{Stream, Tcp};
+use crate::stream::{Budget, Sink, Stream, Tcp, Tunnelled};
+use crate::tunnel::{Links, Place, Present};
 
 pub struct GatewayOptions {
     pub cluster: Cluster,
@@ -28,6 +32,8 @@ pub struct GatewayOptions {
     pub client: Option<kube::Client>,
     pub domain: ClusterDomain,
     pub guard: Guard,
+    pub route: RouteMode,
+    pub budget: Arc<Budget>,
     pub mark: Mark,
     pub half_close_timeout: Duration,
     pub shutdown: Shutdown,
@@ -36,6 +42,8 @@ pub struct GatewayOptions {
 /// A process in the proxy role.
 pub struct Gateway {
     pub(crate) options: GatewayOptions,
+    pub(crate) links: Arc<Links>,
+    direct: DirectDials,
     holds: Arc<Holds>,
     pods: Option<Pods>,
     events: Option<Events>,
@@ -46,16 +54,22 @@ pub struct Gateway {
 pub(crate) enum Entrance {
     Capture,
     EgressSocket,
+    EgressListener,
 }
 
 /// A backend that has answered, and has been sent nothing yet.
 pub(crate) struct Opened {
-    pub(crate) stream: Tcp,
+    backend: Backend,
     subject: Subject,
     hold: Option<Hold>,
 }
 
-/// For each entrance.
+enum Backend {
+    Direct(Tcp),
+    Tunnelled { stream: Box<Tunnelled>, _place: Place },
+}
+
+/// For each listener.
 pub(crate) const MAX_CONNECTIONS: usize = 20_000;
 
 impl Gateway {
@@ -65,24 +79,18 @@ impl Gateway {
             pods: options.client.clone().map(Pods::new),
             events: options.client.clone().map(Events::start),
             refusals: Refusals::default(),
+            links: Arc::default(),
+            direct: DirectDials::default(),
             options,
         })
     }
 
     /// For `/status`.
     pub fn status(&self) -> Value {
-        json!({"refusals": self.refusals.status()})
-    }
-
-    /// Spawns one connection's work, which the drain waits for and then cuts.
-    pub(crate) fn spawn(&self, connection: impl Future<Output = ()> + Send + 'static) {
-        let shutdown = self.options.shutdown.clone();
-        self.options.shutdown.spawn(async move {
-            tokio::select! {
-                () = connection => {}
-                () = shutdown.cut() => {}
-            }
-        });
+        let mut status = self.links.status(&self.options.cluster.load());
+        status["reachedDirectly"] = self.direct.status();
+        status["refusals"] = self.refusals.status();
+        status
     }
 
     pub(crate) async fn open(&self, entrance: Entrance, destination: &Destination) -> Result<Opened, Refusal> {
@@ -101,7 +109,8 @@ impl Gateway {
         opened
     }
 
-    pub(crate) async fn carry(&self, mut client: impl Stream, mut opened: Opened) {
+    /// `first` is what has already been read from the client.
+    pub(crate) async fn carry(&self, mut client: impl Stream, first: Option<Bytes>, mut opened: Opened) {
         let open = gauge!("hookway_proxy_open_connections");
         open.increment(1);
         let pod_gone = async {
@@ -110,8 +119,14 @@ impl Gateway {
                 None => std::future::pending().await,
             }
         };
+        let relaying = async {
+            match &mut opened.backend {
+                Backend::Direct(stream) => self.relay(&mut client, first, stream).await,
+                Backend::Tunnelled { stream, .. } => self.relay(&mut client, first, &mut **stream).await,
+            }
+        };
         tokio::select! {
-            result = relay(&mut client, &mut opened.stream, self.options.half_close_timeout) => {
+            result = relaying => {
                 if let Err(error) = result {
                     debug!("a connection to {} broke: {error}", opened.subject);
                 }
@@ -124,43 +139,63 @@ impl Gateway {
         open.decrement(1);
     }
 
+    async fn relay(&self, client: &mut impl Stream, first: Option<Bytes>, backend: &mut impl Stream) -> io::Result<()> {
+        if let Some(first) = first {
+            backend.split().1.send(first).await?;
+        }
+        relay(client, backend, self.options.half_close_timeout).await
+    }
+
     async fn try_open(&self, entrance: Entrance, destination: &Destination) -> Result<Opened, Refusal> {
         let deadline = Instant::now() + dial::DEADLINE;
-        let GatewayOptions { cluster, domain, mark, .. } = &self.options;
+        let GatewayOptions { cluster, domain, guard, .. } = &self.options;
         let Route { subject, target } = route(&cluster.load(), domain, destination, &mut fastrand::Rng::new())?;
+        let forbidden = |why| Refusal::Forbidden { subject: subject.clone(), why };
         let candidates = match target {
             Target::Addresses(candidates) => candidates,
-            Target::Named { host, port } => resolve(&subject, &host, port, deadline).await?,
+            Target::Named(name) => resolve(&subject, &name, deadline).await?,
             Target::PerhapsPod(address) => {
-                self.allowed(&subject, vec![Candidate::at(address, None)])?;
+                guard.check(address, false).map_err(forbidden)?;
                 vec![self.find_pod(entrance, address, deadline).await?]
             }
         };
-        let candidates = self.allowed(&subject, candidates)?;
-
-        let addresses: Vec<_> = candidates.iter().map(|candidate| candidate.address).collect();
-        let attempt = |index: usize| {
-            let address = addresses[index];
-            async move { Tcp::new(dial::connect(address, *mark).await?) }
+        let kubelet = if let Subject::Kubelet(node) = &subject { Some(node) } else { None };
+        let ways = {
+            let agents = Present { links: &self.links, snapshot: &cluster.load() };
+            paths::ways(&candidates, kubelet.is_some(), self.options.route, guard, &agents).map_err(forbidden)?
         };
-        match dial::race(&addresses, deadline, attempt).await {
-            Ok((index, stream)) => {
-                let hold = candidates[index].pod.map(|pod| self.holds.hold(pod, addresses[index].ip()));
-                Ok(Opened { stream, subject, hold })
-            }
-            Err(attempts) => Err(Refusal::Unreachable { subject, attempts }),
+        if ways.is_empty() {
+            let place = kubelet.map(|_| " on that node".into()).unwrap_or_default();
+            return Err(Refusal::NoAgent { subject, place });
         }
+
+        let (way, backend) = match dial::race(&ways, deadline, |index| self.attempt(&ways[index])).await {
+            Ok((index, backend)) => (&ways[index], backend),
+            Err(attempts) => return Err(Refusal::Unreachable { subject, attempts }),
+        };
+        counter!("hookway_proxy_paths_total", "path" => way.path.name()).increment(1);
+        if way.path == Path::Direct {
+            self.direct.record(&subject);
+        }
+        Ok(Opened { backend, subject, hold: way.pod.map(|pod| self.holds.hold(pod, way.address.ip())) })
     }
 
-    /// The candidates that may be dialled. There is at least one.
-    fn allowed(&self, subject: &Subject, mut candidates: Vec<Candidate>) -> Result<Vec<Candidate>, Refusal> {
-        let mut why = String::from("it has no address");
-        candidates
-            .retain(|one| self.options.guard.check(one.address, one.pod.is_some()).map_err(|not| why = not).is_ok());
-        if candidates.is_empty() {
-            return Err(Refusal::Forbidden { subject: subject.clone(), why });
+    async fn attempt(&self, Way { address, path, .. }: &Way) -> io::Result<Backend> {
+        let link = match path {
+            Path::Direct => return Ok(Backend::Direct(Tcp::new(dial::connect(*address, self.options.mark).await?)?)),
+            Path::Agent { node, rank: 0 } => timeout(AGENT_PATIENCE, self.links.awaited(node)).await.ok(),
+            Path::Agent { node, rank } => self.links.on(node, *rank),
+            Path::OtherAgent { not_on } => self.links.any_besides(not_on.as_ref()),
+        };
+        let link = link.ok_or_else(|| io::Error::other("it is not connected"))?;
+        let node = link.node.clone();
+        match link.open(*address, &self.options.budget).await {
+            Ok((stream, place)) => Ok(Backend::Tunnelled { stream: Box::new(stream), _place: place }),
+            Err(error) if matches!(path, Path::OtherAgent { .. }) => {
+                Err(io::Error::other(format!("{error}, on {node}")))
+            }
+            Err(error) => Err(error),
         }
-        Ok(candidates)
     }
 
     async fn find_pod(&self, entrance: Entrance, address: SocketAddr, deadline: Instant) -> Result<Candidate, Refusal> {
@@ -182,15 +217,19 @@ impl Entrance {
         match self {
             Self::Capture => "capture",
             Self::EgressSocket => "egress-socket",
+            Self::EgressListener => "egress-listener",
         }
     }
 }
 
-async fn resolve(subject: &Subject, host: &str, port: u16, deadline: Instant) -> Result<Vec<Candidate>, Refusal> {
-    let problem = match timeout_at(deadline, dial::resolve(host, port)).await {
+async fn resolve(subject: &Subject, name: &str, deadline: Instant) -> Result<Vec<Candidate>, Refusal> {
+    let problem = match timeout_at(deadline, dial::resolve(name)).await {
         Ok(Ok(addresses)) => return Ok(addresses.into_iter().map(|address| Candidate::at(address, None)).collect()),
         Ok(Err(error)) => error.to_string(),
         Err(_) => "the resolver did not answer in time".into(),
     };
-    Err(Refusal::Unreachable { subject: subject.clone(), attempts: format!("{host}: {problem}") })
+    Err(Refusal::Unreachable { subject: subject.clone(), attempts: format!("{name}: {problem}") })
 }
+
+/// How long a dial is held for an agent to return. It leaves time, within the deadline, for the dial itself.
+const AGENT_PATIENCE: Duration = Duration::from_secs(3);

@@ -1,9 +1,11 @@
-//! The service proxy.
+//! The service proxy, and the agent that it reaches workers through.
 //!
-//! A connection comes in by an *entrance* ([`Capture`], [`EgressSocket`]), is matched to a *target* that the cluster
-//! vouches for (`route`, a pure function of the snapshot), and leaves by a *path* (`dial`). Its bytes are passed on
-//! untouched (`relay`), so TLS runs from the API server to the webhook.
+//! A connection comes in by an *entrance* ([`Capture`], [`EgressSocket`], [`serve_egress_listener`]), is matched to a
+//! *target* that the cluster vouches for (`route`), and leaves by a *path* (`paths`): a tunnel that an [`Agent`] dialled
+//! to the [`TunnelListener`], or a direct dial. Its bytes are passed on untouched (`relay`), so TLS runs from the API
+//! server to the webhook.
 
+mod agent;
 mod capture;
 mod destination;
 mod dial;
@@ -11,15 +13,21 @@ mod egress;
 mod gateway;
 mod guard;
 mod holds;
+mod paths;
 mod pods;
 mod refusal;
 mod relay;
 mod report;
 mod route;
 mod stream;
+mod tunnel;
 
+pub use agent::{Agent, AgentOptions, Proof};
 pub use capture::{Capture, CaptureError, CaptureOptions, CaptureScope, CaptureUsers};
 pub use dial::Mark;
-pub use egress::EgressSocket;
+pub use egress::{EgressSocket, serve_egress_listener};
 pub use gateway::{Gateway, GatewayOptions};
 pub use guard::Guard;
+pub use paths::RouteMode;
+pub use stream::Budget;
+pub use tunnel::{MAX_STREAMS, TunnelListener};

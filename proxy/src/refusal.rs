@@ -20,6 +20,8 @@ pub(crate) enum Refusal {
     NoneReady { target: ServicePort, count: usize },
     #[error("{subject} is unreachable ({attempts})")]
     Unreachable { subject: Subject, attempts: String },
+    #[error("{subject} needs an agent{place}, and none is connected")]
+    NoAgent { subject: Subject, place: String },
     #[error("{0} is no Service, endpoint, pod or kubelet of this cluster")]
     NotATarget(Destination),
     #[error("{subject} is not allowed: {why}")]
@@ -34,7 +36,11 @@ impl Refusal {
             Self::NotATarget(_) | Self::Forbidden { .. } => 403,
             Self::NoSuchService(_) | Self::NoSuchPort { .. } => 404,
             Self::Unreachable { .. } => 502,
-            Self::NotSynced | Self::NoEndpoints(_) | Self::NoneReady { .. } | Self::LookupFailed { .. } => 503,
+            Self::NotSynced
+            | Self::NoAgent { .. }
+            | Self::NoEndpoints(_)
+            | Self::NoneReady { .. }
+            | Self::LookupFailed { .. } => 503,
         }
     }
 
@@ -47,6 +53,7 @@ impl Refusal {
             Self::NoEndpoints(_) => "no-endpoints",
             Self::NoneReady { .. } => "none-ready",
             Self::Unreachable { .. } => "unreachable",
+            Self::NoAgent { .. } => "agent-missing",
             Self::NotATarget(_) => "not-a-target",
             Self::Forbidden { .. } => "forbidden",
             Self::LookupFailed { .. } => "lookup-failed",
@@ -59,10 +66,12 @@ impl Refusal {
             Self::NoSuchPort { target, .. } | Self::NoEndpoints(target) | Self::NoneReady { target, .. } => {
                 Some(&target.service)
             }
-            Self::Unreachable { subject, .. } | Self::Forbidden { subject, .. } => match subject {
-                Subject::Service(ServicePort { service, .. }) | Subject::Endpoint { service, .. } => Some(service),
-                Subject::Kubelet(_) | Subject::Other(_) => None,
-            },
+            Self::Unreachable { subject, .. } | Self::NoAgent { subject, .. } | Self::Forbidden { subject, .. } => {
+                match subject {
+                    Subject::Service(ServicePort { service, .. }) | Subject::Endpoint { service, .. } => Some(service),
+                    Subject::Kubelet(_) | Subject::Other(_) => None,
+                }
+            }
             Self::NotSynced | Self::NoSuchService(_) | Self::NotATarget(_) | Self::LookupFailed { .. } => None,
         }
     }

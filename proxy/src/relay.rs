@@ -54,7 +54,12 @@ struct Stopped<'a, S> {
 
 async fn forward<'a, S: Source>(source: &'a mut S, mut sink: impl Sink, half: &Half) -> io::Result<Stopped<'a, S>> {
     while let Some(data) = source.recv().await? {
-        if let Err(error) = sink.send(data).await {
+        let sent = tokio::select! {
+            biased;
+            sent = sink.send(data) => sent,
+            error = source.absorb() => return Err(error),
+        };
+        if let Err(error) = sent {
             return Ok(Stopped { source, sink_error: Some(error) });
         }
         half.chunks.fetch_add(1, Relaxed);

@@ -1,12 +1,12 @@
-//! Telling people about refusals: a captured client sees only a reset.
+//! Telling people what became of connections, since a captured client sees only a reset.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Mutex;
 use std::time::Duration;
 
 use hookway_base::text::printable_ascii;
-use hookway_base::{host, lock};
-use hookway_cluster::{Key, Service, api};
+use hookway_base::{Throttle, host, lock};
+use hookway_cluster::{Service, api};
 use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::jiff::Timestamp;
 use kube::Client;
@@ -17,7 +17,7 @@ use tokio::time::Instant;
 use tracing::warn;
 
 use crate::destination::Destination;
-use crate::refusal::Refusal;
+use crate::refusal::{Refusal, Subject};
 
 /// The latest refusal for each destination. Each is logged now and then, however often it happens.
 #[derive(Default)]
@@ -66,10 +66,28 @@ impl Refusals {
     }
 }
 
+/// What has lately been reached by a direct dial, and so outside the tunnel's TLS.
+#[derive(Default)]
+pub(crate) struct DirectDials(Mutex<VecDeque<Subject>>);
+
+impl DirectDials {
+    pub(crate) fn record(&self, subject: &Subject) {
+        let mut recent = lock(&self.0);
+        if !recent.contains(subject) {
+            recent.truncate(MAX_REMEMBERED - 1);
+            recent.push_front(subject.clone());
+        }
+    }
+
+    pub(crate) fn status(&self) -> Value {
+        lock(&self.0).iter().map(ToString::to_string).collect()
+    }
+}
+
 /// Writes refusals as Events on their Services, off the connection's path.
 pub(crate) struct Events {
     queue: mpsc::Sender<(ObjectReference, String)>,
-    recent: Mutex<HashMap<Key, Instant>>,
+    throttle: Throttle,
 }
 
 impl Events {
@@ -87,17 +105,14 @@ impl Events {
                 }
             }
         });
-        Self { queue, recent: Mutex::default() }
+        Self { queue, throttle: Throttle::once_in(EVENT_INTERVAL) }
     }
 
     /// Writing an Event can itself call the broken webhook. The limit for each Service ends that loop.
     pub(crate) fn record(&self, service: &Service, refusal: &Refusal) {
-        let mut recent = lock(&self.recent);
-        recent.retain(|_, at| at.elapsed() < EVENT_INTERVAL);
-        if recent.len() >= MAX_REMEMBERED || recent.contains_key(&service.key) {
+        if !self.throttle.allows(service.key.as_str()) {
             return;
         }
-        recent.insert(service.key.clone(), Instant::now());
         let reference = ObjectReference {
             api_version: Some("v1".into()),
             kind: Some("Service".into()),

@@ -1,6 +1,6 @@
 //! Matching a destination to what the cluster vouches for. Nothing else is ever dialled.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use hookway_cluster::{ClusterDomain, Endpoint, Key, Kind, Node, PodId, Service, ServiceType, Snapshot};
@@ -18,8 +18,8 @@ pub(crate) struct Route {
 pub(crate) enum Target {
     /// In the order to try them.
     Addresses(Vec<Candidate>),
-    /// A host that the cluster knows only by name.
-    Named { host: String, port: u16 },
+    /// `host:port`, for a host that the cluster knows only by name.
+    Named(String),
     /// Pods are not watched, so only the API server can say.
     PerhapsPod(SocketAddr),
 }
@@ -134,11 +134,7 @@ fn to_alias(
 
 fn to_address(snapshot: &Snapshot, address: SocketAddr) -> Option<Route> {
     if let Some(node) = only_kubelet(snapshot.nodes_at(address.ip()), address.port()) {
-        let candidate = Candidate::at(address, Some(node.name.clone()));
-        return Some(Route {
-            subject: Subject::Kubelet(node.name.clone()),
-            target: Target::Addresses(vec![candidate]),
-        });
+        return Some(to_kubelet(node, &[address.ip()]));
     }
     if let Some((service, endpoint)) = snapshot.endpoint_at(address) {
         let subject = Subject::Endpoint { service: service.clone(), address };
@@ -149,13 +145,14 @@ fn to_address(snapshot: &Snapshot, address: SocketAddr) -> Option<Route> {
 
 fn to_node_name(snapshot: &Snapshot, name: &str, port: u16) -> Option<Route> {
     let nodes = snapshot.node(name).map_or_else(|| snapshot.nodes_with_host_name(name), std::slice::from_ref);
-    let node = only_kubelet(nodes, port)?;
-    let candidates = node.ips.iter().map(|ip| Candidate::at(SocketAddr::new(*ip, port), Some(node.name.clone())));
-    let target = match candidates.collect::<Vec<_>>() {
-        none if none.is_empty() => Target::Named { host: name.into(), port },
-        candidates => Target::Addresses(candidates),
-    };
-    Some(Route { subject: Subject::Kubelet(node.name.clone()), target })
+    only_kubelet(nodes, port).map(|node| to_kubelet(node, &node.ips))
+}
+
+/// Its own agent may also find it on loopback, where some kubelets listen alone.
+fn to_kubelet(node: &Node, ips: &[IpAddr]) -> Route {
+    let ips = ips.iter().copied().chain([Ipv4Addr::LOCALHOST.into()]);
+    let candidates = ips.map(|ip| Candidate::at(SocketAddr::new(ip, node.kubelet_port), Some(node.name.clone())));
+    Route { subject: Subject::Kubelet(node.name.clone()), target: Target::Addresses(candidates.collect()) }
 }
 
 /// A kubelet writes its own addresses, so one that two Nodes claim is given to neither.
@@ -169,7 +166,7 @@ fn to_external(snapshot: &Snapshot, host: &str, port: u16) -> Option<Route> {
     let is_called = |service: &&Arc<Service>| snapshot.calls_to(&service.key).any(|call| call.port == port);
     let service = snapshot.services_pointing_at(host).iter().find(is_called)?;
     let subject = Subject::Service(ServicePort { service: service.key.clone(), port });
-    Some(Route { subject, target: Target::Named { host: host.into(), port } })
+    Some(Route { subject, target: Target::Named(format!("{host}:{port}")) })
 }
 
 #[cfg(test)]
@@ -221,7 +218,7 @@ spec: {service: {namespace: demo, name: called, port: 8443}}";
             Ok(Route { subject, target: Target::Addresses(candidates) }) => {
                 format!("{subject} -> {:?}", candidates.iter().map(|one| one.address).collect::<Vec<_>>())
             }
-            Ok(Route { subject, target: Target::Named { host, port } }) => format!("{subject} -> {host}:{port}"),
+            Ok(Route { subject, target: Target::Named(name) }) => format!("{subject} -> {name}"),
             Ok(Route { target: Target::PerhapsPod(_), .. }) => "look up".into(),
             Err(refusal) => format!("{} {refusal}", refusal.status()),
         }
@@ -237,10 +234,10 @@ spec: {service: {namespace: demo, name: called, port: 8443}}";
             ("alias.demo.svc.cluster.local:443", v4_first),
             ("[fd00:96::50]:443", "demo/hook:443 -> [[fd00:244::7]:9443, 10.244.1.7:9443]"),
             ("10.244.1.8:9443", "the endpoint 10.244.1.8:9443 of demo/unready -> [10.244.1.8:9443]"),
-            ("node-1:10260", "the kubelet on node-1 -> [10.0.0.21:10260]"),
-            ("one:10260", "the kubelet on node-1 -> [10.0.0.21:10260]"),
-            ("10.0.0.21:10260", "the kubelet on node-1 -> [10.0.0.21:10260]"),
-            ("node-2:10250", "the kubelet on node-2 -> [10.0.0.22:10250]"),
+            ("node-1:10260", "the kubelet on node-1 -> [10.0.0.21:10260, 127.0.0.1:10260]"),
+            ("one:10260", "the kubelet on node-1 -> [10.0.0.21:10260, 127.0.0.1:10260]"),
+            ("10.0.0.21:10260", "the kubelet on node-1 -> [10.0.0.21:10260, 127.0.0.1:10260]"),
+            ("node-2:10250", "the kubelet on node-2 -> [10.0.0.22:10250, 127.0.0.1:10250]"),
             ("hooks.example.com:8443", "demo/called:8443 -> hooks.example.com:8443"),
             ("called.demo.svc:8443", "demo/called:8443 -> hooks.example.com:8443"),
             ("10.244.1.7:22", "look up"),

@@ -7,25 +7,28 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
-use clap::{ArgAction, Parser, ValueEnum};
+use clap::{ArgAction, Parser, Subcommand, ValueEnum};
 use hookway_cluster::ClusterDomain;
-use hookway_proxy::{CaptureScope, CaptureUsers, Mark};
+use hookway_proxy::{CaptureScope, CaptureUsers, MAX_STREAMS, Mark, RouteMode};
 use tracing::level_filters::LevelFilter;
 
 pub(crate) use self::layers::load;
-pub(crate) use self::values::{Address, Listen};
-use self::values::{CaptureUid, duration, namespace};
+pub(crate) use self::values::{Address, HostPort, Listen, TUNNEL_PORT, duration};
+use self::values::{CaptureUid, namespace};
 
 /// Lets a Kubernetes API server reach its own cluster, and injects sidecars.
 #[derive(Debug, Parser)]
 #[command(name = "hookway", version, args_override_self = true, after_help = AFTER_HELP)]
 pub(crate) struct Settings {
-    /// What to run; comma-separated or repeated
+    #[command(subcommand)]
+    pub(crate) command: Option<Command>,
+
+    /// What to run; comma-separated or repeated. `all` is dns, proxy and injector
     #[arg(long, value_name = "ROLE", value_delimiter = ',', default_value = "all")]
     role: Vec<Role>,
 
     /// A YAML file whose keys are these flags
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, global = true, value_name = "FILE")]
     config: Option<PathBuf>,
 
     /// Read-only /healthz, /readyz, /metrics and /status
@@ -33,7 +36,7 @@ pub(crate) struct Settings {
     pub(crate) admin_listen: Listen<Address>,
 
     /// What is kept between runs [default: /var/lib/hookway, or the XDG state directory when not root]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, global = true, value_name = "DIR")]
     state_dir: Option<PathBuf>,
 
     /// How long open connections get to finish after SIGTERM
@@ -49,15 +52,15 @@ pub(crate) struct Settings {
     pub(crate) log_level: LevelFilter,
 
     /// The cluster [default: KUBECONFIG, then the pod's ServiceAccount, then ~/.kube/config]
-    #[arg(long, value_name = "FILE", help_heading = "Cluster")]
+    #[arg(long, global = true, value_name = "FILE", help_heading = "Cluster")]
     pub(crate) kubeconfig: Option<PathBuf>,
 
     /// No cluster: read objects from YAML or JSON files or folders, and follow changes; may be repeated
-    #[arg(long, value_name = "PATH", help_heading = "Cluster", conflicts_with = "kubeconfig")]
+    #[arg(long, global = true, value_name = "PATH", help_heading = "Cluster", conflicts_with = "kubeconfig")]
     pub(crate) manifests: Vec<PathBuf>,
 
     /// Where Hookway's own objects live
-    #[arg(long, value_name = "NAME", help_heading = "Cluster", default_value = "hookway-system", value_parser = namespace)]
+    #[arg(long, global = true, value_name = "NAME", help_heading = "Cluster", default_value = "hookway-system", value_parser = namespace)]
     pub(crate) namespace: String,
 
     /// The cluster's DNS domain
@@ -69,8 +72,24 @@ pub(crate) struct Settings {
     pub(crate) relist_interval: Duration,
 
     /// Keep the CA in ca.crt and ca.key here, made if absent [default: a Secret]
-    #[arg(long, value_name = "DIR", help_heading = "Cluster")]
+    #[arg(long, global = true, value_name = "DIR", help_heading = "Certificates")]
     pub(crate) ca_dir: Option<PathBuf>,
+
+    /// The roots to trust: an agent's for gateways [default: found through the API], or those of --tls-cert-file
+    #[arg(long, value_name = "FILE", help_heading = "Certificates")]
+    pub(crate) ca_file: Option<PathBuf>,
+
+    /// Use this certificate in place of those from the CA; it is reloaded when it changes
+    #[arg(long, value_name = "FILE", help_heading = "Certificates")]
+    pub(crate) tls_cert_file: Option<PathBuf>,
+
+    /// The key of --tls-cert-file
+    #[arg(long, value_name = "FILE", help_heading = "Certificates")]
+    pub(crate) tls_key_file: Option<PathBuf>,
+
+    /// How long issued certificates last; each is renewed at half of it
+    #[arg(long, value_name = "TIME", help_heading = "Certificates", default_value = "24h", value_parser = values::lifetime)]
+    pub(crate) cert_lifetime: Duration,
 
     /// UDP and TCP [default: 127.0.0.153:53, or port 1053 without the privilege]
     #[arg(long, value_name = "ADDR", help_heading = "DNS")]
@@ -97,9 +116,63 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "PATH", help_heading = "Proxy")]
     pub(crate) egress_socket: Option<Listen<PathBuf>>,
 
+    /// HTTP CONNECT over TCP, for clients with a certificate from `hookway certs issue`
+    #[arg(long, value_name = "ADDR", help_heading = "Proxy", default_value = "off")]
+    pub(crate) egress_listen: Listen<Address>,
+
+    /// A further name or address that clients call --egress-listen by; may be repeated
+    #[arg(long, value_name = "HOST", help_heading = "Proxy", value_delimiter = ',')]
+    pub(crate) egress_name: Vec<String>,
+
+    /// How targets are reached
+    #[arg(long, value_name = "MODE", help_heading = "Proxy", default_value = "auto")]
+    route: Route,
+
+    /// Where agents connect [default: port 15443 on every address; off under --route direct]
+    #[arg(long, value_name = "ADDR", help_heading = "Proxy")]
+    pub(crate) tunnel_listen: Option<Listen<Address>>,
+
+    /// What agents are told to dial [default: this host's address]
+    #[arg(long, value_name = "HOST[:PORT]", help_heading = "Proxy")]
+    pub(crate) advertise: Option<HostPort>,
+
+    /// The CA of kubelets' client certificates [default: the one that the API server publishes]
+    #[arg(long, value_name = "FILE", help_heading = "Proxy")]
+    pub(crate) client_ca_file: Option<PathBuf>,
+
+    /// The ServiceAccount, in --namespace, whose pods may enrol as agents
+    #[arg(long, value_name = "NAME", help_heading = "Proxy", default_value = "hookway-agent")]
+    pub(crate) agent_service_account: String,
+
+    /// How many MiB may wait for stalled readers before the longest-stalled is reset; on agents too
+    #[arg(long, value_name = "MIB", help_heading = "Proxy", default_value = "64")]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=512))]
+    pub(crate) tunnel_buffer: u16,
+
     /// How long a half-closed connection may stay silent
     #[arg(long, value_name = "TIME", help_heading = "Proxy", default_value = "5m", value_parser = values::period)]
     pub(crate) half_close_timeout: Duration,
+
+    /// A gateway to dial; may be repeated [default: every gateway, found through the API]
+    #[arg(long, value_name = "HOST:PORT", help_heading = "Agent", value_delimiter = ',')]
+    pub(crate) server: Vec<HostPort>,
+
+    /// Enrol with this pod-bound token, of the audience `hookway` [default: the certificate in --kubeconfig]
+    #[arg(long, value_name = "FILE", help_heading = "Agent")]
+    pub(crate) token_file: Option<PathBuf>,
+
+    /// The node that this agent expects to be; its credential alone decides
+    #[arg(long, value_name = "NAME", help_heading = "Agent")]
+    pub(crate) node_name: Option<String>,
+
+    /// The one port that the agent may dial on loopback
+    #[arg(long, value_name = "PORT", help_heading = "Agent", default_value = "10250")]
+    pub(crate) kubelet_port: u16,
+
+    /// How many connections each gateway may have open through this agent
+    #[arg(long, value_name = "COUNT", help_heading = "Agent", default_value_t = MAX_STREAMS)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_STREAMS)))]
+    pub(crate) tunnel_streams: u32,
 
     /// HTTPS, serving /mutate
     #[arg(long, value_name = "ADDR", help_heading = "Injector", default_value = "127.0.0.1:9443")]
@@ -121,6 +194,24 @@ pub(crate) enum Role {
     Dns,
     Proxy,
     Injector,
+    Agent,
+}
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum Command {
+    /// Look at the CA, rotate it, or issue a client certificate
+    #[command(subcommand)]
+    Certs(crate::certs_command::CertsCommand),
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Route {
+    /// By the agent on the target's node, else by another agent, else directly
+    Auto,
+    /// By agents only, so that nothing leaves this host outside mutual TLS
+    Tunnel,
+    /// Directly only
+    Direct,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -142,7 +233,7 @@ enum CaptureMode {
 
 impl Settings {
     pub(crate) fn runs(&self, role: Role) -> bool {
-        self.role.contains(&role) || self.role.contains(&Role::All)
+        self.role.contains(&role) || (role != Role::Agent && self.role.contains(&Role::All))
     }
 
     pub(crate) fn role_names(&self) -> Vec<String> {
@@ -157,6 +248,14 @@ impl Settings {
             base.filter(|_| !nix::unistd::geteuid().is_root()).map(|base| base.join("hookway"))
         };
         self.state_dir.clone().or_else(of_user).unwrap_or_else(|| "/var/lib/hookway".into())
+    }
+
+    pub(crate) fn route(&self) -> RouteMode {
+        match self.route {
+            Route::Auto => RouteMode::Auto,
+            Route::Tunnel => RouteMode::Tunnel,
+            Route::Direct => RouteMode::Direct,
+        }
     }
 
     pub(crate) fn capture_scope(&self) -> Option<CaptureScope> {

@@ -1,6 +1,6 @@
 //! The kinds of value that flags take. Each error says what was expected.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -38,6 +38,47 @@ impl FromStr for Address {
     }
 }
 
+pub(crate) const TUNNEL_PORT: u16 = 15443;
+
+/// A name or an address, perhaps with a port.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct HostPort {
+    /// An IPv6 address has no brackets here.
+    pub(crate) host: String,
+    port: Option<u16>,
+}
+
+impl HostPort {
+    pub(crate) fn or_port(&self, default: u16) -> String {
+        let (host, port) = (&self.host, self.port.unwrap_or(default));
+        if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+    }
+}
+
+impl From<IpAddr> for HostPort {
+    fn from(ip: IpAddr) -> Self {
+        Self { host: ip.to_string(), port: None }
+    }
+}
+
+impl FromStr for HostPort {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const EXPECTED: &str = "expected a name or an address, with or without a port, such as 10.0.0.10:15443";
+        if let Ok(ip) = text.trim_matches(['[', ']']).parse::<IpAddr>() {
+            return Ok(ip.into());
+        }
+        if let Ok(address) = text.parse::<SocketAddr>() {
+            return Ok(Self { port: Some(address.port()), ..address.ip().into() });
+        }
+        let (host, port) = text.split_once(':').map_or((text, None), |(host, port)| (host, Some(port.parse())));
+        let is_name =
+            host.trim_end_matches('.').split('.').all(|label| hookway_cluster::is_label(&label.to_lowercase()));
+        is_name.then_some(Self { host: host.into(), port: port.transpose().map_err(|_| EXPECTED)? }).ok_or(EXPECTED)
+    }
+}
+
 /// A user id, or `None` for any.
 #[derive(Clone, Debug)]
 pub(super) struct CaptureUid(pub(super) Option<u32>);
@@ -55,7 +96,7 @@ impl FromStr for CaptureUid {
     }
 }
 
-pub(super) fn duration(text: &str) -> Result<Duration, &'static str> {
+pub(crate) fn duration(text: &str) -> Result<Duration, &'static str> {
     let parsed = text.parse::<SignedDuration>().ok().and_then(|signed| Duration::try_from(signed).ok());
     parsed
         .filter(|time| *time <= Duration::from_hours(24 * 365))
@@ -67,8 +108,28 @@ pub(super) fn period(text: &str) -> Result<Duration, &'static str> {
     duration(text).and_then(|time| if time.as_secs() > 0 { Ok(time) } else { Err("expected at least 1s") })
 }
 
+pub(super) fn lifetime(text: &str) -> Result<Duration, &'static str> {
+    duration(text).and_then(|time| if time.as_secs() >= 10 { Ok(time) } else { Err("expected at least 10s") })
+}
+
 pub(super) fn namespace(text: &str) -> Result<String, &'static str> {
     hookway_cluster::is_label(text)
         .then(|| text.into())
         .ok_or("expected up to 63 lower-case letters, digits and hyphens")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_may_come_with_or_without_its_port() {
+        let dialled = |text: &str| text.parse::<HostPort>().map(|found| found.or_port(1)).ok();
+        for (text, expected) in
+            [("cp-0.test", "cp-0.test:1"), ("CP:2", "CP:2"), ("::1", "[::1]:1"), ("[::1]:2", "[::1]:2")]
+        {
+            assert_eq!(dialled(text).as_deref(), Some(expected));
+        }
+        assert_eq!(["", "https://cp-0", "cp-0:x", "a b"].map(dialled), [None, None, None, None]);
+    }
 }

@@ -10,16 +10,20 @@ fn main() -> ExitCode {
 }
 
 fn demo(lab: &Lab) {
-    say("Starting etcd and kube-apiserver on a host with no route to Service addresses, in namespaces of their own.");
+    say("Starting etcd and kube-apiserver on a host with no route to pods or Services, in namespaces of their own.");
     let (host, worker) = (lab.control_plane_host(0), lab.worker(1));
-    host.route_to_pods_of(&worker);
+    worker.refuse_inbound();
     host.use_nameserver("127.0.0.153");
     let api = lab.api_server(&host, ApiServerOptions::default());
     let shell = Shell { host: &host, kubeconfig: &api.kubectl.kubeconfig, folder: lab.path("") };
 
-    say("Adding a healthy webhook: the Service demo/hook at 10.96.0.50, with one pod on a worker.");
+    say(
+        "Adding a healthy webhook: the Service demo/hook at 10.96.0.50, with one pod on a worker that takes no connections.",
+    );
     Webhook::start("hook", worker.listen("10.244.1.7:9443"), &lab.pki.issue("hook", None, &["hook.demo.svc"]));
-    api.kubectl.apply(&objects::service_with_pod("hook", "10.96.0.50", "10.244.1.7"));
+    api.kubectl
+        .run_on("create", &(objects::node(&worker) + &objects::service_with_pod("hook", "10.96.0.50", "10.244.1.7")))
+        .expect("the objects are valid");
     api.kubectl.apply(&objects::admission_webhook(
         "Validating",
         "pods",
@@ -34,10 +38,14 @@ fn demo(lab: &Lab) {
     shell.show(CREATE, false);
     shell.show(RESOLVE, false);
 
-    say("Starting Hookway. The API server is neither changed nor restarted:");
-    println!("$ hookway --capture webhooks --sidecar-dir deploy/sidecars &");
+    say(
+        "Starting Hookway, and its agent, which dials in from the worker with mutual TLS. The API server is neither changed nor restarted:",
+    );
+    println!("cp-0$   hookway --capture webhooks --route tunnel --sidecar-dir deploy/sidecars &");
+    println!("node-1$ hookway --role agent --kubeconfig kubelet.conf &");
     let sidecars = repository_file("deploy/sidecars");
-    let mut hookway = lab.hookway(&host, &format!("--capture webhooks --sidecar-dir {sidecars}")).ready();
+    let hookway = lab.hookway(&host, &format!("--capture webhooks --route tunnel --sidecar-dir {sidecars}"));
+    let (_agent, _hookway) = (lab.agent(&worker, &api, "").ready(), hookway.ready());
     eventually("the API server to learn of the injector", || {
         let pod = api.kubectl.run_on("create --dry-run=server -o json", &objects::pod("probe", Some("logger")));
         hookway_e2e::holds(pod, |pod| pod.as_ref().is_ok_and(|pod| pod.contains("hookway.dev/injected"))).map(drop)
@@ -51,7 +59,6 @@ fn demo(lab: &Lab) {
     let containers = shell.show("kubectl -n demo get pod web -o jsonpath='{.spec.containers[*].name}'", true);
     assert_eq!(containers, "app logger");
 
-    hookway.stop();
     say("Done. The hosts and all their files vanish with this process.");
 }
 

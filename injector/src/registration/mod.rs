@@ -6,7 +6,8 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use hookway_base::{Backoff, Check, Health, Shutdown, host};
-use hookway_certs::Certs;
+use hookway_certs::rotation::Progress;
+use hookway_certs::{CertState, Certs, Trust};
 use hookway_cluster::presence::{self, Peer, Presence};
 use hookway_cluster::{Collection, Mirror, api};
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
@@ -45,7 +46,7 @@ impl Registration {
                 role: ROLE,
                 host: host::name(),
             };
-            let (facts, announced) = watch::channel(self.offer(&state.roots_pem).facts());
+            let (facts, announced) = watch::channel(self.offer(&state).facts());
             tokio::select! {
                 () = presence.keep(announced, &signal) => {}
                 () = self.keep(&facts, &check) => {}
@@ -63,8 +64,11 @@ impl Registration {
         };
         let (mut certificates, mut backoff) = (self.certs.changes(), Backoff::up_to(Duration::from_secs(5)));
         loop {
-            let offer = self.offer(&self.certs.ready().await.roots_pem);
-            facts.send_if_modified(|facts| std::mem::replace(facts, offer.facts()) != *facts);
+            let state = self.certs.ready().await;
+            let (offer, progress) = (self.offer(&state), progress(&state, &mut watched).await);
+            let announced: presence::Facts = offer.facts().into_iter().chain(progress.facts()).collect();
+            facts.send_if_modified(|facts| std::mem::replace(facts, announced) != *facts);
+            self.certs.report(ROLE, progress);
             let result = self.reconcile(&offer, &mut watched).await;
             check.report(&result);
             // Also after a write, so that another controller which undoes it cannot draw us into a tight loop.
@@ -110,13 +114,25 @@ impl Registration {
         Ok(true)
     }
 
-    fn offer(&self, roots_pem: &str) -> Offer {
+    fn offer(&self, state: &CertState) -> Offer {
         Offer {
             host: host::name(),
             url: format!("https://{}/mutate", self.address),
-            ca_bundle: roots_pem.into(),
+            ca_bundle: state.trust.pem(),
+            root: state.root.pem(),
             namespace: self.namespace.clone(),
         }
+    }
+}
+
+/// A rotation may sign with a new root only once API servers have it from the registration.
+async fn progress(state: &CertState, watched: &mut Watched) -> Progress {
+    let registered = watched.registered.object().await.ok().flatten();
+    let bundle =
+        registered.and_then(|registered| Trust::from_pem(plan::ca_bundle(&registered)).ok()).unwrap_or_default();
+    Progress {
+        trusts: &bundle.fingerprints() & &state.trust.fingerprints(),
+        signs: Some(state.root.fingerprint.clone()),
     }
 }
 

@@ -19,6 +19,8 @@ pub(super) struct Offer {
     pub(super) host: String,
     pub(super) url: String,
     pub(super) ca_bundle: String,
+    /// The one root in the bundle that the injector's certificate is from, as PEM.
+    pub(super) root: String,
     pub(super) namespace: String,
 }
 
@@ -42,7 +44,7 @@ pub(super) fn next_step(offer: &Offer, world: &World) -> Result<Step, String> {
     let has_injector = |host: &Option<String>| {
         host.as_ref().is_some_and(|host| {
             host.eq_ignore_ascii_case(&offer.host)
-                || others().any(|peer| host.eq_ignore_ascii_case(&peer.host) && peer.facts == offer.facts())
+                || others().any(|peer| host.eq_ignore_ascii_case(&peer.host) && announces(peer, &offer.facts()))
         })
     };
     let everywhere = !world.api_server_hosts.is_empty() && world.api_server_hosts.iter().all(has_injector);
@@ -60,8 +62,12 @@ pub(super) fn next_step(offer: &Offer, world: &World) -> Result<Step, String> {
     }
     let current = registered.webhooks.iter().flatten().next().map(|webhook| facts(&webhook.client_config));
     if let Some(current) = current.filter(|current| *current != offer.facts())
-        && let Some(peer) = others().find(|peer| peer.facts == current)
+        && let Some(peer) = others().find(|peer| announces(peer, &current))
     {
+        // Hosts learn of each step of a rotation at slightly different times. The last to do so writes.
+        if offer.is_served_by(registered) {
+            return Ok(Step::Keep);
+        }
         let (what, remedy) = if peer.fact(URL_FACT) == Some(&offer.url) {
             ("CA", "give every host the same CA")
         } else {
@@ -81,10 +87,21 @@ pub(super) fn policy(configuration: &MutatingWebhookConfiguration) -> &str {
     configuration.webhooks.iter().flatten().find_map(|webhook| webhook.failure_policy.as_deref()).unwrap_or_default()
 }
 
+/// The roots that API servers check the injector against.
+pub(super) fn ca_bundle(configuration: &MutatingWebhookConfiguration) -> &[u8] {
+    let webhook = configuration.webhooks.iter().flatten().next();
+    webhook.and_then(|webhook| webhook.client_config.ca_bundle.as_ref()).map_or(&[], |bundle| &bundle.0)
+}
+
 impl Offer {
     /// What this host's Lease tells the others.
     pub(super) fn facts(&self) -> Facts {
         facts(&self.client_config())
+    }
+
+    fn is_served_by(&self, registered: &MutatingWebhookConfiguration) -> bool {
+        registered.webhooks.iter().flatten().all(|webhook| webhook.client_config.url.as_ref() == Some(&self.url))
+            && String::from_utf8_lossy(ca_bundle(registered)).contains(&self.root)
     }
 
     fn client_config(&self) -> WebhookClientConfig {
@@ -130,6 +147,10 @@ impl Offer {
     }
 }
 
+fn announces(peer: &Peer, facts: &Facts) -> bool {
+    facts.iter().all(|(name, value)| peer.fact(name) == Some(value))
+}
+
 fn facts(config: &WebhookClientConfig) -> Facts {
     let bundle = hookway_certs::fingerprint(config.ca_bundle.as_ref().map_or(&[], |bundle| &bundle.0));
     [(URL_FACT.into(), config.url.clone().unwrap_or_default()), (BUNDLE_FACT.into(), bundle)].into()
@@ -149,6 +170,7 @@ mod tests {
             host: host.into(),
             url: "https://127.0.0.1:9443/mutate".into(),
             ca_bundle: ca.into(),
+            root: ca.into(),
             namespace: "h".into(),
         }
     }

@@ -90,9 +90,9 @@ impl Capture {
         for listener in self.listeners {
             let (gateway, withdrawn) = (gateway.clone(), withdrawn.clone());
             let connections = Limited::new("capture", listener, MAX_CONNECTIONS);
-            shutdown.spawn(connections.serve(withdrawn.cancelled_owned(), move |stream, slot| {
+            shutdown.spawn_support(connections.serve(withdrawn.cancelled_owned(), move |stream, slot| {
                 let shared = gateway.clone();
-                gateway.spawn(async move {
+                gateway.options.shutdown.spawn_until_cut(async move {
                     if let Err(error) = serve(&shared, stream).await {
                         debug!("closed a connection to the capture port that was not redirected there: {error}");
                     }
@@ -110,7 +110,7 @@ async fn serve(gateway: &Gateway, stream: TcpStream) -> io::Result<()> {
     let destination = original.ok_or(io::ErrorKind::InvalidInput)?.into();
     let client = Tcp::new(stream)?;
     if let Ok(opened) = gateway.open(Entrance::Capture, &destination).await {
-        gateway.carry(client, opened).await;
+        gateway.carry(client, None, opened).await;
     }
     Ok(())
 }

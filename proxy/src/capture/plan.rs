@@ -18,7 +18,7 @@ pub enum CaptureScope {
 /// The host that capture must not harm.
 pub(super) struct ThisHost {
     pub(super) name: String,
-    pub(super) addresses: BTreeSet<IpAddr>,
+    pub(super) addresses: Vec<IpAddr>,
 }
 
 pub(super) fn targets(snapshot: &Snapshot, scope: CaptureScope, host: &ThisHost) -> BTreeSet<SocketAddr> {

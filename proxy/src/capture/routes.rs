@@ -34,8 +34,8 @@ pub(super) async fn set(
     let (connection, kernel, _) =
         rtnetlink::new_connection_with_strict_check().map_err(|error| CaptureError::Routes(error.to_string()))?;
     let ranges: Vec<_> = match uids {
-        Some(uids) => uids.iter().map(|uid| RuleUidRange { start: *uid, end: *uid }).collect(),
-        None => vec![RuleUidRange { start: 0, end: u32::MAX - 1 }],
+        Some(uids) => uids.iter().map(|uid| Some(RuleUidRange { start: *uid, end: *uid })).collect(),
+        None => vec![None],
     };
     let changing = async {
         for (version, family) in [(IpVersion::V4, AddressFamily::Inet), (IpVersion::V6, AddressFamily::Inet6)] {
@@ -82,7 +82,7 @@ async fn set_rules(
     kernel: &Handle,
     version: IpVersion,
     family: AddressFamily,
-    mut missing: Vec<RuleUidRange>,
+    mut missing: Vec<Option<RuleUidRange>>,
     mark: u32,
 ) -> Result<(), Error> {
     for rule in or_none(kernel.rule().get(version).execute().try_collect().await)? {
@@ -91,8 +91,11 @@ async fn set_rules(
         {
             continue;
         }
-        match missing.iter().position(|range| has(RuleAttribute::UidRange(*range)) && has(RuleAttribute::FwMask(mark)))
-        {
+        let users = rule.attributes.iter().find_map(|attribute| match attribute {
+            RuleAttribute::UidRange(range) => Some(*range),
+            _ => None,
+        });
+        match missing.iter().position(|range| *range == users && has(RuleAttribute::FwMask(mark))) {
             Some(index) => drop(missing.remove(index)),
             None => kernel.rule().del(rule).execute().await?,
         }
@@ -104,7 +107,8 @@ async fn set_rules(
         let rule = request.message_mut();
         rule.header.family = family;
         rule.attributes.extend([RuleAttribute::FwMark(0), RuleAttribute::FwMask(mark)]);
-        rule.attributes.extend([RuleAttribute::UidRange(range), RuleAttribute::Protocol(PROTOCOL)]);
+        rule.attributes
+            .extend(range.map(RuleAttribute::UidRange).into_iter().chain([RuleAttribute::Protocol(PROTOCOL)]));
         request.execute().await?;
     }
     Ok(())

@@ -1,5 +1,6 @@
 //! The egress entrance: HTTP CONNECT, as the API server's egress selector speaks it.
 
+mod listener;
 mod request;
 mod socket;
 
@@ -10,6 +11,7 @@ use bytes::{Bytes, BytesMut};
 use tokio::time::timeout;
 use tracing::debug;
 
+pub use self::listener::serve_egress_listener;
 use self::request::{Connect, Rejection};
 pub use self::socket::EgressSocket;
 use crate::gateway::{Entrance, Gateway};
@@ -28,7 +30,7 @@ async fn try_serve(gateway: &Gateway, entrance: Entrance, mut client: impl Strea
         Ok(Connect { destination, early }) => (destination, early),
         Err(Rejection(status, reason)) => return refuse(client, status, reason).await,
     };
-    let mut opened = match gateway.open(entrance, &destination).await {
+    let opened = match gateway.open(entrance, &destination).await {
         Ok(opened) => opened,
         Err(refusal) => return refuse(client, refusal.status(), &refusal.to_string()).await,
     };
@@ -39,10 +41,7 @@ async fn try_serve(gateway: &Gateway, entrance: Entrance, mut client: impl Strea
         early if !early.is_empty() => Some(early),
         _ => timeout(CLIENT_FIRST, client.split().0.recv()).await.unwrap_or(Ok(None))?,
     };
-    if let Some(first) = first {
-        opened.stream.split().1.send(first).await?;
-    }
-    gateway.carry(client, opened).await;
+    gateway.carry(client, first, opened).await;
     Ok(())
 }
 

@@ -45,7 +45,7 @@ impl EgressSocket {
     /// Serves until the drain.
     pub fn start(self, gateway: &Arc<Gateway>) {
         let (gateway, shutdown) = (gateway.clone(), gateway.options.shutdown.clone());
-        shutdown.clone().spawn(async move {
+        shutdown.clone().spawn_support(async move {
             // The file goes before the listener, so that it is never a successor's file that is removed.
             let stop = async {
                 shutdown.draining().await;
@@ -53,7 +53,7 @@ impl EgressSocket {
             };
             let serving = Limited::new("egress socket", self.listener, MAX_CONNECTIONS).serve(stop, |stream, slot| {
                 let shared = gateway.clone();
-                gateway.spawn(async move {
+                shutdown.spawn_until_cut(async move {
                     super::serve(&shared, Entrance::EgressSocket, Unix::new(stream)).await;
                     drop(slot);
                 });

@@ -1,13 +1,19 @@
 //! One shape for every kind of byte stream, so that one relay serves them all.
 
+mod budget;
 mod tcp;
+mod tls;
+mod tunnelled;
 mod unix;
 
 use std::io;
 
 use bytes::Bytes;
 
+pub use self::budget::Budget;
 pub(crate) use self::tcp::Tcp;
+pub(crate) use self::tls::Tls;
+pub(crate) use self::tunnelled::Tunnelled;
 pub(crate) use self::unix::Unix;
 
 /// Dropping a stream whose sink has not finished resets it. So whatever cuts a transfer, even the death of the
@@ -19,6 +25,11 @@ pub(crate) trait Stream: Send {
 pub(crate) trait Source: Send {
     /// The next bytes, or `None` at a clean end. Cancelling it loses nothing, and waiting holds no buffer.
     fn recv(&mut self) -> impl Future<Output = io::Result<Option<Bytes>>> + Send;
+
+    /// Runs while the last bytes are still being delivered. Completes only if the stream must be given up.
+    fn absorb(&mut self) -> impl Future<Output = io::Error> + Send {
+        std::future::pending()
+    }
 
     /// Completes if the peer, having ended its half cleanly, then goes away altogether.
     fn gone(&mut self) -> impl Future<Output = ()> + Send;

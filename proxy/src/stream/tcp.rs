@@ -13,11 +13,15 @@ pub(crate) struct Tcp(TcpStream);
 
 impl Tcp {
     pub(crate) fn new(stream: TcpStream) -> io::Result<Self> {
-        let socket = SockRef::from(&stream);
-        socket.set_linger(Some(Duration::ZERO))?;
-        socket.set_tcp_keepalive(&KEEPALIVE)?;
-        Ok(Self(stream))
+        prepare(&stream).map(|()| Self(stream))
     }
+}
+
+/// Makes a close reset the connection, and a silent peer end it.
+pub(super) fn prepare(stream: &TcpStream) -> io::Result<()> {
+    let socket = SockRef::from(stream);
+    socket.set_linger(Some(Duration::ZERO))?;
+    socket.set_tcp_keepalive(&KEEPALIVE)
 }
 
 impl Stream for Tcp {

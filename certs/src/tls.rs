@@ -1,0 +1,193 @@
+//! TLS settings for the tunnel's two ends, and checking a client's chain.
+
+use std::sync::{Arc, LazyLock};
+use std::time::SystemTime;
+
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{Resumption, WebPkiServerVerifier};
+use rustls::crypto::{CryptoProvider, verify_tls13_signature};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
+use rustls::version::TLS13;
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme,
+};
+
+use crate::inspect::{self, Validity};
+use crate::pair::{Pair, Subject};
+use crate::trust::Trust;
+
+/// The DNS name in every gateway's certificate. Agents check this, so a gateway's address does not matter.
+pub const GATEWAY_NAME: &str = "hookway-gateway";
+/// The ALPN names of what a gateway's port serves. A later version is a further name.
+pub const TUNNEL: &[u8] = b"hookway-tunnel/1";
+pub const ENROLMENT: &[u8] = b"hookway-enrol/1";
+
+/// For an agent that dials a gateway for `protocol`.
+pub fn agent(trust: &Trust, identity: Option<&Pair>, protocol: &[u8]) -> Result<Arc<ClientConfig>, String> {
+    let verifier = WebPkiServerVerifier::builder_with_provider(Arc::new(trust.store()), provider()).build();
+    let verifier = verifier.map_err(|_| "no CA is known for it yet")?;
+    let builder = ClientConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13]);
+    let builder = builder.map_err(|error| error.to_string())?.dangerous();
+    let builder = builder.with_custom_certificate_verifier(Arc::new(Explaining(verifier)));
+    let mut config = match identity {
+        Some(pair) => builder.with_client_cert_resolver(pair.resolver()),
+        None => builder.with_no_client_auth(),
+    };
+    config.alpn_protocols = vec![protocol.into()];
+    config.resumption = Resumption::disabled();
+    Ok(Arc::new(config))
+}
+
+/// A failed handshake of an [`agent`], without the library's prefix on our own words.
+pub fn plain_words(error: &std::io::Error) -> String {
+    match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+        Some(Error::General(explained)) => explained.clone(),
+        _ => error.to_string(),
+    }
+}
+
+/// Checks clients' chains against some roots.
+pub struct ClientCheck(Arc<dyn ClientCertVerifier>);
+
+impl ClientCheck {
+    pub fn new(trust: &Trust) -> Result<Self, String> {
+        let verifier = WebPkiClientVerifier::builder_with_provider(Arc::new(trust.store()), provider()).build();
+        verifier.map(Self).map_err(|error| error.to_string())
+    }
+
+    /// Who `chain` proves the client to be. An error is the reason to log.
+    pub fn verify(&self, chain: &[CertificateDer<'_>], now: SystemTime) -> Result<Subject, String> {
+        let (leaf, intermediates) = chain.split_first().ok_or("it sent no certificate")?;
+        let time = UnixTime::since_unix_epoch(now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default());
+        self.0.verify_client_cert(leaf, intermediates, time).map_err(|error| explain(&error, leaf, now))?;
+        Subject::of(leaf)
+    }
+}
+
+/// The handshake proves only that a client holds the key of the certificate that it sent, if it sent one. Which CA
+/// must have signed that depends on the protocol, so the caller must pass the chain to a [`ClientCheck`]. That also
+/// lets it tell a refused agent why.
+pub(crate) fn gateway(pair: &Pair) -> Result<Arc<ServerConfig>, Error> {
+    let builder = ServerConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13])?;
+    let config = builder.with_client_cert_verifier(Arc::new(KeyPossession)).with_cert_resolver(pair.resolver());
+    Ok(finish(config, &[TUNNEL, ENROLMENT]))
+}
+
+/// An HTTPS server, which requires a certificate that `clients` accepts if there is one.
+pub(crate) fn server(
+    pair: &Pair,
+    clients: Option<&ClientCheck>,
+    protocols: &[&[u8]],
+) -> Result<Arc<ServerConfig>, Error> {
+    let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+    let verifier = clients.map_or_else(WebPkiClientVerifier::no_client_auth, |check| check.0.clone());
+    Ok(finish(builder.with_client_cert_verifier(verifier).with_cert_resolver(pair.resolver()), protocols))
+}
+
+pub(crate) fn provider() -> Arc<CryptoProvider> {
+    static PROVIDER: LazyLock<Arc<CryptoProvider>> =
+        LazyLock::new(|| rustls::crypto::aws_lc_rs::default_provider().into());
+    PROVIDER.clone()
+}
+
+/// A resumed session would skip the check of a certificate that has since expired.
+fn finish(mut config: ServerConfig, protocols: &[&[u8]]) -> Arc<ServerConfig> {
+    config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
+    config.session_storage = Arc::new(NoServerSessionStorage {});
+    config.send_tls13_tickets = 0;
+    Arc::new(config)
+}
+
+fn explain(error: &Error, leaf: &CertificateDer<'_>, now: SystemTime) -> String {
+    let out_of_date = inspect::parse(leaf).and_then(|parsed| Validity::of(&parsed).check(now)).err();
+    match (out_of_date, error) {
+        (Some(problem), _) => format!("its certificate {problem}"),
+        (_, Error::InvalidCertificate(CertificateError::UnknownIssuer | CertificateError::BadSignature)) => {
+            "its certificate is from a CA that is not trusted here".into()
+        }
+        (_, other) => other.to_string(),
+    }
+}
+
+#[derive(Debug)]
+struct KeyPossession;
+
+impl ClientCertVerifier for KeyPossession {
+    fn client_auth_mandatory(&self) -> bool {
+        false
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: UnixTime,
+    ) -> Result<ClientCertVerified, Error> {
+        Ok(ClientCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(&self, _: &[u8], _: &CertificateDer<'_>, _: &DigitallySignedStruct) -> Signed {
+        Err(rustls::PeerIncompatible::Tls12NotOffered.into())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Signed {
+        verify_tls13_signature(message, leaf, signed, &provider().signature_verification_algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        provider().signature_verification_algorithms.supported_schemes()
+    }
+}
+
+/// The standard check of a server, with its errors in plain words.
+#[derive(Debug)]
+struct Explaining(Arc<WebPkiServerVerifier>);
+
+impl ServerCertVerifier for Explaining {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        let verified = self.0.verify_server_cert(leaf, intermediates, name, ocsp, now);
+        verified.map_err(|error| Error::General(explain(&error, leaf, SystemTime::now())))
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Signed {
+        self.0.verify_tls12_signature(message, leaf, signed)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Signed {
+        self.0.verify_tls13_signature(message, leaf, signed)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.0.supported_verify_schemes()
+    }
+}
+
+type Signed = Result<HandshakeSignatureValid, Error>;

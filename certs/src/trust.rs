@@ -1,0 +1,130 @@
+//! Which CAs are believed.
+
+use std::collections::BTreeSet;
+
+use rustls::RootCertStore;
+use rustls::pki_types::CertificateDer;
+use serde::{Deserialize, Serialize};
+
+use crate::inspect::{self, Validity};
+
+/// A CA's certificate. An intermediate is trusted by itself, so that its parent's other certificates are not.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Root {
+    pub fingerprint: String,
+    pub validity: Validity,
+    pub(crate) der: CertificateDer<'static>,
+}
+
+impl Root {
+    pub fn pem(&self) -> String {
+        inspect::to_pem(&self.der)
+    }
+
+    /// Every certificate in a file. There is at least one. An error follows the file's name.
+    pub(crate) fn parse_all(pem: &[u8]) -> Result<Vec<Self>, String> {
+        let root = |der: CertificateDer<'static>| {
+            Ok(Self { fingerprint: inspect::fingerprint(&der), validity: Validity::of(&inspect::parse(&der)?), der })
+        };
+        inspect::certificates(pem)?.into_iter().map(root).collect()
+    }
+}
+
+/// The roots to believe, and those that a rotation has ended.
+///
+/// Naming the ended ones lets an agent merge what it hears in any order: from a file that is out of date, or from
+/// gateways that are a step apart.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(into = "Written", try_from = "Written")]
+pub struct Trust {
+    roots: Vec<Root>,
+    /// Fingerprints, the latest last.
+    retired: Vec<String>,
+}
+
+impl Trust {
+    /// An error follows the file's name.
+    pub fn from_pem(pem: &[u8]) -> Result<Self, String> {
+        Ok(Self::new(Root::parse_all(pem)?, Vec::new()))
+    }
+
+    pub fn pem(&self) -> String {
+        self.roots.iter().map(Root::pem).collect()
+    }
+
+    pub fn fingerprints(&self) -> BTreeSet<String> {
+        self.roots.iter().map(|root| root.fingerprint.clone()).collect()
+    }
+
+    /// The roots of both, less those that either has retired.
+    pub fn merged(&self, other: &Self) -> Self {
+        Self::new([&*self.roots, &other.roots].concat(), [&*self.retired, &other.retired].concat())
+    }
+
+    /// Whether the two are stages of one CA's history.
+    pub fn is_related_to(&self, other: &Self) -> bool {
+        let history =
+            |trust: &Self| trust.fingerprints().into_iter().chain(trust.retired.clone()).collect::<BTreeSet<_>>();
+        !history(self).is_disjoint(&history(other))
+    }
+
+    pub(crate) fn new(mut roots: Vec<Root>, mut retired: Vec<String>) -> Self {
+        let mut seen = BTreeSet::new();
+        retired.retain(|fingerprint| seen.insert(fingerprint.clone()));
+        roots.retain(|root| seen.insert(root.fingerprint.clone()));
+        // One order on every host, whichever root it signs with.
+        roots.sort_by(|a, b| a.fingerprint.cmp(&b.fingerprint));
+        retired.drain(..retired.len().saturating_sub(MAX_RETIRED));
+        Self { roots, retired }
+    }
+
+    pub(crate) fn retired(&self) -> &[String] {
+        &self.retired
+    }
+
+    pub(crate) fn store(&self) -> RootCertStore {
+        let mut store = RootCertStore::empty();
+        store.add_parsable_certificates(self.roots.iter().map(|root| root.der.clone()));
+        store
+    }
+}
+
+#[derive(Deserialize, Serialize)]
+struct Written {
+    roots: String,
+    retired: Vec<String>,
+}
+
+impl From<Trust> for Written {
+    fn from(trust: Trust) -> Self {
+        Self { roots: trust.pem(), retired: trust.retired }
+    }
+}
+
+impl TryFrom<Written> for Trust {
+    type Error = String;
+
+    fn try_from(Written { roots, retired }: Written) -> Result<Self, String> {
+        Ok(Self::new(if roots.is_empty() { Vec::new() } else { Root::parse_all(roots.as_bytes())? }, retired))
+    }
+}
+
+const MAX_RETIRED: usize = 100;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::authority::Authority;
+
+    #[test]
+    fn a_retired_root_stays_out_in_any_order() {
+        let [old, new] = [(); 2].map(|()| Authority::for_test().root);
+        let before = Trust::new(vec![old.clone()], Vec::new());
+        let both = Trust::new(vec![old.clone(), new.clone()], Vec::new());
+        let after = Trust::new(vec![new.clone()], vec![old.fingerprint]);
+        assert_eq!(after.merged(&both).merged(&before), after);
+        assert_eq!(before.merged(&both).merged(&after), after);
+        assert!(before.is_related_to(&after) && !before.is_related_to(&Trust::new(vec![new], Vec::new())));
+        assert_eq!(serde_json::from_value::<Trust>(serde_json::to_value(&after).unwrap()).unwrap(), after);
+    }
+}

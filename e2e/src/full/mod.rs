@@ -1,0 +1,56 @@
+//! The full tier: real pods, under a real kubelet, containerd, kube-proxy, controller manager and scheduler.
+
+mod image;
+mod node;
+
+use serde_json::{Value, json};
+
+pub use self::node::KubeNode;
+use crate::control_plane::ApiServer;
+use crate::lab::Lab;
+use crate::process::Process;
+
+/// The controller manager and the scheduler, which stop on drop.
+pub struct Controllers {
+    _processes: [Process; 2],
+}
+
+impl Lab {
+    pub fn controllers(&self, api: &ApiServer) -> Controllers {
+        let start = |program: &str, flags: &[String]| {
+            let mut command = api.host.command(program);
+            command.args(["--kubeconfig", &api.kubectl.kubeconfig, "--leader-elect=false", "--secure-port=0"]);
+            Process::spawn(program, command.args(flags))
+        };
+        let manager = [
+            format!("--root-ca-file={}", self.pki.ca_file),
+            format!("--flex-volume-plugin-dir={}", self.path("volume-plugins")),
+            // The others start one by one, and nothing here needs them.
+            "--controllers=daemonset,deployment,replicaset,endpointslice,nodelifecycle,serviceaccount,root-ca-cert-publisher".into(),
+        ];
+        Controllers { _processes: [start("kube-controller-manager", &manager), start("kube-scheduler", &[])] }
+    }
+}
+
+/// The spec of a pod that runs `command`. It has busybox, and sees the lab's folder, with Cargo's output in `bin/`.
+pub fn pod_spec(command: &[&str]) -> Value {
+    json!({
+        "automountServiceAccountToken": false,
+        "terminationGracePeriodSeconds": 0,
+        "dnsPolicy": "Default",
+        "containers": [{
+            "name": "main",
+            "image": image::NAME,
+            "imagePullPolicy": "Never",
+            "command": command,
+            "volumeMounts": [
+                {"name": "bin", "mountPath": "/run/lab/bin", "readOnly": true},
+                {"name": "pki", "mountPath": "/run/lab/pki", "readOnly": true},
+            ],
+        }],
+        "volumes": [
+            {"name": "bin", "hostPath": {"path": "/run/lab/bin"}},
+            {"name": "pki", "hostPath": {"path": "/run/lab/pki"}},
+        ],
+    })
+}

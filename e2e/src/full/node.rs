@@ -1,0 +1,119 @@
+use std::process::Command;
+
+use serde_json::json;
+
+use super::image;
+use crate::control_plane::ApiServer;
+use crate::host::Host;
+use crate::lab::Lab;
+use crate::process::Process;
+use crate::programs::cni_folder;
+use crate::sandbox::cgroup_name;
+use crate::wait::{eventually, holds};
+
+/// containerd, kubelet and kube-proxy on a host, in PID and mount namespaces of their own.
+pub struct KubeNode {
+    pub host: Host,
+    command: Command,
+    process: Process,
+}
+
+impl Lab {
+    /// Makes `host` a Node whose pods are in 10.244.`number`.0/24. `proxy_mode` is `nftables` or `iptables`.
+    pub fn kube_node(&self, host: &Host, number: u8, api: &ApiServer, proxy_mode: &str) -> KubeNode {
+        image::build_once();
+        let (name, folder) = (&host.name, host.folder());
+        let network = json!({"cniVersion": "0.4.0", "name": "pods", "plugins": [{
+            "type": "bridge",
+            "bridge": "cni0",
+            "isGateway": true,
+            "ipam": {"type": "host-local", "subnet": format!("10.244.{number}.0/24"), "routes": [{"dst": "0.0.0.0/0"}]},
+        }]});
+        self.write(&format!("{name}/cni/pods.conflist"), network.to_string());
+        let containerd = self.write(&format!("{name}/containerd.toml"), containerd_config(&folder));
+        let kubelet = self.write(&format!("{name}/kubelet.json"), self.kubelet_config(&folder));
+        let (credentials, admin) = (self.kubelet_kubeconfig(api, name), &api.kubectl.kubeconfig);
+
+        // kubelet sets three sysctls that belong to the whole machine, so here it is shown files that already agree.
+        let script = format!(
+            "mkdir -p {folder}/lib /run/containerd /run/netns
+            mount --bind {folder}/lib /var/lib
+            for folder in /var/log /run/containerd /run/netns; do mount -t tmpfs tmpfs $folder; done
+            for folder in kernel vm; do mount --bind -o ro /proc/sys/$folder /proc/sys/$folder; done
+            for setting in kernel/panic:10 kernel/panic_on_oops:1 vm/overcommit_memory:1; do
+                file=$(mktemp -p /var/log); echo ${{setting#*:}} > $file; mount --bind $file /proc/sys/${{setting%:*}}
+            done
+            mount --make-rshared /
+            containerd --config {containerd} &
+            ctr --connect-timeout 60s -n k8s.io images import {archive}
+            kubelet --config {kubelet} --kubeconfig {credentials} --node-ip {ip} &
+            kube-proxy --kubeconfig {admin} --proxy-mode {proxy_mode} --cluster-cidr 10.244.0.0/16 --oom-score-adj 0 \
+                --conntrack-max-per-core 0 --conntrack-tcp-timeout-established 0 --conntrack-tcp-timeout-close-wait 0 &
+            wait",
+            archive = image::ARCHIVE,
+            ip = host.ip,
+        );
+        let mut command = host.command("unshare");
+        command.args(["--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-ec", &script]);
+        KubeNode { host: host.clone(), process: Process::spawn(&format!("kubelet-{name}"), &mut command), command }
+    }
+
+    fn kubelet_config(&self, folder: &str) -> String {
+        json!({
+            "apiVersion": "kubelet.config.k8s.io/v1beta1",
+            "kind": "KubeletConfiguration",
+            "authentication": {"x509": {"clientCAFile": self.pki.ca_file}},
+            "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
+            "cgroupRoot": format!("/{}", cgroup_name()),
+            "cgroupsPerQOS": false,
+            "enforceNodeAllocatable": [],
+            "failSwapOn": false,
+            "resolvConf": "",
+            "oomScoreAdj": 0,
+            "volumePluginDir": format!("{folder}/volume-plugins"),
+            "evictionHard": {"memory.available": "0%"},
+            "imageGCHighThresholdPercent": 100,
+            "nodeStatusUpdateFrequency": "2s",
+            "featureGates": {"KubeletInUserNamespace": true},
+        })
+        .to_string()
+    }
+}
+
+impl KubeNode {
+    #[track_caller]
+    pub fn wait_until_ready(&self, api: &ApiServer) {
+        eventually("the Node to be ready", || holds(self.readiness(api), |status| status == "True"));
+    }
+
+    /// The status of its Ready condition.
+    pub fn readiness(&self, api: &ApiServer) -> String {
+        let condition = r#"-o jsonpath={.status.conditions[?(@.type=="Ready")].status}"#;
+        api.kubectl.run(&format!("get node {} {condition}", self.host.name)).unwrap_or_else(|error| error)
+    }
+
+    /// As a power cut does: every container dies, and only `/var/lib` survives.
+    pub fn power_off(&mut self) {
+        self.process.kill();
+        eventually("the kubelet to be gone", || self.host.connect("127.0.0.1:10250").err().ok_or("it is listening"));
+    }
+
+    pub fn power_on(&mut self) {
+        self.process = Process::spawn(&format!("kubelet-{}", self.host.name), &mut self.command);
+    }
+}
+
+fn containerd_config(folder: &str) -> String {
+    format!(
+        r#"version = 2
+        disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.snapshotter.v1.aufs"]
+        [plugins."io.containerd.grpc.v1.cri"]
+        sandbox_image = "{image}"
+        restrict_oom_score_adj = true
+        disable_apparmor = true
+        disable_hugetlb_controller = true
+        cni = {{ bin_dir = "{cni}", conf_dir = "{folder}/cni" }}"#,
+        image = image::NAME,
+        cni = cni_folder().unwrap(),
+    )
+}

@@ -1,0 +1,247 @@
+//! Real pods, on workers that the control-plane host cannot reach and that refuse its connections.
+
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+use std::thread;
+use std::time::Duration;
+
+use hookway_e2e::full::{Controllers, KubeNode, pod_spec};
+use hookway_e2e::{
+    ApiServer, ApiServerOptions, Entrance, Hookway, Lab, Process, eventually, exchange, full_test, holds, objects,
+};
+use serde_json::{Value, json};
+
+use crate::support::{
+    CREATE, ENTRANCES, assert_has, beside, flags, mutating, options, payload, wait_for_failure, wait_for_mutation,
+};
+
+const WRITE: &str = "-n demo create configmap any --dry-run=server";
+
+#[test]
+#[ignore = "the full tier needs root"]
+fn a_webhook_in_a_pod_answers_through_each_entrance_with_either_routing() {
+    full_test(|lab| {
+        let cluster = Cluster::start(lab, ApiServerOptions::default());
+        run_webhook(lab, &cluster.api, json!({"nodeName": "node-2"}));
+        cluster.api.kubectl.apply(&mutating(lab, "hook"));
+        let _agents = cluster.agents(lab);
+
+        // One API server for each combination, each with its own gateway.
+        let [capture, socket] = ENTRANCES;
+        for (number, (entrance, routing)) in
+            (1..).zip([(capture, false), (capture, true), (socket, false), (socket, true)])
+        {
+            let api = lab.api_server(&lab.control_plane_host(number), options(entrance, routing));
+            wait_for_failure(&api, CREATE, "failed calling webhook");
+            let gateway = lab.hookway(&api.host, &format!("--role proxy {}", flags(entrance))).ready();
+            gateway.wait_for_agents(&["node-1", "node-2"]);
+            assert_eq!(api.kubectl.must(CREATE), "hook");
+            assert!(gateway.connections(entrance) > 0.0);
+            assert_eq!(gateway.metric("hookway_proxy_paths_total", &["\"agent\""]), gateway.connections(entrance));
+        }
+    });
+}
+
+#[test]
+#[ignore = "the full tier needs root"]
+fn logs_exec_cp_port_forward_and_proxy_work_through_the_egress_socket() {
+    full_test(|lab| {
+        let cluster = Cluster::start(lab, options(Entrance::EgressSocket, false));
+        let kubectl = &cluster.api.kubectl;
+        let script = "echo page > /tmp/index.html; httpd -p 8080 -h /tmp; mkfifo /lines; echo first; while :; do cat /lines; done";
+        run_pod(&cluster.api, "shell", merged(pod_spec(&["sh", "-c", script]), json!({"nodeName": "node-1"})));
+        wait_for_failure(&cluster.api, "-n demo logs shell", "egress.sock");
+
+        let gateway = lab.hookway(&cluster.api.host, "--role proxy --route tunnel");
+        let _agents = cluster.agents(lab);
+        gateway.wait_for_agents(&["node-1", "node-2"]);
+
+        let mut following = kubectl.command("-n demo logs -f shell").stdout(Stdio::piped()).spawn().unwrap();
+        let mut lines = BufReader::new(following.stdout.take().unwrap()).lines().map(Result::unwrap);
+        assert_eq!(lines.next().unwrap(), "first");
+        hookway_e2e::output(kubectl.command("-n demo exec shell -- sh -c").arg("echo second > /lines")).unwrap();
+        assert_eq!(lines.next().unwrap(), "second");
+        following.kill().and_then(|()| following.wait()).unwrap();
+
+        kubectl.must(&format!("-n demo cp {} shell:/tmp/copy", lab.write("sent", payload(5 << 20))));
+        kubectl.must(&format!("-n demo cp shell:/tmp/copy {}", lab.path("returned")));
+        assert!(std::fs::read(lab.path("returned")).unwrap() == payload(5 << 20));
+
+        let _forwarding = Process::spawn("port-forward", &mut kubectl.command("-n demo port-forward shell 7000:8080"));
+        let forwarded = eventually("the port", || cluster.api.host.connect("127.0.0.1:7000"));
+        assert_eq!(exchange(forwarded, "GET /index.html", "").unwrap().body, "page\n");
+
+        assert_eq!(kubectl.must("get --raw /api/v1/namespaces/demo/pods/shell:8080/proxy/index.html"), "page");
+        assert_eq!(kubectl.must("get --raw /api/v1/nodes/node-2/proxy/healthz"), "ok");
+    });
+}
+
+#[test]
+#[ignore = "the full tier needs root"]
+fn a_cold_start_under_a_webhook_on_every_resource_recovers_with_tokens() {
+    full_test(|lab| {
+        recovers_from_cold(lab, "*", |cluster| {
+            cluster.api.kubectl.apply(&agent_daemon_set());
+            Vec::new()
+        });
+    });
+}
+
+#[test]
+#[ignore = "the full tier needs root"]
+fn a_cold_start_under_a_webhook_on_subresources_too_recovers_with_kubelet_certificates() {
+    full_test(|lab| recovers_from_cold(lab, "*/*", |cluster| cluster.agents(lab)));
+}
+
+#[test]
+#[ignore = "the full tier needs root"]
+fn a_control_plane_node_with_nftables_kube_proxy_is_unharmed() {
+    full_test(|lab| control_plane_node_is_unharmed(lab, "nftables"));
+}
+
+#[test]
+#[ignore = "the full tier needs root"]
+fn a_control_plane_node_with_iptables_kube_proxy_is_unharmed() {
+    full_test(|lab| control_plane_node_is_unharmed(lab, "iptables"));
+}
+
+/// `start_agents` returns those that it runs outside the cluster, which are started again after the outage.
+fn recovers_from_cold(lab: &Lab, resources: &str, start_agents: impl Fn(&Cluster) -> Vec<Hookway>) {
+    let mut cluster = Cluster::start(lab, ApiServerOptions::default());
+    let start_gateway = |api: &ApiServer| lab.hookway(&api.host, "--role proxy --capture webhooks --route tunnel");
+    // Under this webhook Kubernetes cannot record a new address for its pod, so the pod keeps its node's.
+    run_webhook(lab, &cluster.api, json!({"nodeName": "node-1", "hostNetwork": true}));
+    let (gateway, agents) = (start_gateway(&cluster.api), start_agents(&cluster));
+    gateway.wait_for_agents(&["node-1", "node-2"]);
+    cluster
+        .api
+        .kubectl
+        .apply(&objects::webhook_on_everything(resources, &objects::by_service(&lab.pki, "hook", "/validate")));
+    wait_for_failure(&cluster.api, "-n demo create configmap forbidden --dry-run=server", "hook says no");
+
+    let were_outside = !agents.is_empty();
+    drop((gateway, agents, cluster.controllers.take()));
+    cluster.api.kill();
+    cluster.nodes.iter_mut().for_each(KubeNode::power_off);
+    // With no stored certificate or list, each agent must find the gateway and enrol under the webhook.
+    cluster.api.host.sh(&format!("rm -rf {}", lab.path("*/state")));
+
+    lab.restart_etcd();
+    cluster.api.restart();
+    wait_for_failure(&cluster.api, WRITE, "failed calling webhook");
+    cluster.controllers = Some(lab.controllers(&cluster.api));
+    cluster.nodes.iter_mut().for_each(KubeNode::power_on);
+    let (gateway, _agents) = (start_gateway(&cluster.api), were_outside.then(|| start_agents(&cluster)));
+
+    gateway.wait_for_agents(&["node-1", "node-2"]);
+    assert_has(&gateway.log(), "issued an agent's certificate");
+    eventually("a write", || cluster.api.kubectl.run(WRITE));
+    run_pod(&cluster.api, "afterwards", pod_spec(&["sleep", "600"]));
+}
+
+/// As kubeadm sets one up: the API server, a kubelet, kube-proxy, an agent and a webhook's pod, all on one host.
+fn control_plane_node_is_unharmed(lab: &Lab, proxy_mode: &str) {
+    let api = lab.api_server(&lab.control_plane_host(0), ApiServerOptions::default());
+    let (_controllers, node) = (lab.controllers(&api), lab.kube_node(&api.host, 0, &api, proxy_mode));
+    node.wait_until_ready(&api);
+    let mut gateway = lab.hookway(&api.host, "--role proxy --capture all --route tunnel");
+    let _agent = lab.agent(&api.host, &api, &beside(lab, 1)).ready();
+    run_webhook(lab, &api, json!({}));
+    api.kubectl.apply(&mutating(lab, "hook"));
+    wait_for_mutation(&api, "hook");
+    eventually("kube-proxy", || api.host.connect("10.96.0.1:443"));
+
+    // The kubelet probes the pod every second. Nothing should happen, so there is no condition to wait for.
+    let several_probes = || thread::sleep(Duration::from_secs(5));
+    let captured = gateway.connections(Entrance::Capture);
+    several_probes();
+    assert!((1.0..=3.0).contains(&captured), "{captured} connections for one webhook");
+    assert_eq!(gateway.connections(Entrance::Capture), captured);
+
+    gateway.kill();
+    several_probes();
+    let status = &api.kubectl.get("-n demo pod hook").unwrap()["status"]["containerStatuses"][0];
+    assert_eq!((&status["ready"], &status["restartCount"]), (&json!(true), &json!(0)));
+    assert_eq!(node.readiness(&api), "True");
+    api.host.connect("10.96.0.1:443").unwrap();
+    run_pod(&api, "afterwards", pod_spec(&["sleep", "600"]));
+}
+
+struct Cluster {
+    api: ApiServer,
+    controllers: Option<Controllers>,
+    nodes: Vec<KubeNode>,
+}
+
+impl Cluster {
+    fn start(lab: &Lab, options: ApiServerOptions) -> Self {
+        let api = lab.api_server(&lab.control_plane_host(0), options);
+        let controllers = Some(lab.controllers(&api));
+        let start = |number| {
+            let worker = lab.bare_worker(number);
+            worker.refuse_inbound();
+            lab.kube_node(&worker, number, &api, "nftables")
+        };
+        let nodes: Vec<_> = (1..=2).map(start).collect();
+        nodes.iter().for_each(|node| node.wait_until_ready(&api));
+        Self { api, controllers, nodes }
+    }
+
+    fn agents(&self, lab: &Lab) -> Vec<Hookway> {
+        self.nodes.iter().map(|node| lab.agent(&node.host, &self.api, "")).collect()
+    }
+}
+
+/// The pod and Service `demo/hook`. The controller manager makes its EndpointSlice.
+fn run_webhook(lab: &Lab, api: &ApiServer, placement: Value) {
+    let identity = lab.pki.issue("hook", None, &["hook.demo.svc"]);
+    let mut spec = pod_spec(&["/run/lab/bin/examples/webhook", "hook", &identity.certificate_file, &identity.key_file]);
+    spec["containers"][0]["readinessProbe"] = json!({"tcpSocket": {"port": 9443}, "periodSeconds": 1});
+    spec["containers"][0]["livenessProbe"] =
+        json!({"tcpSocket": {"port": 9443}, "periodSeconds": 1, "initialDelaySeconds": 2});
+    let selecting = r#""spec":{"selector":{"app":"hook"},"publishNotReadyAddresses":true,"#;
+    api.kubectl.apply(&objects::service("hook", &["10.96.0.50"]).replace(r#""spec":{"#, selecting));
+    run_pod(api, "hook", merged(spec, placement));
+}
+
+fn run_pod(api: &ApiServer, name: &str, spec: Value) {
+    let metadata = json!({"name": name, "namespace": "demo", "labels": {"app": name}});
+    api.kubectl
+        .apply(&objects::document(&json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})));
+    eventually("the pod to be ready", || {
+        let pod = api.kubectl.get(&format!("-n demo pod {name}")).unwrap_or_default();
+        holds(pod["status"].clone(), |status| status["containerStatuses"][0]["ready"] == true)
+            .map_err(|status| status.to_string())
+    });
+}
+
+/// On the host's network, so it needs no CNI and no cluster DNS. Its state is in memory, and goes with its node.
+fn agent_daemon_set() -> String {
+    let mut spec =
+        pod_spec(&["/run/lab/bin/hookway", "--role=agent", "--token-file=/token/token", "--state-dir=/state"]);
+    spec = merged(
+        spec,
+        json!({"hostNetwork": true, "serviceAccountName": "hookway-agent", "automountServiceAccountToken": true}),
+    );
+    let token = json!({"sources": [{"serviceAccountToken": {"audience": "hookway", "path": "token"}}]});
+    for (name, source) in [("token", json!({"projected": token})), ("state", json!({"emptyDir": {"medium": "Memory"}}))]
+    {
+        spec["volumes"].as_array_mut().unwrap().push(merged(source, json!({"name": name})));
+        spec["containers"][0]["volumeMounts"]
+            .as_array_mut()
+            .unwrap()
+            .push(json!({"name": name, "mountPath": format!("/{name}")}));
+    }
+    let labels = json!({"app": "hookway-agent"});
+    objects::document(&json!({
+        "apiVersion": "apps/v1",
+        "kind": "DaemonSet",
+        "metadata": {"name": "hookway-agent", "namespace": "hookway-system"},
+        "spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": spec}},
+    }))
+}
+
+fn merged(mut object: Value, more: Value) -> Value {
+    object.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    object
+}

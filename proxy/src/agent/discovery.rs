@@ -1,0 +1,102 @@
+//! Finding the gateways and their roots, and starting a keeper for each gateway.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::OptionFuture;
+use hookway_certs::published;
+use hookway_cluster::Mirror;
+use hookway_cluster::api::{ApiError, Connection};
+use hookway_cluster::presence::{self, Peer};
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use super::memory::Teller;
+use super::{Agent, keeper};
+use crate::tunnel::{ADDRESS_FACT, ROLE};
+
+pub(super) async fn run(agent: Arc<Agent>) {
+    let options = &agent.options;
+    let given = BTreeSet::from_iter(options.servers.iter().cloned());
+    let (sender, mut wanted) =
+        watch::channel(if given.is_empty() { agent.credentials.stored_gateways() } else { given });
+    if let Some(api) = options.api.clone() {
+        tokio::spawn(follow_cluster(agent.clone(), api, sender.clone()));
+    }
+    let mut keepers = HashMap::<String, JoinHandle<()>>::new();
+    while !options.shutdown.is_draining() {
+        agent.credentials.follow_files();
+        keepers.retain(|_, keeper| !keeper.is_finished());
+        let addresses = wanted.borrow_and_update().clone();
+        for address in addresses {
+            let start = |address: &String| tokio::spawn(keeper::run(agent.clone(), address.clone(), wanted.clone()));
+            keepers.entry(address).or_insert_with_key(start);
+        }
+        let _ = timeout(Duration::from_secs(1), wanted.changed()).await;
+    }
+}
+
+/// The kubelet replaces its certificate from time to time, and the watches must then move to the new one.
+async fn follow_cluster(agent: Arc<Agent>, mut api: Connection, wanted: watch::Sender<BTreeSet<String>>) {
+    loop {
+        let current = api.client_certificate();
+        let renewed = async {
+            loop {
+                sleep(Duration::from_secs(30)).await;
+                if let Some(renewed) =
+                    api.reopen().await.ok().filter(|reopened| reopened.client_certificate() != current)
+                {
+                    return renewed;
+                }
+            }
+        };
+        api = tokio::select! {
+            renewed = renewed => renewed,
+            () = watch_cluster(&agent, &api, &wanted) => return,
+        };
+        info!("using the kubeconfig's new certificate");
+    }
+}
+
+async fn watch_cluster(agent: &Agent, api: &Connection, wanted: &watch::Sender<BTreeSet<String>>) {
+    let (options, mut last_error) = (&agent.options, None);
+    let mut roots = published::watch(&api.client, &options.namespace);
+    let mut gateways = options.servers.is_empty().then(|| presence::watch_peers(&api.client, &options.namespace, ROLE));
+    loop {
+        let read = async {
+            if let Some(trust) = roots.object().await?.as_ref().and_then(published::read) {
+                agent.credentials.remember(|memory| memory.learn(Teller::Cluster, trust));
+            }
+            if let Some(gateways) = &mut gateways {
+                let addresses = addresses(gateways.objects().await?.values().map(Peer::of).collect());
+                agent.credentials.remember(|memory| memory.gateways.clone_from(&addresses));
+                wanted.send_if_modified(|wanted| std::mem::replace(wanted, addresses) != *wanted);
+            }
+            Ok::<_, ApiError>(())
+        };
+        let error = read.await.err();
+        match &error {
+            Some(error) if wanted.borrow().is_empty() => agent.check.fail(format!("cannot find a gateway: {error}")),
+            Some(error) if last_error.as_ref() != Some(error) => {
+                warn!("{error}; using the gateways and roots already known")
+            }
+            _ => {}
+        }
+        last_error = error;
+        tokio::select! {
+            () = roots.changed() => {}
+            Some(()) = OptionFuture::from(gateways.as_mut().map(Mirror::changed)) => {}
+        }
+    }
+}
+
+/// An expired Lease still counts: a gateway may be unable to renew it until an agent has connected.
+fn addresses(mut gateways: Vec<Peer>) -> BTreeSet<String> {
+    gateways.sort_by_key(|gateway| gateway.expired_for);
+    gateways.iter().filter_map(|gateway| gateway.fact(ADDRESS_FACT)).take(MAX_GATEWAYS).map(Into::into).collect()
+}
+
+const MAX_GATEWAYS: usize = 64;

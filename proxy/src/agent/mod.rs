@@ -1,0 +1,98 @@
+//! The agent: it dials every gateway, and makes the connections that they ask for.
+
+mod credentials;
+mod discovery;
+mod keeper;
+mod memory;
+mod tunnel;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use hookway_base::{Check, Health, Shutdown, lock};
+use hookway_certs::rfc3339;
+use hookway_cluster::api::Connection;
+use metrics::gauge;
+use serde_json::{Value, json};
+
+use self::credentials::Credentials;
+pub use self::credentials::Proof;
+use crate::dial::Mark;
+use crate::guard::Guard;
+use crate::stream::Budget;
+
+pub struct AgentOptions {
+    /// For finding gateways and their roots. `None` if `servers` and `ca_file` are all there is.
+    pub api: Option<Connection>,
+    pub namespace: String,
+    /// Each `host:port`. If there are any, the API is not asked for more.
+    pub servers: Vec<String>,
+    pub ca_file: Option<PathBuf>,
+    pub proof: Proof,
+    /// A check on the proof, which alone decides.
+    pub node_name: Option<String>,
+    pub state_dir: PathBuf,
+    /// The one port that may be dialled on loopback.
+    pub kubelet_port: u16,
+    pub streams: u32,
+    pub guard: Guard,
+    pub mark: Mark,
+    pub half_close_timeout: Duration,
+    pub budget: Arc<Budget>,
+    pub shutdown: Shutdown,
+}
+
+pub struct Agent {
+    options: AgentOptions,
+    credentials: Credentials,
+    gateways: Mutex<BTreeMap<String, Standing>>,
+    check: Check,
+}
+
+/// How things stand with one gateway.
+#[derive(Default)]
+struct Standing {
+    tunnels: usize,
+    problem: Option<String>,
+}
+
+impl Agent {
+    /// An error is a fault in the agent's own files.
+    pub async fn start(options: AgentOptions, health: &Health) -> Result<Arc<Self>, String> {
+        let credentials = Credentials::open(&options).await?;
+        let check = health.check("tunnel", "a gateway to connect to");
+        let agent = Arc::new(Self { options, credentials, gateways: Mutex::default(), check });
+        tokio::spawn(discovery::run(agent.clone()));
+        Ok(agent)
+    }
+
+    /// For `/status`.
+    pub fn status(&self) -> Value {
+        let pair = self.credentials.pair();
+        let gateway = |(address, standing): (&String, &Standing)| json!({"address": address, "connected": standing.tunnels > 0, "problem": standing.problem});
+        json!({
+            "node": pair.as_ref().and_then(|pair| Some(pair.subject.agent()?.1)),
+            "certificateExpires": pair.as_ref().map(|pair| rfc3339(pair.validity.not_after)),
+            "trusts": self.credentials.trust().fingerprints(),
+            "gateways": Vec::from_iter(lock(&self.gateways).iter().map(gateway)),
+        })
+    }
+
+    /// Edits what is known of the gateways. The agent is ready while it has a tunnel to any.
+    fn update(&self, edit: impl FnOnce(&mut BTreeMap<String, Standing>)) {
+        let mut gateways = lock(&self.gateways);
+        edit(&mut gateways);
+        let connected = gateways.values().filter(|standing| standing.tunnels > 0).count();
+        gauge!("hookway_agent_gateways").set(connected as f64);
+        let describe =
+            |(address, standing): (&String, &Standing)| Some(format!("{address}: {}", standing.problem.as_ref()?));
+        let problems: Vec<_> = gateways.iter().filter_map(describe).collect();
+        if connected > 0 {
+            self.check.pass();
+        } else if !problems.is_empty() && !self.options.shutdown.is_draining() {
+            self.check.fail(format!("no gateway is connected ({})", problems.join("; ")));
+        }
+    }
+}

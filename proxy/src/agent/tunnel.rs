@@ -1,0 +1,216 @@
+//! One tunnel at the agent: echoing probes, and dialling what the gateway asks for.
+
+use std::future::poll_fn;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use h2::RecvStream;
+use h2::server::SendResponse;
+use hookway_base::text::printable_ascii;
+use hookway_certs::Pair;
+use hyper::{Method, Request, Response, StatusCode};
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_rustls::client::TlsStream;
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tracing::{debug, info};
+
+use super::Agent;
+use super::memory::Teller;
+use crate::dial;
+use crate::relay::relay;
+use crate::stream::{Tcp, Tunnelled};
+use crate::tunnel::message::{Control, Echo, Probe, REASON_HEADER};
+use crate::tunnel::wire;
+
+/// A tunnel that the gateway is using. Dropping this retires it: it takes nothing new, and ends with its connections.
+pub(super) struct Tunnel {
+    pub(super) pair: Pair,
+    pub(super) since: Instant,
+    heard: watch::Receiver<Heard>,
+    _wanted: DropGuard,
+}
+
+/// What the gateway last said.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Heard {
+    in_use: bool,
+    pub(super) draining: bool,
+    pub(super) renew: bool,
+}
+
+impl Tunnel {
+    /// Returns once the gateway is sending connections this way.
+    pub(super) async fn start(
+        agent: &Arc<Agent>,
+        address: &str,
+        stream: TlsStream<TcpStream>,
+        pair: Pair,
+    ) -> Result<Self, String> {
+        let ((sender, mut heard), retired) = (watch::channel(Heard::default()), CancellationToken::new());
+        let end = End { agent: agent.clone(), address: address.into(), heard: sender, retired: retired.clone() };
+        let wanted = retired.drop_guard();
+        let (shutdown, (report, outcome)) = (agent.options.shutdown.clone(), tokio::sync::oneshot::channel());
+        agent.options.shutdown.spawn_support(async move {
+            let result = tokio::select! {
+                result = end.serve(stream) => result,
+                () = shutdown.cut() => Ok(()),
+            };
+            let problem =
+                result.err().map_or("it closed the tunnel".into(), |error| format!("the tunnel broke: {error}"));
+            end.note_use(false, Some(&problem));
+            let _ = report.send(problem);
+        });
+        let in_use =
+            timeout(wire::HANDSHAKE_TIMEOUT * 2, heard.wait_for(|heard| heard.in_use).map(|seen| seen.is_ok())).await;
+        match in_use {
+            Ok(true) => Ok(Self { pair, since: Instant::now(), heard, _wanted: wanted }),
+            Ok(false) => Err(outcome.await.unwrap_or_default()),
+            Err(_) => Err("it did not start to use the tunnel".into()),
+        }
+    }
+
+    pub(super) fn heard(&self) -> Heard {
+        *self.heard.borrow()
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        !self.heard().in_use
+    }
+
+    /// Completes when the gateway says something new, or the tunnel ends.
+    pub(super) async fn news(&self) {
+        let (before, mut heard) = (self.heard(), self.heard.clone());
+        let _ = heard.wait_for(|now| *now != before || !now.in_use).await;
+    }
+}
+
+struct End {
+    agent: Arc<Agent>,
+    address: String,
+    heard: watch::Sender<Heard>,
+    retired: CancellationToken,
+}
+
+impl End {
+    async fn serve(&self, stream: TlsStream<TcpStream>) -> io::Result<()> {
+        let options = &self.agent.options;
+        let mut connection = h2::server::Builder::new()
+            .initial_window_size(wire::STREAM_WINDOW)
+            .initial_connection_window_size(wire::CONNECTION_WINDOW)
+            .max_send_buffer_size(wire::SEND_BUFFER)
+            .max_header_list_size(wire::MAX_HEADER_BYTES)
+            // The gateway keeps to the limit. The slack is for streams that it has closed and we have not yet.
+            .max_concurrent_streams(options.streams * 2 + 1)
+            .max_concurrent_reset_streams(wire::MAX_RESETS)
+            .max_pending_accept_reset_streams(wire::MAX_RESETS)
+            .max_local_error_reset_streams(None)
+            .handshake(wire::Watched::new(stream))
+            .await
+            .map_err(io::Error::other)?;
+        let first = connection.accept().await.ok_or(io::ErrorKind::UnexpectedEof)?;
+        let (request, mut respond) = first.map_err(io::Error::other)?;
+        let send = respond.send_response(Response::new(()), false).map_err(io::Error::other)?;
+        drop(respond);
+        let mut echoing =
+            Box::pin(self.echo(Control::new(Tunnelled::new(send, request.into_body(), &options.budget))).fuse());
+        loop {
+            tokio::select! {
+                biased;
+                accepted = connection.accept() => {
+                    let Some((request, respond)) = accepted.transpose().map_err(io::Error::other)? else { return Ok(()) };
+                    options.shutdown.spawn_until_cut(carry(self.agent.clone(), request, respond));
+                }
+                result = &mut echoing => result.map(|()| connection.graceful_shutdown())?,
+            }
+        }
+    }
+
+    /// Returns when the gateway has no connection left here, and will send no more.
+    async fn echo(&self, mut control: Control) -> io::Result<()> {
+        let (Agent { options, credentials, .. }, mut draining) = (&*self.agent, false);
+        loop {
+            let pad = tokio::select! {
+                () = self.retired.cancelled(), if !draining => None,
+                () = options.shutdown.draining(), if !draining => None,
+                probe = control.recv::<Probe>() => match probe? {
+                    Some(probe) => Some(self.hear(probe)),
+                    None => return control.finish().await,
+                },
+            };
+            draining |= pad.is_none();
+            let trusts = credentials.trust().fingerprints();
+            control.send(&Echo { pad: pad.unwrap_or_default(), draining, trusts, streams: options.streams }).await?;
+        }
+    }
+
+    /// Returns the padding, to send back.
+    fn hear(&self, Probe { pad, in_use, draining, renew, trust }: Probe) -> String {
+        if let Some(trust) = trust {
+            self.agent.credentials.remember(|memory| memory.learn(Teller::Gateway, trust));
+        }
+        self.note_use(in_use, None);
+        self.heard.send_if_modified(|heard| std::mem::replace(heard, Heard { in_use, draining, renew }) != *heard);
+        pad
+    }
+
+    fn note_use(&self, in_use: bool, problem: Option<&str>) {
+        if !self.heard.send_if_modified(|heard| std::mem::replace(&mut heard.in_use, in_use) != in_use) {
+            return;
+        }
+        self.agent.update(|gateways| {
+            let standing = gateways.entry(self.address.clone()).or_default();
+            standing.tunnels = if in_use { standing.tunnels + 1 } else { standing.tunnels.saturating_sub(1) };
+            match (in_use, standing.tunnels) {
+                (true, 1) => info!(gateway = self.address, "connected"),
+                (false, 0) => {
+                    let problem = standing.problem.insert(problem.unwrap_or("it stopped using the tunnel").into());
+                    info!(gateway = self.address, "disconnected: {problem}");
+                }
+                _ => {}
+            }
+        });
+    }
+}
+
+async fn carry(agent: Arc<Agent>, request: Request<RecvStream>, mut respond: SendResponse<Bytes>) {
+    let dialled = tokio::select! {
+        dialled = connect(&agent, &request) => dialled,
+        _ = poll_fn(|cx| respond.poll_reset(cx)) => return,
+    };
+    let mut backend = match dialled {
+        Ok(backend) => backend,
+        Err(reason) => {
+            let refusal = Response::builder()
+                .status(StatusCode::BAD_GATEWAY)
+                .header(REASON_HEADER, printable_ascii(&reason, 200));
+            return drop(refusal.body(()).map(|refusal| respond.send_response(refusal, true)));
+        }
+    };
+    let Ok(send) = respond.send_response(Response::new(()), false) else { return };
+    let mut client = Tunnelled::new(send, request.into_body(), &agent.options.budget);
+    if let Err(error) = relay(&mut client, &mut backend, agent.options.half_close_timeout).await {
+        debug!("a connection broke: {error}");
+        drop(backend);
+        // A reset discards what is still queued, and that may be the backend's explanation.
+        sleep(Duration::from_millis(20)).await;
+    }
+}
+
+/// The agent keeps its own guard: its host's loopback and link-local addresses are not the gateway's to give away.
+async fn connect(agent: &Agent, request: &Request<RecvStream>) -> Result<Tcp, String> {
+    let authority = request.uri().authority().filter(|_| request.method() == Method::CONNECT);
+    let address: SocketAddr =
+        authority.and_then(|target| target.as_str().parse().ok()).ok_or("expected CONNECT ip:port")?;
+    let options = &agent.options;
+    if !(address.ip().is_loopback() && address.port() == options.kubelet_port) {
+        options.guard.check(address, false)?;
+    }
+    let connected = timeout(dial::DEADLINE, dial::connect(address, options.mark)).await.map_err(|_| "no answer")?;
+    connected.and_then(Tcp::new).map_err(|error| dial::plain_words(&error))
+}

@@ -1,0 +1,152 @@
+//! One HTTP/2 stream of a tunnel. END_STREAM is a half-close, and a reset is a reset.
+
+use std::future::poll_fn;
+use std::io;
+use std::sync::{Arc, Mutex};
+use std::task::{Poll, ready};
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use h2::{RecvStream, SendStream};
+use hookway_base::lock;
+
+use super::budget::{Budget, Stall};
+use super::{Sink, Source, Stream};
+
+pub(crate) struct Tunnelled {
+    /// Both halves use it, always from one task.
+    send: Mutex<SendStream<Bytes>>,
+    inbox: Inbox,
+}
+
+struct Inbox {
+    frames: RecvStream,
+    /// What arrived while the reader was busy.
+    backlog: BytesMut,
+    /// Bytes handed to the reader. The peer gets credit for them when the reader comes back for more.
+    handed_over: usize,
+    end: Option<Result<(), io::ErrorKind>>,
+    budget: Arc<Budget>,
+    stall: Option<Stall>,
+}
+
+impl Tunnelled {
+    pub(crate) fn new(send: SendStream<Bytes>, frames: RecvStream, budget: &Arc<Budget>) -> Self {
+        let inbox =
+            Inbox { frames, backlog: BytesMut::new(), handed_over: 0, end: None, budget: budget.clone(), stall: None };
+        Self { send: Mutex::new(send), inbox }
+    }
+}
+
+impl Stream for Tunnelled {
+    fn split(&mut self) -> (impl Source, impl Sink) {
+        (TunnelSource { inbox: &mut self.inbox, send: &self.send }, TunnelSink(&self.send))
+    }
+}
+
+impl Inbox {
+    /// `None` once the stream has ended, either way.
+    async fn next_frame(&mut self) -> Option<Bytes> {
+        while self.end.is_none() {
+            match self.frames.data().await {
+                Some(Ok(data)) if data.is_empty() => {}
+                Some(Ok(data)) => return Some(data),
+                Some(Err(_)) => self.end = Some(Err(io::ErrorKind::ConnectionReset)),
+                None => self.end = Some(Ok(())),
+            }
+        }
+        None
+    }
+}
+
+struct TunnelSource<'a> {
+    inbox: &'a mut Inbox,
+    send: &'a Mutex<SendStream<Bytes>>,
+}
+
+impl Source for TunnelSource<'_> {
+    async fn recv(&mut self) -> io::Result<Option<Bytes>> {
+        let inbox = &mut *self.inbox;
+        inbox.stall = None;
+        // This fails only on a stream that has ended, which the read below reports.
+        let _ = inbox.frames.flow_control().release_capacity(std::mem::take(&mut inbox.handed_over));
+        let data = if inbox.backlog.is_empty() {
+            inbox.next_frame().await
+        } else {
+            Some(std::mem::take(&mut inbox.backlog).freeze())
+        };
+        inbox.handed_over = data.as_ref().map_or(0, Bytes::len);
+        match inbox.end {
+            Some(Err(kind)) if data.is_none() => Err(kind.into()),
+            _ => Ok(data),
+        }
+    }
+
+    /// h2 closes the whole tunnel if too many small frames wait in it, so they are moved out as they come. The
+    /// stream's window bounds the backlog.
+    async fn absorb(&mut self) -> io::Error {
+        let inbox = &mut *self.inbox;
+        let evicted = inbox.stall.get_or_insert_with(|| inbox.budget.stall()).evicted.clone();
+        let absorbing = async {
+            loop {
+                if let Some(stall) = &inbox.stall {
+                    stall.holds(inbox.handed_over + inbox.backlog.len());
+                }
+                let Some(data) = inbox.next_frame().await else { break };
+                inbox.backlog.extend_from_slice(&data);
+            }
+            match inbox.end {
+                Some(Err(_)) => tokio::time::sleep(LAST_WORDS).await,
+                _ => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+            () = absorbing => io::ErrorKind::ConnectionReset.into(),
+            () = evicted.cancelled() => io::Error::other("it had stalled the longest when --tunnel-buffer ran out"),
+        }
+    }
+
+    async fn gone(&mut self) {
+        let _ = poll_fn(|cx| lock(self.send).poll_reset(cx)).await;
+    }
+}
+
+struct TunnelSink<'a>(&'a Mutex<SendStream<Bytes>>);
+
+impl Sink for TunnelSink<'_> {
+    async fn send(&mut self, mut data: Bytes) -> io::Result<()> {
+        // A few bytes must not keep a whole read buffer alive while they queue.
+        if data.len() < SMALL {
+            data = Bytes::copy_from_slice(&data);
+        }
+        // h2 would buffer without limit, so each part waits for credit.
+        poll_fn(|cx| {
+            let mut stream = lock(self.0);
+            while !data.is_empty() {
+                stream.reserve_capacity(data.len());
+                let credit = match stream.capacity() {
+                    0 => ready!(stream.poll_capacity(cx)).and_then(Result::ok).ok_or_else(closed)?,
+                    credit => credit,
+                };
+                stream.send_data(data.split_to(credit.min(data.len())), false).map_err(|_| closed())?;
+            }
+            Poll::Ready(io::Result::Ok(()))
+        })
+        .await?;
+        tokio::task::coop::consume_budget().await;
+        Ok(())
+    }
+
+    async fn finish(&mut self) -> io::Result<()> {
+        lock(self.0).send_data(Bytes::new(), true).map_err(|_| closed())
+    }
+}
+
+/// Not a reset: the source tells whether the peer's own half ended cleanly.
+fn closed() -> io::Error {
+    io::ErrorKind::BrokenPipe.into()
+}
+
+const SMALL: usize = 1024;
+/// How long a slow reader gets for what arrived before a reset.
+const LAST_WORDS: Duration = Duration::from_secs(1);

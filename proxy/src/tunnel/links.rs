@@ -1,0 +1,151 @@
+//! The tunnels that take new connections.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use hookway_base::lock;
+use hookway_certs::CertState;
+use hookway_certs::rotation::Progress;
+use hookway_cluster::{Key, Snapshot};
+use metrics::gauge;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use super::link::Link;
+use crate::paths::Agents;
+
+#[derive(Default)]
+pub(crate) struct Links {
+    /// The newest last.
+    by_node: Mutex<BTreeMap<Key, Vec<Arc<Link>>>>,
+    /// Every session of each node, also those that only finish old connections.
+    sessions: Mutex<HashMap<Key, usize>>,
+    listening_since: OnceLock<Instant>,
+    announce: watch::Sender<()>,
+}
+
+/// Takes its link out of use on drop. It removes only that one, so a node's newer tunnel is never affected.
+pub(super) struct Listed {
+    links: Arc<Links>,
+    pub(super) link: Arc<Link>,
+}
+
+/// One of a node's [`MAX_SESSIONS`].
+pub(super) struct Seat(Arc<Links>, Key);
+
+/// The agents as a new connection sees them.
+pub(crate) struct Present<'a> {
+    pub(crate) links: &'a Links,
+    pub(crate) snapshot: &'a Snapshot,
+}
+
+impl Links {
+    pub(crate) fn on(&self, node: &Key, rank: usize) -> Option<Arc<Link>> {
+        lock(&self.by_node).get(node)?.iter().nth_back(rank).cloned()
+    }
+
+    /// The newest tunnel of `node`, once it has one.
+    pub(crate) async fn awaited(&self, node: &Key) -> Arc<Link> {
+        let mut changes = self.changes();
+        loop {
+            if let Some(link) = self.on(node, 0) {
+                return link;
+            }
+            let _ = changes.changed().await;
+        }
+    }
+
+    pub(crate) fn any_besides(&self, excluded: Option<&Key>) -> Option<Arc<Link>> {
+        let by_node = lock(&self.by_node);
+        let start = fastrand::usize(..by_node.len().max(1));
+        by_node.iter().skip(start).chain(by_node.iter()).find(|(node, _)| Some(*node) != excluded)?.1.last().cloned()
+    }
+
+    pub(crate) fn status(&self, snapshot: &Snapshot) -> Value {
+        let by_node = lock(&self.by_node).clone();
+        let mut missing: Vec<_> = snapshot.node_names().filter(|name| !by_node.contains_key(*name)).collect();
+        missing.sort();
+        json!({"agents": Vec::from_iter(by_node.values().flatten().map(|link| link.status())), "nodesWithoutAgent": missing})
+    }
+
+    pub(super) fn start_listening(&self) {
+        self.listening_since.get_or_init(Instant::now);
+    }
+
+    /// Whether agents that were connected before a restart may still be on their way back.
+    pub(super) fn has_just_started(&self) -> bool {
+        self.listening_since.get().is_some_and(|since| since.elapsed() < RETURN_TIME)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        lock(&self.by_node).is_empty()
+    }
+
+    pub(super) fn changes(&self) -> watch::Receiver<()> {
+        self.announce.subscribe()
+    }
+
+    /// What holds for this gateway and all of its agents.
+    pub(super) fn progress(&self, state: &CertState) -> Progress {
+        let mut all = Progress { trusts: state.trust.fingerprints(), signs: Some(state.root.fingerprint.clone()) };
+        for link in lock(&self.by_node).values().flatten() {
+            let one = lock(&link.progress);
+            all.trusts.retain(|root| one.trusts.contains(root));
+            all.signs.take_if(|root| one.signs.as_ref() != Some(root));
+        }
+        all
+    }
+
+    pub(super) fn seat(self: &Arc<Self>, node: &Key) -> Option<Seat> {
+        let mut sessions = lock(&self.sessions);
+        let count = sessions.entry(node.clone()).or_default();
+        (*count < MAX_SESSIONS).then(|| *count += 1).map(|()| Seat(self.clone(), node.clone()))
+    }
+
+    pub(super) fn list(self: &Arc<Self>, link: Arc<Link>) -> Listed {
+        self.edit(&link.node, |links| links.push(link.clone()));
+        Listed { links: self.clone(), link }
+    }
+
+    fn edit(&self, node: &Key, edit: impl FnOnce(&mut Vec<Arc<Link>>)) {
+        let mut by_node = lock(&self.by_node);
+        edit(by_node.entry(node.clone()).or_default());
+        if by_node[node].is_empty() {
+            by_node.remove(node);
+        }
+        gauge!("hookway_tunnel_nodes").set(by_node.len() as f64);
+        self.announce.send_replace(());
+    }
+}
+
+impl Agents for Present<'_> {
+    fn on(&self, node: &Key) -> usize {
+        let connected = lock(&self.links.by_node).get(node).map_or(0, Vec::len);
+        connected.max((self.links.has_just_started() && self.snapshot.node(node.as_str()).is_some()).into())
+    }
+
+    fn any_besides(&self, node: Option<&Key>) -> bool {
+        lock(&self.links.by_node).keys().any(|other| Some(other) != node)
+    }
+}
+
+impl Drop for Listed {
+    fn drop(&mut self) {
+        self.links.edit(&self.link.node, |links| links.retain(|other| !Arc::ptr_eq(other, &self.link)));
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let mut sessions = lock(&self.0.sessions);
+        if let Some(count @ 2..) = sessions.remove(&self.1) {
+            sessions.insert(self.1.clone(), count - 1);
+        }
+    }
+}
+
+/// Each renewal leaves the old tunnel to its long-lived connections, so a node can rightly have many.
+pub(super) const MAX_SESSIONS: usize = 64;
+const RETURN_TIME: Duration = Duration::from_secs(10);

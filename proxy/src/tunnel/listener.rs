@@ -1,0 +1,169 @@
+//! The port that agents dial, and deciding whom to let in.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use hookway_base::accept::Limited;
+use hookway_base::{Health, Throttle};
+use hookway_certs::{Certs, tls};
+use hookway_cluster::{Key, Kind, Node};
+use metrics::counter;
+use tokio::io::AsyncWriteExt;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+use tracing::{debug, info, warn};
+
+use super::enrol::Enroller;
+use super::links::{MAX_SESSIONS, Seat};
+use super::message::{self, Enrolment, Verdict};
+use super::session::Session;
+use super::{announce, wire};
+use crate::gateway::{Gateway, MAX_CONNECTIONS};
+
+pub struct TunnelListener {
+    pub listener: TcpListener,
+    /// `host:port`, as agents should dial it.
+    pub advertise: String,
+    pub certs: Certs,
+    pub namespace: String,
+    /// The CA of kubelets' client certificates. `None` is the one that the API server publishes.
+    pub client_ca_file: Option<PathBuf>,
+    /// The only ServiceAccount whose tokens enrol an agent.
+    pub service_account: String,
+}
+
+/// What every session shares.
+pub(super) struct Hub {
+    pub(super) gateway: Arc<Gateway>,
+    pub(super) certs: Certs,
+    enroller: Enroller,
+    complaints: Throttle,
+}
+
+struct Admitted<'a> {
+    session: Session<'a>,
+    stream: TlsStream<TcpStream>,
+    node: Key,
+    _seat: Seat,
+}
+
+impl TunnelListener {
+    /// Takes agents until the drain. Their tunnels last until the connections in them are done.
+    pub fn start(self, gateway: &Arc<Gateway>, health: &Health) -> Result<(), String> {
+        let options = &gateway.options;
+        let enroller =
+            Enroller::new(options.client.as_ref(), self.client_ca_file, &self.namespace, &self.service_account)?;
+        let complaints = Throttle::once_in(Duration::from_secs(10));
+        let hub = Arc::new(Hub { gateway: gateway.clone(), certs: self.certs, enroller, complaints });
+        gateway.links.start_listening();
+        announce::start(&hub, self.advertise, self.namespace, health);
+
+        let shutdown = options.shutdown.clone();
+        options.shutdown.spawn_support(async move {
+            let serving =
+                Limited::new("tunnel", self.listener, MAX_CONNECTIONS).serve(shutdown.draining(), |stream, slot| {
+                    let hub = hub.clone();
+                    shutdown.spawn_with_cleanup(async move {
+                        hub.serve(stream).await;
+                        drop(slot);
+                    });
+                });
+            serving.await;
+        });
+        Ok(())
+    }
+}
+
+impl Hub {
+    pub(super) fn trust_domain(&self) -> &str {
+        self.gateway.options.domain.as_str()
+    }
+
+    async fn serve(&self, stream: TcpStream) {
+        let Ok(peer) = stream.peer_addr().map(|peer| SocketAddr::new(peer.ip().to_canonical(), peer.port())) else {
+            return;
+        };
+        let admitted = tokio::select! {
+            result = timeout(wire::HANDSHAKE_TIMEOUT, Box::pin(self.admit(stream, peer))) => result,
+            () = self.gateway.options.shutdown.cut() => return,
+        };
+        match admitted.unwrap_or_else(|_| Err("its handshake stalled; if it is an agent, suspect the MTU".into())) {
+            Ok(Some(Admitted { session, stream, node, _seat })) => match session.run(stream).await {
+                Ok(()) => debug!(node = node.as_str(), %peer, "a tunnel was closed by agreement"),
+                Err(error) => warn!(node = node.as_str(), %peer, "a tunnel ended: {error}"),
+            },
+            Ok(None) => {}
+            Err(reason) => {
+                counter!("hookway_tunnel_refusals_total").increment(1);
+                if self.complaints.allows(&format!("{} {reason}", peer.ip())) {
+                    warn!(%peer, "refused an agent: {reason}");
+                }
+            }
+        }
+    }
+
+    /// `None` is an enrolment that is over, or a peer that left without a word, as a health check does.
+    async fn admit(&self, stream: TcpStream, peer: SocketAddr) -> Result<Option<Admitted<'_>>, String> {
+        if wire::prepare(&stream).is_err() || !matches!(stream.peek(&mut [0]).await, Ok(1)) {
+            return Ok(None);
+        }
+        let state = self.certs.ready().await;
+        let config = state.gateway.clone().ok_or("this gateway has no certificate")?;
+        let mut stream =
+            TlsAcceptor::from(config).accept(stream).await.map_err(|error| format!("its TLS failed: {error}"))?;
+        let connection = stream.get_ref().1;
+        let chain = connection.peer_certificates().unwrap_or_default().to_vec();
+
+        if connection.alpn_protocol() == Some(tls::ENROLMENT) {
+            let enrolment: Enrolment = message::read(&mut stream).await.map_err(|error| error.to_string())?;
+            let issued = async {
+                let node = self.existing_node(&self.enroller.identify(&enrolment, &chain).await?).await?;
+                let certificate = state.issue_agent(&enrolment.request, self.trust_domain(), node.name.as_str())?;
+                info!(node = node.name.as_str(), %peer, "issued an agent's certificate");
+                Ok(certificate)
+            };
+            return match issued.await {
+                Ok(issued) => conclude(stream, Verdict { certificate: Some(issued), ..Verdict::default() }).await,
+                Err(reason) => conclude(stream, Verdict { refusal: Some(reason), ..Verdict::default() }).await,
+            };
+        }
+
+        let agent = match state.verify_agent(&chain, self.trust_domain(), SystemTime::now()) {
+            Ok(agent) => agent,
+            Err(reason) => {
+                return conclude(stream, Verdict { refusal: Some(reason), renew: true, certificate: None }).await;
+            }
+        };
+        let seated = self.existing_node(&agent.node).await.and_then(|node| {
+            let seat = self.gateway.links.seat(&node.name);
+            Ok((seat.ok_or_else(|| format!("{} already has {MAX_SESSIONS} tunnels", node.name))?, node))
+        });
+        let (seat, node) = match seated {
+            Ok(seated) => seated,
+            Err(reason) => return conclude(stream, Verdict { refusal: Some(reason), ..Verdict::default() }).await,
+        };
+        message::write(&mut stream, &Verdict::default()).await.map_err(|error| error.to_string())?;
+        let session = Session::new(self, &stream, peer, node.clone(), (state, agent));
+        Ok(Some(Admitted { session, stream, node: node.name.clone(), _seat: seat }))
+    }
+
+    /// Deleting a Node is how its agent is revoked.
+    async fn existing_node(&self, name: &str) -> Result<Arc<Node>, String> {
+        let cluster = &self.gateway.options.cluster;
+        let reading = timeout(Duration::from_secs(2), cluster.known(&[Kind::Node])).await;
+        reading.map_err(|_| "this gateway has not read the Nodes yet")?;
+        cluster.load().node(name).cloned().ok_or_else(|| format!("there is no Node {name}"))
+    }
+}
+
+/// Sends a verdict after which there is nothing more to say.
+async fn conclude<T>(mut stream: TlsStream<TcpStream>, verdict: Verdict) -> Result<Option<T>, String> {
+    if message::write(&mut stream, &verdict).await.is_ok() {
+        let _ = stream.shutdown().await;
+    }
+    verdict.refusal.map_or(Ok(None), Err)
+}

@@ -1,0 +1,27 @@
+//! The tunnel's protocol, and its gateway end.
+//!
+//! An agent dials a gateway with TLS 1.3, and ALPN says what for. To enrol, it sends one request and gets a
+//! certificate. For a tunnel it gets one verdict, and then the roles turn: the gateway is the HTTP/2 client. Its first
+//! stream carries probes and their echoes, and each further one is a CONNECT that carries one connection.
+
+pub(crate) mod message;
+pub(crate) mod wire;
+
+mod announce;
+mod enrol;
+mod link;
+mod links;
+mod listener;
+mod session;
+mod token;
+
+pub(crate) use self::link::Place;
+pub(crate) use self::links::{Links, Present};
+pub use self::listener::TunnelListener;
+
+/// The most connections that one tunnel carries at once.
+pub const MAX_STREAMS: u32 = 1024;
+
+/// Each gateway keeps a Lease of this role, with this annotation.
+pub(crate) const ROLE: &str = "gateway";
+pub(crate) const ADDRESS_FACT: &str = "hookway.dev/address";

@@ -1,0 +1,119 @@
+//! The connection under a tunnel: its settings, and noticing that it has died.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use socket2::SockRef;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio::time::{Instant, Sleep, sleep};
+
+use super::MAX_STREAMS;
+
+pub(crate) const PROBE_INTERVAL: Duration = Duration::from_secs(2);
+pub(crate) const SILENCE_LIMIT: Duration = Duration::from_secs(7);
+/// For all that comes before the first probe.
+pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(8);
+
+pub(crate) const STREAM_WINDOW: u32 = 256 << 10;
+/// More than all the streams can fill, so that stalled ones never hold up another.
+pub(crate) const CONNECTION_WINDOW: u32 = STREAM_WINDOW * MAX_STREAMS * 4;
+pub(crate) const SEND_BUFFER: usize = 128 << 10;
+pub(crate) const MAX_HEADER_BYTES: u32 = 4 << 10;
+/// h2 takes a burst of resets for an attack. Here it is many callers giving up at once.
+pub(crate) const MAX_RESETS: usize = MAX_STREAMS as usize * 16;
+
+/// Keeps the backlog in h2, which takes turns between streams, and not in the kernel, which does not.
+pub(crate) fn prepare(stream: &TcpStream) -> io::Result<()> {
+    SockRef::from(stream).set_tcp_notsent_lowat(64 << 10)
+}
+
+/// Padding that makes a message need a packet of full size.
+pub(crate) fn padding(stream: &TcpStream) -> String {
+    " ".repeat(SockRef::from(stream).tcp_mss().unwrap_or(0).clamp(1500, 9000) as usize)
+}
+
+/// Fails a read after [`SILENCE_LIMIT`] without a byte.
+///
+/// TCP delivers in order, so one lost probe silences all that follows it. And any byte counts, so a tunnel that is only
+/// busy is never taken for dead.
+pub(crate) struct Watched<S> {
+    stream: S,
+    last_read: Instant,
+    alarm: Pin<Box<Sleep>>,
+}
+
+impl<S> Watched<S> {
+    pub(crate) fn new(stream: S) -> Self {
+        Self { stream, last_read: Instant::now(), alarm: Box::pin(sleep(SILENCE_LIMIT)) }
+    }
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for Watched<S> {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        if let Poll::Ready(result) = Pin::new(&mut self.stream).poll_read(cx, buffer) {
+            self.last_read = Instant::now();
+            return Poll::Ready(result);
+        }
+        // The timer is moved only when it fires, not on every read.
+        loop {
+            ready!(self.alarm.as_mut().poll(cx));
+            let deadline = self.last_read + SILENCE_LIMIT;
+            if deadline <= Instant::now() {
+                let problem = format!("silent for {SILENCE_LIMIT:?}; if the host is up, suspect a firewall or the MTU");
+                return Poll::Ready(Err(io::Error::new(io::ErrorKind::TimedOut, problem)));
+            }
+            self.alarm.as_mut().reset(deadline);
+        }
+    }
+}
+
+impl<S: AsyncWrite + Unpin> AsyncWrite for Watched<S> {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(cx, data)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        data: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write_vectored(cx, data)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.stream.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn silence_is_counted_from_the_last_byte() {
+        let ((ours, mut peer), start) = (tokio::io::duplex(8), Instant::now());
+        let mut ours = Watched::new(ours);
+        let trickling = async {
+            for _ in 0..3 {
+                sleep(Duration::from_secs(6)).await;
+                peer.write_all(b"x").await.unwrap();
+            }
+        };
+        let mut received = Vec::new();
+        assert!(tokio::join!(trickling, ours.read_to_end(&mut received)).1.is_err());
+        assert_eq!((received.len(), start.elapsed().as_secs()), (3, 25));
+    }
+}

@@ -1,0 +1,135 @@
+//! Starting the chosen roles on the state that they share.
+
+mod agent;
+pub(crate) mod certificates;
+mod proxy;
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow, ensure};
+use hookway_base::{Health, Shutdown};
+use hookway_certs::Certs;
+use hookway_cluster::api::{ConnectError, Connection};
+use hookway_cluster::{Cluster, Kind, WatchOptions};
+use hookway_injector::{Definitions, Injector, Registration};
+use hookway_proxy::{Agent, Budget, Gateway};
+use tokio::net::TcpListener;
+
+use crate::listeners::Listeners;
+use crate::settings::{Role, Settings};
+
+/// What is running, for the admin server to report on.
+#[derive(Default)]
+pub(crate) struct Running {
+    pub(crate) cluster: Option<Cluster>,
+    pub(crate) gateway: Option<Arc<Gateway>>,
+    pub(crate) certs: Option<Certs>,
+    pub(crate) definitions: Option<Definitions>,
+    pub(crate) agent: Option<Arc<Agent>>,
+}
+
+pub(crate) struct Context<'a> {
+    pub(crate) settings: &'a Settings,
+    pub(crate) api: Option<Connection>,
+    pub(crate) health: &'a Health,
+    pub(crate) shutdown: &'a Shutdown,
+}
+
+/// `None` under `--manifests`, and for an agent that has been given all that it would ask the cluster for.
+pub(crate) async fn connect(settings: &Settings) -> Result<Option<Connection>> {
+    if !settings.manifests.is_empty() {
+        return Ok(None);
+    }
+    let is_told_all = settings.role_names() == ["agent"] && !settings.server.is_empty() && settings.ca_file.is_some();
+    let needs_no_kubeconfig = is_told_all && (settings.token_file.is_some() || settings.tls_cert_file.is_some());
+    match Connection::open(settings.kubeconfig.as_deref()).await {
+        Err(ConnectError::NoCluster) if needs_no_kubeconfig => Ok(None),
+        result => Ok(Some(result?)),
+    }
+}
+
+impl Context<'_> {
+    /// Everything that can fail comes before anything that changes the host or the cluster's webhooks.
+    pub(crate) async fn start(&self, listeners: &mut Listeners) -> Result<Running> {
+        let settings = self.settings;
+        let capture = self.bind_capture().await?;
+        let proxies = capture.is_some() || listeners.egress.is_some() || listeners.egress_listener.is_some();
+        ensure!(
+            proxies || listeners.dns.is_some() || listeners.injector.is_some() || settings.runs(Role::Agent),
+            "every listener of the chosen roles is off; turn one on, or choose another --role"
+        );
+        listeners.tunnel.take_if(|_| !proxies);
+        let kinds: &[Kind] = match (proxies, &listeners.dns) {
+            (true, _) => &Kind::ALL,
+            (false, Some(_)) => &Kind::SERVICES,
+            (false, None) => &[],
+        };
+        let injector_address =
+            listeners.injector.as_ref().map(|listener| self.injector_address(listener)).transpose()?;
+        let budget = Budget::of_bytes(usize::from(settings.tunnel_buffer) << 20);
+        let mut running = Running {
+            cluster: self.cluster(kinds)?,
+            definitions: injector_address.map(|_| self.definitions()).transpose()?,
+            certs: self.start_certs(injector_address, listeners.tunnel.is_some())?,
+            ..Running::default()
+        };
+
+        if settings.runs(Role::Agent) {
+            running.agent = Some(self.start_agent(&listeners.bound, &budget).await?);
+        }
+        if let Some(cluster) = &running.cluster {
+            if let Some(sockets) = listeners.dns.take() {
+                hookway_dns::start(sockets, &settings.cluster_domain, cluster);
+            }
+            if proxies {
+                running.gateway =
+                    Some(self.start_proxy(cluster, running.certs.as_ref(), capture, listeners, budget).await?);
+            }
+        }
+        if let (Some((listener, address)), Some(certs), Some(definitions)) =
+            (listeners.injector.take().zip(injector_address), running.certs.clone(), running.definitions.clone())
+        {
+            let namespace = settings.namespace.clone();
+            Injector { definitions, certs: certs.clone(), namespace: namespace.clone() }.start(listener, self.shutdown);
+            if let Some(client) = self.client().filter(|_| settings.injector_registration) {
+                Registration { client, namespace, certs, address }.start(self.health, self.shutdown);
+            }
+        }
+        Ok(running)
+    }
+
+    fn client(&self) -> Option<kube::Client> {
+        self.api.as_ref().map(|api| api.client.clone())
+    }
+
+    fn cluster(&self, kinds: &[Kind]) -> Result<Option<Cluster>> {
+        let Settings { manifests, relist_interval, .. } = self.settings;
+        if !manifests.is_empty() {
+            return Cluster::from_manifests(manifests).map(Some).map_err(|error| anyhow!("--manifests {error}"));
+        }
+        let options = WatchOptions { kinds, relist_interval: *relist_interval, state_dir: &self.settings.state_dir() };
+        Ok(self.api.as_ref().filter(|_| !kinds.is_empty()).map(|api| Cluster::watch(api, &options, self.health)))
+    }
+
+    fn definitions(&self) -> Result<Definitions> {
+        let definitions = self.settings.sidecar_dir.as_deref().map(Definitions::from_folder).transpose();
+        Ok(definitions.map_err(|error| anyhow!("--sidecar-dir {error}"))?.unwrap_or_default())
+    }
+
+    /// How the API server on this host reaches the injector.
+    fn injector_address(&self, listener: &TcpListener) -> Result<SocketAddr> {
+        let mut address = listener.local_addr()?;
+        match address.ip() {
+            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => address.set_ip(Ipv4Addr::LOCALHOST.into()),
+            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => address.set_ip(Ipv6Addr::LOCALHOST.into()),
+            _ => {}
+        }
+        ensure!(
+            address.ip().is_loopback() || self.api.is_none() || !self.settings.injector_registration,
+            "the injector is registered by a loopback URL, which cannot reach {address}; \
+             set --injector-listen to a loopback or wildcard address, or use --injector-registration off"
+        );
+        Ok(address)
+    }
+}

@@ -1,0 +1,100 @@
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::sync::Arc;
+
+use anyhow::{Error, Result};
+use hookway_base::host;
+use hookway_certs::Certs;
+use hookway_cluster::Cluster;
+use hookway_proxy::{Budget, Capture, CaptureOptions, Gateway, GatewayOptions, Guard, TunnelListener};
+use tracing::info;
+
+use super::Context;
+use crate::listeners::{Bound, Listeners};
+use crate::settings::{HostPort, Role};
+
+impl Context<'_> {
+    pub(super) async fn bind_capture(&self) -> Result<Option<Capture>> {
+        let settings = self.settings;
+        let Some(scope) = settings.capture_scope().filter(|_| settings.runs(Role::Proxy)) else { return Ok(None) };
+        let options = CaptureOptions {
+            scope,
+            users: settings.capture_users(),
+            port: settings.capture_port,
+            mark: settings.mark,
+            api_server: self.api_server_address(),
+            outlive_restart: std::env::var_os("NOTIFY_SOCKET").is_some(),
+        };
+        Ok(Some(Capture::bind(options).await?))
+    }
+
+    pub(super) async fn start_proxy(
+        &self,
+        cluster: &Cluster,
+        certs: Option<&Certs>,
+        capture: Option<Capture>,
+        listeners: &mut Listeners,
+        budget: Arc<Budget>,
+    ) -> Result<Arc<Gateway>> {
+        let settings = self.settings;
+        let gateway = Gateway::start(GatewayOptions {
+            cluster: cluster.clone(),
+            client: self.client(),
+            domain: settings.cluster_domain.clone(),
+            guard: Guard { allow_loopback_endpoints: !settings.manifests.is_empty(), ..self.guard(&listeners.bound) },
+            route: settings.route(),
+            budget,
+            mark: settings.mark,
+            half_close_timeout: settings.half_close_timeout,
+            shutdown: self.shutdown.clone(),
+        });
+        if let Some((listener, certs)) = listeners.tunnel.take().zip(certs.cloned()) {
+            let address = listener.local_addr()?;
+            let advertise = self.own_name(address).or_port(address.port());
+            info!("agents are told to dial {advertise} (see --advertise)");
+            let (namespace, service_account) = (settings.namespace.clone(), settings.agent_service_account.clone());
+            let client_ca_file = settings.client_ca_file.clone();
+            let tunnel = TunnelListener { listener, advertise, certs, namespace, client_ca_file, service_account };
+            tunnel.start(&gateway, self.health).map_err(Error::msg)?;
+        }
+        if let Some(listener) = listeners.egress_listener.take() {
+            let mut hosts = vec![self.own_name(listener.local_addr()?).host, host::name(), "localhost".into()];
+            hosts.extend(host::addresses()?.iter().map(ToString::to_string).chain(settings.egress_name.clone()));
+            hookway_proxy::serve_egress_listener(listener, self.start_egress_certs(hosts)?, &gateway);
+        }
+        if let Some(egress) = listeners.egress.take() {
+            egress.start(&gateway);
+        }
+        match capture {
+            Some(capture) => capture.start(&gateway, self.health),
+            None => Capture::remove_abandoned_rules().await,
+        }
+        Ok(gateway)
+    }
+
+    pub(super) fn guard(&self, bound: &Bound) -> Guard {
+        let listeners =
+            bound.tcp.iter().map(|(_, address)| *address).chain(Capture::addresses(self.settings.capture_port));
+        Guard { own_listeners: listeners.collect(), allow_loopback_endpoints: false }
+    }
+
+    fn api_server_address(&self) -> Option<SocketAddr> {
+        let url = &self.api.as_ref()?.config.cluster_url;
+        format!("{}:{}", url.host()?, url.port_u16().unwrap_or(443)).parse().ok()
+    }
+
+    /// What other hosts reach `listener` by: its own address, else the one that faces the API server, else the first.
+    fn own_name(&self, listener: SocketAddr) -> HostPort {
+        let facing_api_server = self.api_server_address().and_then(|server| {
+            // Connecting a UDP socket sends nothing.
+            let socket = UdpSocket::bind(if server.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).ok()?;
+            socket.connect(server).and_then(|()| socket.local_addr()).ok().map(|local| local.ip())
+        });
+        let is_reachable = |ip: &IpAddr| match ip {
+            IpAddr::V4(ip) => !ip.is_loopback() && !ip.is_link_local(),
+            IpAddr::V6(ip) => listener.is_ipv6() && !ip.is_loopback() && !ip.is_unicast_link_local(),
+        };
+        let guess = || facing_api_server.into_iter().chain(host::addresses().unwrap_or_default()).find(is_reachable);
+        let ip = Some(listener.ip()).filter(|ip| !ip.is_unspecified()).or_else(guess);
+        self.settings.advertise.clone().unwrap_or_else(|| ip.unwrap_or([127, 0, 0, 1].into()).into())
+    }
+}
