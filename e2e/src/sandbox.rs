@@ -24,15 +24,11 @@ fn run_test(tier: Tier, body: impl FnOnce(&Lab)) {
         return println!("{FINISHED}");
     }
     let name = thread::current().name().expect("the test harness names each thread after its test").to_owned();
-    let cgroup = format!("hookway-lab-{}-{}", std::process::id(), &programs::sha256(name.as_bytes())[..8]);
     let mut command = sandboxed(tier).unwrap_or_else(|problem| panic!("{problem}"));
     command.args(["--exact", &name, "--nocapture", "--include-ignored"]).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let mut child = command.env(INSIDE, &cgroup).spawn().unwrap();
+    let mut child = command.spawn().unwrap();
     let _lifeline = child.stdin.take();
     let output = child.wait_with_output().unwrap();
-    if tier == Tier::Full {
-        remove_cgroups(&cgroup);
-    }
     let printed = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     println!("{printed}");
     assert!(output.status.success() && printed.contains(FINISHED), "the test failed inside its lab");
@@ -53,16 +49,6 @@ pub fn program(body: impl FnOnce(&Lab)) -> ExitCode {
     };
     let _lifeline = child.stdin.take();
     if child.wait().unwrap().success() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
-}
-
-/// Where this lab's containers go. Cgroups are the one thing that its namespaces do not take with them.
-pub(crate) fn cgroup_name() -> String {
-    env::var(INSIDE).unwrap()
-}
-
-fn remove_cgroups(name: &str) {
-    let script = format!("find /sys/fs/cgroup/{name} /sys/fs/cgroup/*/{name} -depth -type d -exec rmdir {{}} +");
-    let _ = crate::output(Command::new("sh").args(["-c", &script]));
 }
 
 fn sandboxed(tier: Tier) -> Result<Command, String> {

@@ -134,7 +134,8 @@ fn renewal_follows_the_wall_clock_and_a_slow_clock_is_tolerated() {
     test(|lab| {
         let Tunnel { mut gateway, mut agent, worker } = Tunnel::start(lab, "", "");
         serve_name(&worker, "10.244.1.7:9443", "pod");
-        [&mut agent, &mut gateway].map(Hookway::stop);
+        agent.stop();
+        gateway.stop();
         let set_clock = |host: &Host, offset: &str| lab.write(&format!("{}.clock", host.name), offset);
         let start = |host: &Host, offset: &str, flags: &str| {
             let mut command = Hookway::command(host, flags);
@@ -154,6 +155,7 @@ fn renewal_follows_the_wall_clock_and_a_slow_clock_is_tolerated() {
                 gateway.status()["certificates"]["leafExpires"].clone(),
                 agent.status()["agent"]["certificateExpires"].clone(),
             ]
+            .map(|time| time.to_string())
         };
         let before = expiries();
         set_clock(&gateway.host, "+48h");

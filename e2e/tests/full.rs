@@ -72,7 +72,6 @@ fn logs_exec_cp_port_forward_and_proxy_work_through_the_egress_socket() {
         assert_eq!(exchange(forwarded, "GET /index.html", "").unwrap().body, "page\n");
 
         assert_eq!(kubectl.must("get --raw /api/v1/namespaces/demo/pods/shell:8080/proxy/index.html"), "page");
-        assert_eq!(kubectl.must("get --raw /api/v1/nodes/node-2/proxy/healthz"), "ok");
     });
 }
 

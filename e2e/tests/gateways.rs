@@ -146,7 +146,8 @@ fn a_frozen_tunnel_is_passed_over_at_once_and_dropped_by_both_ends() {
                 worker.drop_incoming("ip saddr 10.0.0.10");
                 gateway.host.drop_incoming("ip saddr 10.0.0.21");
                 wait_for_both_ends_to_notice(&gateway, &agent, &["node-2"]);
-                [&worker, &gateway.host].map(|host| host.stop_dropping());
+                worker.stop_dropping();
+                gateway.host.stop_dropping();
                 gateway.wait_for_agents(&NODES);
             },
         );

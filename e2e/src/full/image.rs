@@ -19,11 +19,10 @@ pub(super) fn build_once() {
     assert!(programs.join("examples/webhook").exists(), "examples/webhook is not built; run `cargo test --workspace`");
     let script = format!(
         r#"cd {FOLDER}; mkdir -p bin image/root/bin image/root/tmp
-        mount --bind "$1" bin
         cd image; busybox=$(command -v busybox)
         cp "$busybox" root/bin/busybox
         for applet in $("$busybox" --list); do [ "$applet" = busybox ] || ln -s busybox "root/bin/$applet"; done
-        for library in $(ldd "$busybox" ../bin/hookway ../bin/examples/webhook 2>&1 | grep -oE '/[^ ]*\.so[^ ]*'); do
+        for library in $(ldd "$busybox" "$1/hookway" "$1/examples/webhook" 2>&1 | grep -oE '/[^ ]*\.so[^ ]*'); do
             install -D "$library" "root$library"
         done
         tar -C root -cf layer.tar .

@@ -4,11 +4,11 @@ use serde_json::json;
 
 use super::image;
 use crate::control_plane::ApiServer;
+use crate::hookway::Hookway;
 use crate::host::Host;
 use crate::lab::Lab;
 use crate::process::Process;
 use crate::programs::cni_folder;
-use crate::sandbox::cgroup_name;
 use crate::wait::{eventually, holds};
 
 /// containerd, kubelet and kube-proxy on a host, in PID and mount namespaces of their own.
@@ -37,6 +37,7 @@ impl Lab {
         // kubelet sets three sysctls that belong to the whole machine, so here it is shown files that already agree.
         let script = format!(
             "mkdir -p {folder}/lib /run/containerd /run/netns
+            mount --bind \"$1\" /run/lab/bin
             mount --bind {folder}/lib /var/lib
             for folder in /var/log /run/containerd /run/netns; do mount -t tmpfs tmpfs $folder; done
             for folder in kernel vm; do mount --bind -o ro /proc/sys/$folder /proc/sys/$folder; done
@@ -54,7 +55,9 @@ impl Lab {
             ip = host.ip,
         );
         let mut command = host.command("unshare");
-        command.args(["--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-ec", &script]);
+        command
+            .args(["--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-ec", &script, "sh"])
+            .arg(Hookway::binary().with_file_name(""));
         KubeNode { host: host.clone(), process: Process::spawn(&format!("kubelet-{name}"), &mut command), command }
     }
 
@@ -64,7 +67,6 @@ impl Lab {
             "kind": "KubeletConfiguration",
             "authentication": {"x509": {"clientCAFile": self.pki.ca_file}},
             "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
-            "cgroupRoot": format!("/{}", cgroup_name()),
             "cgroupsPerQOS": false,
             "enforceNodeAllocatable": [],
             "failSwapOn": false,
@@ -95,11 +97,25 @@ impl KubeNode {
     /// As a power cut does: every container dies, and only `/var/lib` survives.
     pub fn power_off(&mut self) {
         self.process.kill();
-        eventually("the kubelet to be gone", || self.host.connect("127.0.0.1:10250").err().ok_or("it is listening"));
+        // Cgroups are the one thing that namespaces do not take with them. Each can go once its processes have.
+        let script = format!(
+            "for id in $(ls {}/lib/containerd/io.containerd.runtime.v2.task/k8s.io); do
+                for cgroup in /sys/fs/cgroup/k8s.io/$id /sys/fs/cgroup/*/k8s.io/$id; do [ ! -d $cgroup ] || rmdir $cgroup; done
+            done
+            ! ss -Hltn | grep :10250",
+            self.host.folder()
+        );
+        eventually("the node's processes to be gone", || self.host.try_sh(&script));
     }
 
     pub fn power_on(&mut self) {
         self.process = Process::spawn(&format!("kubelet-{}", self.host.name), &mut self.command);
+    }
+}
+
+impl Drop for KubeNode {
+    fn drop(&mut self) {
+        self.power_off();
     }
 }
 
