@@ -33,8 +33,8 @@ impl Certs {
             coordination,
             certs: Self::default(),
             in_use: None,
-            superseded: Vec::new(),
             hosts: None,
+            own_lease_fresh_since: None,
             all_ready_since: None,
         };
         if let Some(files) = keeper.source.load_offline()? {
@@ -53,9 +53,9 @@ struct Keeper {
     coordination: Coordination,
     certs: Certs,
     in_use: Option<(Files, Material)>,
-    superseded: Vec<String>,
     /// Watched only during a rotation.
     hosts: Option<Mirror<Lease>>,
+    own_lease_fresh_since: Option<Instant>,
     all_ready_since: Option<Instant>,
 }
 
@@ -96,13 +96,8 @@ impl Keeper {
             return Ok(());
         }
         let material = self.source.open(&files, now)?;
-        // When a CA is swapped without a rotation, agents and the published roots must still learn to drop the old.
-        let kept = material.trust().fingerprints();
-        let formerly = self.certs.state().map(|state| state.trust.fingerprints()).unwrap_or_default();
-        self.superseded.extend(formerly);
-        self.superseded.retain(|root| !kept.contains(root));
-
-        let state = CertState::new(&material, &self.wanted, &self.superseded, now)?;
+        let state =
+            CertState::new(&material, &self.wanted, now).map_err(|problem| format!("{}: {problem}", self.source))?;
         let phase = state.authority.as_deref().map_or(Phase::Steady, Phase::of);
         info!(ca = state.root.fingerprint, rotation = phase.name(), "using {}", self.source);
         self.certs.publish(state);
@@ -118,7 +113,7 @@ impl Keeper {
             Some((_, Material::Given { pair, .. })) => pair.validity,
             Some((_, material @ Material::Authority(authority))) => {
                 if self.certs.state().is_none_or(|state| state.leaf_validity.is_due(now)) {
-                    self.certs.publish(CertState::new(material, &self.wanted, &self.superseded, now)?);
+                    self.certs.publish(CertState::new(material, &self.wanted, now)?);
                 }
                 authority.root.validity
             }
@@ -131,17 +126,20 @@ impl Keeper {
             return Ok(false);
         }
         if Phase::of(authority) == Phase::Steady {
-            self.hosts = None;
+            (self.hosts, self.own_lease_fresh_since) = (None, None);
             let is_old = SystemTime::now() + ROTATE_BEFORE_EXPIRY > authority.root.validity.not_after;
             return Ok(is_old && authority.is_own && self.source.is_shared());
         }
         let mut reports = self.certs.reported();
         if let Coordination::Cluster(client, namespace) = &self.coordination {
             let leases = self.hosts.get_or_insert_with(|| presence::watch_all(client, namespace)).objects().await;
-            let peers: Vec<_> =
-                leases.map_err(|error| error.to_string())?.values().map(Peer::of).filter(Peer::is_live).collect();
-            // If this host cannot keep its own Lease, the absence of the others' proves nothing.
-            if !peers.iter().any(|peer| peer.host == host::name()) {
+            let leases = leases.map_err(|error| error.to_string())?;
+            let (peers, expired): (Vec<_>, Vec<_>) = leases.values().map(Peer::of).partition(Peer::is_live);
+            // Another host's lapsed Lease shows that it has gone only if this host could renew its own all the while.
+            let is_fresh = peers.iter().any(|peer| peer.host == host::name() && peer.age < LEASE_PROOF);
+            self.own_lease_fresh_since = self.own_lease_fresh_since.or(Some(Instant::now())).filter(|_| is_fresh);
+            if !self.own_lease_fresh_since.is_some_and(|since| expired.is_empty() || since.elapsed() > LEASE_PROOF) {
+                self.all_ready_since = None;
                 return Ok(false);
             }
             reports.extend(peers.iter().map(Progress::of));
@@ -155,4 +153,6 @@ impl Keeper {
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// Lets what a host has seen in the API reach the caches of the API servers too.
 const SETTLE: Duration = Duration::from_secs(3);
+/// Three renewals of a Lease.
+const LEASE_PROOF: Duration = Duration::from_secs(30);
 const ROTATE_BEFORE_EXPIRY: Duration = Duration::from_hours(365 * 24);

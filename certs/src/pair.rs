@@ -50,6 +50,10 @@ impl Pair {
         make().map_err(|error: rcgen::Error| format!("cannot make a key: {error}"))
     }
 
+    pub(crate) fn chain(&self) -> &[CertificateDer<'static>] {
+        &self.certified.cert
+    }
+
     pub(crate) fn resolver(&self) -> Arc<SingleCertAndKey> {
         Arc::new(self.certified.clone().into())
     }

@@ -23,20 +23,33 @@ pub fn read(config_map: &ConfigMap) -> Option<Trust> {
     Some(Trust::new(Root::parse_all(data.get(ROOTS)?.as_bytes()).ok()?, retired))
 }
 
-/// Whether `ours` should replace what is `published`. `live` are the roots that other live gateways trust.
-///
-/// An error is a CA that has nothing to do with ours, and which agents may be relying on.
-pub fn should_write(ours: &Trust, published: Option<&Trust>, live: &BTreeSet<String>) -> Result<bool, String> {
-    let Some(published) = published else { return Ok(true) };
-    if !ours.is_related_to(published) {
-        return Err(format!(
+/// What a gateway knows when it decides whether to publish its roots.
+pub struct Standing<'a> {
+    pub ours: &'a Trust,
+    /// What this process last agreed with the ConfigMap on. Its source may since have been given another CA.
+    pub agreed: Option<&'a Trust>,
+    /// The roots that other live gateways trust.
+    pub live: &'a BTreeSet<String>,
+}
+
+impl Standing<'_> {
+    /// An error is a published CA that ours does not follow from, and that agents may be relying on.
+    pub fn should_replace(&self, published: Option<&Trust>) -> Result<bool, String> {
+        let Some(published) = published else { return Ok(true) };
+        let (ours, theirs) = (self.ours.fingerprints(), published.fingerprints());
+        let merged = self.ours.merged(published).fingerprints();
+        if self.ours.is_related_to(published) && !ours.is_disjoint(&merged) {
+            let is_behind = !ours.is_subset(&merged) || merged.difference(&ours).any(|root| self.live.contains(root));
+            return Ok(!is_behind && ours != theirs);
+        }
+        if self.agreed.is_some_and(|agreed| agreed.fingerprints() == theirs) && theirs.is_disjoint(self.live) {
+            return Ok(true);
+        }
+        Err(format!(
             "this host's CA is not the one published in the ConfigMap {NAME}, which it leaves alone; \
              give every host the same CA, or delete the ConfigMap to publish this one"
-        ));
+        ))
     }
-    let (our_roots, merged) = (ours.fingerprints(), ours.merged(published).fingerprints());
-    let is_behind = !our_roots.is_subset(&merged) || merged.difference(&our_roots).any(|root| live.contains(root));
-    Ok(!is_behind && our_roots != published.fingerprints())
 }
 
 /// Creates the ConfigMap, or replaces `existing`. Losing a race to another host is no error.
@@ -66,20 +79,29 @@ mod tests {
     use super::*;
     use crate::authority::Authority;
 
+    fn decide(ours: &Trust, published: &Trust, agreed: Option<&Trust>, other_host: Option<&Trust>) -> Option<bool> {
+        let live = other_host.map(Trust::fingerprints).unwrap_or_default();
+        Standing { ours, agreed, live: &live }.should_replace(Some(published)).ok()
+    }
+
     #[test]
-    fn it_only_moves_forward_and_never_to_a_strangers_ca() {
-        let [old, new, stranger] = [(); 3].map(|()| Authority::for_test().root);
-        let stages = [
-            Trust::new(vec![old.clone()], Vec::new()),
-            Trust::new(vec![old.clone(), new.clone()], Vec::new()),
-            Trust::new(vec![new], vec![old.fingerprint]),
-        ];
-        for (our_stage, ours) in stages.iter().enumerate() {
-            for (stage, published) in stages.iter().enumerate() {
-                assert_eq!(should_write(ours, Some(published), &published.fingerprints()), Ok(our_stage > stage));
-            }
-            assert!(should_write(&Trust::new(vec![stranger.clone()], Vec::new()), Some(ours), &[].into()).is_err());
-        }
-        assert_eq!(should_write(&stages[0], Some(&stages[1]), &[].into()), Ok(true), "no gateway has the extra root");
+    fn a_rotation_only_moves_it_forward() {
+        let [old, new] = [(); 2].map(|()| Authority::for_test().root);
+        let before = Trust::new(vec![old.clone()], Vec::new());
+        let both = Trust::new(vec![old.clone(), new.clone()], Vec::new());
+        let after = Trust::new(vec![new], vec![old.fingerprint]);
+        let against = |published| [&before, &both, &after].map(|ours| decide(ours, published, None, Some(published)));
+        assert_eq!(against(&before), [Some(false), Some(true), Some(true)]);
+        assert_eq!(against(&both), [Some(false), Some(false), Some(true)]);
+        assert_eq!(against(&after), [None, Some(false), Some(false)], "a host on a retired CA says so");
+        assert_eq!(decide(&before, &both, None, None), Some(true), "no gateway has the extra root");
+    }
+
+    #[test]
+    fn another_ca_replaces_it_only_when_its_last_user_changes_over() {
+        let [first, second] = [(); 2].map(|()| Authority::for_test().trust());
+        assert_eq!(decide(&second, &first, None, None), None);
+        assert_eq!(decide(&second, &first, Some(&first), Some(&first)), None);
+        assert_eq!(decide(&second, &first, Some(&first), Some(&second)), Some(true));
     }
 }

@@ -62,7 +62,7 @@ pub(crate) enum Material {
 }
 
 impl Material {
-    pub(crate) fn trust(&self) -> Trust {
+    fn trust(&self) -> Trust {
         match self {
             Self::Authority(authority) => authority.trust(),
             Self::Given { roots, .. } => Trust::new(roots.clone(), Vec::new()),
@@ -104,20 +104,17 @@ impl CertState {
         })
     }
 
-    /// `superseded` are roots that this process used until its source was given an unrelated CA.
-    pub(crate) fn new(
-        material: &Material,
-        wanted: &Wanted,
-        superseded: &[String],
-        now: SystemTime,
-    ) -> Result<Self, String> {
+    pub(crate) fn new(material: &Material, wanted: &Wanted, now: SystemTime) -> Result<Self, String> {
         let (authority, root, leaf_validity) = match material {
             Material::Authority(authority) => {
                 (Some(authority), &authority.root, Validity::starting(now, wanted.lifetime))
             }
             Material::Given { pair, roots } => (None, &roots[0], pair.validity),
         };
-        let trust = material.trust().merged(&Trust::new(Vec::new(), superseded.to_vec()));
+        let trust = material.trust();
+        if let (Material::Given { pair, .. }, true) = (material, wanted.gateway) {
+            tls::check_gateway(pair, &trust).map_err(|problem| format!("agents would refuse it, since {problem}"))?;
+        }
         let clients = ClientCheck::new(&trust)?;
         let config = |hosts: &[String], build: &dyn Fn(&Pair) -> Result<_, rustls::Error>| {
             let pair = match material {

@@ -26,11 +26,9 @@ pub const ENROLMENT: &[u8] = b"hookway-enrol/1";
 
 /// For an agent that dials a gateway for `protocol`.
 pub fn agent(trust: &Trust, identity: Option<&Pair>, protocol: &[u8]) -> Result<Arc<ClientConfig>, String> {
-    let verifier = WebPkiServerVerifier::builder_with_provider(Arc::new(trust.store()), provider()).build();
-    let verifier = verifier.map_err(|_| "no CA is known for it yet")?;
     let builder = ClientConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13]);
     let builder = builder.map_err(|error| error.to_string())?.dangerous();
-    let builder = builder.with_custom_certificate_verifier(Arc::new(Explaining(verifier)));
+    let builder = builder.with_custom_certificate_verifier(Arc::new(Explaining::new(trust)?));
     let mut config = match identity {
         Some(pair) => builder.with_client_cert_resolver(pair.resolver()),
         None => builder.with_no_client_auth(),
@@ -73,6 +71,14 @@ pub(crate) fn gateway(pair: &Pair) -> Result<Arc<ServerConfig>, Error> {
     let builder = ServerConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13])?;
     let config = builder.with_client_cert_verifier(Arc::new(KeyPossession)).with_cert_resolver(pair.resolver());
     Ok(finish(config, &[TUNNEL, ENROLMENT]))
+}
+
+/// Checks a gateway's own certificate as an agent would.
+pub(crate) fn check_gateway(pair: &Pair, trust: &Trust) -> Result<(), String> {
+    let (leaf, intermediates) = pair.chain().split_first().ok_or("it is empty")?;
+    let name = ServerName::try_from(GATEWAY_NAME).map_err(|error| error.to_string())?;
+    let verified = Explaining::new(trust)?.0.verify_server_cert(leaf, intermediates, &name, &[], UnixTime::now());
+    verified.map(drop).map_err(|error| explain(&error, leaf, SystemTime::now()))
 }
 
 /// An HTTPS server, which requires a certificate that `clients` accepts if there is one.
@@ -153,6 +159,13 @@ impl ClientCertVerifier for KeyPossession {
 /// The standard check of a server, with its errors in plain words.
 #[derive(Debug)]
 struct Explaining(Arc<WebPkiServerVerifier>);
+
+impl Explaining {
+    fn new(trust: &Trust) -> Result<Self, &'static str> {
+        let verifier = WebPkiServerVerifier::builder_with_provider(Arc::new(trust.store()), provider()).build();
+        verifier.map(Self).map_err(|_| "no CA is known for it yet")
+    }
+}
 
 impl ServerCertVerifier for Explaining {
     fn verify_server_cert(

@@ -11,6 +11,7 @@ use crate::inspect::{self, Validity};
 /// A CA's certificate. An intermediate is trusted by itself, so that its parent's other certificates are not.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Root {
+    /// Of its key, so that a CA whose certificate is renewed is still the same CA.
     pub fingerprint: String,
     pub validity: Validity,
     pub(crate) der: CertificateDer<'static>,
@@ -24,7 +25,12 @@ impl Root {
     /// Every certificate in a file. There is at least one. An error follows the file's name.
     pub(crate) fn parse_all(pem: &[u8]) -> Result<Vec<Self>, String> {
         let root = |der: CertificateDer<'static>| {
-            Ok(Self { fingerprint: inspect::fingerprint(&der), validity: Validity::of(&inspect::parse(&der)?), der })
+            let parsed = inspect::parse(&der)?;
+            Ok(Self {
+                fingerprint: inspect::fingerprint(parsed.public_key().raw),
+                validity: Validity::of(&parsed),
+                der,
+            })
         };
         inspect::certificates(pem)?.into_iter().map(root).collect()
     }

@@ -83,7 +83,7 @@ impl Presence {
         metadata.annotations = Some(facts);
         let spec = LeaseSpec {
             holder_identity: Some(self.host.clone()),
-            lease_duration_seconds: Some(LEASE_SECONDS),
+            lease_duration_seconds: Some(LEASE_SECONDS.into()),
             renew_time: Some(MicroTime(Timestamp::now())),
             ..LeaseSpec::default()
         };
@@ -98,6 +98,22 @@ impl Presence {
         let host = self.host.replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "-");
         format!("{}-{}", self.role, host.trim_end_matches(['-', '.']))
     }
+}
+
+/// Deletes the Leases whose hosts have been gone for a day. A host that returns makes its own again.
+pub async fn remove_abandoned(
+    client: &Client,
+    namespace: &str,
+    leases: &BTreeMap<String, Lease>,
+) -> Result<(), ApiError> {
+    let (api, params) = (Api::<Lease>::namespaced(client.clone(), namespace), DeleteParams::default());
+    for (name, _) in leases.iter().filter(|(_, lease)| Peer::of(lease).age > Duration::from_hours(24)) {
+        match api::call("delete", RESOURCE, api.delete(name, &params)).await {
+            Err(error) if !error.is_not_found() => return Err(error),
+            _ => info!("deleted the Lease {name}, which has not been renewed for a day"),
+        }
+    }
+    Ok(())
 }
 
 /// Follows the Leases of every host that runs `role`.
@@ -115,24 +131,23 @@ pub fn watch_all(client: &Client, namespace: &str) -> Mirror<Lease> {
 pub struct Peer {
     pub host: String,
     pub facts: Facts,
-    /// How long ago the Lease ran out, by this host's clock.
-    pub expired_for: Option<Duration>,
+    /// How long ago the Lease was renewed, by this host's clock.
+    pub age: Duration,
 }
 
 impl Peer {
     pub fn of(lease: &Lease) -> Self {
         let spec = lease.spec.clone().unwrap_or_default();
         let renewed = spec.renew_time.map_or(0, |time| time.0.as_second());
-        let overdue = Timestamp::now().as_second() - renewed - i64::from(spec.lease_duration_seconds.unwrap_or(0));
         Self {
             host: spec.holder_identity.unwrap_or_default(),
             facts: lease.annotations().clone(),
-            expired_for: u64::try_from(overdue).ok().map(Duration::from_secs),
+            age: Duration::from_secs((Timestamp::now().as_second() - renewed).try_into().unwrap_or(0)),
         }
     }
 
     pub fn is_live(&self) -> bool {
-        self.expired_for.is_none()
+        self.age.as_secs() < u64::from(LEASE_SECONDS)
     }
 
     pub fn fact(&self, name: &str) -> Option<&str> {
@@ -144,4 +159,4 @@ const ROLE_LABEL: &str = "hookway.dev/role";
 const RESOURCE: &str = "leases.coordination.k8s.io";
 const RENEW_INTERVAL: Duration = Duration::from_secs(10);
 /// Long enough that a host whose clock is two minutes off still counts as live.
-const LEASE_SECONDS: i32 = 180;
+const LEASE_SECONDS: u16 = 180;

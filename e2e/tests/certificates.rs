@@ -130,6 +130,25 @@ fn short_lived_certificates_from_an_operators_intermediate_are_renewed_unnoticed
 }
 
 #[test]
+fn a_ca_that_is_swapped_and_swapped_back_locks_no_agent_out() {
+    test(|lab| {
+        let Tunnel { gateway, mut agent, worker } = Tunnel::start(lab, "", "");
+        serve_name(&worker, "10.244.1.7:9443", "pod");
+        let original = ["ca/ca.crt", "ca/ca.key"].map(|name| fs::read_to_string(lab.path(name)).unwrap());
+        for ((certificate, key), enrolments) in [Pki::new("mistake").pems(), original.into()].into_iter().zip(2..) {
+            lab.write("ca/ca.crt", certificate);
+            lab.write("ca/ca.key", key);
+            eventually("a new certificate", || {
+                holds(agent.log().matches("enrolled;").count(), |count| *count >= enrolments)
+            });
+        }
+        agent.stop();
+        let _restarted = Hookway::start(&worker, &Tunnel::agent_flags(lab, &gateway.host, "node-1")).ready();
+        call(&gateway, SERVICE).unwrap();
+    });
+}
+
+#[test]
 fn renewal_follows_the_wall_clock_and_a_slow_clock_is_tolerated() {
     test(|lab| {
         let Tunnel { mut gateway, mut agent, worker } = Tunnel::start(lab, "", "");
@@ -208,6 +227,9 @@ fn given_certificate_files_reload_and_a_bad_pair_keeps_the_last_good() {
                 eventually("the new pair", || injector_is("second"));
                 mount("v3", &first, &second);
                 gateway.wait_for_log("the certificate does not match the key; keeping what is in use");
+                let misnamed = pki.issue("third", None, &["third"]);
+                mount("v4", &misnamed, &misnamed);
+                gateway.wait_for_log("agents would refuse it");
                 injector_is("second").unwrap();
             },
         );

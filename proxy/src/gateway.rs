@@ -161,7 +161,8 @@ impl Gateway {
         };
         let kubelet = if let Subject::Kubelet(node) = &subject { Some(node) } else { None };
         let ways = {
-            let agents = Present { links: &self.links, snapshot: &cluster.load() };
+            let only_awaited = (self.options.route == RouteMode::Auto).then(Default::default);
+            let agents = Present { links: &self.links, snapshot: &cluster.load(), only_awaited };
             paths::ways(&candidates, kubelet.is_some(), self.options.route, guard, &agents).map_err(forbidden)?
         };
         if ways.is_empty() {

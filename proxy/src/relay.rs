@@ -42,7 +42,7 @@ pub(crate) async fn relay(
 struct Half {
     chunks: AtomicU64,
     finished: AtomicBool,
-    /// A socket reports its reset once. If a write was told, the reader sees what looks like a clean end.
+    /// A socket reports its failure once. If a write was told, the reader sees what looks like a clean end.
     source_was_reset: AtomicBool,
 }
 
@@ -79,7 +79,11 @@ async fn wind_down<'a, S: Source + 'a>(
     rest_half: &Half,
     half_close_timeout: Duration,
 ) -> io::Result<()> {
-    let was_reset = first.sink_error.as_ref().is_some_and(|error| error.kind() == io::ErrorKind::ConnectionReset);
+    // A broken pipe follows the peer's own clean close. Anything else, a time-out too, cut it short.
+    let was_reset = first
+        .sink_error
+        .as_ref()
+        .is_some_and(|error| !matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::NotConnected));
     rest_half.source_was_reset.store(was_reset, Relaxed);
     let sink_error = tokio::select! {
         biased;
@@ -146,6 +150,16 @@ mod tests {
         let last_byte = Instant::now();
         assert_eq!(relaying.await.unwrap().unwrap_err().kind(), io::ErrorKind::TimedOut);
         assert!(last_byte.elapsed() <= LIMIT * 5 / 4 + LINGER);
+    }
+
+    #[tokio::test]
+    async fn a_clients_reset_is_passed_on_to_a_backend_that_has_stopped_reading() {
+        let ((near, mut client), (far, _backend)) = (tcp_pair().await, tcp_pair().await);
+        let relaying = start(near, far);
+        while timeout(Duration::from_millis(200), client.write_all(&[0; 1 << 16])).await.is_ok() {}
+        client.set_zero_linger().unwrap();
+        drop(client);
+        assert!(timeout(Duration::from_secs(60), relaying).await.unwrap().unwrap().is_err());
     }
 
     #[tokio::test]

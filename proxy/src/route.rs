@@ -58,7 +58,7 @@ pub(crate) fn route(
             if let Some(service) = snapshot.service_at(*ip) {
                 return to_service(snapshot, service, port, Some(*ip), random);
             }
-            to_address(snapshot, SocketAddr::new(*ip, port))
+            to_address(snapshot, SocketAddr::new(*ip, port))?
         }
         Host::Name(name) => match domain.service_named(name) {
             Some(key) => {
@@ -132,15 +132,27 @@ fn to_alias(
     })
 }
 
-fn to_address(snapshot: &Snapshot, address: SocketAddr) -> Option<Route> {
-    if let Some(node) = only_kubelet(snapshot.nodes_at(address.ip()), address.port()) {
-        return Some(to_kubelet(node, &[address.ip()]));
+/// A kubelet writes its own addresses, so its claim counts for less than a slice's, and never decides a dispute.
+fn to_address(snapshot: &Snapshot, address: SocketAddr) -> Result<Option<Route>, Refusal> {
+    let claimants: Vec<_> =
+        snapshot.nodes_at(address.ip()).iter().filter(|node| node.kubelet_port == address.port()).collect();
+    let endpoint = snapshot.endpoint_at(address);
+    let listed_on = endpoint.and_then(|(_, endpoint)| endpoint.node.as_ref());
+    match claimants.as_slice() {
+        [node] if listed_on.is_none_or(|name| *name == node.name) => {
+            return Ok(Some(to_kubelet(node, &[address.ip()])));
+        }
+        [first, second, ..] => {
+            let why = format!("both {} and {} claim that address", first.name, second.name);
+            return Err(Refusal::Forbidden { subject: Subject::Other(address.into()), why });
+        }
+        _ => {}
     }
-    if let Some((service, endpoint)) = snapshot.endpoint_at(address) {
-        let subject = Subject::Endpoint { service: service.clone(), address };
-        return Some(Route { subject, target: Target::Addresses(vec![Candidate::endpoint(address, endpoint)]) });
-    }
-    to_external(snapshot, &address.ip().to_string(), address.port())
+    let Some((service, endpoint)) = endpoint else {
+        return Ok(to_external(snapshot, &address.ip().to_string(), address.port()));
+    };
+    let subject = Subject::Endpoint { service: service.clone(), address };
+    Ok(Some(Route { subject, target: Target::Addresses(vec![Candidate::endpoint(address, endpoint)]) }))
 }
 
 fn to_node_name(snapshot: &Snapshot, name: &str, port: u16) -> Option<Route> {
@@ -155,7 +167,7 @@ fn to_kubelet(node: &Node, ips: &[IpAddr]) -> Route {
     Route { subject: Subject::Kubelet(node.name.clone()), target: Target::Addresses(candidates.collect()) }
 }
 
-/// A kubelet writes its own addresses, so one that two Nodes claim is given to neither.
+/// A host name that two Nodes claim is given to neither.
 fn only_kubelet(nodes: &[Arc<Node>], port: u16) -> Option<&Node> {
     let mut listening = nodes.iter().filter(|node| node.kubelet_port == port);
     listening.next().filter(|_| listening.next().is_none()).map(Arc::as_ref)
@@ -192,7 +204,7 @@ kind: EndpointSliceList
 items:
 - metadata: {name: hook, namespace: demo, labels: {kubernetes.io/service-name: hook}}
   ports: [{port: 9443}]
-  endpoints: [{addresses: [10.244.1.7]}, {addresses: ['fd00:244::7']}]
+  endpoints: [{addresses: [10.244.1.7], nodeName: node-1}, {addresses: ['fd00:244::7']}]
 - metadata: {name: unready, namespace: demo, labels: {kubernetes.io/service-name: unready}}
   ports: [{port: 9443}]
   endpoints: [{addresses: [10.244.1.8], conditions: {ready: no}}, {addresses: [10.244.1.9], conditions: {ready: no}}]
@@ -205,6 +217,7 @@ items:
     addresses: [{type: Hostname, address: One}, {type: InternalIP, address: 10.0.0.21}]
     daemonEndpoints: {kubeletEndpoint: {Port: 10260}}
 - {metadata: {name: node-2}, status: {addresses: [{type: InternalIP, address: 10.0.0.22}]}}
+- {metadata: {name: thief}, status: {addresses: [{address: 10.244.1.7}], daemonEndpoints: {kubeletEndpoint: {Port: 9443}}}}
 - {metadata: {name: liar}, status: {addresses: [{type: InternalIP, address: 10.0.0.22}, {address: node-2}]}}
 ---
 apiVersion: apiregistration.k8s.io/v1
@@ -241,7 +254,7 @@ spec: {service: {namespace: demo, name: called, port: 8443}}";
             ("hooks.example.com:8443", "demo/called:8443 -> hooks.example.com:8443"),
             ("called.demo.svc:8443", "demo/called:8443 -> hooks.example.com:8443"),
             ("10.244.1.7:22", "look up"),
-            ("10.0.0.22:10250", "look up"),
+            ("10.244.1.7:9443", "the endpoint 10.244.1.7:9443 of demo/hook -> [10.244.1.7:9443]"),
         ] {
             assert_eq!(outcome(&snapshot, destination), expected);
         }
@@ -255,6 +268,7 @@ spec: {service: {namespace: demo, name: called, port: 8443}}";
             ("10.96.0.50:53", "404 demo/hook has no TCP port 53 (it has 443)"),
             ("10.96.0.51:443", "503 demo/empty:443 has no endpoints"),
             ("unready.demo.svc:443", "503 demo/unready:443 has no ready endpoint (2 not ready)"),
+            ("10.0.0.22:10250", "403 10.0.0.22:10250 is not allowed: both "),
             ("node-1:22", "403 node-1:22 is no Service, endpoint, pod or kubelet of this cluster"),
             ("hooks.example.com:22", "403 hooks.example.com:22 is no Service"),
             ("idle.example.com:443", "403 idle.example.com:443 is no Service"),

@@ -176,7 +176,8 @@ mod tests {
     }
 
     fn world(registered: Option<&MutatingWebhookConfiguration>, injectors: &[&Offer]) -> World {
-        let peer = |offer: &&Offer| Peer { host: offer.host.clone(), facts: offer.facts(), expired_for: None };
+        let peer =
+            |offer: &&Offer| Peer { host: offer.host.clone(), facts: offer.facts(), age: std::time::Duration::ZERO };
         World {
             registered: registered.cloned(),
             injectors: injectors.iter().map(peer).collect(),

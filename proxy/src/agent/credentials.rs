@@ -153,7 +153,13 @@ impl Credentials {
             self.remember(|memory| memory.learn(Teller::File, trust));
         }
         if let Proof::Given { certificate, key } = &self.proof {
-            self.pair.store(Some(Pair::from_files(certificate, key)?.into()));
+            let pair = Pair::from_files(certificate, key)?;
+            if self.pair.load().is_some() {
+                pair.validity
+                    .check(SystemTime::now())
+                    .map_err(|problem| format!("{} {problem}", certificate.display()))?;
+            }
+            self.pair.store(Some(pair.into()));
         }
         Ok(())
     }

@@ -95,8 +95,8 @@ async fn watch_cluster(agent: &Agent, api: &Connection, wanted: &watch::Sender<B
 
 /// An expired Lease still counts: a gateway may be unable to renew it until an agent has connected.
 fn addresses(mut gateways: Vec<Peer>) -> BTreeSet<String> {
-    gateways.sort_by_key(|gateway| gateway.expired_for);
+    gateways.sort_by_key(|gateway| gateway.age);
     gateways.iter().filter_map(|gateway| gateway.fact(ADDRESS_FACT)).take(MAX_GATEWAYS).map(Into::into).collect()
 }
 
-const MAX_GATEWAYS: usize = 64;
+pub(super) const MAX_GATEWAYS: usize = 64;

@@ -1,6 +1,6 @@
 //! What an agent keeps between runs, so that it can rejoin while the API server is down.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::Path;
 
@@ -16,14 +16,15 @@ pub(super) struct Memory {
     pub(super) gateways: BTreeSet<String>,
     from_file: Trust,
     from_cluster: Trust,
-    from_gateways: Trust,
+    /// The latest from each, by its address.
+    from_gateways: BTreeMap<String, Trust>,
 }
 
 /// Who told the agent of some roots.
-pub(super) enum Teller {
+pub(super) enum Teller<'a> {
     File,
     Cluster,
-    Gateway,
+    Gateway(&'a str),
 }
 
 impl Memory {
@@ -47,20 +48,26 @@ impl Memory {
     }
 
     pub(super) fn trust(&self) -> Trust {
-        self.from_gateways.merged(&self.from_cluster).merged(&self.from_file)
+        self.from_gateways.values().fold(self.from_cluster.merged(&self.from_file), |all, one| all.merged(one))
     }
 
-    pub(super) fn learn(&mut self, teller: Teller, told: Trust) {
-        let known = match teller {
-            Teller::Gateway => return self.from_gateways = self.from_gateways.merged(&told),
-            Teller::File => &mut self.from_file,
-            Teller::Cluster => &mut self.from_cluster,
+    /// Each teller's word replaces its last, so a change that is undone leaves no trace.
+    pub(super) fn learn(&mut self, teller: Teller<'_>, told: Trust) {
+        let is_news = match teller {
+            Teller::File => std::mem::replace(&mut self.from_file, told) != self.from_file,
+            Teller::Cluster => std::mem::replace(&mut self.from_cluster, told) != self.from_cluster,
+            Teller::Gateway(address) => {
+                if self.from_gateways.len() >= super::discovery::MAX_GATEWAYS {
+                    self.from_gateways.pop_first();
+                }
+                self.from_gateways.insert(address.into(), told);
+                false
+            }
         };
-        // An operator who replaces the CA outright means the old one to be forgotten.
-        if *known != told && !told.is_related_to(&self.from_gateways) {
-            self.from_gateways = Trust::default();
+        // The operator's word outranks that of gateways which may be long gone. Live ones repeat theirs.
+        if is_news {
+            self.from_gateways.clear();
         }
-        *known = told;
     }
 }
 

@@ -152,7 +152,7 @@ impl End {
     /// Returns the padding, to send back.
     fn hear(&self, Probe { pad, in_use, draining, renew, trust }: Probe) -> String {
         if let Some(trust) = trust {
-            self.agent.credentials.remember(|memory| memory.learn(Teller::Gateway, trust));
+            self.agent.credentials.remember(|memory| memory.learn(Teller::Gateway(&self.address), trust));
         }
         self.note_use(in_use, None);
         self.heard.send_if_modified(|heard| std::mem::replace(heard, Heard { in_use, draining, renew }) != *heard);

@@ -55,3 +55,6 @@ impl ReadSize {
         Self(wanted.clamp(Self::SMALLEST.0, Self::LARGEST.0))
     }
 }
+
+/// How long a slow reader gets for what arrived before a reset.
+const LAST_WORDS: std::time::Duration = std::time::Duration::from_secs(1);

@@ -7,7 +7,7 @@ use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 
-use super::{ReadSize, Sink, Source, Stream};
+use super::{LAST_WORDS, ReadSize, Sink, Source, Stream};
 
 pub(crate) struct Tcp(TcpStream);
 
@@ -27,13 +27,15 @@ pub(super) fn prepare(stream: &TcpStream) -> io::Result<()> {
 impl Stream for Tcp {
     fn split(&mut self) -> (impl Source, impl Sink) {
         let (half, sink) = self.0.split();
-        (TcpSource { half, size: ReadSize::SMALLEST }, sink)
+        (TcpSource { half, size: ReadSize::SMALLEST, failure: None }, sink)
     }
 }
 
 struct TcpSource<'a> {
     half: ReadHalf<'a>,
     size: ReadSize,
+    /// A failure that was taken from the socket while it still held data.
+    failure: Option<io::ErrorKind>,
 }
 
 impl Source for TcpSource<'_> {
@@ -42,14 +44,25 @@ impl Source for TcpSource<'_> {
             self.half.readable().await?;
             let mut buffer = BytesMut::with_capacity(self.size.0);
             match self.half.try_read_buf(&mut buffer) {
+                Ok(0) => return self.failure.map_or(Ok(None), |kind| Err(kind.into())),
                 Ok(length) => {
                     self.size = self.size.after_reading(length);
-                    return Ok((length > 0).then(|| buffer.freeze()));
+                    return Ok(Some(buffer.freeze()));
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 Err(error) => return Err(error),
             }
         }
+    }
+
+    async fn absorb(&mut self) -> io::Error {
+        self.gone().await;
+        // A broken pipe comes after a clean end, and all that came before it is still to be delivered.
+        let taken = self.half.as_ref().take_error().ok().flatten().map(|error| error.kind());
+        self.failure = self.failure.or(taken.filter(|kind| *kind != io::ErrorKind::BrokenPipe));
+        let Some(kind) = self.failure else { return std::future::pending().await };
+        tokio::time::sleep(LAST_WORDS).await;
+        kind.into()
     }
 
     async fn gone(&mut self) {

@@ -4,14 +4,13 @@ use std::future::poll_fn;
 use std::io;
 use std::sync::{Arc, Mutex};
 use std::task::{Poll, ready};
-use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use h2::{RecvStream, SendStream};
 use hookway_base::lock;
 
 use super::budget::{Budget, Stall};
-use super::{Sink, Source, Stream};
+use super::{LAST_WORDS, Sink, Source, Stream};
 
 pub(crate) struct Tunnelled {
     /// Both halves use it, always from one task.
@@ -148,5 +147,3 @@ fn closed() -> io::Error {
 }
 
 const SMALL: usize = 1024;
-/// How long a slow reader gets for what arrived before a reset.
-const LAST_WORDS: Duration = Duration::from_secs(1);

@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hookway_base::{Check, Health, Throttle, host};
+use hookway_certs::published::{self, Standing};
 use hookway_certs::rotation::Progress;
-use hookway_certs::{CertState, published};
+use hookway_certs::{CertState, Trust};
 use hookway_cluster::Mirror;
 use hookway_cluster::api::ApiError;
 use hookway_cluster::presence::{self, Facts, Peer, Presence};
@@ -13,7 +14,7 @@ use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::Client;
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tracing::warn;
 
 use super::listener::Hub;
@@ -35,6 +36,8 @@ pub(super) fn start(hub: &Arc<Hub>, advertise: String, namespace: String, health
         let publisher = Publisher {
             roots: published::watch(&client, &namespace),
             gateways: presence::watch_peers(&client, &namespace, ROLE),
+            agreed: None,
+            started: Instant::now(),
             client,
             namespace,
         };
@@ -83,6 +86,8 @@ struct Publisher {
     namespace: String,
     roots: Mirror<ConfigMap>,
     gateways: Mirror<Lease>,
+    agreed: Option<Trust>,
+    started: Instant,
 }
 
 impl Publisher {
@@ -104,11 +109,18 @@ impl Publisher {
         let (existing, gateways) = (self.roots.object().await?, self.gateways.objects().await?);
         let others = gateways.values().map(Peer::of).filter(|peer| peer.is_live() && peer.host != host::name());
         let live = others.flat_map(|peer| Progress::of(&peer).trusts).collect();
-        let should_write =
-            published::should_write(&state.trust, existing.as_ref().and_then(published::read).as_ref(), &live);
-        check.report(&should_write);
-        if should_write == Ok(true) {
-            published::write(&self.client, &self.namespace, &state.trust, existing).await?;
+        let found = existing.as_ref().and_then(published::read);
+        let standing = Standing { ours: &state.trust, agreed: self.agreed.as_ref(), live: &live };
+        let should_replace = standing.should_replace(found.as_ref());
+        check.report(&should_replace);
+        match should_replace {
+            Ok(true) => published::write(&self.client, &self.namespace, &state.trust, existing).await?,
+            Ok(false) => self.agreed = found,
+            Err(_) => {}
+        }
+        // After a long shutdown every Lease is old, so each host gets time to renew its own.
+        if self.started.elapsed() > Duration::from_secs(600) {
+            presence::remove_abandoned(&self.client, &self.namespace, &gateways).await?;
         }
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! The tunnels that take new connections.
 
-use std::collections::{BTreeMap, HashMap};
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -20,8 +21,6 @@ use crate::paths::Agents;
 pub(crate) struct Links {
     /// The newest last.
     by_node: Mutex<BTreeMap<Key, Vec<Arc<Link>>>>,
-    /// Every session of each node, also those that only finish old connections.
-    sessions: Mutex<HashMap<Key, usize>>,
     listening_since: OnceLock<Instant>,
     announce: watch::Sender<()>,
 }
@@ -32,13 +31,12 @@ pub(super) struct Listed {
     pub(super) link: Arc<Link>,
 }
 
-/// One of a node's [`MAX_SESSIONS`].
-pub(super) struct Seat(Arc<Links>, Key);
-
 /// The agents as a new connection sees them.
 pub(crate) struct Present<'a> {
     pub(crate) links: &'a Links,
     pub(crate) snapshot: &'a Snapshot,
+    /// Where there is a direct path to fall back on, only one node's agent is waited for: the first that is missed.
+    pub(crate) only_awaited: Option<OnceCell<Key>>,
 }
 
 impl Links {
@@ -98,12 +96,6 @@ impl Links {
         all
     }
 
-    pub(super) fn seat(self: &Arc<Self>, node: &Key) -> Option<Seat> {
-        let mut sessions = lock(&self.sessions);
-        let count = sessions.entry(node.clone()).or_default();
-        (*count < MAX_SESSIONS).then(|| *count += 1).map(|()| Seat(self.clone(), node.clone()))
-    }
-
     pub(super) fn list(self: &Arc<Self>, link: Arc<Link>) -> Listed {
         self.edit(&link.node, |links| links.push(link.clone()));
         Listed { links: self.clone(), link }
@@ -123,7 +115,11 @@ impl Links {
 impl Agents for Present<'_> {
     fn on(&self, node: &Key) -> usize {
         let connected = lock(&self.links.by_node).get(node).map_or(0, Vec::len);
-        connected.max((self.links.has_just_started() && self.snapshot.node(node.as_str()).is_some()).into())
+        let is_expected = connected == 0
+            && self.links.has_just_started()
+            && self.snapshot.node(node.as_str()).is_some()
+            && self.only_awaited.as_ref().is_none_or(|only| only.get_or_init(|| node.clone()) == node);
+        connected + usize::from(is_expected)
     }
 
     fn any_besides(&self, node: Option<&Key>) -> bool {
@@ -137,15 +133,4 @@ impl Drop for Listed {
     }
 }
 
-impl Drop for Seat {
-    fn drop(&mut self) {
-        let mut sessions = lock(&self.0.sessions);
-        if let Some(count @ 2..) = sessions.remove(&self.1) {
-            sessions.insert(self.1.clone(), count - 1);
-        }
-    }
-}
-
-/// Each renewal leaves the old tunnel to its long-lived connections, so a node can rightly have many.
-pub(super) const MAX_SESSIONS: usize = 64;
 const RETURN_TIME: Duration = Duration::from_secs(10);

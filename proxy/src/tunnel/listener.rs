@@ -1,6 +1,6 @@
 //! The port that agents dial, and deciding whom to let in.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -18,8 +18,8 @@ use tokio_rustls::server::TlsStream;
 use tracing::{debug, info, warn};
 
 use super::enrol::Enroller;
-use super::links::{MAX_SESSIONS, Seat};
 use super::message::{self, Enrolment, Verdict};
+use super::seats::Seats;
 use super::session::Session;
 use super::{announce, wire};
 use crate::gateway::{Gateway, MAX_CONNECTIONS};
@@ -41,6 +41,9 @@ pub(super) struct Hub {
     pub(super) gateway: Arc<Gateway>,
     pub(super) certs: Certs,
     enroller: Enroller,
+    /// Connections that have proved nothing yet, by their source.
+    strangers: Seats<IpAddr>,
+    sessions: Seats<Key>,
     complaints: Throttle,
 }
 
@@ -48,7 +51,6 @@ struct Admitted<'a> {
     session: Session<'a>,
     stream: TlsStream<TcpStream>,
     node: Key,
-    _seat: Seat,
 }
 
 impl TunnelListener {
@@ -58,7 +60,14 @@ impl TunnelListener {
         let enroller =
             Enroller::new(options.client.as_ref(), self.client_ca_file, &self.namespace, &self.service_account)?;
         let complaints = Throttle::once_in(Duration::from_secs(10));
-        let hub = Arc::new(Hub { gateway: gateway.clone(), certs: self.certs, enroller, complaints });
+        let hub = Arc::new(Hub {
+            gateway: gateway.clone(),
+            certs: self.certs,
+            enroller,
+            strangers: Seats::per_key(MAX_HANDSHAKES_PER_ADDRESS),
+            sessions: Seats::per_key(MAX_TUNNELS_PER_NODE),
+            complaints,
+        });
         gateway.links.start_listening();
         announce::start(&hub, self.advertise, self.namespace, health);
 
@@ -87,22 +96,37 @@ impl Hub {
         let Ok(peer) = stream.peer_addr().map(|peer| SocketAddr::new(peer.ip().to_canonical(), peer.port())) else {
             return;
         };
+        let stranger = self.strangers.take(peer.ip());
         let admitted = tokio::select! {
-            result = timeout(wire::HANDSHAKE_TIMEOUT, Box::pin(self.admit(stream, peer))) => result,
+            result = timeout(wire::HANDSHAKE_TIMEOUT, Box::pin(self.admit(stream, peer))) => {
+                result.unwrap_or_else(|_| Err("its handshake stalled; if it is an agent, suspect the MTU".into()))
+            }
+            () = stranger.lost() => Err("its address has too many handshakes in progress".into()),
             () = self.gateway.options.shutdown.cut() => return,
         };
-        match admitted.unwrap_or_else(|_| Err("its handshake stalled; if it is an agent, suspect the MTU".into())) {
-            Ok(Some(Admitted { session, stream, node, _seat })) => match session.run(stream).await {
-                Ok(()) => debug!(node = node.as_str(), %peer, "a tunnel was closed by agreement"),
-                Err(error) => warn!(node = node.as_str(), %peer, "a tunnel ended: {error}"),
-            },
-            Ok(None) => {}
+        drop(stranger);
+        let Admitted { session, stream, node } = match admitted {
+            Ok(Some(admitted)) => admitted,
+            Ok(None) => return,
             Err(reason) => {
                 counter!("hookway_tunnel_refusals_total").increment(1);
-                if self.complaints.allows(&format!("{} {reason}", peer.ip())) {
-                    warn!(%peer, "refused an agent: {reason}");
-                }
+                return self.complain(peer, &format!("refused an agent: {reason}"));
             }
+        };
+        let seat = self.sessions.take(node.clone());
+        let ended = tokio::select! {
+            result = session.run(stream) => result.map_err(|error| error.to_string()),
+            () = seat.lost() => Err(format!("it was the oldest of more than {MAX_TUNNELS_PER_NODE} from its node")),
+        };
+        match ended {
+            Ok(()) => debug!(node = node.as_str(), %peer, "a tunnel was closed by agreement"),
+            Err(reason) => warn!(node = node.as_str(), %peer, "a tunnel ended: {reason}"),
+        }
+    }
+
+    pub(super) fn complain(&self, peer: SocketAddr, complaint: &str) {
+        if self.complaints.allows(&format!("{} {complaint}", peer.ip())) {
+            warn!(%peer, "{complaint}");
         }
     }
 
@@ -138,17 +162,13 @@ impl Hub {
                 return conclude(stream, Verdict { refusal: Some(reason), renew: true, certificate: None }).await;
             }
         };
-        let seated = self.existing_node(&agent.node).await.and_then(|node| {
-            let seat = self.gateway.links.seat(&node.name);
-            Ok((seat.ok_or_else(|| format!("{} already has {MAX_SESSIONS} tunnels", node.name))?, node))
-        });
-        let (seat, node) = match seated {
-            Ok(seated) => seated,
+        let node = match self.existing_node(&agent.node).await {
+            Ok(node) => node,
             Err(reason) => return conclude(stream, Verdict { refusal: Some(reason), ..Verdict::default() }).await,
         };
         message::write(&mut stream, &Verdict::default()).await.map_err(|error| error.to_string())?;
         let session = Session::new(self, &stream, peer, node.clone(), (state, agent));
-        Ok(Some(Admitted { session, stream, node: node.name.clone(), _seat: seat }))
+        Ok(Some(Admitted { session, stream, node: node.name.clone() }))
     }
 
     /// Deleting a Node is how its agent is revoked.
@@ -167,3 +187,7 @@ async fn conclude<T>(mut stream: TlsStream<TcpStream>, verdict: Verdict) -> Resu
     }
     verdict.refusal.map_or(Ok(None), Err)
 }
+
+const MAX_HANDSHAKES_PER_ADDRESS: usize = 128;
+/// Each renewal leaves the old tunnel to its long-lived connections, so a node can rightly have many.
+const MAX_TUNNELS_PER_NODE: usize = 64;

@@ -41,7 +41,7 @@ pub(crate) struct Probe {
     pub(crate) in_use: bool,
     pub(crate) draining: bool,
     pub(crate) renew: bool,
-    /// Sent at first and on each change.
+    /// Sent at first, on each change, and while echoes show that the agent lacks a root.
     pub(crate) trust: Option<Trust>,
 }
 
@@ -63,7 +63,7 @@ pub(crate) const REASON_HEADER: &str = "hookway-reason";
 /// Reads one message, and nothing after it.
 pub(crate) async fn read<T: DeserializeOwned>(stream: &mut (impl AsyncBufRead + Unpin)) -> io::Result<T> {
     let mut line = Vec::new();
-    stream.take(MAX_BYTES as u64).read_until(b'\n', &mut line).await?;
+    stream.take(MAX_OPENING_BYTES).read_until(b'\n', &mut line).await?;
     decode(&line)
 }
 
@@ -121,6 +121,8 @@ fn decode<T: DeserializeOwned>(line: &[u8]) -> io::Result<T> {
     serde_json::from_slice(line).map_err(|_| io::Error::other("a message was malformed"))
 }
 
+/// Small, because a stranger may send an enrolment.
+const MAX_OPENING_BYTES: u64 = 16 << 10;
 const MAX_BYTES: usize = 128 << 10;
 
 #[cfg(test)]

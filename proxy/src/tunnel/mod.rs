@@ -12,6 +12,7 @@ mod enrol;
 mod link;
 mod links;
 mod listener;
+mod seats;
 mod session;
 mod token;
 

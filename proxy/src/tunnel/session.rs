@@ -34,6 +34,7 @@ pub(super) struct Session<'a> {
     /// The state that the certificate was last checked against, and the result. `Err` is since when it has failed.
     checked: (Arc<CertState>, Result<Agent, Instant>),
     told: Option<Trust>,
+    behind_since: Option<Instant>,
     padding: String,
 }
 
@@ -47,7 +48,7 @@ impl<'a> Session<'a> {
     ) -> Self {
         let (socket, tls) = stream.get_ref();
         let (chain, padding) = (tls.peer_certificates().unwrap_or_default().to_vec(), wire::padding(socket));
-        Self { hub, peer, node, chain, checked: (checked.0, Ok(checked.1)), told: None, padding }
+        Self { hub, peer, node, chain, checked: (checked.0, Ok(checked.1)), told: None, behind_since: None, padding }
     }
 
     /// Runs until the tunnel ends. An error is an end that was not agreed, and resets its connections.
@@ -122,12 +123,24 @@ impl<'a> Session<'a> {
         Ok((control, echo))
     }
 
-    fn hear(&self, echo: Echo, listed: &mut Option<Listed>) {
+    fn hear(&mut self, echo: Echo, listed: &mut Option<Listed>) {
         listed.take_if(|_| echo.draining);
-        if let Some(Listed { link, .. }) = listed {
-            let signs = (!self.needs_renewal()).then(|| self.checked.0.root.fingerprint.clone());
-            *lock(&link.progress) = Progress { trusts: echo.trusts, signs };
-        }
+        let state = &self.checked.0;
+        let (roots, signer) = (state.trust.fingerprints(), state.root.fingerprint.clone());
+        let knows_roots = roots.is_subset(&echo.trusts);
+        self.told.take_if(|_| !knows_roots);
+        let is_behind = !knows_roots || self.needs_renewal();
+        self.behind_since = self.behind_since.or(Some(Instant::now())).filter(|_| is_behind);
+
+        let Some(Listed { link, .. }) = listed else { return };
+        // One broken or hostile agent must not keep the whole cluster on the old CA.
+        *lock(&link.progress) = if self.behind_since.is_some_and(|since| since.elapsed() > ROTATION_PATIENCE) {
+            self.hub
+                .complain(self.peer, &format!("the agent on {} is not following the CA's rotation", self.node.name));
+            Progress { trusts: roots, signs: Some(signer) }
+        } else {
+            Progress { trusts: echo.trusts, signs: (!self.needs_renewal()).then_some(signer) }
+        };
     }
 
     fn probe(&mut self, in_use: bool) -> Probe {
@@ -159,3 +172,4 @@ impl<'a> Session<'a> {
 
 /// How long a tunnel takes new connections after its certificate has lapsed, while the agent gets another.
 const RENEWAL_GRACE: Duration = Duration::from_secs(10);
+const ROTATION_PATIENCE: Duration = Duration::from_secs(60);
