@@ -38,6 +38,10 @@ rules:
   # Checking the token of an agent that runs in a pod.
   - nonResourceURLs: [/openid/v1/jwks]
     verbs: [get]
+  # The injector: namespaces' default sidecars.
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get, list, watch]
   # The injector's registration. RBAC cannot limit `create` by name.
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations]
@@ -70,8 +74,11 @@ rules:
     verbs: [get, list, update, watch]
   - apiGroups: [""]
     resources: [configmaps]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [configmaps]
     resourceNames: [hookway-roots]
-    verbs: [list, update, watch]
+    verbs: [update]
   - apiGroups: [""]
     resources: [pods]
     verbs: [get]

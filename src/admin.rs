@@ -9,9 +9,10 @@ use hookway_base::http::{self, Request, Response};
 use hookway_base::text::one_line;
 use hookway_base::{Health, Shutdown};
 use hookway_cluster::{Cluster, Kind};
+use hookway_injector::{TUMBLR_BUCKETS, TumblrMetrics};
 use hyper::{Method, StatusCode};
 use metrics::gauge;
-use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
+use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
 use serde_json::{Map, Value, json};
 use tokio::net::TcpListener;
 
@@ -25,11 +26,23 @@ pub(crate) struct Admin {
     pub(crate) health: Health,
     pub(crate) shutdown: Shutdown,
     pub(crate) metrics: PrometheusHandle,
+    pub(crate) as_tumblr: bool,
 }
 
 /// Must come before the roles start, since they look their metrics up once.
 pub(crate) fn install_metrics() -> Result<PrometheusHandle, BuildError> {
-    let handle = PrometheusBuilder::new().install_recorder()?;
+    let with_buckets = |builder: PrometheusBuilder, (name, buckets): (&str, _)| {
+        builder.set_buckets_for_metric(Matcher::Full(name.into()), buckets)
+    };
+    let handle = TUMBLR_BUCKETS.into_iter().try_fold(PrometheusBuilder::new(), with_buckets)?.install_recorder()?;
+    // Histograms keep each sample until this runs, whether or not anyone scrapes.
+    let upkeep = handle.clone();
+    tokio::spawn(async move {
+        loop {
+            tokio::time::sleep(Duration::from_secs(5)).await;
+            upkeep.run_upkeep();
+        }
+    });
     gauge!("hookway_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
     Ok(handle)
 }
@@ -48,11 +61,18 @@ impl Admin {
     }
 
     fn respond(&self, request: &Request) -> Response {
+        let measured = self.as_tumblr.then(|| TumblrMetrics::begin(request.uri().path(), request.method())).flatten();
+        let response = self.route(request);
+        measured.into_iter().for_each(|measured| measured.end(&response));
+        response
+    }
+
+    fn route(&self, request: &Request) -> Response {
         if !matches!(*request.method(), Method::GET | Method::HEAD) {
             return http::text(StatusCode::METHOD_NOT_ALLOWED, "the admin server is read-only\n");
         }
         match request.uri().path() {
-            "/healthz" => http::text(StatusCode::OK, "ok\n"),
+            "/healthz" | "/health" => http::text(StatusCode::OK, "ok\n"),
             "/readyz" => match self.missing().iter().map(|line| one_line(line) + "\n").collect::<String>() {
                 none if none.is_empty() => http::text(StatusCode::OK, "ok\n"),
                 missing => http::text(StatusCode::SERVICE_UNAVAILABLE, missing),
@@ -89,7 +109,7 @@ impl Admin {
             "certificates": certs.as_ref().and_then(|certs| Some(certs.state()?.status())),
             "proxy": gateway.as_ref().map(|gateway| gateway.status()),
             "agent": agent.as_ref().map(|agent| agent.status()),
-            "injector": definitions.as_ref().map(|definitions| json!({"definitions": definitions.catalog().names()})),
+            "injector": definitions.as_ref().map(|definitions| definitions.catalog()).map(|catalog| json!({"definitions": catalog.names(), "problems": catalog.problems()})),
         })
     }
 }

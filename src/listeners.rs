@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Error, Result, anyhow, bail};
@@ -70,15 +70,13 @@ impl Bound {
 }
 
 fn tunnel_address(settings: &Settings) -> Result<Listen<Address>> {
-    let has_ipv6 = || std::net::UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).is_ok();
     Ok(match (settings.route(), &settings.tunnel_listen) {
         (RouteMode::Tunnel, Some(Listen::Off)) => {
             bail!("--route tunnel needs agents; set --tunnel-listen to an address")
         }
         (_, Some(asked)) => asked.clone(),
         (RouteMode::Direct, None) => Listen::Off,
-        (_, None) if has_ipv6() => Listen::At(Address((Ipv6Addr::UNSPECIFIED, TUNNEL_PORT).into())),
-        (_, None) => Listen::At(Address((Ipv4Addr::UNSPECIFIED, TUNNEL_PORT).into())),
+        (_, None) => Listen::At(Address::everywhere(TUNNEL_PORT)),
     })
 }
 

@@ -2,6 +2,7 @@
 
 mod admin;
 mod certs_command;
+mod inject_command;
 mod listeners;
 mod logging;
 mod roles;
@@ -29,6 +30,7 @@ fn main() -> ExitCode {
     };
     let result = match &settings.command {
         Some(Command::Certs(command)) => runtime.block_on(command.run(&settings)),
+        Some(Command::Inject(command)) => command.run(&settings),
         None => runtime.block_on(serve::run(&settings)),
     };
     // A name look-up that hangs must not hold up the exit.

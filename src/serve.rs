@@ -31,7 +31,16 @@ pub(crate) async fn run(settings: &Settings) -> Result<()> {
     info!(version = env!("CARGO_PKG_VERSION"), roles = roles.join(","), "started");
     listeners.bound.log();
     if let Some(listener) = listeners.admin {
-        Admin { roles, bound: listeners.bound, running, health, shutdown: shutdown.clone(), metrics }.start(listener);
+        Admin {
+            roles,
+            bound: listeners.bound,
+            running,
+            health,
+            shutdown: shutdown.clone(),
+            metrics,
+            as_tumblr: settings.as_tumblr,
+        }
+        .start(listener);
     }
     let _ = sd_notify::notify(&[NotifyState::Ready]);
 

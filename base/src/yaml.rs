@@ -22,6 +22,20 @@ pub fn read_text(path: &Path) -> Result<String, FileError> {
 
 /// Every document in `text` that is not empty. An error names the line.
 pub fn documents<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, String> {
+    parse(text, false)
+}
+
+/// The same, but with `yes` and `0644` left as they were typed, for a caller that settles types later.
+pub fn documents_as_typed(text: &str) -> Result<Vec<serde_json::Value>, String> {
+    parse(text, true)
+}
+
+/// One document, which kubectl reads back as the same value.
+pub fn to_text(value: &serde_json::Value) -> Result<String, String> {
+    serde_saphyr::to_string(value).map_err(|error| error.to_string())
+}
+
+fn parse<T: DeserializeOwned>(text: &str, as_typed: bool) -> Result<Vec<T>, String> {
     // JSON allows what YAML does not: tabs for indentation, and one object straight after another.
     if text.trim_start().starts_with('{')
         && let Ok(documents) = serde_json::Deserializer::from_str(text).into_iter().collect()
@@ -32,6 +46,8 @@ pub fn documents<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, String> {
     let spelled_out = text.len() + 100_000;
     let options = serde_saphyr::options! {
         legacy_octal_numbers: true,
+        strict_booleans: as_typed,
+        leading_zero_numbers_as_strings: as_typed,
         with_snippet: false,
         budget: serde_saphyr::budget! {
             max_documents: spelled_out,
@@ -80,6 +96,14 @@ mod tests {
         for bytes in saved {
             assert_eq!(read(bytes), Ok(vec![json!({"a": 420, "b": true})]), "{}", bytes.escape_ascii());
         }
+    }
+
+    #[test]
+    fn text_that_looks_like_something_else_survives_being_written() {
+        let texts =
+            ["yes", "n", "Off", "0644", "1e3", "1_000", "12:30", "~", "", " a", "a: b", "#", "a\n b\n\n", "\x1b\u{85}"];
+        let value = json!({"texts": texts, "on": {}, "long": "word  ".repeat(40), "list": [[], null, 1.5]});
+        assert_eq!(read(to_text(&value).unwrap().as_bytes()), Ok(vec![value]));
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! What roles read.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
@@ -23,7 +24,9 @@ use crate::trust::{Root, Trust};
 pub struct Wanted {
     /// The names and addresses that the injector is called by. Empty if it does not run.
     pub injector_hosts: Vec<String>,
-    /// The same for the egress listener.
+    /// The CA whose clients alone may call the injector. It is read again with each renewal.
+    pub injector_client_ca: Option<PathBuf>,
+    /// The names and addresses of the egress listener.
     pub egress_hosts: Vec<String>,
     pub gateway: bool,
     pub lifetime: Duration,
@@ -124,9 +127,16 @@ impl CertState {
             };
             build(pair).map(Some).map_err(|error| error.to_string())
         };
+        let callers = wanted
+            .injector_client_ca
+            .as_deref()
+            .map(|path| ClientCheck::new(&Trust::from_file("--injector-client-ca", path)?));
+        let callers = callers.transpose()?;
         let outgoing = authority.and_then(|authority| authority.previous.clone());
         Ok(Self {
-            injector: config(&wanted.injector_hosts, &|pair| tls::server(pair, None, &[b"h2", b"http/1.1"]))?,
+            injector: config(&wanted.injector_hosts, &|pair| {
+                tls::server(pair, callers.as_ref(), &[b"h2", b"http/1.1"])
+            })?,
             egress: config(&wanted.egress_hosts, &|pair| tls::server(pair, Some(&clients), &[b"http/1.1"]))?,
             gateway: config(wanted.gateway.then(|| GATEWAY_NAME.into()).as_slice(), &tls::gateway)?,
             outgoing_clients: outgoing.map(|root| ClientCheck::new(&Trust::new(vec![root], Vec::new()))).transpose()?,

@@ -1,7 +1,9 @@
 //! Which CAs are believed.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
+use hookway_base::files::FileError;
 use rustls::RootCertStore;
 use rustls::pki_types::CertificateDer;
 use serde::{Deserialize, Serialize};
@@ -52,6 +54,12 @@ impl Trust {
     /// An error follows the file's name.
     pub fn from_pem(pem: &[u8]) -> Result<Self, String> {
         Ok(Self::new(Root::parse_all(pem)?, Vec::new()))
+    }
+
+    /// The file that `flag` names.
+    pub fn from_file(flag: &str, path: &Path) -> Result<Self, String> {
+        let pem = std::fs::read(path).map_err(|error| format!("{flag} {}", FileError::io(path, &error)))?;
+        Self::from_pem(&pem).map_err(|problem| format!("{flag} {} {problem}", path.display()))
     }
 
     pub fn pem(&self) -> String {

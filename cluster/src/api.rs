@@ -46,6 +46,16 @@ impl Connection {
         Ok(Self { client, config, kubeconfig: kubeconfig.map(Into::into) })
     }
 
+    /// The same credentials at another server, or no credentials if there was no kubeconfig.
+    pub fn at(url: &str, existing: Option<Self>) -> Result<Self, ConnectError> {
+        let unusable = |problem| ConnectError::Unusable { source_name: format!("the server {url}"), problem };
+        let cluster_url: hyper::Uri = url.parse().map_err(|_| unusable("it is not a URL".into()))?;
+        let mut config = existing.map_or_else(|| Config::new(cluster_url.clone()), |existing| existing.config);
+        config.cluster_url = cluster_url;
+        let client = Client::try_from(config.clone()).map_err(|error| unusable(with_causes(&error)))?;
+        Ok(Self { client, config, kubeconfig: None })
+    }
+
     /// The same connection, from its files as they are now.
     pub async fn reopen(&self) -> Result<Self, ConnectError> {
         Self::open(self.kubeconfig.as_deref()).await

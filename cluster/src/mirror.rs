@@ -9,7 +9,8 @@ use tracing::warn;
 use crate::api::ApiError;
 use crate::watch::{Collection, RawObject, Update};
 
-/// A live copy of a few whole objects, by name. The watch ends when the last clone is dropped.
+/// A live copy of a few whole objects, by name, or by `namespace/name` if they are from every namespace.
+/// The watch ends when the last clone is dropped.
 pub struct Mirror<K>(watch::Receiver<State<K>>);
 
 impl<K: Clone + DeserializeOwned + Send + Sync + 'static> Mirror<K> {
@@ -17,9 +18,9 @@ impl<K: Clone + DeserializeOwned + Send + Sync + 'static> Mirror<K> {
         let (sender, receiver) = watch::channel(State { objects: None, error: None });
         let client = client.clone();
         tokio::spawn(async move {
-            let mut listing = None;
+            let (mut listing, spans_namespaces) = (None, !collection.is_in_one_namespace());
             tokio::select! {
-                () = collection.follow(client, |update| apply(update, &mut listing, &sender)) => {}
+                () = collection.follow(client, |update| apply(update, spans_namespaces, &mut listing, &sender)) => {}
                 () = sender.closed() => {}
             }
         });
@@ -36,6 +37,11 @@ impl<K: Clone + DeserializeOwned + Send + Sync + 'static> Mirror<K> {
             }
             self.changed().await;
         }
+    }
+
+    /// The objects as last seen, if they ever were.
+    pub fn latest(&self) -> Option<Arc<BTreeMap<String, K>>> {
+        self.0.borrow().objects.clone()
     }
 
     /// The object of a [`Collection::named`], if it exists.
@@ -64,23 +70,28 @@ struct State<K> {
 
 fn apply<K: Clone + DeserializeOwned>(
     update: Update,
+    spans_namespaces: bool,
     listing: &mut Option<BTreeMap<String, K>>,
     sender: &watch::Sender<State<K>>,
 ) {
-    let edit = |name: &str, object: Option<K>| {
+    let key = |raw: &RawObject| match raw.namespace().filter(|_| spans_namespaces) {
+        Some(namespace) => format!("{namespace}/{}", raw.name()),
+        None => raw.name().into(),
+    };
+    let edit = |name: String, object: Option<K>| {
         sender.send_modify(|state| {
             let objects = Arc::make_mut(state.objects.get_or_insert_default());
             match object {
-                Some(object) => objects.insert(name.into(), object),
-                None => objects.remove(name),
+                Some(object) => objects.insert(name, object),
+                None => objects.remove(&name),
             };
         });
     };
     match (update, &mut *listing) {
         (Update::Listing, _) => *listing = Some(BTreeMap::new()),
-        (Update::Put(raw), Some(listed)) => listed.extend(read(&raw).map(|object| (raw.name().into(), object))),
-        (Update::Put(raw), None) => edit(raw.name(), read(&raw)),
-        (Update::Deleted(raw), _) => edit(raw.name(), None),
+        (Update::Put(raw), Some(listed)) => listed.extend(read(&raw).map(|object| (key(&raw), object))),
+        (Update::Put(raw), None) => edit(key(&raw), read(&raw)),
+        (Update::Deleted(raw), _) => edit(key(&raw), None),
         (Update::Listed, _) => drop(sender.send_replace(State { objects: listing.take().map(Arc::new), error: None })),
         (Update::Failed(error), _) => {
             sender.send_if_modified(|state| {

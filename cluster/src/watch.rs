@@ -55,6 +55,10 @@ impl Collection {
         Self { config: collection.config.page_size(page_size), relist_interval, ..collection }
     }
 
+    pub(crate) fn is_in_one_namespace(&self) -> bool {
+        self.namespace.is_some()
+    }
+
     /// The resource as RBAC names it.
     pub(crate) fn rbac_name(&self) -> String {
         [self.resource.plural.as_str(), &self.resource.group].join(".").trim_end_matches('.').into()

@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 use crate::http::{message, read_message};
 use crate::pki::Identity;
 
-/// An HTTPS server that plays every part that an API server calls: `/validate`, `/mutate`, `/convert`, and the
-/// aggregated API `metrics.lab.test/v1`.
+/// An HTTPS server that plays every part that an API server calls: `/validate`, `/mutate`, `/add-container`,
+/// `/convert`, and the aggregated API `metrics.lab.test/v1`.
 pub struct Webhook {
     /// Appears in its replies.
     name: String,
@@ -49,10 +49,8 @@ impl Webhook {
                 json!({"allowed": false, "status": {"message": format!("{} says no", self.name)}})
             }
             "/validate" => json!({"allowed": true}),
-            "/mutate" => {
-                let patch = json!([{"op": "add", "path": "/data", "value": {"mutated-by": self.name}}]);
-                json!({"allowed": true, "patchType": "JSONPatch", "patch": BASE64_STANDARD.encode(patch.to_string())})
-            }
+            "/mutate" => adding("/data", json!({"mutated-by": self.name})),
+            "/add-container" => adding("/spec/containers/-", json!({"name": self.name, "image": self.name})),
             "/convert" => {
                 let mut objects = request["objects"].as_array()?.clone();
                 for object in &mut objects {
@@ -73,4 +71,9 @@ impl Webhook {
         response["uid"] = request["uid"].clone();
         Some(json!({"apiVersion": review["apiVersion"], "kind": review["kind"], "response": response}))
     }
+}
+
+fn adding(path: &str, value: Value) -> Value {
+    let patch = json!([{"op": "add", "path": path, "value": value}]);
+    json!({"allowed": true, "patchType": "JSONPatch", "patch": BASE64_STANDARD.encode(patch.to_string())})
 }

@@ -1,8 +1,8 @@
 //! Following the cluster, as DNS shows it.
 
-use std::thread;
-
-use hookway_e2e::{ApiServer, ApiServerOptions, Entrance, Hookway, Host, Lab, dns, eventually, holds, objects, test};
+use hookway_e2e::{
+    ApiServer, ApiServerOptions, Entrance, Hookway, Host, Lab, dns, eventually, holds, objects, test, under_load,
+};
 use nix::sys::signal::Signal;
 
 use crate::support::{SERVICE, assert_has};
@@ -105,13 +105,39 @@ fn changes_missed_by_an_expired_watch_are_made_up_without_a_flicker() {
 
 #[test]
 fn a_watch_that_goes_silent_is_reopened() {
-    test(|lab| drop(silence_is_overcome(lab, "")));
+    test(|lab| {
+        let api = cluster(lab);
+        api.kubectl.apply(&objects::service("old", &["10.96.0.51"]));
+        let _hookway = lab.hookway(&api.host, "--role dns").ready();
+        let ports =
+            api.host.sh(r#"ss -Htnp 'dport = 443' | awk '/"hookway"/ {sub(/.*:/, "", $4); print $4}' | paste -sd,"#);
+        api.host.drop_incoming(&format!("tcp dport {{ {ports} }}"));
+        replace_old_with_new(&api);
+        assert_caught_up(&api.host);
+    });
 }
 
 #[test]
-fn a_periodic_list_repairs_what_a_watch_did_not_deliver() {
+fn everything_is_listed_again_from_time_to_time_without_a_flicker() {
     test(|lab| {
-        let hookway = silence_is_overcome(lab, "--relist-interval 2s");
+        let api = cluster(lab);
+        let hookway = lab.hookway(&api.host, "--role dns --relist-interval 1s").ready();
+        let lists = || {
+            let metrics = api.kubectl.must("get --raw /metrics");
+            let is_ours = |line: &&str| {
+                ["apiserver_request_total{", "\"endpointslices\"", "\"LIST\""].iter().all(|part| line.contains(part))
+            };
+            metrics
+                .lines()
+                .filter(is_ours)
+                .map(|line| line.rsplit(' ').next().unwrap().parse::<u32>().unwrap())
+                .sum::<u32>()
+        };
+        let before = lists();
+        under_load(
+            || holds(address_of(&api.host, "hook"), |answer| answer == "NoError 10.96.0.50").map(drop),
+            || eventually("five more lists", || holds(lists(), |count| *count >= before + 5)),
+        );
         assert!(!hookway.log().contains("WARN"), "{}", hookway.log());
     });
 }
@@ -151,18 +177,6 @@ fn manifests_are_followed_and_a_broken_one_keeps_its_last_good_content() {
     });
 }
 
-fn silence_is_overcome(lab: &Lab, flags: &str) -> Hookway {
-    let api = cluster(lab);
-    api.kubectl.apply(&objects::service("old", &["10.96.0.51"]));
-    let hookway = lab.hookway(&api.host, &format!("--role dns {flags}")).ready();
-    let ports =
-        api.host.sh(r#"ss -Htnp 'dport = 443' | awk '/"hookway"/ {sub(/.*:/, "", $4); print $4}' | paste -sd,"#);
-    api.host.drop_incoming(&format!("tcp dport {{ {ports} }}"));
-    replace_old_with_new(&api);
-    assert_caught_up(&api.host);
-    hookway
-}
-
 fn replace_old_with_new(api: &ApiServer) {
     api.kubectl.must("-n demo delete service old");
     api.kubectl.apply(&objects::service("new", &["10.96.0.52"]));
@@ -170,16 +184,13 @@ fn replace_old_with_new(api: &ApiServer) {
 
 /// `old` goes and `new` comes, while `hook` never fails.
 fn assert_caught_up(host: &Host) {
-    thread::scope(|scope| {
-        let waiting = scope.spawn(|| {
+    under_load(
+        || holds(address_of(host, "hook"), |answer| answer == "NoError 10.96.0.50").map(drop),
+        || {
             wait_for(host, "old", "NXDomain");
             wait_for(host, "new", "NoError 10.96.0.52");
-        });
-        while !waiting.is_finished() {
-            assert_eq!(address_of(host, "hook"), "NoError 10.96.0.50");
-            thread::sleep(std::time::Duration::from_millis(2));
-        }
-    });
+        },
+    );
 }
 
 fn cluster(lab: &Lab) -> ApiServer {

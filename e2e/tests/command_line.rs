@@ -32,7 +32,7 @@ fn each_mistake_ends_in_one_clear_line() {
                 format!("--manifests {}", file("m2", &objects::service("a\n\x1b", &["x"]))),
                 r"Service demo/a\n\u{1b}: metadata",
             ),
-            (format!("{good} --sidecar-dir {}", file("s1", "containers: []")), "it has no `name`"),
+            (format!("{good} --sidecar-dir /none"), "--sidecar-dir /none: no such file or folder"),
             (format!("{good} --ca-dir {}", lab.path("half-ca")), "ca.key is missing; restore it"),
             (format!("{good} --dns-listen 127.0.0.1:7000"), "in use; stop what holds it, or set --dns-listen"),
             (format!("{good} --admin-listen 10.0.0.99:1"), "this host has no such address; set --admin-listen"),

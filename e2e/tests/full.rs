@@ -12,7 +12,8 @@ use hookway_e2e::{
 use serde_json::{Value, json};
 
 use crate::support::{
-    CREATE, ENTRANCES, assert_has, beside, flags, mutating, options, payload, wait_for_failure, wait_for_mutation,
+    CREATE, ENTRANCES, assert_has, beside, containers, flags, mutating, options, payload, wait_for_failure,
+    wait_for_mutation,
 };
 
 const WRITE: &str = "-n demo create configmap any --dry-run=server";
@@ -102,6 +103,45 @@ fn a_control_plane_node_with_nftables_kube_proxy_is_unharmed() {
 #[ignore = "the full tier needs root"]
 fn a_control_plane_node_with_iptables_kube_proxy_is_unharmed() {
     full_test(|lab| control_plane_node_is_unharmed(lab, "iptables"));
+}
+
+#[test]
+#[ignore = "the full tier needs root"]
+fn a_deployment_runs_with_its_sidecar_and_a_job_with_a_native_one_completes() {
+    full_test(|lab| {
+        let cluster = Cluster::start(lab, ApiServerOptions::default());
+        let kubectl = &cluster.api.kubectl;
+        let mut container = pod_spec(&["sh", "-c", "touch /shared/up; sleep 600"])["containers"][0].take();
+        container = merged(container, json!({"name": "side", "volumeMounts": []}));
+        let shared = json!({"volumes": [{"name": "shared", "emptyDir": {}}], "volumeMounts": [{"name": "shared", "mountPath": "/shared"}]});
+        lab.write(
+            "sidecars/side.json",
+            merged(shared, json!({"name": "side", "native": true, "containers": [container]})).to_string(),
+        );
+        let _injector =
+            lab.hookway(&cluster.api.host, &format!("--role injector --sidecar-dir {}", lab.path("sidecars"))).ready();
+        eventually("the injector", || containers(kubectl, Some("none")).err().ok_or("it was not called"));
+
+        let workload = |api_version: &str, kind: &str, native: &str, then: &str, spec: Value, pod: Value| {
+            let annotations = json!({"hookway.dev/inject": "side", "hookway.dev/native": native});
+            let pod =
+                merged(pod_spec(&["sh", "-c", &format!("until [ -e /shared/up ]; do sleep 0.1; done; {then}")]), pod);
+            let template = json!({"metadata": {"labels": {"app": kind}, "annotations": annotations}, "spec": pod});
+            let (metadata, spec) =
+                (json!({"name": "work", "namespace": "demo"}), merged(spec, json!({"template": template})));
+            kubectl.apply(&objects::document(
+                &json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec}),
+            ));
+        };
+        let two = json!({"replicas": 2, "selector": {"matchLabels": {"app": "Deployment"}}});
+        workload("apps/v1", "Deployment", "false", "sleep 600", two, json!({}));
+        workload("batch/v1", "Job", "true", "exit 0", json!({}), json!({"restartPolicy": "Never"}));
+
+        kubectl.must("-n demo wait --for condition=Complete job/work --timeout 90s");
+        kubectl.must("-n demo rollout status deployment/work --timeout 90s");
+        let running = "-n demo get pods -l app=Deployment -o jsonpath={.items[*].status.containerStatuses[?(@.ready==true)].name}";
+        assert_eq!(kubectl.must(running), "main side main side");
+    });
 }
 
 /// `start_agents` returns those that it runs outside the cluster, which are started again after the outage.

@@ -3,13 +3,13 @@
 use std::io::{Read, Write};
 
 use hookway_e2e::{
-    ApiServer, ApiServerOptions, Hookway, Kubectl, Lab, Pki, eventually, holds, objects, repository_file, test, within,
+    ApiServer, ApiServerOptions, Hookway, Lab, Pki, eventually, holds, objects, repository_file, test, within,
 };
 use nix::sys::signal::Signal;
 use rustls::{ClientConnection, StreamOwned};
 use serde_json::Value;
 
-use crate::support::assert_has;
+use crate::support::{assert_has, containers};
 
 const REGISTRATION: &str = "mutatingwebhookconfiguration hookway-injector";
 
@@ -60,8 +60,14 @@ fn two_hosts_that_start_together_share_one_ca_and_one_registration() {
 
         let kubectl = &apis[0].kubectl;
         let webhooks = kubectl.get(REGISTRATION).unwrap()["webhooks"].clone();
-        let blank = r#"--type json -p [{"op":"remove","path":"/webhooks/0/clientConfig/caBundle"}]"#;
-        for damage in [format!("patch {REGISTRATION} {blank}"), format!("delete {REGISTRATION}")] {
+        let remove =
+            |path| format!(r#"patch {REGISTRATION} --type json -p [{{"op":"remove","path":"/webhooks/{path}"}}]"#);
+        for damage in [
+            remove("0/clientConfig/caBundle"),
+            remove("0/matchConditions"),
+            remove("1"),
+            format!("delete {REGISTRATION}"),
+        ] {
             kubectl.must(&damage);
             within(5, "the repair", || {
                 holds(kubectl.get(REGISTRATION)?, |found| found["webhooks"] == webhooks)
@@ -100,6 +106,7 @@ fn it_fails_open_until_every_api_server_has_an_injector() {
         wait_for_policy(&first, "Fail");
         on_second.stop();
         assert_eq!(first.kubectl.get(REGISTRATION).unwrap()["webhooks"][0]["failurePolicy"], "Fail");
+        assert_eq!(containers(&first.kubectl, Some("logger")).unwrap(), "app logger", "losing a host blocks no other");
     });
 }
 
@@ -132,7 +139,7 @@ fn a_review_in_flight_is_finished_on_sigterm() {
         assert_eq!(hookway_e2e::exchange(connect(), "POST /mutate", "{}").unwrap().status, 400);
         let send_head = |length: usize| {
             let (mut stream, mut status) = (connect(), [0; 25]);
-            write!(stream, "POST /mutate HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: {length}\r\n\r\n")
+            write!(stream, "POST /mutate HTTP/1.1\r\nExpect: 100-continue\r\nContent-Type: application/json\r\nContent-Length: {length}\r\n\r\n")
                 .unwrap();
             stream.read_exact(&mut status).unwrap();
             (stream, String::from_utf8_lossy(&status).into_owned())
@@ -146,7 +153,7 @@ fn a_review_in_flight_is_finished_on_sigterm() {
         eventually("the listener to close", || host.connect("127.0.0.1:9443").err().ok_or("it is open"));
         let mut reply = String::new();
         stream.write_all(review.as_bytes()).and_then(|()| stream.read_to_string(&mut reply)).unwrap();
-        assert_has(&reply, r#""response":{"uid":"u1","allowed":true}"#);
+        assert_has(&reply, r#""response":{"allowed":true,"uid":"u1"}"#);
         assert!(hookway.wait().success());
         assert_has(&hookway.log(), "connections_cut=0");
     });
@@ -161,11 +168,6 @@ fn two_api_servers(lab: &Lab) -> [ApiServer; 2] {
 
 fn injector(lab: &Lab, api: &ApiServer, flags: &str) -> Hookway {
     lab.hookway(&api.host, &format!("--role injector --sidecar-dir {} {flags}", repository_file("deploy/sidecars")))
-}
-
-/// The containers that a pod would be stored with.
-fn containers(kubectl: &Kubectl, sidecars: Option<&str>) -> Result<String, String> {
-    kubectl.run_on("create --dry-run=server -o jsonpath={.spec.containers[*].name}", &objects::pod("probe", sidecars))
 }
 
 #[track_caller]

@@ -138,7 +138,9 @@ fn a_thousand_silent_half_closed_connections_are_freed(lab: &Lab, path: Path) {
     let (listener, baseline) = (worker.listen("10.244.1.7:9443"), hookway.open_descriptors());
     let dial = |n: usize| (hookway.dial(ENTRANCES[n % 2], SERVICE).unwrap(), listener.accept().unwrap());
     let open: Vec<_> = (0..1000).map(dial).collect();
-    eventually("all to be open", || holds(hookway.open_descriptors(), |count| *count > baseline + 1990));
+    eventually("all to be open", || {
+        holds(hookway.metric("hookway_proxy_open_connections", &[]), |count| *count == 1000.0)
+    });
     open.iter().for_each(|(client, _)| client.shutdown(Shutdown::Write).unwrap());
     eventually("all to be freed", || holds(hookway.open_descriptors(), |count| *count <= baseline));
     open.iter().for_each(|(client, _)| assert_reset(client));

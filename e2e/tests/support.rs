@@ -5,8 +5,9 @@ use std::net::TcpStream;
 use std::thread;
 
 use hookway_e2e::{
-    ApiServer, ApiServerOptions, Egress, Entrance, Hookway, Host, Lab, Webhook, eventually, holds, objects,
+    ApiServer, ApiServerOptions, Egress, Entrance, Hookway, Host, Kubectl, Lab, Webhook, eventually, holds, objects,
 };
+use serde_json::json;
 use socket2::Socket;
 
 pub(crate) const ENTRANCES: [Entrance; 2] = [Entrance::Capture, Entrance::EgressSocket];
@@ -37,6 +38,20 @@ pub(crate) fn start_webhook(lab: &Lab, worker: &Host, name: &str, address: &str)
 /// A webhook on ConfigMaps.
 pub(crate) fn mutating(lab: &Lab, service: &str) -> String {
     objects::admission_webhook("Mutating", "configmaps", &objects::by_service(&lab.pki, service, "/mutate"))
+}
+
+/// The containers that a pod would be stored with.
+pub(crate) fn containers(kubectl: &Kubectl, sidecars: Option<&str>) -> Result<String, String> {
+    kubectl.run_on("create --dry-run=server -o jsonpath={.spec.containers[*].name}", &objects::pod("probe", sidecars))
+}
+
+/// A ConfigMap with one `label=value` and one sidecar definition.
+pub(crate) fn config_map(namespace: &str, name: &str, label: &str, definition: &str) -> String {
+    let (key, value) = label.split_once('=').unwrap();
+    let metadata = json!({"name": name, "namespace": namespace, "labels": {key: value}});
+    objects::document(
+        &json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": {"sidecar": definition}}),
+    )
 }
 
 /// How an API server uses `entrance`.

@@ -1,186 +1,127 @@
-//! The definitions that pods can ask for, and keeping them in step with a folder.
+//! The definitions that pods can ask for.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
-
-use arc_swap::ArcSwap;
-use hookway_base::files::{self, FileError, Listing};
-use hookway_base::yaml;
-use tracing::{info, warn};
 
 use crate::definition::{Definition, Name};
 
-/// Sidecar definitions by name.
+/// Sidecar definitions by name, and what was wrong with those that could not be read.
 #[derive(Default)]
-pub struct Catalog(BTreeMap<Name, Definition>);
+pub struct Catalog {
+    /// The operator's, which every namespace sees.
+    shared: Shelf,
+    /// Each team's, by its namespace.
+    teams: BTreeMap<String, Shelf>,
+    pub(crate) values: minijinja::Value,
+    pub(crate) has_templates: bool,
+    problems: Vec<String>,
+}
+
+type Shelf = BTreeMap<Name, Definition>;
+
+/// What one file, or one key of a ConfigMap, holds.
+#[derive(Clone, Default)]
+pub(crate) struct Entry {
+    pub(crate) origin: String,
+    /// The only namespace that may use it.
+    pub(crate) team: Option<String>,
+    /// From its last good version.
+    pub(crate) definitions: Arc<[Definition]>,
+    pub(crate) problem: Option<String>,
+}
+
+impl Entry {
+    /// The next version of this entry.
+    pub(crate) fn updated(self, read: Result<Vec<Definition>, String>) -> Self {
+        match read {
+            Ok(definitions) => Self { definitions: definitions.into(), problem: None, ..self },
+            Err(problem) if self.definitions.is_empty() => Self { problem: Some(problem), ..self },
+            Err(problem) => Self { problem: Some(format!("{problem}; keeping its last good version")), ..self },
+        }
+    }
+}
 
 impl Catalog {
+    /// The operator's definitions, and then each team's as `namespace/name`.
     pub fn names(&self) -> Vec<String> {
-        self.0.keys().map(ToString::to_string).collect()
+        let of_teams =
+            self.teams.iter().flat_map(|(team, shelf)| shelf.keys().map(move |name| format!("{team}/{name}")));
+        self.shared.keys().map(ToString::to_string).chain(of_teams).collect()
     }
 
-    pub(crate) fn get(&self, name: &Name) -> Option<&Definition> {
-        self.0.get(name)
+    /// Each with its file or ConfigMap.
+    pub fn problems(&self) -> &[String] {
+        &self.problems
+    }
+
+    /// A ConfigMap beats a file of the same name. Between two of a kind, the first wins and the second is a problem.
+    pub(crate) fn new(files: &[Entry], config_maps: &[Entry], values: minijinja::Value) -> Self {
+        let mut catalog = Self { values, ..Self::default() };
+        for entries in [files, config_maps] {
+            let mut origins = BTreeMap::new();
+            for Entry { origin, team, definitions, problem } in entries {
+                catalog.problems.extend(problem.iter().map(|problem| format!("{origin}: {problem}")));
+                for definition in definitions.iter() {
+                    if let Some(first) = origins.get(&(team, &definition.name)) {
+                        catalog
+                            .problems
+                            .push(format!("{origin}: {} is already defined in {first}; rename one", definition.name));
+                        continue;
+                    }
+                    origins.insert((team, &definition.name), origin);
+                    catalog.has_templates |= definition.is_template();
+                    let shelf = team.clone().map_or(&mut catalog.shared, |team| catalog.teams.entry(team).or_default());
+                    shelf.insert(definition.name.clone(), definition.clone());
+                }
+            }
+        }
+        for (team, shelf) in &mut catalog.teams {
+            for (name, _) in shelf.extract_if(.., |name, _| catalog.shared.contains_key(name)) {
+                catalog
+                    .problems
+                    .push(format!("the namespace {team} defines {name}, which is the operator's; rename it"));
+            }
+        }
+        catalog
+    }
+
+    /// What pods in `namespace` can ask for.
+    pub(crate) fn visible_in(&self, namespace: &str) -> impl Iterator<Item = &Definition> {
+        self.shared.values().chain(self.teams.get(namespace).into_iter().flat_map(Shelf::values))
+    }
+
+    pub(crate) fn get(&self, name: &Name, namespace: &str) -> Option<&Definition> {
+        self.shared.get(name).or_else(|| self.teams.get(namespace)?.get(name))
     }
 
     #[cfg(test)]
     pub(crate) fn from_text(text: &str) -> Self {
-        Self(Definition::parse_all(text).unwrap().into_iter().map(|found| (found.name.clone(), found)).collect())
+        let entry = Entry { definitions: Definition::parse_all(text).unwrap().into(), ..Entry::default() };
+        Self::new(&[entry], &[], minijinja::Value::UNDEFINED)
     }
 }
-
-/// A handle on the latest [`Catalog`].
-#[derive(Clone, Default)]
-pub struct Definitions(Arc<ArcSwap<Catalog>>);
-
-impl Definitions {
-    /// Reads the definitions in `folder`, and follows changes to them.
-    ///
-    /// A bad file is an error now. Later it is logged, and its last good content stays.
-    pub fn from_folder(folder: &Path) -> Result<Self, FileError> {
-        let roots = vec![folder.to_path_buf()];
-        let listing = Listing::of(&roots)?;
-        let mut loader = Loader { root: folder.into(), files: BTreeMap::new() };
-        let (catalog, errors) = loader.load(&listing);
-        if let Some(error) = errors.into_iter().next() {
-            return Err(error);
-        }
-        let definitions = Self::default();
-        definitions.publish(catalog);
-
-        let follower = definitions.clone();
-        files::follow(roots, listing, move |listing| match listing {
-            Ok(listing) => {
-                let (catalog, errors) = loader.load(listing);
-                errors.iter().for_each(|error| warn!("{error}; keeping its last good content"));
-                follower.publish(catalog);
-            }
-            Err(error) => warn!("{error}; keeping the definitions in use"),
-        });
-        Ok(definitions)
-    }
-
-    pub fn catalog(&self) -> Arc<Catalog> {
-        self.0.load_full()
-    }
-
-    fn publish(&self, catalog: Catalog) {
-        info!("sidecar definitions: [{}]", catalog.names().join(", "));
-        self.0.store(Arc::new(catalog));
-    }
-}
-
-struct Loader {
-    root: PathBuf,
-    files: BTreeMap<PathBuf, Vec<Definition>>,
-}
-
-impl Loader {
-    /// Reads every file, since a change to one can alter those that inherit from it.
-    fn load(&mut self, listing: &Listing) -> (Catalog, Vec<FileError>) {
-        let mut errors = Vec::new();
-        let mut last_good = std::mem::take(&mut self.files);
-        for path in listing.paths() {
-            let definitions = self.read(path).unwrap_or_else(|error| {
-                errors.push(error);
-                last_good.remove(path).unwrap_or_default()
-            });
-            self.files.insert(path.into(), definitions);
-        }
-
-        let (mut catalog, mut origins) = (Catalog::default(), BTreeMap::<&Name, &Path>::new());
-        for (path, definition) in self.files.iter().flat_map(|(path, all)| all.iter().map(move |one| (path, one))) {
-            if let Some(first) = origins.get(&definition.name) {
-                let problem = format!("{} is already defined in {}; rename one", definition.name, first.display());
-                errors.push(FileError::new(path, problem));
-                continue;
-            }
-            origins.insert(&definition.name, path);
-            catalog.0.insert(definition.name.clone(), definition.clone());
-        }
-        (catalog, errors)
-    }
-
-    fn read(&self, path: &Path) -> Result<Vec<Definition>, FileError> {
-        parse_file(path)?.into_iter().map(|definition| self.resolve(definition, path)).collect()
-    }
-
-    fn resolve(&self, mut definition: Definition, path: &Path) -> Result<Definition, FileError> {
-        let real = |path: &Path| path.canonicalize().map_err(|error| FileError::io(path, &error));
-        let mut file = path.to_path_buf();
-        for _ in 0..MAX_INHERITANCE {
-            let Some(parent) = &definition.inherits else { return Ok(definition) };
-            let fault = |problem: &dyn std::fmt::Display| FileError::new(path, format!("inherits {parent}: {problem}"));
-            file.set_file_name("");
-            file.push(parent);
-            if !real(&file).map_err(|error| fault(&error))?.starts_with(real(&self.root)?) {
-                return Err(fault(&format!("it is outside {}; move it in", self.root.display())));
-            }
-            let [parent] = <[_; 1]>::try_from(parse_file(&file).map_err(|error| fault(&error))?)
-                .map_err(|_| fault(&"it must hold exactly one definition"))?;
-            definition = definition.inheriting(parent);
-        }
-        Err(FileError::new(path, "`inherits` goes round in a circle; remove one link"))
-    }
-}
-
-fn parse_file(path: &Path) -> Result<Vec<Definition>, FileError> {
-    Definition::parse_all(&yaml::read_text(path)?).map_err(|problem| FileError::new(path, problem))
-}
-
-const MAX_INHERITANCE: usize = 32;
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
-
-    use serde_json::json;
-
     use super::*;
 
-    struct Folder(tempfile::TempDir, Loader);
-
-    impl Folder {
-        fn new() -> Self {
-            let temporary = tempfile::tempdir().unwrap();
-            let root = temporary.path().join("sidecars");
-            fs::create_dir(&root).unwrap();
-            Self(temporary, Loader { root, files: BTreeMap::new() })
-        }
-
-        fn save(&mut self, name: &str, text: &str) -> (Catalog, Vec<String>) {
-            fs::write(self.0.path().join("sidecars").join(name), text).unwrap();
-            let (catalog, errors) = self.1.load(&Listing::of(std::slice::from_ref(&self.1.root)).unwrap());
-            (catalog, errors.into_iter().map(|error| error.problem).collect())
-        }
-    }
-
     #[test]
-    fn a_child_replaces_items_in_place_and_adds_the_rest() {
-        let mut folder = Folder::new();
-        folder.save("base.yaml", "{name: base, env: [{name: A, value: a}, {name: B, value: b}], hostPID: true}");
-        let (catalog, errors) =
-            folder.save("child.yml", "{name: child, inherits: base.yaml, env: [{name: C}, {name: A}]}");
-        let child = catalog.get(&"child".parse().unwrap()).unwrap();
-        assert_eq!(child.env, [json!({"name": "A"}), json!({"name": "B", "value": "b"}), json!({"name": "C"})]);
-        assert!(child.host_pid && errors.is_empty());
-    }
-
-    #[test]
-    fn a_broken_file_keeps_its_last_good_definition() {
-        let mut folder = Folder::new();
-        folder.save("a.yaml", "name: a");
-        folder.save("../outside.yaml", "name: outside");
-        for (text, expected) in [
-            ("name: [", "line 1"),
-            ("{name: a, inherits: a.yaml}", "circle"),
-            ("{name: a, inherits: ../outside.yaml}", "it is outside"),
-            ("name: a\n---\nname: A:latest", "already defined"),
-        ] {
-            let (catalog, errors) = folder.save("a.yaml", text);
-            assert_eq!(catalog.names(), ["a"]);
-            assert!(errors[0].contains(expected), "{errors:?}");
-        }
+    fn a_config_map_beats_a_file_and_a_team_beats_nobody() {
+        let entry = |team: Option<&str>, name: &str, mark: &str| {
+            let entry = Entry { origin: mark.into(), team: team.map(Into::into), ..Entry::default() };
+            entry.updated(Definition::parse_all(&format!("{{name: {name}, {mark}: 1}}")))
+        };
+        let maps = [
+            entry(None, "a", "map"),
+            entry(None, "a", "twin"),
+            entry(Some("t"), "a", "team"),
+            entry(Some("t"), "b", "team"),
+        ];
+        let catalog = Catalog::new(&[entry(None, "a", "file")], &maps, minijinja::Value::UNDEFINED);
+        let found = |name: &str, namespace| {
+            catalog.get(&name.parse().unwrap(), namespace).map(|one| one.unknown_keys[0].as_str())
+        };
+        assert_eq!([found("a", "t"), found("b", "t"), found("b", "other")], [Some("map"), Some("team"), None]);
+        assert_eq!((catalog.names(), catalog.problems().len()), (vec!["a".into(), "t/b".into()], 2));
     }
 }

@@ -35,15 +35,15 @@ impl Editor {
         }
     }
 
-    /// Appends to the list at `path`, making that list if it is absent or null.
-    pub(crate) fn push(&mut self, path: &str, value: Value) {
-        match self.document.pointer_mut(path) {
-            Some(Value::Array(items)) => {
-                self.operations.push(json!({"op": "add", "path": format!("{path}/-"), "value": value}));
-                items.push(value);
-            }
-            _ => self.create(path, json!([value])),
-        }
+    /// Adds to the list at `path`, before `index` or else at its end, making that list if it is absent or null.
+    pub(crate) fn insert(&mut self, path: &str, index: Option<usize>, value: Value) {
+        let Some(Value::Array(items)) = self.document.pointer_mut(path) else {
+            return self.create(path, json!([value]));
+        };
+        let index = index.filter(|index| *index < items.len());
+        let place = index.map_or("-".into(), |index| index.to_string());
+        self.operations.push(json!({"op": "add", "path": format!("{path}/{place}"), "value": value}));
+        items.insert(index.unwrap_or(items.len()), value);
     }
 
     /// Removes the items of the list at `path` that are `unwanted`.
@@ -57,8 +57,9 @@ impl Editor {
         }
     }
 
-    pub(crate) fn into_patch(self) -> Vec<Value> {
-        self.operations
+    /// The document, and the patch that makes it.
+    pub(crate) fn finish(self) -> (Value, Vec<Value>) {
+        (self.document, self.operations)
     }
 
     fn create(&mut self, path: &str, value: Value) {

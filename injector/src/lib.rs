@@ -1,25 +1,32 @@
 //! The sidecar injector.
 //!
-//! [`patch`] decides what a pod gains from a [`Catalog`] of definitions. Around it are the admission server, the
-//! loading of definitions, and the webhook's registration with the API server.
+//! [`decide`] works out what a pod gains from a [`Catalog`] of definitions. Around it are the admission server, the
+//! loading of definitions from files and ConfigMaps, the webhook's registration, and the same decision made
+//! [`offline`] for manifests.
+
+pub mod offline;
 
 mod catalog;
+mod conform;
+mod decision;
 mod definition;
 mod editor;
+mod namespaces;
 mod patch;
 mod registration;
 mod review;
 mod server;
+mod sources;
+mod tumblr_metrics;
 
-pub use catalog::{Catalog, Definitions};
-pub use patch::{Outcome, patch};
+pub use catalog::Catalog;
+pub use decision::{Decision, Outcome, Place, Policy, Skip, decide};
 pub use registration::Registration;
 pub use server::Injector;
+pub use sources::{ConfigMapScope, Definitions, Teams};
+pub use tumblr_metrics::{TUMBLR_BUCKETS, TumblrMetrics};
 
-/// On a pod: the definitions that it asks for, separated by commas.
+/// On a pod, or as a namespace's default: the definitions to inject, separated by commas, or `false`.
 const INJECT_ANNOTATION: &str = "hookway.dev/inject";
-
-/// Pods here are never injected, so that the cluster and Hookway can always start.
-fn excluded_namespaces(own: &str) -> [&str; 4] {
-    ["kube-node-lease", "kube-public", "kube-system", own]
-}
+/// On a namespace, with the value `enabled`: its default applies.
+const NAMESPACE_LABEL: &str = "hookway.dev/injection";

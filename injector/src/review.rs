@@ -1,103 +1,108 @@
-//! AdmissionReview: from the API server's request to our reply.
+//! AdmissionReview, in `v1` and `v1beta1`.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tracing::info;
 
-use crate::catalog::Catalog;
-use crate::patch::{Outcome, patch};
+use crate::decision::{Decision, Outcome};
 
-pub(crate) struct Reply {
-    pub(crate) body: Value,
-    /// For the metric.
-    pub(crate) result: &'static str,
-}
-
-/// An error is a body that is no review, and so has no reply.
-pub(crate) fn review(body: &[u8], catalog: &Catalog, own_namespace: &str) -> Result<Reply, serde_json::Error> {
-    let Review { api_version, request } = serde_json::from_slice(body)?;
-    let Request { uid, operation, resource, sub_resource, namespace, object } = request;
-    let namespace = namespace.unwrap_or_default();
-    let creates_pod = operation == "CREATE"
-        && resource["resource"] == "pods"
-        && resource["group"].as_str().is_none_or(str::is_empty)
-        && sub_resource.is_none_or(|name| name.is_empty());
-    let outcome = if creates_pod && !crate::excluded_namespaces(own_namespace).contains(&namespace.as_str()) {
-        patch(object, catalog)
-    } else {
-        Outcome::Unchanged
-    };
-
-    let (result, response) = match outcome {
-        Outcome::Unchanged => ("unchanged", json!({"uid": uid, "allowed": true})),
-        Outcome::Patched(operations) => {
-            let patch = BASE64_STANDARD.encode(Value::from(operations).to_string());
-            ("injected", json!({"uid": uid, "allowed": true, "patchType": "JSONPatch", "patch": patch}))
-        }
-        Outcome::Denied(message) => {
-            info!(namespace, "denied a pod: {message}");
-            ("denied", json!({"uid": uid, "allowed": false, "status": {"code": 400, "message": message}}))
-        }
-    };
-    // A reply by the rules of v1, in the version that was asked, also satisfies v1beta1.
-    let api_version = api_version.as_deref().unwrap_or("admission.k8s.io/v1");
-    Ok(Reply { result, body: json!({"apiVersion": api_version, "kind": "AdmissionReview", "response": response}) })
-}
-
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Review {
+pub(crate) struct Review {
     api_version: Option<String>,
     request: Request,
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
 struct Request {
     uid: String,
-    operation: String,
+    operation: Option<String>,
     resource: Value,
     sub_resource: Option<String>,
     namespace: Option<String>,
-    #[serde(default)]
     object: Value,
+}
+
+impl Review {
+    pub(crate) fn parse(body: &[u8]) -> Result<Self, String> {
+        serde_json::from_slice(body).map_err(|error| match error.to_string() {
+            deep if deep.starts_with("recursion limit") => "a review may be nested 128 levels deep".into(),
+            other => format!("this is not an AdmissionReview: {other}"),
+        })
+    }
+
+    /// The pod and its namespace, if one is being created. An existing pod's containers cannot be changed.
+    pub(crate) fn new_pod(&self) -> Option<(&Value, &str)> {
+        let Request { operation, resource, sub_resource, namespace, object, .. } = &self.request;
+        let is = |found: Option<&str>, wanted| found.is_none_or(|found| found == wanted);
+        let creates_pod = is(operation.as_deref(), "CREATE")
+            && is(resource["resource"].as_str(), "pods")
+            && is(resource["group"].as_str(), "")
+            && is(sub_resource.as_deref(), "");
+        let namespace = namespace.as_deref().or(object["metadata"]["namespace"].as_str()).unwrap_or_default();
+        (creates_pod && object.is_object()).then_some((object, namespace))
+    }
+
+    /// A reply by the rules of `v1`, in the version that was asked, satisfies both.
+    pub(crate) fn reply(&self, Decision { outcome, warnings }: &Decision) -> Value {
+        let mut response = match outcome {
+            Outcome::Skipped(_) => json!({"allowed": true}),
+            Outcome::Denied(message) => json!({"allowed": false, "status": {"code": 400, "message": message}}),
+            Outcome::Injected { operations, .. } => {
+                let patch = BASE64_STANDARD.encode(serde_json::to_vec(operations).unwrap_or_default());
+                json!({"allowed": true, "patchType": "JSONPatch", "patch": patch})
+            }
+        };
+        response["uid"] = json!(self.request.uid);
+        if !warnings.is_empty() {
+            // The API server drops a warning that holds a control character.
+            response["warnings"] =
+                warnings.iter().map(|text| format!("hookway: {:.240}", hookway_base::text::one_line(text))).collect();
+        }
+        let api_version = self.api_version.as_deref().unwrap_or("admission.k8s.io/v1");
+        json!({"apiVersion": api_version, "kind": "AdmissionReview", "response": response})
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::decision::Skip;
 
-    fn reply(change: (&str, Value)) -> Reply {
-        let mut body = json!({"apiVersion": "admission.k8s.io/v1beta1", "request": {
-            "uid": "u1",
-            "operation": "CREATE",
-            "resource": {"group": "", "version": "v1", "resource": "pods"},
-            "namespace": "demo",
-            "object": {"metadata": {"annotations": {"hookway.dev/inject": "a"}}, "spec": {"containers": [{}]}},
-        }});
-        body["request"][change.0] = change.1;
-        review(body.to_string().as_bytes(), &Catalog::from_text("name: a"), "own").unwrap()
+    fn review(version: &str, change: (&str, Value)) -> Review {
+        let mut request =
+            json!({"uid": "u1", "operation": "CREATE", "resource": {"group": "", "resource": "pods"}, "object": {}});
+        request[change.0] = change.1;
+        Review::parse(json!({"apiVersion": version, "request": request}).to_string().as_bytes()).unwrap()
     }
 
     #[test]
-    fn a_reply_echoes_the_version_and_the_uid() {
-        let Reply { body, result } = reply(("dryRun", json!(true)));
-        assert_eq!((result, &body["apiVersion"]), ("injected", &json!("admission.k8s.io/v1beta1")));
-        assert_eq!((&body["response"]["uid"], &body["response"]["patchType"]), (&json!("u1"), &json!("JSONPatch")));
+    fn every_reply_echoes_the_version_the_kind_and_the_uid() {
+        for version in ["admission.k8s.io/v1", "admission.k8s.io/v1beta1"] {
+            let injected = Outcome::Injected { names: Vec::new(), operations: Vec::new(), pod: Value::Null };
+            for outcome in [injected, Outcome::Skipped(Skip::NotAsked), Outcome::Denied("no".into())] {
+                let reply = review(version, ("dryRun", json!(true))).reply(&Decision { outcome, warnings: Vec::new() });
+                assert_eq!(
+                    [&reply["apiVersion"], &reply["kind"], &reply["response"]["uid"]],
+                    [version, "AdmissionReview", "u1"]
+                );
+                assert_eq!(reply["response"]["patch"].is_null(), reply["response"]["patchType"].is_null());
+            }
+        }
     }
 
     #[test]
-    fn only_a_pod_being_created_outside_the_system_is_changed() {
+    fn only_a_pod_being_created_is_looked_at() {
+        assert_eq!(review("", ("namespace", json!("demo"))).new_pod().unwrap().1, "demo");
         for change in [
             ("operation", json!("UPDATE")),
+            ("operation", json!("DELETE")),
             ("subResource", json!("binding")),
             ("resource", json!({"group": "apps", "resource": "deployments"})),
-            ("namespace", json!("kube-system")),
-            ("namespace", json!("own")),
             ("object", json!(null)),
         ] {
-            assert_eq!(reply(change.clone()).body["response"], json!({"uid": "u1", "allowed": true}), "{change:?}");
+            assert!(review("", change.clone()).new_pod().is_none(), "{change:?}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The HTTPS server that the API server calls.
+//! The server that the API server calls.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,39 +8,56 @@ use hookway_base::accept::Limited;
 use hookway_base::http::{self, Request, Response};
 use hookway_certs::Certs;
 use http_body_util::{BodyExt, LengthLimitError, Limited as LimitedBody};
-use hyper::body::Body;
+use hyper::body::{Body, Bytes};
+use hyper::header::CONTENT_TYPE;
 use hyper::{Method, StatusCode};
 use metrics::counter;
+use serde_json::Value;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
-use tracing::debug;
+use tracing::{debug, info};
 
-use crate::catalog::Definitions;
-use crate::review::review;
+use crate::decision::{Decision, Outcome, Place, Policy, Skip, decide};
+use crate::namespaces::Namespaces;
+use crate::review::Review;
+use crate::sources::Definitions;
+use crate::tumblr_metrics::TumblrMetrics;
 
 pub struct Injector {
     pub definitions: Definitions,
-    pub certs: Certs,
-    /// Hookway's own namespace.
-    pub namespace: String,
+    pub policy: Policy,
+    /// `None` serves plain HTTP.
+    pub certs: Option<Certs>,
+    /// For reading namespaces' defaults. `None` if they cannot or may not be read.
+    pub client: Option<kube::Client>,
+    /// Also keep the metrics of tumblr's injector, and answer a bad review as it does.
+    pub as_tumblr: bool,
 }
 
+/// Where our registration sends the pods of a labelled namespace.
+pub(crate) const DEFAULT_PATH: &str = "/mutate/default";
+
 impl Injector {
-    /// Serves `/mutate`. On a drain it finishes the reviews that have begun.
+    /// Serves until the drain, and then finishes the reviews that have begun.
     pub fn start(self, listener: TcpListener, shutdown: &Shutdown) {
-        let server = Arc::new(Server { injector: self, body_budget: Semaphore::new(BODY_BUDGET) });
+        let server = Arc::new(Server {
+            namespaces: self.client.as_ref().map(Namespaces::watch),
+            body_budget: Semaphore::new(BODY_BUDGET),
+            renderers: Semaphore::new(MAX_RENDERERS).into(),
+            injector: self,
+        });
         let shutdown = shutdown.clone();
         shutdown.clone().spawn_support(async move {
-            let connections = Limited::new("injector", listener, MAX_CONNECTIONS);
-            let serving = connections.serve(shutdown.draining(), |stream, slot| {
-                let (server, signal) = (server.clone(), shutdown.clone());
-                shutdown.spawn_until_cut(async move {
-                    server.serve(stream, &signal).await;
-                    drop(slot);
+            let serving =
+                Limited::new("injector", listener, MAX_CONNECTIONS).serve(shutdown.draining(), |stream, slot| {
+                    let (server, signal) = (server.clone(), shutdown.clone());
+                    shutdown.spawn_until_cut(async move {
+                        server.serve(stream, &signal).await;
+                        drop(slot);
+                    });
                 });
-            });
             serving.await;
         });
     }
@@ -48,50 +65,127 @@ impl Injector {
 
 struct Server {
     injector: Injector,
+    namespaces: Option<Namespaces>,
     /// Bytes of request bodies that may be in memory at once.
     body_budget: Semaphore,
+    renderers: Arc<Semaphore>,
 }
+
+type Refusal = (StatusCode, String);
 
 impl Server {
     async fn serve(self: Arc<Self>, stream: TcpStream, shutdown: &Shutdown) {
-        let Some(config) = self.injector.certs.state().and_then(|state| state.injector.clone()) else { return };
-        let stream = match timeout(READ_TIMEOUT, TlsAcceptor::from(config).accept(stream)).await {
-            Ok(Ok(stream)) => stream,
-            Ok(Err(error)) => return debug!("a TLS handshake with the injector failed: {error}"),
-            Err(_) => return,
+        let handle = |request| self.clone().respond(request);
+        let Some(certs) = &self.injector.certs else {
+            return http::serve(stream, IDLE_TIMEOUT, shutdown.draining(), handle).await;
         };
-        http::serve(stream, IDLE_TIMEOUT, shutdown.draining(), |request| self.clone().respond(request)).await;
+        let Some(config) = certs.state().and_then(|state| state.injector.clone()) else { return };
+        match timeout(READ_TIMEOUT, TlsAcceptor::from(config).accept(stream)).await {
+            Ok(Ok(stream)) => http::serve(stream, IDLE_TIMEOUT, shutdown.draining(), handle).await,
+            Ok(Err(error)) => debug!("a TLS handshake with the injector failed: {error}"),
+            Err(_) => {}
+        }
     }
 
     async fn respond(self: Arc<Self>, request: Request) -> Response {
-        let refusal = match (request.uri().path(), request.method()) {
-            ("/mutate", &Method::POST) => match timeout(READ_TIMEOUT, self.mutate(request)).await {
-                Ok(Ok(response)) => return response,
-                Ok(Err(refusal)) => refusal,
-                Err(_) => (StatusCode::REQUEST_TIMEOUT, "the review did not arrive in time".into()),
-            },
-            ("/mutate", _) => (StatusCode::METHOD_NOT_ALLOWED, "POST an AdmissionReview".into()),
-            _ => (StatusCode::NOT_FOUND, "the injector serves /mutate".into()),
+        let measured =
+            self.injector.as_tumblr.then(|| TumblrMetrics::begin(request.uri().path(), request.method())).flatten();
+        let result = match (request.uri().path(), request.method()) {
+            ("/mutate" | DEFAULT_PATH, &Method::POST) => {
+                let too_slow =
+                    |_| (StatusCode::REQUEST_TIMEOUT, "the review did not arrive, or finish, in time".into());
+                timeout(READ_TIMEOUT, self.mutate(request)).await.map_err(too_slow).flatten()
+            }
+            ("/health", _) => Ok(http::text(StatusCode::OK, "ok\n")),
+            ("/mutate" | DEFAULT_PATH, _) => Err((StatusCode::METHOD_NOT_ALLOWED, "POST an AdmissionReview".into())),
+            _ => Err((StatusCode::NOT_FOUND, "the injector serves /mutate and /health".into())),
         };
-        counter!(REVIEWS, "result" => "invalid").increment(1);
-        http::text(refusal.0, refusal.1 + "\n")
+        let response = result.unwrap_or_else(|(status, reason)| {
+            counter!(REVIEWS, "result" => "invalid").increment(1);
+            http::text(status, reason + "\n")
+        });
+        measured.into_iter().for_each(|measured| measured.end(&response));
+        response
     }
 
-    async fn mutate(&self, request: Request) -> Result<Response, (StatusCode, String)> {
+    async fn mutate(self: &Arc<Self>, request: Request) -> Result<Response, Refusal> {
+        let is_labelled = request.uri().path() == DEFAULT_PATH;
+        let (body, _reserved) = self.read_body(request).await?;
+        let review = match Review::parse(&body) {
+            Ok(review) => Arc::new(review),
+            Err(problem) if self.injector.as_tumblr => {
+                TumblrMetrics::count(None);
+                return Ok(http::json(&Review::default().reply(&plain(Outcome::Denied(problem)))));
+            }
+            Err(problem) => return Err((StatusCode::BAD_REQUEST, problem)),
+        };
+        let decision =
+            self.decide(&review, is_labelled).await.unwrap_or_else(|problem| plain(Outcome::Denied(problem)));
+        let namespace = review.new_pod().map(|(_, namespace)| namespace);
+        let result = match &decision.outcome {
+            Outcome::Injected { .. } => "injected",
+            Outcome::Skipped(_) => "unchanged",
+            Outcome::Denied(reason) => {
+                info!(namespace, "denied a pod: {reason:.500}");
+                "denied"
+            }
+        };
+        counter!(REVIEWS, "result" => result).increment(1);
+        if self.injector.as_tumblr {
+            TumblrMetrics::count(Some(&decision.outcome));
+        }
+        Ok(http::json(&review.reply(&decision)))
+    }
+
+    async fn read_body(&self, request: Request) -> Result<(Bytes, Option<SemaphorePermit<'_>>), Refusal> {
         let too_large = || (StatusCode::PAYLOAD_TOO_LARGE, format!("a review may be {} MiB", MAX_REVIEW_BYTES >> 20));
         let size = request.body().size_hint().upper().unwrap_or(MAX_REVIEW_BYTES.into());
         let size = u32::try_from(size).ok().filter(|size| *size <= MAX_REVIEW_BYTES).ok_or_else(too_large)?;
-        let _reserved = self.body_budget.acquire_many(size).await;
-        let body = match LimitedBody::new(request.into_body(), size as usize).collect().await {
-            Ok(body) => body.to_bytes(),
-            Err(error) if error.is::<LengthLimitError>() => return Err(too_large()),
-            Err(error) => return Err((StatusCode::BAD_REQUEST, format!("cannot read the review: {error}"))),
-        };
-        let reply = review(&body, &self.injector.definitions.catalog(), &self.injector.namespace)
-            .map_err(|error| (StatusCode::BAD_REQUEST, format!("this is not an AdmissionReview: {error}")))?;
-        counter!(REVIEWS, "result" => reply.result).increment(1);
-        Ok(http::json(&reply.body))
+        if size == 0 {
+            return Err((StatusCode::BAD_REQUEST, "the request has no body".into()));
+        }
+        let content_type = request.headers().get(CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
+        if content_type.is_none_or(|found| !found.trim().eq_ignore_ascii_case("application/json")) {
+            return Err((StatusCode::UNSUPPORTED_MEDIA_TYPE, "a review's Content-Type is application/json".into()));
+        }
+        let reserved = self.body_budget.acquire_many(size).await.ok();
+        match LimitedBody::new(request.into_body(), size as usize).collect().await {
+            Ok(body) => Ok((body.to_bytes(), reserved)),
+            Err(error) if error.is::<LengthLimitError>() => Err(too_large()),
+            Err(error) => Err((StatusCode::BAD_REQUEST, format!("cannot read the review: {error}"))),
+        }
     }
+
+    /// An error is something that keeps us from knowing what the pod should get, and so denies it.
+    async fn decide(self: &Arc<Self>, review: &Arc<Review>, is_labelled: bool) -> Result<Decision, String> {
+        let Some((_, namespace)) = review.new_pod() else { return Ok(plain(Outcome::Skipped(Skip::NotAsked))) };
+        let looking_up = async {
+            self.injector.definitions.first_read().await;
+            match &self.namespaces {
+                Some(namespaces) => namespaces.default_of(namespace, is_labelled).await,
+                None => Ok(None),
+            }
+        };
+        let default = timeout(LOOKUP_TIMEOUT, looking_up)
+            .await
+            .map_err(|_| "Hookway could not read the cluster in time; try again")??;
+        let (catalog, server, review) = (self.injector.definitions.catalog(), self.clone(), review.clone());
+        let has_templates = catalog.has_templates;
+        let work = move || {
+            let (pod, namespace) = review.new_pod().unwrap_or((&Value::Null, ""));
+            decide(pod, Place { namespace, default: default.as_deref() }, &catalog, &server.injector.policy)
+        };
+        if !has_templates {
+            return Ok(work());
+        }
+        // A template can run for a second, and this runtime's threads also carry DNS and the proxy.
+        let turn = self.renderers.clone().acquire_owned().await;
+        tokio::task::spawn_blocking(move || (work(), turn).0).await.map_err(|error| error.to_string())
+    }
+}
+
+fn plain(outcome: Outcome) -> Decision {
+    Decision { outcome, warnings: Vec::new() }
 }
 
 const REVIEWS: &str = "hookway_injector_reviews_total";
@@ -99,6 +193,8 @@ const MAX_CONNECTIONS: usize = 1024;
 /// The API server takes objects of up to 3 MiB, and a review can hold two.
 const MAX_REVIEW_BYTES: u32 = 8 << 20;
 const BODY_BUDGET: usize = 128 << 20;
+const MAX_RENDERERS: usize = 8;
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 /// Longer than the 90 s that the API server keeps an idle connection, so that it never picks one as we close it.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 
 use anyhow::{Error, Result, bail};
-use hookway_certs::{Certs, Coordination, Purpose, Source, Wanted};
+use hookway_certs::{Certs, Coordination, Purpose, Source, Trust, Wanted};
 
 use super::Context;
 use crate::settings::Settings;
@@ -30,18 +30,30 @@ pub(super) fn given_pair(settings: &Settings) -> Result<Option<(&Path, &Path)>> 
 impl Context<'_> {
     /// `None` if no listener needs a certificate from the cluster's CA.
     pub(super) fn start_certs(&self, injector: Option<SocketAddr>, gateway: bool) -> Result<Option<Certs>> {
-        if injector.is_none() && !gateway {
+        let settings = self.settings;
+        let is_plain_http = settings.as_tumblr && settings.tls_cert_file.is_none();
+        if (injector.is_none() || is_plain_http) && !gateway {
             return Ok(None);
         }
-        let settings = self.settings;
+        if let Some(path) = &settings.injector_client_ca {
+            Trust::from_file("--injector-client-ca", path).map_err(Error::msg)?;
+        }
+        let publishes_roots = gateway || (self.api.is_some() && settings.injector_registration);
         let source = match (given_pair(settings)?, &settings.ca_file) {
             (Some((certificate, key)), Some(roots)) => Source::given(certificate, key, roots),
+            (Some((certificate, key)), None) if !publishes_roots => Source::given(certificate, key, certificate),
             (Some(_), None) => bail!("--tls-cert-file needs the CA that its clients should trust; give --ca-file"),
             (None, _) => ca_source(settings, self.client().as_ref(), Purpose::Cluster),
         };
         let injector_hosts =
             injector.map(|address| vec![address.ip().to_string(), "localhost".into()]).unwrap_or_default();
-        let wanted = Wanted { injector_hosts, egress_hosts: Vec::new(), gateway, lifetime: settings.cert_lifetime };
+        let wanted = Wanted {
+            injector_hosts,
+            injector_client_ca: settings.injector_client_ca.clone(),
+            egress_hosts: Vec::new(),
+            gateway,
+            lifetime: settings.cert_lifetime,
+        };
         let everywhere = |client| Coordination::Cluster(client, settings.namespace.clone());
         let check = self.health.check("certificates", &source.to_string());
         Certs::start(source, wanted, self.client().map_or(Coordination::ThisProcess, everywhere), check)
@@ -51,8 +63,13 @@ impl Context<'_> {
 
     pub(super) fn start_egress_certs(&self, egress_hosts: Vec<String>) -> Result<Certs> {
         let source = ca_source(self.settings, self.client().as_ref(), Purpose::Egress);
-        let wanted =
-            Wanted { injector_hosts: Vec::new(), egress_hosts, gateway: false, lifetime: self.settings.cert_lifetime };
+        let wanted = Wanted {
+            injector_hosts: Vec::new(),
+            injector_client_ca: None,
+            egress_hosts,
+            gateway: false,
+            lifetime: self.settings.cert_lifetime,
+        };
         let check = self.health.check("egress certificates", &source.to_string());
         Certs::start(source, wanted, Coordination::Fixed, check).map_err(Error::msg)
     }

@@ -2,9 +2,9 @@
 
 mod agent;
 pub(crate) mod certificates;
+mod injector;
 mod proxy;
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
@@ -12,9 +12,8 @@ use hookway_base::{Health, Shutdown};
 use hookway_certs::Certs;
 use hookway_cluster::api::{ConnectError, Connection};
 use hookway_cluster::{Cluster, Kind, WatchOptions};
-use hookway_injector::{Definitions, Injector, Registration};
+use hookway_injector::Definitions;
 use hookway_proxy::{Agent, Budget, Gateway};
-use tokio::net::TcpListener;
 
 use crate::listeners::Listeners;
 use crate::settings::{Role, Settings};
@@ -43,9 +42,10 @@ pub(crate) async fn connect(settings: &Settings) -> Result<Option<Connection>> {
     }
     let is_told_all = settings.role_names() == ["agent"] && !settings.server.is_empty() && settings.ca_file.is_some();
     let needs_no_kubeconfig = is_told_all && (settings.token_file.is_some() || settings.tls_cert_file.is_some());
-    match Connection::open(settings.kubeconfig.as_deref()).await {
-        Err(ConnectError::NoCluster) if needs_no_kubeconfig => Ok(None),
-        result => Ok(Some(result?)),
+    match (Connection::open(settings.kubeconfig.as_deref()).await, &settings.master_url) {
+        (result @ (Ok(_) | Err(ConnectError::NoCluster)), Some(url)) => Ok(Some(Connection::at(url, result.ok())?)),
+        (Err(ConnectError::NoCluster), None) if needs_no_kubeconfig => Ok(None),
+        (result, _) => Ok(Some(result?)),
     }
 }
 
@@ -65,13 +65,12 @@ impl Context<'_> {
             (false, Some(_)) => &Kind::SERVICES,
             (false, None) => &[],
         };
-        let injector_address =
-            listeners.injector.as_ref().map(|listener| self.injector_address(listener)).transpose()?;
+        let injector = listeners.injector.take().map(|listener| self.prepare_injector(listener)).transpose()?;
         let budget = Budget::of_bytes(usize::from(settings.tunnel_buffer) << 20);
         let mut running = Running {
             cluster: self.cluster(kinds)?,
-            definitions: injector_address.map(|_| self.definitions()).transpose()?,
-            certs: self.start_certs(injector_address, listeners.tunnel.is_some())?,
+            definitions: injector.as_ref().map(|injector| injector.definitions.clone()),
+            certs: self.start_certs(injector.as_ref().map(|injector| injector.address), listeners.tunnel.is_some())?,
             ..Running::default()
         };
 
@@ -87,14 +86,8 @@ impl Context<'_> {
                     Some(self.start_proxy(cluster, running.certs.as_ref(), capture, listeners, budget).await?);
             }
         }
-        if let (Some((listener, address)), Some(certs), Some(definitions)) =
-            (listeners.injector.take().zip(injector_address), running.certs.clone(), running.definitions.clone())
-        {
-            let namespace = settings.namespace.clone();
-            Injector { definitions, certs: certs.clone(), namespace: namespace.clone() }.start(listener, self.shutdown);
-            if let Some(client) = self.client().filter(|_| settings.injector_registration) {
-                Registration { client, namespace, certs, address }.start(self.health, self.shutdown);
-            }
+        if let Some(injector) = injector {
+            self.start_injector(injector, running.certs.clone());
         }
         Ok(running)
     }
@@ -110,26 +103,5 @@ impl Context<'_> {
         }
         let options = WatchOptions { kinds, relist_interval: *relist_interval, state_dir: &self.settings.state_dir() };
         Ok(self.api.as_ref().filter(|_| !kinds.is_empty()).map(|api| Cluster::watch(api, &options, self.health)))
-    }
-
-    fn definitions(&self) -> Result<Definitions> {
-        let definitions = self.settings.sidecar_dir.as_deref().map(Definitions::from_folder).transpose();
-        Ok(definitions.map_err(|error| anyhow!("--sidecar-dir {error}"))?.unwrap_or_default())
-    }
-
-    /// How the API server on this host reaches the injector.
-    fn injector_address(&self, listener: &TcpListener) -> Result<SocketAddr> {
-        let mut address = listener.local_addr()?;
-        match address.ip() {
-            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => address.set_ip(Ipv4Addr::LOCALHOST.into()),
-            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => address.set_ip(Ipv6Addr::LOCALHOST.into()),
-            _ => {}
-        }
-        ensure!(
-            address.ip().is_loopback() || self.api.is_none() || !self.settings.injector_registration,
-            "the injector is registered by a loopback URL, which cannot reach {address}; \
-             set --injector-listen to a loopback or wildcard address, or use --injector-registration off"
-        );
-        Ok(address)
     }
 }

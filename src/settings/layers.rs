@@ -16,7 +16,9 @@ use super::Settings;
 
 /// The process's settings. `--help` and `--version` print and exit.
 pub(crate) fn load() -> Result<Settings, String> {
-    merge(std::env::args_os().collect(), &|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
+    let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
+    let arguments: Vec<_> = std::env::args_os().collect();
+    merge(super::tumblr::translate(&arguments, &variable)?.unwrap_or(arguments), &variable)
 }
 
 fn merge(mut arguments: Vec<OsString>, variable: &dyn Fn(&str) -> Option<String>) -> Result<Settings, String> {

@@ -1,6 +1,7 @@
 //! What the operator chose.
 
 mod layers;
+mod tumblr;
 mod values;
 
 use std::path::PathBuf;
@@ -9,6 +10,7 @@ use std::time::Duration;
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Parser, Subcommand, ValueEnum};
 use hookway_cluster::ClusterDomain;
+use hookway_injector::Policy;
 use hookway_proxy::{CaptureScope, CaptureUsers, MAX_STREAMS, Mark, RouteMode};
 use tracing::level_filters::LevelFilter;
 
@@ -178,9 +180,48 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "ADDR", help_heading = "Injector", default_value = "127.0.0.1:9443")]
     pub(crate) injector_listen: Listen<Address>,
 
-    /// Sidecar definitions; changes apply at once
-    #[arg(long, value_name = "DIR", help_heading = "Injector")]
+    /// A folder of sidecar definitions; changes apply at once
+    #[arg(long, global = true, value_name = "DIR", help_heading = "Injector")]
     pub(crate) sidecar_dir: Option<PathBuf>,
+
+    /// A YAML file that templates see as `values`; changes apply at once
+    #[arg(long, global = true, value_name = "FILE", help_heading = "Injector")]
+    pub(crate) sidecar_values: Option<PathBuf>,
+
+    /// Where ConfigMaps hold definitions for every namespace [default: --namespace]
+    #[arg(long, value_name = "NAME", help_heading = "Injector", value_parser = namespace)]
+    pub(crate) configmap_namespace: Option<String>,
+
+    /// The label selector for ConfigMaps that hold definitions
+    #[arg(long, value_name = "SELECTOR", help_heading = "Injector", default_value = "hookway.dev/sidecar=true")]
+    pub(crate) configmap_labels: String,
+
+    /// Namespaces whose ConfigMaps may define sidecars for their own pods, or *
+    #[arg(long, value_name = "NAME", help_heading = "Injector", value_delimiter = ',', value_parser = values::team)]
+    pub(crate) team_sidecars: Vec<String>,
+
+    /// The prefix of tumblr's `request` and `status` annotations
+    #[arg(
+        long,
+        global = true,
+        value_name = "DOMAIN",
+        help_heading = "Injector",
+        default_value = "injector.tumblr.com"
+    )]
+    #[arg(value_parser = values::annotation_prefix)]
+    annotation_namespace: String,
+
+    /// Serve only clients with a certificate from this CA, such as the API server
+    #[arg(long, value_name = "FILE", help_heading = "Injector")]
+    pub(crate) injector_client_ca: Option<PathBuf>,
+
+    /// Set when tumblr's command line has been translated
+    #[arg(long, hide = true)]
+    pub(crate) as_tumblr: bool,
+
+    /// tumblr's flag for another API server than the kubeconfig's
+    #[arg(long, hide = true)]
+    pub(crate) master_url: Option<String>,
 
     /// Whether to keep a MutatingWebhookConfiguration for the injector: on or off
     #[arg(long, value_name = "SWITCH", help_heading = "Injector", default_value = "on", hide_possible_values = true)]
@@ -202,6 +243,8 @@ pub(crate) enum Command {
     /// Look at the CA, rotate it, or issue a client certificate
     #[command(subcommand)]
     Certs(crate::certs_command::CertsCommand),
+    /// Inject the pods in manifests, with no cluster, or check definitions
+    Inject(crate::inject_command::InjectCommand),
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -248,6 +291,11 @@ impl Settings {
             base.filter(|_| !nix::unistd::geteuid().is_root()).map(|base| base.join("hookway"))
         };
         self.state_dir.clone().or_else(of_user).unwrap_or_else(|| "/var/lib/hookway".into())
+    }
+
+    /// tumblr's injector has no namespace of ours, and has always injected in its own.
+    pub(crate) fn injection_policy(&self) -> Policy {
+        Policy::new(Some(self.namespace.as_str()).filter(|_| !self.as_tumblr), &self.annotation_namespace)
     }
 
     pub(crate) fn route(&self) -> RouteMode {

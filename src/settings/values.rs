@@ -1,6 +1,6 @@
 //! The kinds of value that flags take. Each error says what was expected.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -25,12 +25,20 @@ impl<T: FromStr> FromStr for Listen<T> {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Address(pub(crate) SocketAddr);
 
+impl Address {
+    /// On every address, in both families if the host has both.
+    pub(crate) fn everywhere(port: u16) -> Self {
+        let has_ipv6 = std::net::UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).is_ok();
+        Self(if has_ipv6 { (Ipv6Addr::UNSPECIFIED, port).into() } else { (Ipv4Addr::UNSPECIFIED, port).into() })
+    }
+}
+
 impl FromStr for Address {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let address = match text.split_once(':') {
-            Some(("", port)) => port.parse().map(|port| (Ipv4Addr::UNSPECIFIED, port).into()).ok(),
+            Some(("", port)) => port.parse().map(|port| Self::everywhere(port).0).ok(),
             Some(("localhost", port)) => port.parse().map(|port| (Ipv4Addr::LOCALHOST, port).into()).ok(),
             _ => text.parse().ok(),
         };
@@ -110,6 +118,15 @@ pub(super) fn period(text: &str) -> Result<Duration, &'static str> {
 
 pub(super) fn lifetime(text: &str) -> Result<Duration, &'static str> {
     duration(text).and_then(|time| if time.as_secs() >= 10 { Ok(time) } else { Err("expected at least 10s") })
+}
+
+pub(super) fn team(text: &str) -> Result<String, &'static str> {
+    if text == "*" { Ok(text.into()) } else { namespace(text) }
+}
+
+/// It goes into the registration's expressions, so it must hold nothing but a name.
+pub(super) fn annotation_prefix(text: &str) -> Result<String, &'static str> {
+    text.split('.').all(hookway_cluster::is_label).then(|| text.into()).ok_or("expected a DNS name in lower case")
 }
 
 pub(super) fn namespace(text: &str) -> Result<String, &'static str> {

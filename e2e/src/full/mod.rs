@@ -26,7 +26,7 @@ impl Lab {
             format!("--root-ca-file={}", self.pki.ca_file),
             format!("--flex-volume-plugin-dir={}", self.path("volume-plugins")),
             // The others start one by one, and nothing here needs them.
-            "--controllers=daemonset,deployment,replicaset,endpointslice,nodelifecycle,serviceaccount,root-ca-cert-publisher".into(),
+            "--controllers=daemonset,deployment,job,replicaset,endpointslice,nodelifecycle,serviceaccount,root-ca-cert-publisher".into(),
         ];
         Controllers { _processes: [start("kube-controller-manager", &manager), start("kube-scheduler", &[])] }
     }

@@ -18,11 +18,13 @@ use tokio::sync::watch;
 use tracing::{debug, info};
 
 use self::plan::{NAME, Offer, Step, World};
+use crate::decision::Policy;
 
 /// The registration of an injector on a control-plane host, by a loopback URL that every API server will call.
 pub struct Registration {
     pub client: Client,
     pub namespace: String,
+    pub policy: Policy,
     pub certs: Certs,
     /// Where the API server on this host reaches the injector.
     pub address: SocketAddr,
@@ -62,7 +64,7 @@ impl Registration {
             injectors: presence::watch_peers(&self.client, &self.namespace, ROLE),
             api_servers: Mirror::start(&self.client, api_servers),
         };
-        let (mut certificates, mut backoff) = (self.certs.changes(), Backoff::up_to(Duration::from_secs(5)));
+        let (mut certificates, mut backoff) = (self.certs.changes(), Backoff::up_to(Duration::from_secs(3)));
         loop {
             let state = self.certs.ready().await;
             let (offer, progress) = (self.offer(&state), progress(&state, &mut watched).await);
@@ -120,7 +122,7 @@ impl Registration {
             url: format!("https://{}/mutate", self.address),
             ca_bundle: state.trust.pem(),
             root: state.root.pem(),
-            namespace: self.namespace.clone(),
+            policy: self.policy.clone(),
         }
     }
 }

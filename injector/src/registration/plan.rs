@@ -9,7 +9,9 @@ use k8s_openapi::api::admissionregistration::v1::{
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement};
 use kube::ResourceExt;
 
-use crate::INJECT_ANNOTATION;
+use crate::decision::Policy;
+use crate::server::DEFAULT_PATH;
+use crate::{INJECT_ANNOTATION, NAMESPACE_LABEL};
 
 pub(super) const NAME: &str = "hookway-injector";
 
@@ -21,7 +23,7 @@ pub(super) struct Offer {
     pub(super) ca_bundle: String,
     /// The one root in the bundle that the injector's certificate is from, as PEM.
     pub(super) root: String,
-    pub(super) namespace: String,
+    pub(super) policy: Policy,
 }
 
 pub(super) struct World {
@@ -60,11 +62,11 @@ pub(super) fn next_step(offer: &Offer, world: &World) -> Result<Step, String> {
              delete it, or run with --injector-registration off"
         ));
     }
-    let current = registered.webhooks.iter().flatten().next().map(|webhook| facts(&webhook.client_config));
+    let current = registered.webhooks.iter().flatten().next().map(facts);
     if let Some(current) = current.filter(|current| *current != offer.facts())
         && let Some(peer) = others().find(|peer| announces(peer, &current))
     {
-        // Hosts learn of each step of a rotation at slightly different times. The last to do so writes.
+        // Hosts take up a rotation's steps, and new settings, at different times. The last to do so writes.
         if offer.is_served_by(registered) {
             return Ok(Step::Keep);
         }
@@ -76,7 +78,11 @@ pub(super) fn next_step(offer: &Offer, world: &World) -> Result<Step, String> {
         return Err(format!("{} has registered another {what}, which this host leaves alone; {remedy}", peer.host));
     }
     // Once pods can rely on their sidecars, a host that goes down must not take that away.
-    let webhooks = offer.webhooks(everywhere || policy(registered) == "Fail");
+    let mut webhooks = offer.webhooks(everywhere || policy(registered) == "Fail");
+    if registered.annotations().keys().any(|key| key.starts_with("cert-manager.io/inject-")) {
+        let theirs = Some(ByteString(ca_bundle(registered).into())).filter(|bundle| !bundle.0.is_empty());
+        webhooks.iter_mut().flatten().for_each(|webhook| webhook.client_config.ca_bundle.clone_from(&theirs));
+    }
     if registered.webhooks == webhooks {
         return Ok(Step::Keep);
     }
@@ -96,11 +102,16 @@ pub(super) fn ca_bundle(configuration: &MutatingWebhookConfiguration) -> &[u8] {
 impl Offer {
     /// What this host's Lease tells the others.
     pub(super) fn facts(&self) -> Facts {
-        facts(&self.client_config())
+        self.webhooks(false).iter().flatten().take(1).flat_map(facts).collect()
     }
 
     fn is_served_by(&self, registered: &MutatingWebhookConfiguration) -> bool {
-        registered.webhooks.iter().flatten().all(|webhook| webhook.client_config.url.as_ref() == Some(&self.url))
+        registered
+            .webhooks
+            .iter()
+            .flatten()
+            .take(1)
+            .all(|webhook| webhook.client_config.url.as_ref() == Some(&self.url))
             && String::from_utf8_lossy(ca_bundle(registered)).contains(&self.root)
     }
 
@@ -109,26 +120,42 @@ impl Offer {
         WebhookClientConfig { url: Some(self.url.clone()), ca_bundle, service: None }
     }
 
-    /// Spells out every default, so that it equals what the API server stores.
+    /// Only pods that ask, or whose namespace does, are sent here. So failing closed blocks no other.
     fn webhooks(&self, fail_closed: bool) -> Option<Vec<MutatingWebhook>> {
-        let texts = |texts: &[&str]| Some(texts.iter().map(|text| (*text).to_owned()).collect::<Vec<_>>());
+        let value = |key: &str| {
+            format!(
+                "(has(object.metadata.annotations) && '{key}' in object.metadata.annotations ? object.metadata.annotations['{key}'] : '')"
+            )
+        };
+        let (ours, tumblrs) = (value(INJECT_ANNOTATION), value(&self.policy.tumblr_request()));
+        let asks = format!("{ours}.lowerAscii() != 'false' && {ours} + {tumblrs} != ''");
+        let by_pod = self.webhook("inject.hookway.dev", ("asks-for-a-sidecar", asks), fail_closed);
+
+        let is_silent = format!("{ours} + {tumblrs} + {} == ''", value("kubernetes.io/config.mirror"));
+        let mut by_namespace =
+            self.webhook("default.inject.hookway.dev", ("leaves-it-to-its-namespace", is_silent), fail_closed);
+        by_namespace.client_config.url = Some(self.url.replace("/mutate", DEFAULT_PATH));
+        by_namespace.namespace_selector.get_or_insert_default().match_labels =
+            Some([(NAMESPACE_LABEL.into(), "enabled".into())].into());
+        Some(vec![by_pod, by_namespace])
+    }
+
+    /// Spells out every default, so that it equals what the API server stores.
+    fn webhook(&self, name: &str, (condition, expression): (&str, String), fail_closed: bool) -> MutatingWebhook {
+        let only = |text: &str| Some(vec![text.to_owned()]);
         let outside_the_system = LabelSelectorRequirement {
             key: "kubernetes.io/metadata.name".into(),
             operator: "NotIn".into(),
-            values: texts(&crate::excluded_namespaces(&self.namespace)),
+            values: Some(self.policy.excluded_namespaces.clone()),
         };
-        let asks = format!(
-            "has(object.metadata.annotations) && '{INJECT_ANNOTATION}' in object.metadata.annotations && \
-             object.metadata.annotations['{INJECT_ANNOTATION}'] != 'false'"
-        );
-        Some(vec![MutatingWebhook {
-            name: "inject.hookway.dev".into(),
+        MutatingWebhook {
+            name: name.into(),
             client_config: self.client_config(),
             rules: Some(vec![RuleWithOperations {
-                api_groups: texts(&[""]),
-                api_versions: texts(&["v1"]),
-                operations: texts(&["CREATE"]),
-                resources: texts(&["pods"]),
+                api_groups: only(""),
+                api_versions: only("v1"),
+                operations: only("CREATE"),
+                resources: only("pods"),
                 scope: Some("Namespaced".into()),
             }]),
             namespace_selector: Some(LabelSelector {
@@ -136,14 +163,14 @@ impl Offer {
                 match_labels: None,
             }),
             object_selector: Some(LabelSelector::default()),
-            match_conditions: Some(vec![MatchCondition { name: "asks-for-a-sidecar".into(), expression: asks }]),
+            match_conditions: Some(vec![MatchCondition { name: condition.into(), expression }]),
             match_policy: Some("Equivalent".into()),
             failure_policy: Some(if fail_closed { "Fail" } else { "Ignore" }.into()),
             reinvocation_policy: Some("IfNeeded".into()),
             side_effects: "None".into(),
             timeout_seconds: Some(5),
             admission_review_versions: vec!["v1".into()],
-        }])
+        }
     }
 }
 
@@ -151,14 +178,22 @@ fn announces(peer: &Peer, facts: &Facts) -> bool {
     facts.iter().all(|(name, value)| peer.fact(name) == Some(value))
 }
 
-fn facts(config: &WebhookClientConfig) -> Facts {
+fn facts(webhook: &MutatingWebhook) -> Facts {
+    let config = &webhook.client_config;
+    let selection = serde_json::to_vec(&(&webhook.namespace_selector, &webhook.match_conditions)).unwrap_or_default();
     let bundle = hookway_certs::fingerprint(config.ca_bundle.as_ref().map_or(&[], |bundle| &bundle.0));
-    [(URL_FACT.into(), config.url.clone().unwrap_or_default()), (BUNDLE_FACT.into(), bundle)].into()
+    [
+        (URL_FACT.into(), config.url.clone().unwrap_or_default()),
+        (BUNDLE_FACT.into(), bundle),
+        (SELECTION_FACT.into(), hookway_certs::fingerprint(&selection)),
+    ]
+    .into()
 }
 
 const OWNER_ANNOTATION: &str = "hookway.dev/installed-by";
 const OWNER: &str = "host";
 const URL_FACT: &str = "hookway.dev/url";
+const SELECTION_FACT: &str = "hookway.dev/selection";
 const BUNDLE_FACT: &str = "hookway.dev/ca-bundle";
 
 #[cfg(test)]
@@ -171,7 +206,7 @@ mod tests {
             url: "https://127.0.0.1:9443/mutate".into(),
             ca_bundle: ca.into(),
             root: ca.into(),
-            namespace: "h".into(),
+            policy: Policy::new(Some("h"), "t"),
         }
     }
 
@@ -218,6 +253,14 @@ mod tests {
             next_step(&b, &world(Some(&registered), &[&a])).unwrap_err().starts_with("a has registered another CA")
         );
         assert_eq!(written(&b, &world(Some(&registered), &[])).webhooks, b.webhooks(false));
+    }
+
+    #[test]
+    fn a_bundle_that_cert_manager_owns_is_left_alone() {
+        let mut registered = written(&offer("a", "theirs"), &world(None, &[]));
+        assert_ne!(next_step(&offer("a", "ours"), &world(Some(&registered), &[])), Ok(Step::Keep));
+        registered.annotations_mut().insert("cert-manager.io/inject-ca-from".into(), "ns/certificate".into());
+        assert_eq!(next_step(&offer("a", "ours"), &world(Some(&registered), &[])), Ok(Step::Keep));
     }
 
     #[test]

@@ -148,8 +148,7 @@ impl Credentials {
 
     fn read_files(&self) -> Result<(), String> {
         if let Some(path) = &self.ca_file {
-            let pem = std::fs::read(path).map_err(|error| format!("--ca-file {}", FileError::io(path, &error)))?;
-            let trust = Trust::from_pem(&pem).map_err(|problem| format!("--ca-file {} {problem}", path.display()))?;
+            let trust = Trust::from_file("--ca-file", path)?;
             self.remember(|memory| memory.learn(Teller::File, trust));
         }
         if let Proof::Given { certificate, key } = &self.proof {

@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use hookway_base::files::FileError;
 use hookway_certs::Trust;
 use hookway_certs::tls::ClientCheck;
 use hookway_cluster::{Collection, Mirror};
@@ -76,8 +75,7 @@ impl Enroller {
 }
 
 fn read_roots(path: &Path) -> Result<Trust, String> {
-    let pem = std::fs::read(path).map_err(|error| format!("--client-ca-file {}", FileError::io(path, &error)))?;
-    Trust::from_pem(&pem).map_err(|problem| format!("--client-ca-file {} {problem}", path.display()))
+    Trust::from_file("--client-ca-file", path)
 }
 
 const AUTHENTICATION: &str = "extension-apiserver-authentication";

@@ -1,0 +1,99 @@
+//! `hookway inject`.
+
+use hookway_e2e::{ApiServerOptions, Hookway, Host, objects, repository_file, test};
+
+use crate::support::assert_has;
+
+const MANIFESTS: &str = "\u{feff}# Saved on Windows.\r
+---\r
+kind: ConfigMap\r
+apiVersion: v1\r
+metadata: {name: settings, namespace: demo}\r
+data: {zebra: 'yes', apple: '0644', time: '12:30', tag: '1e3', script: \"a\\n  b\\n\"}\r
+---\r
+---\r
+apiVersion: batch/v1\r
+kind: CronJob\r
+metadata: {name: nightly, namespace: demo}\r
+spec:\r
+  schedule: '@daily'\r
+  jobTemplate:\r
+    spec:\r
+      template:\r
+        metadata:\r
+          annotations: {hookway.dev/inject: 'logger,mesh-proxy', mesh.example/intercept: on, mesh.example/skip-ports: '22,25'}\r
+        spec:\r
+          restartPolicy: Never\r
+          containers: [{name: app, image: app, env: [{name: PORT, value: 8080}]}]\r
+";
+
+#[test]
+fn its_output_is_accepted_by_the_api_server_and_needs_no_second_pass() {
+    test(|lab| {
+        let api = lab.api_server(&lab.control_plane_host(0), ApiServerOptions::default());
+        let file = lab.write("manifests.yaml", format!("{MANIFESTS}{}", objects::pod("plain", None)));
+        let injected = inject(&api.host, &format!("-f - < {file}")).unwrap();
+        assert!(
+            injected.starts_with("---\nkind: ConfigMap\napiVersion: v1\n")
+                && injected.find("zebra") < injected.find("apple")
+        );
+        let again = lab.write("injected.yaml", format!("{injected}\n"));
+        assert_eq!(inject(&api.host, &format!("-f {again}")).unwrap(), injected);
+
+        api.kubectl.must(&format!("create -f {again}"));
+        let data = &api.kubectl.get("-n demo configmap settings").unwrap()["data"];
+        assert_eq!(
+            ["zebra", "apple", "time", "tag", "script"].map(|key| &data[key]),
+            ["yes", "0644", "12:30", "1e3", "a\n  b\n"]
+        );
+        let stored =
+            &api.kubectl.get("-n demo cronjob nightly").unwrap()["spec"]["jobTemplate"]["spec"]["template"]["spec"];
+        assert_eq!(
+            stored["initContainers"][0]["args"],
+            serde_json::json!(["intercept", "--mode=on", "--skip-port=22", "--skip-port=25"])
+        );
+        assert_eq!([&stored["containers"][0]["env"][0]["value"], &stored["containers"][1]["name"]], ["8080", "logger"]);
+
+        assert_eq!(
+            inject(&api.host, &format!("--explain -f {file} 2>&1")).unwrap().lines().collect::<Vec<_>>(),
+            [
+                r#"warning: CronJob demo/nightly: the sidecar "logger" may keep this pod from finishing; set hookway.dev/native: "true""#,
+                "CronJob demo/nightly: injected with logger:latest, mesh-proxy:latest",
+                "Pod demo/plain: not injected, because it has no hookway.dev/inject annotation, and its namespace has no default",
+            ]
+        );
+    });
+}
+
+#[test]
+fn a_denied_pod_or_a_faulty_definition_fails_the_command() {
+    test(|lab| {
+        let host = lab.control_plane_host(0);
+        let denied =
+            inject(&host, &format!("-f {}", lab.write("pod.yaml", objects::pod("web", Some("loger"))))).unwrap_err();
+        assert!(
+            denied.starts_with("hookway: Pod demo/web: ")
+                && denied.ends_with("there are: hookway-dns, logger, mesh-proxy")
+        );
+
+        assert_eq!(inject(&host, "--check").unwrap(), "No findings in: hookway-dns, logger, mesh-proxy");
+        lab.write("faulty/loose.yml", "name: loose\ncontainers: [{name: c, image: c}]");
+        lab.write("faulty/torn.yaml", "name: torn\nenv: [\n");
+        let findings = inject(&host, &format!("--check --sidecar-dir {}", lab.path("faulty"))).unwrap_err();
+        for expected in [
+            "torn.yaml: ",
+            "line 2",
+            r#"loose: for the restricted level, the container "c" needs securityContext.runAsNonRoot"#,
+        ] {
+            assert_has(&findings, expected);
+        }
+    });
+}
+
+fn inject(host: &Host, arguments: &str) -> Result<String, String> {
+    host.try_sh(&format!(
+        "HOOKWAY_SIDECAR_DIR='{}' '{}' inject {arguments}",
+        repository_file("deploy/sidecars"),
+        Hookway::binary().display()
+    ))
+}

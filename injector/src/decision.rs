@@ -1,0 +1,266 @@
+//! Whether a pod is injected, and with what.
+
+use std::fmt;
+
+use serde_json::{Value, json};
+
+use crate::INJECT_ANNOTATION;
+use crate::catalog::Catalog;
+use crate::definition::{Context, Definition, Name};
+use crate::editor::Editor;
+use crate::patch::{self, ANNOTATIONS};
+
+/// The settings that bear on every pod.
+#[derive(Clone)]
+pub struct Policy {
+    /// Pods here are never injected, so that the cluster and Hookway can always start.
+    pub excluded_namespaces: Vec<String>,
+    /// The prefix of tumblr's `request` and `status` annotations.
+    pub tumblr_prefix: String,
+}
+
+/// Where a pod is being created.
+#[derive(Clone, Copy)]
+pub struct Place<'a> {
+    pub namespace: &'a str,
+    /// What the namespace gives to pods that say nothing, if it is labelled for that. Empty if it names nothing.
+    pub default: Option<&'a str>,
+}
+
+#[derive(Debug)]
+pub struct Decision {
+    pub outcome: Outcome,
+    /// For whoever is creating the pod.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Outcome {
+    /// `operations` are the RFC 6902 patch that gives `pod`, and `names` have their versions.
+    Injected {
+        names: Vec<String>,
+        operations: Vec<Value>,
+        pod: Value,
+    },
+    Skipped(Skip),
+    /// The pod must not run without what it asked for.
+    Denied(String),
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Skip {
+    NotAsked,
+    OptedOut,
+    ExcludedNamespace,
+    AlreadyInjected,
+    StaticPod,
+    HostNetwork,
+    NoDefault,
+    /// Asked for by tumblr's annotation, under which such a pod has always been admitted.
+    Missing(String),
+}
+
+impl Policy {
+    /// Excludes the system's namespaces, and Hookway's `own` if it has one.
+    pub fn new(own: Option<&str>, tumblr_prefix: &str) -> Self {
+        let excluded = ["kube-node-lease", "kube-public", "kube-system"].into_iter().chain(own);
+        Self { excluded_namespaces: excluded.map(Into::into).collect(), tumblr_prefix: tumblr_prefix.into() }
+    }
+
+    pub(crate) fn tumblr_request(&self) -> String {
+        format!("{}/request", self.tumblr_prefix)
+    }
+
+    fn tumblr_status(&self) -> String {
+        format!("{}/status", self.tumblr_prefix)
+    }
+}
+
+/// Decides what `pod` gains. The result of an injection needs no further one.
+pub fn decide(pod: &Value, place: Place<'_>, catalog: &Catalog, policy: &Policy) -> Decision {
+    let mut warnings = Vec::new();
+    let outcome = choose(pod, place, catalog, policy)
+        .and_then(|request| inject(pod, place, &request, catalog, policy, &mut warnings));
+    let (Ok(outcome) | Err(outcome)) = outcome;
+    if let Outcome::Skipped(skip @ (Skip::ExcludedNamespace | Skip::NoDefault | Skip::Missing(_))) = &outcome {
+        warnings.push(format!("no sidecar was injected: {skip}"));
+    }
+    Decision { outcome, warnings }
+}
+
+struct Request<'a> {
+    definitions: Vec<&'a Definition>,
+    by_tumblrs_annotation: bool,
+}
+
+/// An `Err` is an outcome that is known without looking further.
+fn choose<'a>(pod: &Value, place: Place<'_>, catalog: &'a Catalog, policy: &Policy) -> Result<Request<'a>, Outcome> {
+    let skip = |reason| Err(Outcome::Skipped(reason));
+    let annotations = &pod["metadata"]["annotations"];
+    let annotation = |key: &str| annotations[key].as_str().map(str::trim).filter(|text| !text.is_empty());
+    let (asked, by_tumblrs_annotation) = match (annotation(INJECT_ANNOTATION), annotation(&policy.tumblr_request())) {
+        (Some(no), _) if no.eq_ignore_ascii_case("false") => return skip(Skip::OptedOut),
+        (Some(yes), _) if yes.eq_ignore_ascii_case("true") && place.default.is_some() => (place.default, false),
+        (Some(names), _) => (Some(names), false),
+        (None, Some(name)) => (Some(name), true),
+        (None, None) => (place.default, false),
+    };
+    let asked = match asked.map(str::trim) {
+        None => return skip(Skip::NotAsked),
+        Some(no) if no.eq_ignore_ascii_case("false") && !by_tumblrs_annotation => return skip(Skip::OptedOut),
+        Some(_) if policy.excluded_namespaces.iter().any(|name| name == place.namespace) => {
+            return skip(Skip::ExcludedNamespace);
+        }
+        Some(_) if annotation("kubernetes.io/config.mirror").is_some() => return skip(Skip::StaticPod),
+        Some("") => return skip(Skip::NoDefault),
+        Some(asked) => asked,
+    };
+    let find = |text: &str| text.parse::<Name>().ok().and_then(|name| catalog.get(&name, place.namespace));
+    if by_tumblrs_annotation {
+        if annotation(&policy.tumblr_status()).is_some_and(|status| status.eq_ignore_ascii_case("injected")) {
+            return skip(Skip::AlreadyInjected);
+        }
+        let definition = find(asked).ok_or_else(|| Outcome::Skipped(Skip::Missing(asked.into())))?;
+        return Ok(Request { definitions: vec![definition], by_tumblrs_annotation });
+    }
+    let mut definitions = Vec::<&Definition>::new();
+    for text in asked.split(',').map(str::trim).filter(|text| !text.is_empty()) {
+        let definition = find(text).ok_or_else(|| Outcome::Denied(unknown(text, catalog, place.namespace)))?;
+        if !definitions.iter().any(|other| other.name == definition.name) {
+            definitions.push(definition);
+        }
+    }
+    if definitions.is_empty() {
+        return Err(Outcome::Denied(unknown(asked, catalog, place.namespace)));
+    }
+    Ok(Request { definitions, by_tumblrs_annotation })
+}
+
+fn unknown(asked: &str, catalog: &Catalog, namespace: &str) -> String {
+    let known: Vec<_> = catalog.visible_in(namespace).map(|definition| definition.name.to_string()).collect();
+    let known = if known.is_empty() { "there are none".into() } else { format!("there are: {}", known.join(", ")) };
+    let broken = if catalog.problems().is_empty() { "" } else { " (some could not be read; see Hookway's log)" };
+    format!("{INJECT_ANNOTATION} asks for {asked:?}, which is not a sidecar definition; {known}{broken}")
+}
+
+fn inject(
+    pod: &Value,
+    place: Place<'_>,
+    request: &Request<'_>,
+    catalog: &Catalog,
+    policy: &Policy,
+    warnings: &mut Vec<String>,
+) -> Result<Outcome, Outcome> {
+    let recorded = pod["metadata"]["annotations"][INJECTED_ANNOTATION].as_str().unwrap_or_default();
+    let mut names: Vec<_> = recorded.split_terminator(',').map(str::to_owned).collect();
+    let (context, mut sidecars, mut skip) =
+        (Context::new(pod, place.namespace, &catalog.values), Vec::new(), Skip::AlreadyInjected);
+    for definition in &request.definitions {
+        let (name, rendered) = (&definition.name, definition.render(&context));
+        // A manifest that was copied from a running pod can carry the record without the containers.
+        if names.contains(&name.to_string())
+            && rendered.as_ref().ok().is_none_or(|sidecar| patch::is_present(pod, sidecar))
+        {
+            continue;
+        }
+        let sidecar =
+            rendered.map_err(|problem| Outcome::Denied(format!("the sidecar definition {name} failed: {problem}")))?;
+        // What a sidecar does to its pod's network, it would do to the node's. tumblr's users have never had this guard.
+        let is_allowed =
+            request.by_tumblrs_annotation || sidecar.host_network || sidecar.allow_host_network == Some(true);
+        if pod["spec"]["hostNetwork"] == true && !is_allowed {
+            warnings
+                .push(format!("{name} was not injected: the pod uses hostNetwork, and {name} lacks allowHostNetwork"));
+            skip = Skip::HostNetwork;
+            continue;
+        }
+        sidecars.push((name, sidecar));
+    }
+    if sidecars.is_empty() {
+        return Err(Outcome::Skipped(skip));
+    }
+
+    let mut editor = Editor::new(pod.clone());
+    patch::apply(&mut editor, &sidecars, warnings).map_err(Outcome::Denied)?;
+    if request.by_tumblrs_annotation {
+        editor.set(ANNOTATIONS, &policy.tumblr_status(), json!("injected"));
+    } else {
+        names.retain(|name| !sidecars.iter().any(|(added, _)| added.to_string() == *name));
+        names.extend(sidecars.iter().map(|(name, _)| name.to_string()));
+        editor.set(ANNOTATIONS, INJECTED_ANNOTATION, json!(names.join(",")));
+    }
+    let (pod, operations) = editor.finish();
+    Ok(Outcome::Injected { names: sidecars.iter().map(|(name, _)| name.in_full()).collect(), operations, pod })
+}
+
+impl fmt::Display for Skip {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NotAsked => write!(f, "it has no {INJECT_ANNOTATION} annotation, and its namespace has no default"),
+            Self::OptedOut => write!(f, "{INJECT_ANNOTATION} is \"false\""),
+            Self::ExcludedNamespace => f.write_str("pods in this namespace are never injected"),
+            Self::AlreadyInjected => f.write_str("it already has what it asks for"),
+            Self::StaticPod => f.write_str("it only mirrors a static pod"),
+            Self::HostNetwork => f.write_str("it uses hostNetwork"),
+            Self::NoDefault => {
+                write!(f, "the namespace is labelled for injection, but has no {INJECT_ANNOTATION} annotation")
+            }
+            Self::Missing(name) => write!(f, "there is no definition {name:?}"),
+        }
+    }
+}
+
+/// On a pod: the definitions that it was given. It tells our own containers from others of the same name.
+const INJECTED_ANNOTATION: &str = "hookway.dev/injected";
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn outcome(annotations: Value, namespace: &str, default: Option<&str>, host_network: bool) -> (String, usize) {
+        let catalog = Catalog::from_text("name: a\n---\nname: b:v2\nallowHostNetwork: true");
+        let pod = json!({"metadata": {"annotations": annotations}, "spec": {"containers": [{}], "hostNetwork": host_network}});
+        let Decision { outcome, warnings } =
+            decide(&pod, Place { namespace, default }, &catalog, &Policy::new(Some("own"), "t"));
+        let summary = match outcome {
+            Outcome::Injected { names, .. } => names.join(" "),
+            Outcome::Skipped(skip) => format!("{skip:?}"),
+            Outcome::Denied(reason) => reason,
+        };
+        (summary, warnings.len())
+    }
+
+    #[test]
+    fn a_pods_own_word_beats_its_namespaces_default() {
+        let ours = |text: &str| json!({INJECT_ANNOTATION: text});
+        let unknown = r#"hookway.dev/inject asks for "b", which is not a sidecar definition; there are: a, b:v2"#;
+        for (annotations, default, expected, warnings) in [
+            (json!(null), None, "NotAsked", 0),
+            (json!(null), Some("a"), "a:latest", 0),
+            (json!(null), Some(""), "NoDefault", 1),
+            (ours("true"), Some("a"), "a:latest", 0),
+            (ours("B:V2, a,a"), Some("x"), "b:v2 a:latest", 0),
+            (ours("False"), Some("a"), "OptedOut", 0),
+            (ours("a,b"), None, unknown, 0),
+            (json!({"kubernetes.io/config.mirror": "1"}), Some("a"), "StaticPod", 0),
+            (json!({"t/request": "A:latest"}), Some("b:v2"), "a:latest", 0),
+            (json!({"t/request": "a", "t/status": "Injected"}), None, "AlreadyInjected", 0),
+            (json!({"t/request": "b"}), None, "Missing(\"b\")", 1),
+        ] {
+            assert_eq!(outcome(annotations, "demo", default, false), (expected.into(), warnings));
+        }
+    }
+
+    #[test]
+    fn system_namespaces_and_the_host_network_are_skipped_with_a_warning() {
+        for namespace in ["kube-system", "own"] {
+            assert_eq!(
+                outcome(json!({INJECT_ANNOTATION: "a"}), namespace, None, false),
+                ("ExcludedNamespace".into(), 1)
+            );
+        }
+        assert_eq!(outcome(json!({INJECT_ANNOTATION: "a"}), "demo", None, true), ("HostNetwork".into(), 1));
+        assert_eq!(outcome(json!({INJECT_ANNOTATION: "a,b:v2"}), "demo", None, true), ("b:v2".into(), 1));
+        assert_eq!(outcome(json!({"t/request": "a"}), "demo", None, true), ("a:latest".into(), 0));
+    }
+}

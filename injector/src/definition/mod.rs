@@ -1,0 +1,207 @@
+//! One sidecar definition: tumblr's format, with more keys and optional templates.
+
+mod sidecar;
+mod template;
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use hookway_base::yaml;
+use serde::Deserialize;
+use serde_json::Value;
+
+pub(crate) use self::sidecar::{Position, Sidecar};
+pub(crate) use self::template::Context;
+use self::template::Template;
+
+#[derive(Clone)]
+pub(crate) struct Definition {
+    pub(crate) name: Name,
+    /// The file that it builds on, relative to its own.
+    pub(crate) inherits: Option<String>,
+    /// Keys that mean nothing. They are ignored, as tumblr's injector ignores them.
+    pub(crate) unknown_keys: Vec<String>,
+    /// Its ancestors first. Each is a template or not by its own choice.
+    layers: Vec<Layer>,
+}
+
+#[derive(Clone)]
+enum Layer {
+    Plain(Arc<Sidecar>),
+    Template(Arc<Template>),
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "a sidecar definition")]
+struct Header {
+    name: Option<String>,
+    inherits: Option<String>,
+    template: Option<bool>,
+}
+
+impl Definition {
+    /// Reads each document of `text`.
+    pub(crate) fn parse_all(text: &str) -> Result<Vec<Self>, String> {
+        let headers = yaml::documents::<Header>(text)?;
+        // Kubernetes' own types give an error its line, but they cannot read a template.
+        let typed = match headers.iter().any(|header| header.template == Some(true)) {
+            true => Vec::new(),
+            false => yaml::documents::<sidecar::Typed>(text)?,
+        };
+        let documents = if typed.is_empty() { yaml::documents_as_typed(text)? } else { yaml::documents(text)? };
+        let typed = typed.into_iter().map(Some).chain(std::iter::repeat_with(|| None));
+        headers
+            .into_iter()
+            .zip(documents)
+            .zip(typed)
+            .map(|((header, document), typed)| {
+                Self::new(header, document, typed).map_err(|problem| with_line(problem, text))
+            })
+            .collect()
+    }
+
+    pub(crate) fn inheriting(self, parent: Self) -> Self {
+        Self { inherits: parent.inherits, layers: [parent.layers, self.layers].concat(), ..self }
+    }
+
+    pub(crate) fn is_template(&self) -> bool {
+        self.layers.iter().any(|layer| matches!(layer, Layer::Template(_)))
+    }
+
+    /// What one pod gains.
+    pub(crate) fn render(&self, context: &Context<'_>) -> Result<Arc<Sidecar>, String> {
+        let mut layers = self.layers.iter().map(|layer| match layer {
+            Layer::Plain(sidecar) => Ok(sidecar.clone()),
+            Layer::Template(template) => Sidecar::from_loose(template.render(context)?).map(Arc::new),
+        });
+        let first = layers.next().unwrap_or_else(|| Ok(Arc::default()))?;
+        layers.try_fold(first, |parent, child| {
+            Ok(Arc::new(Arc::unwrap_or_clone(child?).over(Arc::unwrap_or_clone(parent))))
+        })
+    }
+
+    fn new(header: Header, mut document: Value, typed: Option<sidecar::Typed>) -> Result<Self, String> {
+        let name: Name = header.name.ok_or("it has no `name`; add one, such as `name: logger`")?.parse()?;
+        let mut unknown_keys = Vec::new();
+        if let Some(fields) = document.as_object_mut() {
+            unknown_keys.extend(
+                fields.keys().filter(|key| !sidecar::is_key(key) && !HEADER_KEYS.contains(&key.as_str())).cloned(),
+            );
+            fields.retain(|key, _| sidecar::is_key(key));
+        }
+        let layer = match (header.template, typed) {
+            (Some(true), _) => Template::compile(document).map(|template| Layer::Template(template.into())),
+            (_, Some(typed)) => Sidecar::from_typed(document, &typed).map(|sidecar| Layer::Plain(sidecar.into())),
+            (_, None) => Sidecar::from_loose(document).map(|sidecar| Layer::Plain(sidecar.into())),
+        };
+        let layers = vec![layer.map_err(|problem| format!("{name}: {problem}"))?];
+        Ok(Self { name, inherits: header.inherits.filter(|path| !path.is_empty()), unknown_keys, layers })
+    }
+}
+
+/// `name[:version]` in lower case. No version is the same as `latest`, which is a tag like any other.
+#[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub(crate) struct Name(String);
+
+impl Name {
+    /// With its version spelled out, as tumblr's metric has it.
+    pub(crate) fn in_full(&self) -> String {
+        if self.0.contains(':') { self.0.clone() } else { format!("{}:latest", self.0) }
+    }
+}
+
+impl FromStr for Name {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let lower = text.trim().to_lowercase();
+        let (name, version) = lower.split_once(':').unwrap_or((&lower, ""));
+        if name.is_empty() || version.contains(':') || lower.contains(',') {
+            return Err(format!("{text:?} is not a definition's name; write NAME or NAME:VERSION"));
+        }
+        Ok(Self(if matches!(version, "" | "latest") { name.into() } else { lower }))
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// A template's fault quotes its expression, and the parsed document no longer knows where that was.
+fn with_line(problem: String, text: &str) -> String {
+    let quoted =
+        problem.split('`').nth(1).and_then(|quoted| quoted.lines().next()).filter(|_| problem.contains("in `"));
+    match quoted.and_then(|quoted| text.lines().position(|line| line.contains(quoted))) {
+        Some(index) => format!("{problem} at line {}", index + 1),
+        None => problem,
+    }
+}
+
+const HEADER_KEYS: [&str; 3] = ["name", "inherits", "template"];
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn parse(text: &str) -> Result<Definition, String> {
+        Definition::parse_all(text).map(|mut all| all.remove(0))
+    }
+
+    fn render(definition: &Definition) -> Arc<Sidecar> {
+        definition.render(&Context::new(&json!({}), "demo", &minijinja::Value::UNDEFINED)).unwrap()
+    }
+
+    #[test]
+    fn unquoted_values_become_what_kubernetes_wants_in_templates_too() {
+        let text = "name: Logger:V1\ncontainers:\n- name: log\n  args: [8080, yes, 0644]\n  tty: yes\n  futureField: 7\n  \
+                    readinessProbe: {tcpSocket: {port: 80}}\nvolumes:\n- {name: v, secret: {defaultMode: 0644}}\n";
+        let container = json!({
+            "name": "log",
+            "args": ["8080", "yes", "0644"],
+            "tty": true,
+            "futureField": 7,
+            "readinessProbe": {"tcpSocket": {"port": 80}},
+        });
+        for text in [text.into(), format!("{text}template: true")] {
+            let definition = parse(&text).unwrap();
+            assert_eq!(definition.name.to_string(), "logger:v1");
+            assert_eq!(render(&definition).containers, std::slice::from_ref(&container));
+            assert_eq!(render(&definition).volumes, [json!({"name": "v", "secret": {"defaultMode": 420}})]);
+        }
+        assert_eq!(render(&parse("name: a\nenv: [{name: V, value: 1.10}]").unwrap()).env[0]["value"], "1.10");
+        assert_eq!(
+            render(&parse(r#"{"name": "a", "env": [{"name": "V", "value": 1}]}"#).unwrap()).env[0]["value"],
+            "1"
+        );
+    }
+
+    #[test]
+    fn faults_are_named() {
+        let error = |text| parse(text).err().unwrap();
+        assert!(error("name: a\ncontainers:\n- name: log\n  args: {a: b}\n").contains("line 4"));
+        assert_eq!(error("name: a\nvolumes: [{emptyDir: {}}]"), "a: volumes[0] has no `name`; add one");
+        assert!(error("name: a\ntemplate: true\ndnsPolicy: '{{ 1 + }}'").ends_with("at line 3"));
+        assert!(error("containers: []").contains("no `name`"));
+        assert!(error("name: a:b:c").contains("NAME:VERSION"));
+    }
+
+    #[test]
+    fn no_version_means_latest() {
+        for text in ["a:", "A:Latest", " a "] {
+            assert_eq!(text.parse::<Name>().unwrap().in_full(), "a:latest");
+        }
+    }
+
+    #[test]
+    fn braces_stay_literal_in_a_definition_that_is_no_template_even_under_one() {
+        let parent = parse("{name: old, env: [{name: A, value: '{{ namespace }}'}]}").unwrap();
+        let child = parse("{name: new, template: true, env: [{name: B, value: '{{ namespace }}'}]}").unwrap();
+        let env = render(&child.inheriting(parent)).env.clone();
+        assert_eq!((&env[0]["value"], &env[1]["value"]), (&json!("{{ namespace }}"), &json!("demo")));
+    }
+}

@@ -1,0 +1,308 @@
+//! Filling in a definition for one pod.
+//!
+//! Expressions are evaluated inside the values of YAML that has already been parsed, and each gives one scalar. So
+//! nothing that a pod says can add a key or an item, however it is quoted.
+
+use std::cell::{Cell, OnceCell};
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use minijinja::value::{Serde, ValueKind};
+use minijinja::{AutoEscape, Environment, Expression, UndefinedBehavior};
+use serde_json::{Map, Value};
+
+pub(super) struct Template {
+    root: Node,
+    /// Holds each [`Node::Text`], compiled, under its own source.
+    texts: Environment<'static>,
+}
+
+enum Node {
+    Literal(Value),
+    /// A value that is one `{{ … }}` and nothing else, and so may be a number.
+    Expression(Code),
+    Text(String),
+    List(Vec<Self>),
+    Map(Vec<(String, Self)>),
+    If(Code, Box<Self>),
+    For(String, Code, Box<Self>),
+}
+
+struct Code {
+    source: String,
+    compiled: Expression<'static, 'static>,
+}
+
+/// What a pod's templates can see, and what they may spend.
+pub(crate) struct Context<'a> {
+    pod: &'a Value,
+    namespace: &'a str,
+    values: &'a minijinja::Value,
+    /// Made on first use, since most definitions are no templates.
+    variables: OnceCell<(Scope, Instant)>,
+    spent: Cell<usize>,
+}
+
+type Scope = BTreeMap<String, minijinja::Value>;
+
+impl Template {
+    pub(super) fn compile(document: Value) -> Result<Self, String> {
+        let mut texts = ENVIRONMENT.clone();
+        Ok(Self { root: compile(document, false, &mut texts)?, texts })
+    }
+
+    pub(super) fn render(&self, context: &Context<'_>) -> Result<Value, String> {
+        Ok(self.fill(&self.root, &context.variables().0, context)?.pop().unwrap_or_default())
+    }
+
+    /// No value for a condition that fails, and several for a repeat.
+    fn fill(&self, node: &Node, scope: &Scope, context: &Context<'_>) -> Result<Vec<Value>, String> {
+        context.spend(NODE_COST)?;
+        let value = match node {
+            Node::Literal(value) => value.clone(),
+            Node::Expression(code) => scalar(&code.eval(scope)?).map_err(|problem| fault(&code.source, problem))?,
+            Node::Text(source) => {
+                let text = self.texts.get_template(source).and_then(|text| text.render(scope.clone()));
+                text.map_err(|error| fault(source, &describe(&error)))?.into()
+            }
+            Node::List(items) => {
+                items.iter().map(|item| self.fill(item, scope, context)).collect::<Result<Vec<_>, _>>()?.concat().into()
+            }
+            Node::Map(fields) => {
+                let mut filled = Map::new();
+                for (key, node) in fields {
+                    filled.extend(self.fill(node, scope, context)?.pop().map(|value| (key.clone(), value)));
+                }
+                filled.into()
+            }
+            Node::If(code, node) if code.eval(scope)?.is_true() => return self.fill(node, scope, context),
+            Node::If(..) => return Ok(Vec::new()),
+            Node::For(name, code, node) => {
+                let (mut scope, mut values) = (scope.clone(), Vec::new());
+                for item in code.eval(&scope)?.try_iter().map_err(|error| fault(&code.source, &describe(&error)))? {
+                    scope.insert(name.clone(), item);
+                    values.extend(self.fill(node, &scope, context)?);
+                }
+                return Ok(values);
+            }
+        };
+        context.spend(value.as_str().map_or(0, str::len))?;
+        Ok(vec![value])
+    }
+}
+
+impl<'a> Context<'a> {
+    pub(crate) fn new(pod: &'a Value, namespace: &'a str, values: &'a minijinja::Value) -> Self {
+        Self { pod, namespace, values, variables: OnceCell::new(), spent: Cell::new(0) }
+    }
+
+    fn variables(&self) -> &(Scope, Instant) {
+        self.variables.get_or_init(|| {
+            let (metadata, spec) = (&self.pod["metadata"], &self.pod["spec"]);
+            let map = |value: &Value| Serde(value.as_object().cloned().unwrap_or_default()).into();
+            let containers = spec["containers"].as_array().into_iter().flatten();
+            let ports: Vec<_> =
+                containers.flat_map(|container| container["ports"].as_array().into_iter().flatten()).collect();
+            let account = spec["serviceAccountName"].as_str().filter(|name| !name.is_empty()).unwrap_or("default");
+            let variables = [
+                ("pod", Serde(self.pod).into()),
+                ("annotations", map(&metadata["annotations"])),
+                ("labels", map(&metadata["labels"])),
+                ("ports", Serde(ports).into()),
+                ("namespace", self.namespace.into()),
+                ("serviceAccountName", account.into()),
+                ("values", self.values.clone()),
+            ];
+            (variables.map(|(name, value)| (name.to_owned(), value)).into(), Instant::now())
+        })
+    }
+
+    /// Fuel bounds each expression. This bounds all of them together.
+    fn spend(&self, bytes: usize) -> Result<(), String> {
+        self.spent.set(self.spent.get() + bytes);
+        if self.spent.get() > MAX_BYTES || self.variables().1.elapsed() > MAX_TIME {
+            return Err(format!(
+                "the template needs over {} KiB or {MAX_TIME:?}; make it repeat less",
+                MAX_BYTES >> 10
+            ));
+        }
+        Ok(())
+    }
+}
+
+impl Code {
+    fn compile(source: &str) -> Result<Self, String> {
+        let compiled = ENVIRONMENT
+            .compile_expression_owned(source.to_owned())
+            .map_err(|error| fault(source, &describe(&error)))?;
+        Ok(Self { source: source.trim().into(), compiled })
+    }
+
+    fn eval(&self, scope: &Scope) -> Result<minijinja::Value, String> {
+        self.compiled.eval(scope.clone()).map_err(|error| fault(&self.source, &describe(&error)))
+    }
+}
+
+fn compile(value: Value, in_list: bool, texts: &mut Environment<'static>) -> Result<Node, String> {
+    let mut fields = match value {
+        Value::String(text) => return compile_text(text, texts),
+        Value::Array(items) => {
+            return items.into_iter().map(|item| compile(item, true, texts)).collect::<Result<_, _>>().map(Node::List);
+        }
+        Value::Object(fields) => fields,
+        literal => return Ok(Node::Literal(literal)),
+    };
+    let [condition, repeat, value] = ["$if", "$for", "$value"].map(|key| fields.shift_remove(key));
+    if let Some(key) = fields.keys().find(|key| key.starts_with('$') || value.is_some() || key.contains("{{")) {
+        return Err(format!(
+            "the key {key:?} cannot be here: keys are never filled in, and `$value` stands alone with `$if` and `$for`"
+        ));
+    }
+    let mut node = match value {
+        Some(value) => compile(value, false, texts)?,
+        None => Node::Map(
+            fields
+                .into_iter()
+                .map(|(key, value)| Ok((key, compile(value, false, texts)?)))
+                .collect::<Result<_, String>>()?,
+        ),
+    };
+    if let Some(condition) = condition {
+        let source = condition.as_str().map_or_else(|| condition.to_string(), Into::into);
+        node = Node::If(Code::compile(sole_expression(&source).unwrap_or(&source))?, node.into());
+    }
+    if let Some(repeat) = repeat {
+        let parts = repeat.as_str().and_then(|text| text.split_once(" in "));
+        let is_name = |name: &str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+        let (name, source) = parts
+            .filter(|(name, _)| in_list && is_name(name))
+            .ok_or("`$for: NAME in EXPRESSION` repeats an item of a list")?;
+        node = Node::For(name.into(), Code::compile(source)?, node.into());
+    }
+    Ok(node)
+}
+
+fn compile_text(text: String, texts: &mut Environment<'static>) -> Result<Node, String> {
+    if !text.contains("{{") && !text.contains("{%") {
+        return Ok(Node::Literal(text.into()));
+    }
+    if let Some(code) = sole_expression(&text).and_then(|source| Code::compile(source).ok()) {
+        return Ok(Node::Expression(code));
+    }
+    texts.add_template_owned(text.clone(), text.clone()).map_err(|error| fault(&text, &describe(&error)))?;
+    Ok(Node::Text(text))
+}
+
+fn sole_expression(text: &str) -> Option<&str> {
+    text.strip_prefix("{{")?.strip_suffix("}}").filter(|inner| !inner.contains("{{") && !inner.starts_with(['-', '+']))
+}
+
+fn scalar(value: &minijinja::Value) -> Result<Value, &'static str> {
+    match value.kind() {
+        ValueKind::Undefined | ValueKind::None => Err("it has no value; give it one with `| default(…)`"),
+        ValueKind::Bool => Ok(value.is_true().into()),
+        ValueKind::Number | ValueKind::String => {
+            Ok(value.as_i64().filter(|_| value.is_integer()).map_or_else(|| value.to_string().into(), Into::into))
+        }
+        _ => Err("it is a list or a mapping; use `$for`, `| join` or `| tojson`"),
+    }
+}
+
+fn describe(error: &minijinja::Error) -> String {
+    match (error.kind(), error.detail()) {
+        (minijinja::ErrorKind::OutOfFuel, _) => "it does too much work; make it loop less".into(),
+        (kind, Some(detail)) => format!("{kind}: {detail}"),
+        (kind, None) => kind.to_string(),
+    }
+}
+
+fn fault(source: &str, problem: &str) -> String {
+    format!("in `{source:.80}`, {problem}")
+}
+
+static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
+    let mut environment = Environment::new();
+    environment.set_undefined_behavior(UndefinedBehavior::SemiStrict);
+    environment.set_auto_escape_callback(|_| AutoEscape::None);
+    environment.set_fuel(Some(FUEL));
+    // A YAML block keeps its last newline, and so must its template.
+    let syntax = minijinja::syntax::SyntaxConfig::builder().keep_trailing_newline(true).build();
+    environment.set_syntax(syntax.unwrap_or_default());
+    environment
+});
+
+/// About as many instructions, or 3 MB of data.
+const FUEL: u64 = 50_000;
+const MAX_BYTES: usize = 1 << 20;
+const NODE_COST: usize = 64;
+const MAX_TIME: Duration = Duration::from_secs(1);
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn render(template: &str, note: &str) -> Result<Value, String> {
+        let pod = json!({
+            "metadata": {"annotations": {"note": note}, "labels": {"app": "web"}},
+            "spec": {"containers": [{"ports": [{"containerPort": 80}]}, {}, {"ports": [{"containerPort": 443}]}]},
+        });
+        let document = hookway_base::yaml::documents(template).unwrap().remove(0);
+        Template::compile(document)?.render(&Context::new(&pod, "demo", &Serde(json!({"tag": "1.2"})).into()))
+    }
+
+    #[test]
+    fn values_are_filled_in_and_items_kept_or_repeated() {
+        let template = r#"
+            image: "{{ annotations['image'] | default('proxy:' ~ values.tag) }}"
+            first: "{{ ports[0].containerPort }}"
+            ports: "{{ ports | map(attribute='containerPort') | join(',') }}"
+            labels: "{{ labels | tojson }}"
+            secret: "key-{{ serviceAccountName }}.{{ namespace }}\n"
+            absent: {$if: annotations.debug, a: 1}
+            args:
+            - {$if: "annotations.note == 'x'", $value: --verbose}
+            - {$for: port in ports, $if: port.containerPort > 100, $value: "--port={{ port.containerPort }}"}"#;
+        let mut filled = render(template, "x").unwrap();
+        assert_eq!(
+            serde_json::from_str::<Value>(filled["labels"].take().as_str().unwrap()).unwrap(),
+            json!({"app": "web"})
+        );
+        let expected = json!({
+            "image": "proxy:1.2",
+            "first": 80,
+            "ports": "80,443",
+            "labels": null,
+            "secret": "key-default.demo\n",
+            "args": ["--verbose", "--port=443"],
+        });
+        assert_eq!(filled, expected);
+    }
+
+    #[test]
+    fn a_pods_text_stays_one_string() {
+        let hostile = "x\"\n  privileged: true\n- {{ values.tag }} {a: [1]}";
+        let filled = render("{whole: '{{ annotations.note }}', part: 'a={{ annotations.note }}'}", hostile);
+        assert_eq!(filled.unwrap(), json!({"whole": hostile, "part": format!("a={hostile}")}));
+        assert!(render("a: '{{ annotations }}'", "").unwrap_err().contains("it is a list or a mapping"));
+    }
+
+    #[test]
+    fn mistakes_and_endless_work_are_refused_with_the_cause() {
+        for (template, expected) in [
+            ("a: '{{ annotations.missing }}'", "in `annotations.missing`, it has no value"),
+            ("a: 'x{{ annotations.missing }}'", "undefined value"),
+            ("a: '{{ 1 + }}'", "syntax error"),
+            ("a: {$for: x in ports}", "repeats an item of a list"),
+            ("a: {$iff: true}", "the key \"$iff\" cannot be here"),
+            ("a: '{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}'", "too much work"),
+            ("a: \"{{ 'x' * 99999999 }}\"", "too much work"),
+            ("a: [{$for: a in range(9999), $value: [{$for: b in range(9999), $if: false}]}]", "make it repeat less"),
+        ] {
+            let error = render(template, "").unwrap_err();
+            assert!(error.contains(expected), "{template}: {error}");
+        }
+    }
+}

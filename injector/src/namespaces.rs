@@ -1,0 +1,37 @@
+//! What a namespace gives to pods that ask for nothing.
+
+use hookway_cluster::{Collection, Mirror, api};
+use k8s_openapi::api::core::v1::Namespace;
+use kube::{Api, Client};
+use serde_json::Value;
+
+use crate::{INJECT_ANNOTATION, NAMESPACE_LABEL};
+
+pub(crate) struct Namespaces {
+    api: Api<Namespace>,
+    labelled: Mirror<Value>,
+}
+
+impl Namespaces {
+    pub(crate) fn watch(client: &Client) -> Self {
+        let labelled = Collection::of::<Namespace>().labelled(&format!("{NAMESPACE_LABEL}=enabled"));
+        Self { api: Api::all(client.clone()), labelled: Mirror::start(client, labelled) }
+    }
+
+    /// `is_labelled` is the API server's word for it. It can be ahead of our watch, so a miss is then looked up.
+    pub(crate) async fn default_of(&self, name: &str, is_labelled: bool) -> Result<Option<String>, String> {
+        let watched = self.labelled.latest().and_then(|all| default_in(all.get(name)?));
+        if !is_labelled || watched.as_ref().is_some_and(|names| !names.is_empty()) {
+            return Ok(watched);
+        }
+        let namespace = api::call("get", "namespaces", self.api.get(name)).await.map_err(|error| error.to_string())?;
+        Ok(default_in(&serde_json::to_value(namespace).unwrap_or_default()))
+    }
+}
+
+/// `None` unless the Namespace is labelled for injection, and empty if it then names nothing.
+pub(crate) fn default_in(namespace: &Value) -> Option<String> {
+    let metadata = &namespace["metadata"];
+    (metadata["labels"][NAMESPACE_LABEL] == "enabled")
+        .then(|| metadata["annotations"][INJECT_ANNOTATION].as_str().unwrap_or_default().into())
+}

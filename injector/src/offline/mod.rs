@@ -1,0 +1,125 @@
+//! The injector's decision, made on manifests with no cluster, and checks on definitions.
+
+mod lint;
+
+use std::collections::BTreeMap;
+
+use hookway_base::yaml;
+use k8s_openapi::api::core::v1::PodTemplateSpec;
+use serde_json::Value;
+
+pub use self::lint::lint;
+use crate::conform::conform;
+use crate::{Catalog, Decision, Outcome, Place, Policy, decide, namespaces};
+
+pub struct Injected {
+    /// Every document, with its keys in their order.
+    pub documents: Vec<Value>,
+    /// For each pod or pod template: its owner, such as `Deployment demo/web`, and what became of it.
+    pub decisions: Vec<(String, Decision)>,
+}
+
+/// Injects the pods in `text`, which is YAML or JSON. Namespaces in the same text supply their defaults.
+pub fn inject(text: &str, catalog: &Catalog, policy: &Policy) -> Result<Injected, String> {
+    let mut documents = yaml::documents::<Value>(text)?;
+    let mut as_typed = yaml::documents_as_typed(text)?;
+    if let Some(index) = documents.iter().position(|document| !document["kind"].is_string() && !document.is_array()) {
+        return Err(format!("document {} is not a Kubernetes object; give it an apiVersion and a kind", index + 1));
+    }
+    let objects: Vec<_> = documents
+        .iter_mut()
+        .zip(&mut as_typed)
+        .flat_map(|(a, b)| objects(a, "").into_iter().zip(objects(b, "")))
+        .collect();
+    let default = |((kind, _), (_, object)): &(Object<'_>, Object<'_>)| {
+        Some((
+            object["metadata"]["name"].as_str()?.to_owned(),
+            namespaces::default_in(object).filter(|_| kind == "Namespace")?,
+        ))
+    };
+    let defaults: BTreeMap<_, _> = objects.iter().filter_map(default).collect();
+
+    let mut decisions = Vec::new();
+    for ((kind, object), (_, as_typed)) in objects {
+        let text_at = |field: &str| as_typed["metadata"][field].as_str().map(str::to_owned);
+        let namespace = text_at("namespace").unwrap_or_else(|| "default".into());
+        let owner =
+            format!("{kind} {namespace}/{}", text_at("name").or_else(|| text_at("generateName")).unwrap_or_default());
+        let Some(path) = pod_path(&kind, object) else { continue };
+        let Some((slot, pod)) = object.pointer_mut(path).zip(as_typed.pointer_mut(path)) else { continue };
+        conform::<PodTemplateSpec>(pod).map_err(|problem| format!("{owner}: in its pod, {problem}"))?;
+        let decision = decide(
+            pod,
+            Place { namespace: &namespace, default: defaults.get(&namespace).map(String::as_str) },
+            catalog,
+            policy,
+        );
+        *slot = if let Outcome::Injected { pod, .. } = &decision.outcome { pod.clone() } else { pod.take() };
+        decisions.push((owner, decision));
+    }
+    Ok(Injected { documents, decisions })
+}
+
+/// An object and its kind, which an item of a typed list has only from the list.
+type Object<'a> = (String, &'a mut Value);
+
+fn objects<'a>(document: &'a mut Value, inherited_kind: &str) -> Vec<Object<'a>> {
+    let kind = document["kind"].as_str().unwrap_or(inherited_kind).to_owned();
+    let item_kind = kind.strip_suffix("List").filter(|_| document["items"].is_array());
+    match (item_kind, document) {
+        (Some(item_kind), list) => objects(&mut list["items"], item_kind),
+        (None, Value::Array(items)) => items.iter_mut().flat_map(|item| objects(item, &kind)).collect(),
+        (None, object) => vec![(kind, object)],
+    }
+}
+
+/// Where an object has a pod. Workloads are known by their shape, so that other projects' kinds work too.
+fn pod_path(kind: &str, object: &Value) -> Option<&'static str> {
+    let paths: &[_] =
+        if kind == "Pod" { &[""] } else { &["/spec/template", "/spec/jobTemplate/spec/template", "/template"] };
+    paths.iter().copied().find(|path| object.pointer(path).is_some_and(|pod| pod["spec"]["containers"].is_array()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn run(text: &str) -> Result<Injected, String> {
+        inject(text, &Catalog::from_text("{name: a, containers: [{name: side}]}"), &Policy::new(None, "t"))
+    }
+
+    #[test]
+    fn every_kind_with_a_pod_is_injected_and_the_rest_pass_through() {
+        let pod = "{spec: {containers: [{name: app}]}}";
+        let text = format!(
+            "{{kind: Namespace, metadata: {{name: default, labels: {{hookway.dev/injection: enabled}},
+                                            annotations: {{hookway.dev/inject: a}}}}}}\n---\n\
+             {{kind: ConfigMap, z: 1, a: 2}}\n---\n\
+             {{kind: List, items: [{{kind: Deployment, spec: {{template: {pod}}}}}, {{kind: PodList, items: [{pod}]}}]}}\n---\n\
+             {{kind: CronJob, spec: {{jobTemplate: {{spec: {{template: {pod}}}}}}}}}\n---\n\
+             {{kind: Job, metadata: {{name: j, namespace: other}}, spec: {{template: {pod}}}}}"
+        );
+        let Injected { documents, decisions } = run(&text).unwrap();
+        let injected = decisions
+            .iter()
+            .map(|(owner, decision)| (owner.as_str(), matches!(decision.outcome, Outcome::Injected { .. })));
+        let expected =
+            [("Deployment default/", true), ("Pod default/", true), ("CronJob default/", true), ("Job other/j", false)];
+        assert_eq!(Vec::from_iter(injected), expected);
+        assert_eq!(documents[1].to_string(), r#"{"kind":"ConfigMap","z":1,"a":2}"#);
+        assert_eq!(Value::from(documents).to_string().matches(r#"{"name":"side"}"#).count(), 3);
+    }
+
+    #[test]
+    fn a_manifest_as_people_write_it_gives_the_same_as_a_clean_one() {
+        let pod = |value: &str, mode: &str, no: &str| {
+            let text = format!(
+                "kind: Pod\nmetadata: {{annotations: {{hookway.dev/inject: a, hookway.dev/native: {no}}}}}\n\
+                 spec: {{containers: [{{name: app, args: [{value}]}}], volumes: [{{secret: {{defaultMode: {mode}}}}}]}}"
+            );
+            run(&text).map(|injected| injected.documents)
+        };
+        assert_eq!(pod("80, yes, 007", "0644", "false"), pod("'80', 'yes', '007'", "420", "'false'"));
+        assert!(pod("1.10", "420", "false").unwrap_err().contains("spec.containers[0].args[0]: "));
+    }
+}

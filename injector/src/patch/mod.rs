@@ -1,0 +1,188 @@
+//! Adding sidecars to a pod.
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use crate::definition::{Name, Position, Sidecar};
+use crate::editor::Editor;
+
+pub(crate) const ANNOTATIONS: &str = "/metadata/annotations";
+
+/// An error is the reason to deny the pod.
+pub(crate) fn apply(
+    pod: &mut Editor,
+    sidecars: &[(&Name, Arc<Sidecar>)],
+    warnings: &mut Vec<String>,
+) -> Result<(), String> {
+    if pod.items(CONTAINERS).is_empty() || !container_paths(pod).iter().all(|path| pod.get(path).is_object()) {
+        return Err("the pod has no valid spec.containers".into());
+    }
+    let wants_native = match pod.get(ANNOTATIONS)[NATIVE_ANNOTATION].as_str() {
+        None => None,
+        Some(text) => Some(text.parse().map_err(|_| format!("{NATIVE_ANNOTATION} must be \"true\" or \"false\""))?),
+    };
+    sidecars.iter().for_each(|(_, sidecar)| use_service_account(pod, sidecar));
+
+    // How many have been put first in each list, so that several definitions keep their order.
+    let mut fronts = [0, 0];
+    for (name, sidecar) in sidecars {
+        for Placed { mut container, is_init, first } in place(sidecar, wants_native) {
+            if has_container(pod.get(""), &container["name"]) {
+                return Err(format!(
+                    "the sidecar definition {name} adds a container named {}, and the pod already has one; rename either",
+                    container["name"]
+                ));
+            }
+            if sidecar.mount_token == Some(true) {
+                share_token(pod, &mut container);
+            }
+            if !is_init && matches!(pod.get("/spec/restartPolicy").as_str(), Some("Never" | "OnFailure")) {
+                let sidecar = &container["name"];
+                warnings.push(format!(
+                    "the sidecar {sidecar} may keep this pod from finishing; set {NATIVE_ANNOTATION}: \"true\""
+                ));
+            }
+            let (list, front) = if is_init { (INIT_CONTAINERS, &mut fronts[0]) } else { (CONTAINERS, &mut fronts[1]) };
+            pod.insert(list, first.then_some(*front), container);
+            *front += usize::from(first);
+        }
+    }
+    // After all containers, so that each definition's variables and mounts reach the others' containers too.
+    sidecars.iter().for_each(|(_, sidecar)| add_the_rest(pod, sidecar));
+    Ok(())
+}
+
+/// Whether `pod` shows any sign of `sidecar`'s containers, or it has none to show.
+pub(crate) fn is_present(pod: &Value, sidecar: &Sidecar) -> bool {
+    sidecar.all_containers().next().is_none()
+        || sidecar.all_containers().any(|container| has_container(pod, &container["name"]))
+}
+
+struct Placed {
+    container: Value,
+    is_init: bool,
+    first: bool,
+}
+
+/// Where each container goes. A native sidecar starts before the pod's own init containers, which may need it.
+fn place(sidecar: &Sidecar, wants_native: Option<bool>) -> Vec<Placed> {
+    let is_native = |container: &Value, listed_as_init: bool| match listed_as_init {
+        true => container["restartPolicy"] == "Always" && wants_native != Some(false),
+        false => wants_native.or(sidecar.native) == Some(true),
+    };
+    let listed =
+        sidecar.init_containers.iter().map(|one| (one, true)).chain(sidecar.containers.iter().map(|one| (one, false)));
+    let has_native = listed.clone().any(|(container, as_init)| is_native(container, as_init));
+    let place = |(container, listed_as_init): (&Value, bool)| {
+        let (mut container, native) = (container.clone(), is_native(container, listed_as_init));
+        let is_init = native || (listed_as_init && container["restartPolicy"] != "Always");
+        match container.as_object_mut() {
+            Some(fields) if native => drop(fields.insert("restartPolicy".into(), json!("Always"))),
+            Some(fields) if listed_as_init && !is_init => drop(fields.shift_remove("restartPolicy")),
+            _ => {}
+        }
+        let by_default = if is_init { has_native } else { sidecar.prepend_containers };
+        Placed {
+            container,
+            is_init,
+            first: sidecar.position.map_or(by_default, |position| position == Position::First),
+        }
+    };
+    listed.clone().map(place).collect()
+}
+
+fn add_the_rest(pod: &mut Editor, sidecar: &Sidecar) {
+    for container in container_paths(pod) {
+        add_by_name(pod, &format!("{container}/env"), &sidecar.env);
+        add_by_name(pod, &format!("{container}/volumeMounts"), &sidecar.volume_mounts);
+    }
+    add_by_name(pod, "/spec/volumes", &sidecar.volumes);
+    add_by_name(pod, "/spec/imagePullSecrets", &sidecar.image_pull_secrets);
+    sidecar.host_aliases.iter().for_each(|alias| pod.insert("/spec/hostAliases", None, alias.clone()));
+    for (path, entries) in [("/metadata/labels", &sidecar.labels), (ANNOTATIONS, &sidecar.annotations)] {
+        for (key, value) in entries {
+            if pod.get(path)[key].is_null() {
+                pod.set(path, key, value.clone());
+            }
+        }
+    }
+    for (list, items) in sidecar.dns_config.iter().filter_map(Value::as_object).flatten() {
+        let path = format!("/spec/dnsConfig/{list}");
+        for item in items
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter(|_| ["nameservers", "searches", "options"].contains(&list.as_str()))
+        {
+            if !pod.items(&path).iter().any(|own| own == item || (item.is_object() && own["name"] == item["name"])) {
+                pod.insert(&path, None, item.clone());
+            }
+        }
+    }
+    // The API server has already filled in the default, so that is the only policy that the pod may not have chosen.
+    if let Some(policy) = sidecar
+        .dns_policy
+        .as_ref()
+        .filter(|_| pod.get("/spec/dnsPolicy").as_str().is_none_or(|own| own == "ClusterFirst"))
+    {
+        pod.set("/spec", "dnsPolicy", json!(policy));
+    }
+    for (field, _) in
+        [("hostNetwork", sidecar.host_network), ("hostPID", sidecar.host_pid)].iter().filter(|(_, wanted)| *wanted)
+    {
+        pod.set("/spec", field, json!(true));
+    }
+}
+
+/// The old account's token is already mounted. With the mounts gone, the API server mounts the new account's.
+fn use_service_account(pod: &mut Editor, sidecar: &Sidecar) {
+    let current = pod.get("/spec/serviceAccountName").as_str().unwrap_or_default();
+    let Some(account) = sidecar.service_account_name.as_ref().filter(|_| matches!(current, "" | "default")) else {
+        return;
+    };
+    if account != "default" {
+        pod.set("/spec", "serviceAccountName", json!(account));
+        container_paths(pod).iter().for_each(|path| pod.remove_where(&format!("{path}/volumeMounts"), is_token));
+    }
+}
+
+/// Gives `container` the mount that the pod's own containers have the token by, if they have one.
+fn share_token(pod: &Editor, container: &mut Value) {
+    let mounts = |container: &Value| container["volumeMounts"].as_array().cloned().unwrap_or_default();
+    let mut own = mounts(container);
+    if let Some(token) =
+        pod.items(CONTAINERS).iter().flat_map(mounts).find(is_token).filter(|_| !own.iter().any(is_token))
+    {
+        own.push(token);
+        container["volumeMounts"] = own.into();
+    }
+}
+
+fn is_token(mount: &Value) -> bool {
+    mount["mountPath"] == "/var/run/secrets/kubernetes.io/serviceaccount"
+}
+
+fn add_by_name(pod: &mut Editor, list: &str, items: &[Value]) {
+    // Only what was there before counts: a definition may mount one volume at two paths.
+    let taken: Vec<_> = pod.items(list).iter().map(|item| item["name"].clone()).collect();
+    items.iter().filter(|item| !taken.contains(&item["name"])).for_each(|item| pod.insert(list, None, item.clone()));
+}
+
+fn has_container(pod: &Value, name: &Value) -> bool {
+    let lists = [INIT_CONTAINERS, CONTAINERS].into_iter().filter_map(|list| pod.pointer(list)?.as_array());
+    lists.flatten().any(|container| container["name"] == *name)
+}
+
+fn container_paths(pod: &Editor) -> Vec<String> {
+    let paths = |list: &'static str| (0..pod.items(list).len()).map(move |index| format!("{list}/{index}"));
+    paths(INIT_CONTAINERS).chain(paths(CONTAINERS)).collect()
+}
+
+/// On a pod: whether its sidecars are native, whatever their definitions say.
+const NATIVE_ANNOTATION: &str = "hookway.dev/native";
+const CONTAINERS: &str = "/spec/containers";
+const INIT_CONTAINERS: &str = "/spec/initContainers";
+
+#[cfg(test)]
+mod tests;
