@@ -12,6 +12,7 @@ for program in "$@"; do
         needed="$needed containerd:containerd:containerd runc:runc:runc busybox:busybox-static:busybox"
         needed="$needed iptables:iptables:iptables-nft host-local:containernetworking-plugins:containernetworking-plugins"
         ;;
+    musl) needed="$needed musl-gcc:musl-tools:musl-gcc" ;;
     faketime) needed="$needed faketime:faketime:libfaketime" ;;
     *) needed="$needed $program:$program:$program" ;;
     esac

@@ -17,6 +17,7 @@ use crate::settings::{Address, Listen, Role, Settings, TUNNEL_PORT};
 pub(crate) struct Listeners {
     pub(crate) admin: Option<TcpListener>,
     pub(crate) dns: Option<hookway_dns::Sockets>,
+    pub(crate) dns_tls: Option<TcpListener>,
     pub(crate) egress: Option<EgressSocket>,
     pub(crate) egress_listener: Option<TcpListener>,
     pub(crate) tunnel: Option<TcpListener>,
@@ -36,6 +37,7 @@ impl Listeners {
         let mut all = Self::default();
         all.admin = all.bound.listen("admin", &settings.admin_listen)?;
         if settings.runs(Role::Dns) {
+            all.dns_tls = all.bound.listen("dns-tls", &settings.dns_tls_listen)?;
             all.dns = dns(settings.dns_listen.as_ref())?;
             all.bound.tcp.extend(all.dns.as_ref().and_then(|dns| Some(("dns", dns.tcp.local_addr().ok()?))));
         }
@@ -83,9 +85,8 @@ fn tunnel_address(settings: &Settings) -> Result<Listen<Address>> {
 fn dns(asked: Option<&Listen<Address>>) -> Result<Option<hookway_dns::Sockets>> {
     let bind = |address| {
         let tcp = tcp(address)?;
-        let udp = std::net::UdpSocket::bind(tcp.local_addr()?)?;
-        udp.set_nonblocking(true)?;
-        Ok(hookway_dns::Sockets { udp: UdpSocket::from_std(udp)?, tcp })
+        let udp = bound(tcp.local_addr()?, Type::DGRAM)?;
+        Ok(hookway_dns::Sockets { udp: UdpSocket::from_std(udp.into())?, tcp })
     };
     let (address, result) = match asked {
         Some(Listen::Off) => return Ok(None),
@@ -123,14 +124,19 @@ fn egress(settings: &Settings) -> Result<Option<(EgressSocket, PathBuf)>> {
 }
 
 fn tcp(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
-    socket.set_reuse_address(true)?;
+    let socket = bound(address, Type::STREAM)?;
+    socket.listen(4096)?;
+    TcpListener::from_std(socket.into())
+}
+
+fn bound(address: SocketAddr, kind: Type) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;
+    // For UDP this would let a second process share the port.
+    socket.set_reuse_address(kind == Type::STREAM)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }
-    socket.bind(&address.into())?;
-    socket.listen(4096)?;
-    TcpListener::from_std(socket.into())
+    socket.bind(&address.into()).map(|()| socket)
 }
 
 fn is_unprivileged(error: &io::Error) -> bool {

@@ -1,7 +1,9 @@
 //! Facts about the machine that the process runs on.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
+
+use nix::sys::socket::SockaddrStorage;
 
 /// The host's name in lower case, as Kubernetes components report it.
 pub fn name() -> String {
@@ -10,9 +12,17 @@ pub fn name() -> String {
 
 /// Every address on every interface, in the order of the interfaces.
 pub fn addresses() -> io::Result<Vec<IpAddr>> {
-    let ip = |address: nix::sys::socket::SockaddrStorage| {
-        let v4 = address.as_sockaddr_in().map(|v4| IpAddr::from(v4.ip()));
-        v4.or_else(|| address.as_sockaddr_in6().map(|v6| v6.ip().into()))
-    };
-    Ok(nix::ifaddrs::getifaddrs()?.filter_map(|interface| ip(interface.address?)).collect())
+    Ok(nix::ifaddrs::getifaddrs()?.filter_map(|interface| ip_of(&interface.address?)).collect())
+}
+
+/// Whether a dial to `address` would reach one of this host's `listeners`.
+pub fn is_served_by(listeners: &[SocketAddr], address: SocketAddr) -> bool {
+    let ip = address.ip().to_canonical();
+    let is_local = || ip.is_loopback() || addresses().ok().is_none_or(|own| own.contains(&ip));
+    let mut on_port = listeners.iter().filter(|listener| listener.port() == address.port());
+    on_port.any(|listener| listener.ip() == ip || (listener.ip().is_unspecified() && is_local()))
+}
+
+pub fn ip_of(address: &SockaddrStorage) -> Option<IpAddr> {
+    address.as_sockaddr_in().map(|v4| v4.ip().into()).or_else(|| address.as_sockaddr_in6().map(|v6| v6.ip().into()))
 }

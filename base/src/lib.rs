@@ -6,16 +6,19 @@ pub mod accept;
 pub mod files;
 pub mod host;
 pub mod http;
+pub mod race;
 pub mod text;
 pub mod yaml;
 
 mod backoff;
 mod health;
+mod seats;
 mod shutdown;
 mod throttle;
 
 pub use backoff::Backoff;
 pub use health::{Check, Health};
+pub use seats::{Seat, Seats};
 pub use shutdown::Shutdown;
 pub use throttle::Throttle;
 

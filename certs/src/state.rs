@@ -20,7 +20,7 @@ use crate::tls::{self, ClientCheck, GATEWAY_NAME};
 use crate::trust::{Root, Trust};
 
 /// The certificates that this process needs.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Wanted {
     /// The names and addresses that the injector is called by. Empty if it does not run.
     pub injector_hosts: Vec<String>,
@@ -28,6 +28,8 @@ pub struct Wanted {
     pub injector_client_ca: Option<PathBuf>,
     /// The names and addresses of the egress listener.
     pub egress_hosts: Vec<String>,
+    /// The same for DNS over TLS.
+    pub dns_hosts: Vec<String>,
     pub gateway: bool,
     pub lifetime: Duration,
 }
@@ -40,6 +42,7 @@ pub struct CertState {
     pub leaf_validity: Validity,
     pub injector: Option<Arc<ServerConfig>>,
     pub egress: Option<Arc<ServerConfig>>,
+    pub dns: Option<Arc<ServerConfig>>,
     /// A client of this must be passed to [`Self::verify_agent`], or to another [`ClientCheck`].
     pub gateway: Option<Arc<ServerConfig>>,
     /// `None` when the certificate comes from files.
@@ -138,6 +141,7 @@ impl CertState {
                 tls::server(pair, callers.as_ref(), &[b"h2", b"http/1.1"])
             })?,
             egress: config(&wanted.egress_hosts, &|pair| tls::server(pair, Some(&clients), &[b"http/1.1"]))?,
+            dns: config(&wanted.dns_hosts, &|pair| tls::server(pair, None, &[b"dot"]))?,
             gateway: config(wanted.gateway.then(|| GATEWAY_NAME.into()).as_slice(), &tls::gateway)?,
             outgoing_clients: outgoing.map(|root| ClientCheck::new(&Trust::new(vec![root], Vec::new()))).transpose()?,
             authority: authority.cloned(),

@@ -42,16 +42,6 @@ impl Snapshot {
         Backends { unusable: total - all.len(), usable: all }
     }
 
-    /// The addresses of a Service's ready endpoints, sorted, each once.
-    pub fn ready_ips(&self, service: &Key) -> Vec<IpAddr> {
-        let endpoints = self.slices_of(service.as_str()).iter().flat_map(|slice| &slice.endpoints);
-        let mut ips: Vec<_> =
-            endpoints.filter(|endpoint| endpoint.readiness == Readiness::Ready).map(|endpoint| endpoint.ip).collect();
-        ips.sort_unstable();
-        ips.dedup();
-        ips
-    }
-
     /// The endpoint, ready or not, that listens on `address`, and its Service.
     pub fn endpoint_at(&self, address: SocketAddr) -> Option<(&Key, &Endpoint)> {
         let slices = self.slices_listing(address.ip()).iter();

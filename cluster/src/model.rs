@@ -176,6 +176,7 @@ pub struct Endpoint {
     pub readiness: Readiness,
     pub pod: PodId,
     pub node: Option<Key>,
+    pub hostname: Option<Box<str>>,
 }
 
 /// An endpoint's three conditions as one value, the most usable first.

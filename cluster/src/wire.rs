@@ -80,6 +80,7 @@ fn slice(key: &Key, wire: EndpointSlice) -> Result<Option<Slice>, String> {
             readiness: endpoint.conditions.readiness(),
             pod: PodId::of(&uid.unwrap_or_else(|| format!("{}/{}", key.namespace(), name.unwrap_or_default()))),
             node: endpoint.node_name.as_deref().map(Key::global),
+            hostname: endpoint.hostname.filter(|name| is_label(name)),
         });
     }
     let service = Key::namespaced(key.namespace(), &service);
@@ -173,6 +174,7 @@ lenient! {
     struct WireEndpoint {
         addresses: Vec<String>,
         conditions: Conditions,
+        hostname: Option<Box<str>>,
         node_name: Option<String>,
         target_ref: TargetRef,
     }

@@ -1,5 +1,5 @@
 # Adds no container. It points a pod at a Hookway whose --dns-listen pods can reach, given as `dnsAddress` in
-# --sidecar-values. The pod then resolves Service names only.
+# --sidecar-values.
 name: hookway-dns
 template: true
 allowHostNetwork: true

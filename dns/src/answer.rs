@@ -1,95 +1,185 @@
 //! From the bytes of a query to the bytes of its reply.
 
-use hickory_proto::op::{Edns, Header, Message, MessageType, Metadata, OpCode, ResponseCode};
-use hickory_proto::rr::{DNSClass, Record, RecordType};
+use std::net::IpAddr;
+
+use hickory_proto::op::{Edns, Header, Message, MessageType, Metadata, OpCode, Query, ResponseCode};
+use hickory_proto::rr::{DNSClass, RData, Record, RecordType};
 use hickory_proto::serialize::binary::{BinDecodable, BinEncodable, BinEncoder};
-use hookway_cluster::{ClusterDomain, Snapshot};
+use hookway_cluster::Snapshot;
 
-use crate::records::{Lookup, TTL, Zones};
+use crate::forward::Question;
+use crate::records::{Lookup, TTL, ZoneOptions, Zones};
 
-/// Answers queries for one cluster domain.
+/// Answers queries for one cluster.
 pub struct Responder {
     zones: Zones,
 }
 
+/// Who is asking.
 #[derive(Clone, Copy)]
+pub struct Client {
+    pub transport: Transport,
+    /// Whether other names than the cluster's are looked up for it.
+    pub may_recurse: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
 pub enum Transport {
     Udp,
     Tcp,
+    Tls,
+}
+
+pub enum Answer {
+    /// The reply has been written, with this code.
+    Written(ResponseCode),
+    Forward(Box<Pending>),
+    Silence,
+}
+
+/// A reply that waits for an upstream. It may already hold the CNAMEs that led out of the cluster.
+pub struct Pending {
+    pub(crate) question: Question,
+    response: Message,
+    limit: u16,
 }
 
 impl Responder {
-    pub fn new(domain: &ClusterDomain) -> Self {
-        Self { zones: Zones::new(domain) }
+    pub fn new(options: ZoneOptions) -> Self {
+        Self { zones: Zones::new(options) }
     }
 
-    /// Writes the reply to `query` over `reply`, and returns its code. `None` means that nothing should be sent.
-    pub fn answer(
-        &self,
-        snapshot: &Snapshot,
-        query: &[u8],
-        transport: Transport,
-        reply: &mut Vec<u8>,
-    ) -> Option<ResponseCode> {
-        let header = Header::from_bytes(query).ok()?;
+    /// Writes the reply to `query` over `reply`, if that can be done from the snapshot alone.
+    pub fn answer(&self, snapshot: &Snapshot, query: &[u8], client: Client, reply: &mut Vec<u8>) -> Answer {
         // Replying to a reply would let two servers bounce a packet for ever.
-        if header.metadata.message_type == MessageType::Response {
-            return None;
-        }
+        let Some(header) =
+            Header::from_bytes(query).ok().filter(|header| header.metadata.message_type == MessageType::Query)
+        else {
+            return Answer::Silence;
+        };
         let mut response = Message::response(header.metadata.id, header.metadata.op_code);
         response.metadata = Metadata::response_from_request(&header.metadata);
+        response.metadata.recursion_available = client.may_recurse;
         let request = Message::from_vec(query);
-        let limit = match transport {
+        let limit = match client.transport {
             Transport::Udp => request.as_ref().map_or(512, |request| request.max_payload().min(MAX_UDP_PAYLOAD)),
-            Transport::Tcp => u16::MAX,
+            Transport::Tcp | Transport::Tls => u16::MAX,
         };
-        response.metadata.response_code = match request {
-            Ok(request) => self.fill(snapshot, request, &mut response),
-            Err(_) => ResponseCode::FormErr,
+        let checked = request.map_err(|_| ResponseCode::FormErr).and_then(|request| check(request, &mut response));
+        response.metadata.response_code = match checked.map(|query| self.resolve(snapshot, query, &mut response)) {
+            Ok(Err(foreign)) if client.may_recurse => {
+                let question = Question::new(foreign, &response);
+                return Answer::Forward(Box::new(Pending { question, response, limit }));
+            }
+            // The client can follow our CNAME through its own resolver.
+            Ok(Err(_)) if !response.answers.is_empty() => ResponseCode::NoError,
+            Ok(Err(_)) => ResponseCode::Refused,
+            Ok(Ok(code)) | Err(code) => code,
         };
+        encode(response, limit, reply).map_or(Answer::Silence, Answer::Written)
+    }
 
-        // The encoder stops at the last whole record that fits, and sets TC.
+    /// Follows CNAMEs for as long as they stay in the cluster. An `Err` is what is left to ask elsewhere.
+    fn resolve(&self, snapshot: &Snapshot, mut query: Query, response: &mut Message) -> Result<ResponseCode, Query> {
+        for _ in 0..MAX_ALIASES {
+            let (code, mut records, extras, zone) = match self.zones.lookup(snapshot, &query.name, query.query_type) {
+                Lookup::Found { records, extras, zone } => (ResponseCode::NoError, records, extras, zone),
+                Lookup::NoSuchName { zone } => (ResponseCode::NXDomain, Vec::new(), Vec::new(), zone),
+                Lookup::Unknown => return Ok(ResponseCode::ServFail),
+                Lookup::Foreign => return Err(query),
+            };
+            response.metadata.authoritative = true;
+            let alias = match records.first() {
+                Some(RData::CNAME(target)) if !matches!(query.query_type, RecordType::CNAME | RecordType::ANY) => {
+                    Some(target.0.clone())
+                }
+                Some(_) => None,
+                None => {
+                    response.authorities.push(self.zones.soa(&zone));
+                    return Ok(code);
+                }
+            };
+            // Most clients take the first address, and the query's ID is as good as a die.
+            let turn = usize::from(response.metadata.id) % records.len();
+            records.rotate_left(turn);
+            response.answers.extend(records.into_iter().map(|data| Record::from_rdata(query.name.clone(), TTL, data)));
+            response.additionals = extras;
+            let Some(target) = alias else { return Ok(code) };
+            query.name = target;
+        }
+        response.answers.clear();
+        Ok(ResponseCode::ServFail)
+    }
+}
+
+impl Pending {
+    /// Writes the reply over `reply`, and returns its code. `None` for `upstream` is a failure to get an answer.
+    pub(crate) fn finish(self, upstream: Option<Message>, reply: &mut Vec<u8>) -> Option<ResponseCode> {
+        let Self { mut response, limit, question } = self;
+        match upstream {
+            Some(mut upstream) => {
+                response.metadata.response_code = upstream.metadata.response_code;
+                response.metadata.authentic_data =
+                    upstream.metadata.authentic_data && question.dnssec_ok && response.answers.is_empty();
+                response.answers.append(&mut upstream.answers);
+                (response.authorities, response.additionals) = (upstream.authorities, upstream.additionals);
+            }
+            None => {
+                response.answers.clear();
+                response.metadata.response_code = ResponseCode::ServFail;
+            }
+        }
+        encode(response, limit, reply)
+    }
+}
+
+/// Whether `ip` is on loopback or in a range that is not routed on the internet.
+pub(crate) fn is_private(ip: IpAddr) -> bool {
+    match ip.to_canonical() {
+        IpAddr::V4(ip) => {
+            ip.is_loopback() || ip.is_private() || ip.is_link_local() || matches!(ip.octets(), [100, 64..128, ..])
+        }
+        IpAddr::V6(ip) => ip.is_loopback() || ip.is_unique_local() || ip.is_unicast_link_local(),
+    }
+}
+
+/// The one question of a request that we serve, or the code that says why we do not.
+fn check(request: Message, response: &mut Message) -> Result<Query, ResponseCode> {
+    if let Some(edns) = &request.edns {
+        response.edns.insert(Edns::new()).set_max_payload(MAX_UDP_PAYLOAD).set_dnssec_ok(edns.flags().dnssec_ok);
+    }
+    let (version, op_code) = (request.version(), request.metadata.op_code);
+    let query = <[Query; 1]>::try_from(request.queries).ok().map(|[query]| query);
+    response.queries.extend(query.clone());
+    match query {
+        _ if version > 0 => Err(ResponseCode::BADVERS),
+        _ if op_code != OpCode::Query => Err(ResponseCode::NotImp),
+        None => Err(ResponseCode::FormErr),
+        Some(query) if query.query_type == RecordType::OPT => Err(ResponseCode::FormErr),
+        Some(query) if matches!(query.query_type, RecordType::AXFR | RecordType::IXFR) => Err(ResponseCode::Refused),
+        Some(query) if !matches!(query.query_class, DNSClass::IN | DNSClass::ANY) => Err(ResponseCode::Refused),
+        Some(query) => Ok(query),
+    }
+}
+
+/// The encoder stops at the last whole record that fits, and sets TC.
+fn encode(mut response: Message, limit: u16, reply: &mut Vec<u8>) -> Option<ResponseCode> {
+    loop {
         reply.clear();
         let mut encoder = BinEncoder::new(reply);
         encoder.set_max_size(limit);
         response.emit(&mut encoder).ok()?;
-        Some(response.metadata.response_code)
-    }
-
-    fn fill(&self, snapshot: &Snapshot, request: Message, response: &mut Message) -> ResponseCode {
-        if let Some(edns) = &request.edns {
-            response.edns.insert(Edns::new()).set_max_payload(MAX_UDP_PAYLOAD).set_dnssec_ok(edns.flags().dnssec_ok);
+        // Extras that do not fit are no reason to make the client ask again (RFC 2181, section 9).
+        if reply[2] & TRUNCATED == 0 || std::mem::take(&mut response.additionals).is_empty() {
+            return Some(response.metadata.response_code);
         }
-        if request.queries.len() == 1 {
-            response.queries.clone_from(&request.queries);
-        }
-        if request.version() > 0 {
-            return ResponseCode::BADVERS;
-        }
-        if request.metadata.op_code != OpCode::Query {
-            return ResponseCode::NotImp;
-        }
-        let [query] = request.queries.as_slice() else { return ResponseCode::FormErr };
-        let is_served = matches!(query.query_class, DNSClass::IN | DNSClass::ANY)
-            && !matches!(query.query_type, RecordType::AXFR | RecordType::IXFR);
-        let Some(zone) = self.zones.holding(&query.name).filter(|_| is_served) else { return ResponseCode::Refused };
-
-        let (code, found) = match zone.lookup(snapshot, &query.name, query.query_type) {
-            Lookup::Found(found) => (ResponseCode::NoError, found),
-            Lookup::NoSuchName => (ResponseCode::NXDomain, Vec::new()),
-            Lookup::Unknown => return ResponseCode::ServFail,
-        };
-        response.metadata.authoritative = true;
-        if found.is_empty() {
-            response.authorities.push(zone.soa.clone());
-        }
-        response.answers = found.into_iter().map(|data| Record::from_rdata(query.name.clone(), TTL, data)).collect();
-        code
     }
 }
 
 /// Fits the smallest IPv6 MTU without fragments.
-const MAX_UDP_PAYLOAD: u16 = 1232;
+pub(crate) const MAX_UDP_PAYLOAD: u16 = 1232;
+const MAX_ALIASES: usize = 8;
+const TRUNCATED: u8 = 0b10;
 
 #[cfg(test)]
 mod tests {
@@ -111,9 +201,11 @@ mod tests {
             service("v4", "clusterIP: 10.96.0.51"),
             service("many", "clusterIP: None"),
             service("none", "clusterIP: None"),
+            service("round", "type: ExternalName, externalName: round.demo.svc"),
+            service("lost", "type: ExternalName, externalName: gone.demo.svc"),
             service("away", "type: ExternalName, externalName: hooks.example.com"),
             format!(
-                "{{apiVersion: discovery.k8s.io/v1, kind: EndpointSlice, endpoints: [{}],
+                "{{apiVersion: discovery.k8s.io/v1, kind: EndpointSlice, ports: [{{port: 80}}], endpoints: [{}],
                   metadata: {{name: s, namespace: demo, labels: {{kubernetes.io/service-name: many}}}}}}",
                 endpoints.join(",")
             ),
@@ -129,7 +221,13 @@ mod tests {
 
     fn exchange(snapshot: &Snapshot, query: &[u8], transport: Transport) -> Option<Vec<u8>> {
         let mut reply = vec![0xff; 7];
-        Responder::new(&ClusterDomain::default()).answer(snapshot, query, transport, &mut reply).map(|_| reply)
+        let answer = Responder::new(ZoneOptions::default()).answer(
+            snapshot,
+            query,
+            Client { transport, may_recurse: false },
+            &mut reply,
+        );
+        matches!(answer, Answer::Written(_)).then_some(reply)
     }
 
     fn ask(query: &Message, transport: Transport) -> (Message, usize) {
@@ -146,19 +244,23 @@ mod tests {
 
     #[test]
     fn names_have_the_records_of_their_service() {
-        use RecordType::{A, AAAA, AXFR, TXT};
+        use RecordType::{A, AAAA, AXFR, OPT, TXT};
         for (name, wanted, expected) in [
             ("hook.demo.svc.", A, "NoError 10.96.0.50"),
             ("Hook.DEMO.svc.Cluster.Local.", AAAA, "NoError fd00:96::50"),
             ("away.demo.svc.", A, "NoError hooks.example.com."),
             ("v4.demo.svc.", AAAA, "NoError SOA svc."),
-            ("v4.demo.svc.cluster.local.", TXT, "NoError SOA svc.cluster.local."),
+            ("v4.demo.svc.cluster.local.", TXT, "NoError SOA cluster.local."),
             ("demo.svc.", A, "NoError SOA svc."),
             ("svc.", A, "NoError SOA svc."),
             ("none.demo.svc.", A, "NXDomain SOA svc."),
             ("hook.other.svc.", A, "NXDomain SOA svc."),
             ("*.demo.svc.", A, "NXDomain SOA svc."),
-            ("hook.demo.svc.demo.svc.cluster.local.", A, "NXDomain SOA svc.cluster.local."),
+            ("hook.demo.svc.demo.svc.cluster.local.", A, "NXDomain SOA cluster.local."),
+            ("round.demo.svc.", A, "ServFail"),
+            ("lost.demo.svc.", A, "NXDomain gone.demo.svc. SOA svc."),
+            ("1-2-3-4.demo.pod.cluster.local.", A, "NXDomain SOA cluster.local."),
+            ("svc.", OPT, "FormErr"),
             ("example.com.", A, "Refused"),
             ("hook.demo.svc.other.domain.", A, "Refused"),
             ("svc.", AXFR, "Refused"),
@@ -194,6 +296,19 @@ mod tests {
 
         let (whole, _) = ask(&many, Transport::Tcp);
         assert_eq!((whole.metadata.truncation, whole.answers.len()), (false, 100));
+    }
+
+    #[test]
+    fn what_is_not_served_gets_its_own_code() {
+        let code = |change: &dyn Fn(&mut Message)| {
+            let mut query = query("hook.demo.svc.", RecordType::A);
+            change(&mut query);
+            u16::from(ask(&query, Transport::Udp).0.metadata.response_code)
+        };
+        assert_eq!(code(&|query| query.metadata.op_code = OpCode::Update), u16::from(ResponseCode::NotImp));
+        assert_eq!(code(&|query| query.queries.clear()), u16::from(ResponseCode::FormErr));
+        assert_eq!(code(&|query| query.queries[0].query_class = DNSClass::CH), u16::from(ResponseCode::Refused));
+        assert_eq!(code(&|query| _ = query.edns.insert(Edns::new()).set_version(1)), u16::from(ResponseCode::BADVERS));
     }
 
     proptest! {

@@ -1,11 +1,14 @@
-//! DNS for Service names.
+//! DNS: the cluster's own names, and forwarding for all others.
 //!
-//! [`Responder::answer`] turns a query and a snapshot into a reply. The UDP and TCP servers only move bytes to and
-//! from it, so the two cannot disagree.
+//! [`Responder::answer`] turns a query and a snapshot into a reply, or into a question for an upstream. The UDP, TCP
+//! and TLS servers only move bytes to and from it, so they cannot disagree, and a cluster name never waits for another.
 
 mod answer;
+mod forward;
 mod records;
 mod server;
 
-pub use answer::{Responder, Transport};
-pub use server::{Sockets, start};
+pub use answer::{Answer, Client, Pending, Responder, Transport};
+pub use forward::{Forwarder, Upstream, Upstreams};
+pub use records::ZoneOptions;
+pub use server::{Server, Sockets};

@@ -13,6 +13,7 @@ use crate::output;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Tier {
+    Demo,
     Light,
     Full,
 }
@@ -43,7 +44,8 @@ pub(crate) fn search_path(tier: Tier) -> Result<OsString, String> {
     let find = |name: &str| folders.iter().map(|folder| folder.join(name)).find(|path| path.is_file());
 
     let (cluster, containers) = match tier {
-        Tier::Light => (&CLUSTER[..3], &[][..]),
+        Tier::Demo => (&CLUSTER[..3], &[][..]),
+        Tier::Light => (&CLUSTER[..4], &[][..]),
         Tier::Full => (&CLUSTER[..], cni_folder().map(|_| &CONTAINERS[..])?),
     };
     if let Some((program, package)) = SYSTEM.iter().chain(containers).find(|(program, _)| find(program).is_none()) {
@@ -74,36 +76,45 @@ fn cache_folder() -> Result<PathBuf, String> {
 /// Fills a staging folder and then renames it, so that an interrupted install is never taken for a whole one.
 fn install(folder: &Path, conda: Option<&Path>) -> Result<(), String> {
     // Past the test harness's capture, since this takes a while.
-    let _ =
-        io::Write::write_all(&mut io::stderr(), format!("Installing Kubernetes and etcd in {folder:?}\n").as_bytes());
+    let _ = io::Write::write_all(
+        &mut io::stderr(),
+        format!("Installing Kubernetes, etcd and CoreDNS in {folder:?}\n").as_bytes(),
+    );
     let staging = folder.with_file_name("staging");
     let _ = fs::remove_dir_all(&staging);
     let from_conda = conda.ok_or_else(|| "there is no conda".to_owned()).and_then(|conda| {
         let packages = ["server", "node", "client"].map(|part| format!("kubernetes-{part}={KUBERNETES}"));
         let mut create = Command::new(conda);
         create.args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge", "--prefix"]);
-        output(create.arg(&staging).args(packages).arg(format!("etcd={CONDA_ETCD}"))).map(drop)
+        output(create.arg(&staging).args(packages).args([format!("etcd={CONDA_ETCD}"), format!("coredns={COREDNS}")]))
+            .map(drop)
     });
     from_conda.or_else(|first| {
-        from_releases(&staging.join("bin"), KUBERNETES_RELEASES, ETCD_RELEASES)
-            .map_err(|second| format!("{first}; {second}"))
+        from_releases(&staging.join("bin"), KUBERNETES_RELEASES, GITHUB).map_err(|second| format!("{first}; {second}"))
     })?;
     let _ = fs::remove_dir_all(folder);
     fs::rename(&staging, folder).map_err(|error| error.to_string())
 }
 
-fn from_releases(bin: &Path, kubernetes: &str, etcd: &str) -> Result<(), String> {
+fn from_releases(bin: &Path, kubernetes: &str, github: &str) -> Result<(), String> {
     fs::create_dir_all(bin).map_err(|error| error.to_string())?;
-    for program in CLUSTER.into_iter().filter(|program| *program != "etcd") {
+    for program in CLUSTER.into_iter().filter(|program| program.starts_with("kube")) {
         let url = format!("{kubernetes}/v{KUBERNETES}/bin/linux/{ARCH}/{program}");
         download(&url, &format!("{url}.sha256"), &bin.join(program))?;
     }
-    let (release, name) = (format!("{etcd}/v{RELEASE_ETCD}"), format!("etcd-v{RELEASE_ETCD}-linux-{ARCH}"));
-    let archive = bin.join(format!("{name}.tar.gz"));
-    download(&format!("{release}/{name}.tar.gz"), &format!("{release}/SHA256SUMS"), &archive)?;
-    let mut unpack = Command::new("tar");
-    unpack.args(["--no-same-owner", "--strip-components=1", "-xzf"]).arg(&archive).arg("-C").arg(bin);
-    output(unpack.arg(format!("{name}/etcd")))?;
+    let etcd = format!("etcd-v{RELEASE_ETCD}-linux-{ARCH}");
+    let release = format!("{github}/etcd-io/etcd/releases/download/v{RELEASE_ETCD}");
+    unpack(&format!("{release}/{etcd}.tar.gz"), &format!("{release}/SHA256SUMS"), &format!("{etcd}/etcd"), bin)?;
+    let coredns = format!("{github}/coredns/coredns/releases/download/v{COREDNS}/coredns_{COREDNS}_linux_{ARCH}.tgz");
+    unpack(&coredns, &format!("{coredns}.sha256"), "coredns", bin)
+}
+
+fn unpack(url: &str, checksums_url: &str, member: &str, bin: &Path) -> Result<(), String> {
+    let archive = bin.join("archive.tgz");
+    download(url, checksums_url, &archive)?;
+    let mut tar = Command::new("tar");
+    tar.args(["--no-same-owner", &format!("--strip-components={}", member.matches('/').count()), "-xzf"]);
+    output(tar.arg(&archive).arg("-C").arg(bin).arg(member))?;
     fs::remove_file(archive).map_err(|error| error.to_string())
 }
 
@@ -131,9 +142,17 @@ pub(crate) fn sha256(bytes: &[u8]) -> String {
     digest(&SHA256, bytes).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// The light tier needs the first three.
-const CLUSTER: [&str; 7] =
-    ["etcd", "kube-apiserver", "kubectl", "kube-controller-manager", "kube-scheduler", "kubelet", "kube-proxy"];
+/// The demo needs the first three, and the light tier four.
+const CLUSTER: [&str; 8] = [
+    "etcd",
+    "kube-apiserver",
+    "kubectl",
+    "coredns",
+    "kube-controller-manager",
+    "kube-scheduler",
+    "kubelet",
+    "kube-proxy",
+];
 const CONTAINERS: [(&str, &str); 5] = [
     ("containerd", "containerd"),
     ("ctr", "containerd"),
@@ -154,7 +173,8 @@ const KUBERNETES: &str = "1.34.3";
 const CONDA_ETCD: &str = "3.4.16";
 const RELEASE_ETCD: &str = "3.5.21";
 const KUBERNETES_RELEASES: &str = "https://dl.k8s.io/release";
-const ETCD_RELEASES: &str = "https://github.com/etcd-io/etcd/releases/download";
+const GITHUB: &str = "https://github.com";
+const COREDNS: &str = "1.8.4";
 pub(crate) const ARCH: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 
 #[cfg(test)]
@@ -165,9 +185,12 @@ mod tests {
     fn releases_are_unpacked_only_if_their_checksums_match() {
         let folder = tempfile::tempdir().unwrap();
         let script = format!(
-            "k=v{KUBERNETES}/bin/linux/{ARCH} e=etcd-v{RELEASE_ETCD}-linux-{ARCH}; mkdir -p $k v{RELEASE_ETCD}/$e
+            "k=v{KUBERNETES}/bin/linux/{ARCH} e=etcd-v{RELEASE_ETCD}-linux-{ARCH} c=coredns_{COREDNS}_linux_{ARCH}.tgz
+             re=etcd-io/etcd/releases/download/v{RELEASE_ETCD} rc=coredns/coredns/releases/download/v{COREDNS}
+             mkdir -p $k $re/$e $rc
              for p in {}; do echo $p > $k/$p; sha256sum < $k/$p | cut -c1-64 > $k/$p.sha256; done
-             cd v{RELEASE_ETCD}; echo etcd > $e/etcd; tar czf $e.tar.gz $e; sha256sum $e.tar.gz > SHA256SUMS",
+             (cd $rc; echo coredns > coredns; tar czf $c coredns; sha256sum $c > $c.sha256)
+             cd $re; echo etcd > $e/etcd; tar czf $e.tar.gz $e; sha256sum $e.tar.gz > SHA256SUMS",
             CLUSTER.join(" ")
         );
         output(Command::new("sh").args(["-ec", &script]).current_dir(&folder)).unwrap();

@@ -40,7 +40,7 @@ pub fn program(body: impl FnOnce(&Lab)) -> ExitCode {
         body(&enter());
         return ExitCode::SUCCESS;
     }
-    let mut child = match sandboxed(Tier::Light) {
+    let mut child = match sandboxed(Tier::Demo) {
         Ok(mut command) => command.spawn().unwrap(),
         Err(problem) => {
             eprintln!("{problem}");

@@ -27,7 +27,7 @@ fn watches_and_manifests_give_the_same_answers_over_udp_and_tcp() {
         .unzip();
 
         for source in [format!("--kubeconfig {}", api.kubectl.kubeconfig), format!("--manifests {saved}")] {
-            let _hookway = Hookway::start(&api.host, &format!("--role dns {source}")).ready();
+            let _hookway = Hookway::start(&api.host, &format!("--role dns --dns-upstream off {source}")).ready();
             let over_udp: Vec<_> =
                 questions.iter().map(|(name, wanted)| dns::over_udp(&api.host, name, wanted)).collect();
             assert_eq!(over_udp, expected);
@@ -40,9 +40,13 @@ fn watches_and_manifests_give_the_same_answers_over_udp_and_tcp() {
 fn it_starts_before_the_api_server_and_serves_after_it() {
     test(|lab| {
         let host = lab.control_plane_host(0);
+        dns::Upstream::start(&host, "127.0.0.1");
         let mut hookway = lab.hookway(&host, "");
         hookway.wait_until_unready("services: cannot list services: no answer from the API server");
-        assert_eq!(address_of(&host, "hook"), "ServFail");
+        assert_eq!(
+            [address_of(&host, "hook"), dns::over_udp(&host, "www.test.", "A")],
+            ["ServFail", "NoError 127.0.0.1"]
+        );
         assert_has(
             &hookway.dial(Entrance::EgressSocket, SERVICE).unwrap_err(),
             "503 hookway: the cluster has not been read",

@@ -144,6 +144,27 @@ fn a_deployment_runs_with_its_sidecar_and_a_job_with_a_native_one_completes() {
     });
 }
 
+#[test]
+#[ignore = "the full tier needs root"]
+fn a_pod_whose_cluster_dns_is_hookway_resolves_short_and_full_names() {
+    full_test(|lab| {
+        let cluster = Cluster::start(lab, ApiServerOptions::default());
+        let (api, worker) = (&cluster.api, &cluster.nodes[0].host);
+        api.host.route_to_pods_of(worker);
+        api.kubectl.apply(&objects::service("hook", &["10.96.0.50"]));
+        let _dns = lab.hookway(&api.host, "--role dns --dns-listen 0.0.0.0:53").ready();
+
+        // ping names the address that the C library found, whether or not anything is there.
+        let names = "hook hook.demo hook.demo.svc hook.demo.svc. hook.demo.svc.cluster.local";
+        let script =
+            format!("for name in {names}; do ping -c 1 -W 1 $name 2>&1 | grep -q '(10.96.0.50)' || exit 1; done");
+        let mut spec = merged(pod_spec(&["sleep", "600"]), json!({"nodeName": "node-1", "dnsPolicy": "ClusterFirst"}));
+        spec["containers"][0]["readinessProbe"] =
+            json!({"exec": {"command": ["sh", "-c", script]}, "timeoutSeconds": 30, "periodSeconds": 1});
+        run_pod(api, "client", spec);
+    });
+}
+
 /// `start_agents` returns those that it runs outside the cluster, which are started again after the outage.
 fn recovers_from_cold(lab: &Lab, resources: &str, start_agents: impl Fn(&Cluster) -> Vec<Hookway>) {
     let mut cluster = Cluster::start(lab, ApiServerOptions::default());

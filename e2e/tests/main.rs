@@ -6,6 +6,8 @@ mod capture;
 mod certificates;
 mod cluster;
 mod command_line;
+mod dns;
+mod dns_conformance;
 mod egress;
 mod enrolment;
 mod full;

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use hookway_base::Shutdown;
+use hookway_base::race::race;
 use hookway_cluster::{Cluster, ClusterDomain};
 use metrics::{counter, gauge};
 use serde_json::Value;
@@ -170,7 +171,7 @@ impl Gateway {
             return Err(Refusal::NoAgent { subject, place });
         }
 
-        let (way, backend) = match dial::race(&ways, deadline, |index| self.attempt(&ways[index])).await {
+        let (way, backend) = match race(&ways, deadline, |index| self.attempt(&ways[index])).await {
             Ok((index, backend)) => (&ways[index], backend),
             Err(attempts) => return Err(Refusal::Unreachable { subject, attempts }),
         };

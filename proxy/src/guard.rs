@@ -15,7 +15,7 @@ impl Guard {
     pub(crate) fn check(&self, address: SocketAddr, is_endpoint: bool) -> Result<(), String> {
         let ip = address.ip().to_canonical();
         let kind = match ip {
-            _ if self.is_own_listener(ip, address.port()) => "Hookway's own listener",
+            _ if host::is_served_by(&self.own_listeners, address) => "Hookway's own listener",
             _ if ip.is_loopback() && !(is_endpoint && self.allow_loopback_endpoints) => "a loopback address",
             _ if ip.is_unspecified() => "an unspecified address",
             _ if ip.is_multicast() => "a multicast address",
@@ -24,12 +24,6 @@ impl Guard {
             _ => return Ok(()),
         };
         Err(format!("{address} is {kind}"))
-    }
-
-    fn is_own_listener(&self, ip: IpAddr, port: u16) -> bool {
-        let is_local = || ip.is_loopback() || host::addresses().ok().is_none_or(|own| own.contains(&ip));
-        let mut on_port = self.own_listeners.iter().filter(|listener| listener.port() == port);
-        on_port.any(|listener| listener.ip() == ip || (listener.ip().is_unspecified() && is_local()))
     }
 }
 

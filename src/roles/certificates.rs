@@ -7,6 +7,7 @@ use anyhow::{Error, Result, bail};
 use hookway_certs::{Certs, Coordination, Purpose, Source, Trust, Wanted};
 
 use super::Context;
+use crate::listeners::Listeners;
 use crate::settings::Settings;
 
 /// Where the CA for `purpose` is kept.
@@ -29,16 +30,19 @@ pub(super) fn given_pair(settings: &Settings) -> Result<Option<(&Path, &Path)>> 
 
 impl Context<'_> {
     /// `None` if no listener needs a certificate from the cluster's CA.
-    pub(super) fn start_certs(&self, injector: Option<SocketAddr>, gateway: bool) -> Result<Option<Certs>> {
+    pub(super) fn start_certs(&self, injector: Option<SocketAddr>, listeners: &Listeners) -> Result<Option<Certs>> {
         let settings = self.settings;
+        let gateway = listeners.tunnel.is_some();
+        let dns_hosts = listeners.dns_tls.as_ref().map(|listener| self.own_names(listener, &settings.dns_tls_name));
+        let dns_hosts = dns_hosts.transpose()?.unwrap_or_default();
         let is_plain_http = settings.as_tumblr && settings.tls_cert_file.is_none();
-        if (injector.is_none() || is_plain_http) && !gateway {
+        if (injector.is_none() || is_plain_http) && !gateway && dns_hosts.is_empty() {
             return Ok(None);
         }
         if let Some(path) = &settings.injector_client_ca {
             Trust::from_file("--injector-client-ca", path).map_err(Error::msg)?;
         }
-        let publishes_roots = gateway || (self.api.is_some() && settings.injector_registration);
+        let publishes_roots = gateway || (injector.is_some() && self.api.is_some() && settings.injector_registration);
         let source = match (given_pair(settings)?, &settings.ca_file) {
             (Some((certificate, key)), Some(roots)) => Source::given(certificate, key, roots),
             (Some((certificate, key)), None) if !publishes_roots => Source::given(certificate, key, certificate),
@@ -51,6 +55,7 @@ impl Context<'_> {
             injector_hosts,
             injector_client_ca: settings.injector_client_ca.clone(),
             egress_hosts: Vec::new(),
+            dns_hosts,
             gateway,
             lifetime: settings.cert_lifetime,
         };
@@ -63,13 +68,7 @@ impl Context<'_> {
 
     pub(super) fn start_egress_certs(&self, egress_hosts: Vec<String>) -> Result<Certs> {
         let source = ca_source(self.settings, self.client().as_ref(), Purpose::Egress);
-        let wanted = Wanted {
-            injector_hosts: Vec::new(),
-            injector_client_ca: None,
-            egress_hosts,
-            gateway: false,
-            lifetime: self.settings.cert_lifetime,
-        };
+        let wanted = Wanted { egress_hosts, lifetime: self.settings.cert_lifetime, ..Wanted::default() };
         let check = self.health.check("egress certificates", &source.to_string());
         Certs::start(source, wanted, Coordination::Fixed, check).map_err(Error::msg)
     }

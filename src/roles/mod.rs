@@ -2,7 +2,9 @@
 
 mod agent;
 pub(crate) mod certificates;
+mod dns;
 mod injector;
+mod names;
 mod proxy;
 
 use std::sync::Arc;
@@ -55,22 +57,23 @@ impl Context<'_> {
         let settings = self.settings;
         let capture = self.bind_capture().await?;
         let proxies = capture.is_some() || listeners.egress.is_some() || listeners.egress_listener.is_some();
+        let resolves = listeners.dns.is_some() || listeners.dns_tls.is_some();
         ensure!(
-            proxies || listeners.dns.is_some() || listeners.injector.is_some() || settings.runs(Role::Agent),
+            proxies || resolves || listeners.injector.is_some() || settings.runs(Role::Agent),
             "every listener of the chosen roles is off; turn one on, or choose another --role"
         );
         listeners.tunnel.take_if(|_| !proxies);
-        let kinds: &[Kind] = match (proxies, &listeners.dns) {
+        let kinds: &[Kind] = match (proxies, resolves) {
             (true, _) => &Kind::ALL,
-            (false, Some(_)) => &Kind::SERVICES,
-            (false, None) => &[],
+            (false, true) => &Kind::SERVICES,
+            (false, false) => &[],
         };
         let injector = listeners.injector.take().map(|listener| self.prepare_injector(listener)).transpose()?;
         let budget = Budget::of_bytes(usize::from(settings.tunnel_buffer) << 20);
         let mut running = Running {
             cluster: self.cluster(kinds)?,
             definitions: injector.as_ref().map(|injector| injector.definitions.clone()),
-            certs: self.start_certs(injector.as_ref().map(|injector| injector.address), listeners.tunnel.is_some())?,
+            certs: self.start_certs(injector.as_ref().map(|injector| injector.address), listeners)?,
             ..Running::default()
         };
 
@@ -78,9 +81,7 @@ impl Context<'_> {
             running.agent = Some(self.start_agent(&listeners.bound, &budget).await?);
         }
         if let Some(cluster) = &running.cluster {
-            if let Some(sockets) = listeners.dns.take() {
-                hookway_dns::start(sockets, &settings.cluster_domain, cluster);
-            }
+            self.start_dns(cluster, running.certs.as_ref(), listeners)?;
             if proxies {
                 running.gateway =
                     Some(self.start_proxy(cluster, running.certs.as_ref(), capture, listeners, budget).await?);

@@ -1,8 +1,6 @@
-use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 
 use anyhow::{Error, Result};
-use hookway_base::host;
 use hookway_certs::Certs;
 use hookway_cluster::Cluster;
 use hookway_proxy::{Budget, Capture, CaptureOptions, Gateway, GatewayOptions, Guard, TunnelListener};
@@ -10,7 +8,7 @@ use tracing::info;
 
 use super::Context;
 use crate::listeners::{Bound, Listeners};
-use crate::settings::{HostPort, Role};
+use crate::settings::Role;
 
 impl Context<'_> {
     pub(super) async fn bind_capture(&self) -> Result<Option<Capture>> {
@@ -57,8 +55,7 @@ impl Context<'_> {
             tunnel.start(&gateway, self.health).map_err(Error::msg)?;
         }
         if let Some(listener) = listeners.egress_listener.take() {
-            let mut hosts = vec![self.own_name(listener.local_addr()?).host, host::name(), "localhost".into()];
-            hosts.extend(host::addresses()?.iter().map(ToString::to_string).chain(settings.egress_name.clone()));
+            let hosts = self.own_names(&listener, &settings.egress_name)?;
             hookway_proxy::serve_egress_listener(listener, self.start_egress_certs(hosts)?, &gateway);
         }
         if let Some(egress) = listeners.egress.take() {
@@ -75,26 +72,5 @@ impl Context<'_> {
         let listeners =
             bound.tcp.iter().map(|(_, address)| *address).chain(Capture::addresses(self.settings.capture_port));
         Guard { own_listeners: listeners.collect(), allow_loopback_endpoints: false }
-    }
-
-    fn api_server_address(&self) -> Option<SocketAddr> {
-        let url = &self.api.as_ref()?.config.cluster_url;
-        format!("{}:{}", url.host()?, url.port_u16().unwrap_or(443)).parse().ok()
-    }
-
-    /// What other hosts reach `listener` by: its own address, else the one that faces the API server, else the first.
-    fn own_name(&self, listener: SocketAddr) -> HostPort {
-        let facing_api_server = self.api_server_address().and_then(|server| {
-            // Connecting a UDP socket sends nothing.
-            let socket = UdpSocket::bind(if server.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).ok()?;
-            socket.connect(server).and_then(|()| socket.local_addr()).ok().map(|local| local.ip())
-        });
-        let is_reachable = |ip: &IpAddr| match ip {
-            IpAddr::V4(ip) => !ip.is_loopback() && !ip.is_link_local(),
-            IpAddr::V6(ip) => listener.is_ipv6() && !ip.is_loopback() && !ip.is_unicast_link_local(),
-        };
-        let guess = || facing_api_server.into_iter().chain(host::addresses().unwrap_or_default()).find(is_reachable);
-        let ip = Some(listener.ip()).filter(|ip| !ip.is_unspecified()).or_else(guess);
-        self.settings.advertise.clone().unwrap_or_else(|| ip.unwrap_or([127, 0, 0, 1].into()).into())
     }
 }

@@ -10,8 +10,10 @@ use std::time::Duration;
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Parser, Subcommand, ValueEnum};
 use hookway_cluster::ClusterDomain;
+use hookway_dns::Upstream;
 use hookway_injector::Policy;
 use hookway_proxy::{CaptureScope, CaptureUsers, MAX_STREAMS, Mark, RouteMode};
+use ipnet::IpNet;
 use tracing::level_filters::LevelFilter;
 
 pub(crate) use self::layers::load;
@@ -96,6 +98,27 @@ pub(crate) struct Settings {
     /// UDP and TCP [default: 127.0.0.153:53, or port 1053 without the privilege]
     #[arg(long, value_name = "ADDR", help_heading = "DNS")]
     pub(crate) dns_listen: Option<Listen<Address>>,
+
+    /// DNS over TLS, usually on port 853
+    #[arg(long, value_name = "ADDR", help_heading = "DNS", default_value = "off")]
+    pub(crate) dns_tls_listen: Listen<Address>,
+
+    /// A further name or address that clients call --dns-tls-listen by; may be repeated
+    #[arg(long, value_name = "HOST", help_heading = "DNS", value_delimiter = ',')]
+    pub(crate) dns_tls_name: Vec<String>,
+
+    /// Where other names go, or one zone's; may be repeated, or off [default: from /etc/resolv.conf]
+    #[arg(long, value_name = "[ZONE=]IP[:PORT]", help_heading = "DNS", value_delimiter = ',')]
+    pub(crate) dns_upstream: Vec<Listen<Upstream>>,
+
+    /// Clients that may have other names looked up; may be repeated [default: loopback and private ranges]
+    #[arg(long, value_name = "CIDR", help_heading = "DNS", value_delimiter = ',', value_parser = values::range)]
+    pub(crate) dns_allow: Vec<IpNet>,
+
+    /// Whether 1-2-3-4.NAMESPACE.pod names resolve to the address that they spell: on or off
+    #[arg(long, value_name = "SWITCH", help_heading = "DNS", default_value = "off", hide_possible_values = true)]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, default_missing_value = "on", value_parser = BoolishValueParser::new())]
+    pub(crate) dns_pod_records: bool,
 
     /// Which of this host's connections to take over with nftables
     #[arg(long, value_name = "WHAT", help_heading = "Proxy", default_value = "off")]

@@ -120,6 +120,10 @@ pub(super) fn lifetime(text: &str) -> Result<Duration, &'static str> {
     duration(text).and_then(|time| if time.as_secs() >= 10 { Ok(time) } else { Err("expected at least 10s") })
 }
 
+pub(super) fn range(text: &str) -> Result<ipnet::IpNet, &'static str> {
+    text.parse().or_else(|_| text.parse::<IpAddr>().map(Into::into)).map_err(|_| "expected a range such as 10.0.0.0/8")
+}
+
 pub(super) fn team(text: &str) -> Result<String, &'static str> {
     if text == "*" { Ok(text.into()) } else { namespace(text) }
 }

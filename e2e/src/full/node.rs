@@ -71,6 +71,8 @@ impl Lab {
             "enforceNodeAllocatable": [],
             "failSwapOn": false,
             "resolvConf": "",
+            "clusterDNS": ["10.0.0.10"],
+            "clusterDomain": "cluster.local",
             "oomScoreAdj": 0,
             "volumePluginDir": format!("{folder}/volume-plugins"),
             "evictionHard": {"memory.available": "0%"},

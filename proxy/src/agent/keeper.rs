@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hookway_base::Backoff;
+use hookway_base::race::race;
 use hookway_certs::{Pair, tls};
 use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
@@ -128,7 +129,7 @@ impl Keeper<'_> {
         let addresses = resolved.map_err(|error| error.to_string())?;
         let attempt = |index: usize| dial::connect(addresses[index], self.agent.options.mark);
         let failed = |told: String| told.replacen(&format!("{}: ", self.address), "", 1);
-        Ok(dial::race(&addresses, Instant::now() + CONNECT_TIMEOUT, attempt).await.map_err(failed)?.1)
+        Ok(race(&addresses, Instant::now() + CONNECT_TIMEOUT, attempt).await.map_err(failed)?.1)
     }
 
     fn report(&self, problem: Option<String>) {

@@ -10,6 +10,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use h2::RecvStream;
 use h2::server::SendResponse;
+use hookway_base::race::plain_words;
 use hookway_base::text::printable_ascii;
 use hookway_certs::Pair;
 use hyper::{Method, Request, Response, StatusCode};
@@ -212,5 +213,5 @@ async fn connect(agent: &Agent, request: &Request<RecvStream>) -> Result<Tcp, St
         options.guard.check(address, false)?;
     }
     let connected = timeout(dial::DEADLINE, dial::connect(address, options.mark)).await.map_err(|_| "no answer")?;
-    connected.and_then(Tcp::new).map_err(|error| dial::plain_words(&error))
+    connected.and_then(Tcp::new).map_err(|error| plain_words(&error))
 }

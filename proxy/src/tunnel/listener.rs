@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use hookway_base::accept::Limited;
-use hookway_base::{Health, Throttle};
+use hookway_base::{Health, Seats, Throttle};
 use hookway_certs::{Certs, tls};
 use hookway_cluster::{Key, Kind, Node};
 use metrics::counter;
@@ -19,7 +19,6 @@ use tracing::{debug, info, warn};
 
 use super::enrol::Enroller;
 use super::message::{self, Enrolment, Verdict};
-use super::seats::Seats;
 use super::session::Session;
 use super::{announce, wire};
 use crate::gateway::{Gateway, MAX_CONNECTIONS};

@@ -12,7 +12,6 @@ mod enrol;
 mod link;
 mod links;
 mod listener;
-mod seats;
 mod session;
 mod token;
 

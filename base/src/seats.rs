@@ -2,27 +2,28 @@ use std::collections::{HashMap, VecDeque};
 use std::hash::Hash;
 use std::sync::Mutex;
 
-use hookway_base::lock;
 use tokio_util::sync::CancellationToken;
 
+use crate::lock;
+
 /// A limit for each key, past which the oldest holder gives way. So no holder can keep a newcomer out.
-pub(super) struct Seats<K> {
+pub struct Seats<K> {
     limit: usize,
     taken: Mutex<HashMap<K, VecDeque<CancellationToken>>>,
 }
 
-pub(super) struct Seat<'a, K: Eq + Hash> {
+pub struct Seat<'a, K: Eq + Hash> {
     seats: &'a Seats<K>,
     key: K,
     lost: CancellationToken,
 }
 
 impl<K: Clone + Eq + Hash> Seats<K> {
-    pub(super) fn per_key(limit: usize) -> Self {
+    pub fn per_key(limit: usize) -> Self {
         Self { limit, taken: Mutex::default() }
     }
 
-    pub(super) fn take(&self, key: K) -> Seat<'_, K> {
+    pub fn take(&self, key: K) -> Seat<'_, K> {
         let (mut taken, lost) = (lock(&self.taken), CancellationToken::new());
         let holders = taken.entry(key.clone()).or_default();
         holders.push_back(lost.clone());
@@ -32,7 +33,7 @@ impl<K: Clone + Eq + Hash> Seats<K> {
 }
 
 impl<K: Eq + Hash> Seat<'_, K> {
-    pub(super) async fn lost(&self) {
+    pub async fn lost(&self) {
         self.lost.cancelled().await;
     }
 }

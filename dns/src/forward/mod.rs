@@ -1,0 +1,177 @@
+//! Asking upstreams for the names that are not the cluster's.
+
+mod cache;
+mod exchange;
+mod upstreams;
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use hickory_proto::op::{Message, Query};
+use hickory_proto::rr::{Name, RecordType};
+use hookway_base::race::race;
+use hookway_base::{Throttle, lock};
+use metrics::counter;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::time::{Instant, timeout};
+use tracing::warn;
+
+use self::cache::{Cache, Cached};
+use self::upstreams::Table;
+pub use self::upstreams::{Upstream, Upstreams};
+
+pub struct Forwarder {
+    table: ArcSwap<Table>,
+    cache: Cache,
+    /// All who ask one question wait for one exchange. That also ends a loop at its first turn.
+    in_flight: Mutex<HashMap<Question, watch::Receiver<Outcome>>>,
+    waiters: Arc<Semaphore>,
+    complaints: Throttle,
+}
+
+/// All that an upstream's answer depends on.
+#[derive(Clone, Eq, Hash, PartialEq)]
+pub(crate) struct Question {
+    name: Name,
+    record_type: RecordType,
+    pub(crate) dnssec_ok: bool,
+    checking_disabled: bool,
+}
+
+pub(crate) enum Lookup {
+    /// `None` is a failure.
+    Now(Option<Message>),
+    Later(Waiting),
+}
+
+pub(crate) struct Waiting {
+    outcome: watch::Receiver<Outcome>,
+    stale: Option<Message>,
+    _place: OwnedSemaphorePermit,
+}
+
+/// `None` until there is an answer. A failure closes the channel.
+type Outcome = Option<Message>;
+
+impl Question {
+    pub(crate) fn new(query: Query, response: &Message) -> Self {
+        Self {
+            name: query.name.to_lowercase(),
+            record_type: query.query_type,
+            dnssec_ok: response.edns.as_ref().is_some_and(|edns| edns.flags().dnssec_ok),
+            checking_disabled: response.metadata.checking_disabled,
+        }
+    }
+}
+
+impl Forwarder {
+    /// `own` are this process's DNS listeners, which are dropped from the upstreams.
+    pub fn start(upstreams: Upstreams, own: Vec<SocketAddr>) -> Arc<Self> {
+        let forwarder = Arc::new(Self {
+            table: ArcSwap::default(),
+            cache: Cache::default(),
+            in_flight: Mutex::default(),
+            waiters: Semaphore::new(MAX_WAITERS).into(),
+            complaints: Throttle::once_in(Duration::from_secs(60)),
+        });
+        let (follower, runtime) = (forwarder.clone(), tokio::runtime::Handle::current());
+        upstreams.follow(move |list| {
+            let table = Arc::new(Table::new(list, &own));
+            follower.table.store(table.clone());
+            table.probe_for_loops(&runtime);
+        });
+        forwarder
+    }
+
+    pub(crate) fn has_upstreams(&self) -> bool {
+        !self.table.load().is_empty()
+    }
+
+    pub(crate) fn serves(&self, question: &Question) -> bool {
+        self.table.load().serves(&question.name)
+    }
+
+    /// Never waits, so that it can be called between other queries.
+    pub(crate) fn look_up(self: &Arc<Self>, question: &Question) -> Lookup {
+        if self.table.load().note_returned_probe(&question.name) {
+            return Lookup::Now(None);
+        }
+        let stale = match self.cache.get(question) {
+            Some(Cached::Fresh(message)) => return Lookup::Now(counted("cached", Some(message))),
+            Some(Cached::Stale(message)) => Some(message),
+            None => None,
+        };
+        match self.waiters.clone().try_acquire_owned().ok().and_then(|place| Some((place, self.join(question)?))) {
+            Some((place, outcome)) => Lookup::Later(Waiting { outcome, stale, _place: place }),
+            None => Lookup::Now(counted("overloaded", stale)),
+        }
+    }
+
+    /// `None` if too many other questions are out.
+    fn join(self: &Arc<Self>, question: &Question) -> Option<watch::Receiver<Outcome>> {
+        let mut in_flight = lock(&self.in_flight);
+        if let Some(outcome) = in_flight.get(question) {
+            return Some(outcome.clone());
+        }
+        if in_flight.len() >= MAX_IN_FLIGHT {
+            return None;
+        }
+        let ((sender, outcome), forwarder, question) = (watch::channel(None), self.clone(), question.clone());
+        in_flight.insert(question.clone(), outcome.clone());
+        tokio::spawn(async move {
+            if let Some(message) = forwarder.ask(&question).await {
+                sender.send_replace(Some(forwarder.cache.put(&question, message)));
+            }
+            lock(&forwarder.in_flight).remove(&question);
+        });
+        Some(outcome)
+    }
+
+    async fn ask(&self, question: &Question) -> Option<Message> {
+        let table = self.table.load_full();
+        let servers = table.servers_for(&question.name);
+        match race(&servers, Instant::now() + exchange::DEADLINE, |index| {
+            exchange::ask(servers[index].address, question)
+        })
+        .await
+        {
+            Ok((index, message)) => {
+                servers[..index].iter().for_each(|server| server.note_failure());
+                Some(message)
+            }
+            Err(attempts) => {
+                if !servers.is_empty() && self.complaints.allows(&attempts) {
+                    warn!("no DNS upstream answered ({attempts})");
+                }
+                table.probe_for_loops(&tokio::runtime::Handle::current());
+                None
+            }
+        }
+    }
+}
+
+impl Waiting {
+    /// With a stale answer in hand, the client is kept waiting only briefly (RFC 8767). The exchange goes on.
+    pub(crate) async fn answer(mut self) -> Option<Message> {
+        let patience = if self.stale.is_some() { STALE_PATIENCE } else { exchange::DEADLINE * 2 };
+        let fresh =
+            timeout(patience, self.outcome.wait_for(Option::is_some)).await.ok().and_then(|seen| seen.ok()?.clone());
+        match (fresh, self.stale) {
+            (Some(fresh), _) => counted("fetched", Some(fresh)),
+            (None, Some(stale)) => counted("stale", Some(stale)),
+            (None, None) => counted("failed", None),
+        }
+    }
+}
+
+fn counted(result: &'static str, message: Option<Message>) -> Option<Message> {
+    counter!("hookway_dns_forwards_total", "result" => result).increment(1);
+    message
+}
+
+const MAX_IN_FLIGHT: usize = 1024;
+const MAX_WAITERS: usize = 4096;
+const STALE_PATIENCE: Duration = Duration::from_secs(1);

@@ -1,0 +1,206 @@
+//! Which upstreams there are, which to try first, and which only lead back here.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use hickory_proto::rr::{Name, RecordType};
+use hookway_base::files::{self, Listing};
+use hookway_base::{host, lock};
+use tokio::runtime::Handle;
+use tokio::time::{Instant, timeout};
+use tracing::{info, warn};
+
+use super::{Question, exchange};
+
+/// `[ZONE=]IP[:PORT]`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Upstream {
+    zone: Name,
+    address: SocketAddr,
+}
+
+pub struct Upstreams {
+    pub given: Vec<Upstream>,
+    /// Supplies the upstreams for the root, if none is given.
+    pub resolv_conf: Option<PathBuf>,
+}
+
+#[derive(Default)]
+pub(super) struct Table(Vec<Arc<Server>>);
+
+pub(super) struct Server {
+    pub(super) address: SocketAddr,
+    zone: Name,
+    /// A name that nobody else would ask for. If it reaches us, this upstream forwards to us.
+    probe: Name,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    failed: Option<Instant>,
+    probed: Option<Instant>,
+    looped: Option<Instant>,
+}
+
+impl FromStr for Upstream {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const EXPECTED: &str = "expected an address, such as 10.0.0.2, [fd00::2]:5353 or corp.example=10.0.0.2, or off";
+        let (zone, server) = text.trim().split_once('=').unwrap_or(("", text.trim()));
+        let zone = Name::from_ascii(format!("{}.", zone.trim_end_matches('.'))).map_err(|_| EXPECTED)?;
+        let address =
+            server.parse().or_else(|_| server.parse::<IpAddr>().map(|ip| (ip, 53).into())).map_err(|_| EXPECTED)?;
+        Ok(Self { zone, address })
+    }
+}
+
+impl Upstreams {
+    /// Calls `changed` with the list now, and whenever resolv.conf changes it.
+    pub(super) fn follow(self, changed: impl Fn(Vec<Upstream>) + Send + 'static) {
+        let Some(path) = self.resolv_conf.filter(|_| !self.given.iter().any(|upstream| upstream.zone.is_root())) else {
+            return changed(self.given);
+        };
+        let (roots, given) = (vec![path.clone()], self.given);
+        let listing = Listing::of(&roots).unwrap_or_default();
+        let reread = move || changed([given.clone(), nameservers(&path)].concat());
+        reread();
+        files::follow(roots, listing, move |_| reread());
+    }
+}
+
+impl Table {
+    pub(super) fn new(mut upstreams: Vec<Upstream>, own: &[SocketAddr]) -> Self {
+        upstreams.retain(|Upstream { address, .. }| {
+            let is_own = host::is_served_by(own, *address);
+            if is_own {
+                warn!("not forwarding to {address}, which is Hookway itself (see --dns-upstream)");
+            }
+            !is_own
+        });
+        let server = |Upstream { zone, address }| {
+            let probe = zone.prepend_label(format!("hookway-loop-{:016x}", fastrand::u64(..))).unwrap_or_default();
+            Arc::new(Server { address, zone, probe, state: Mutex::default() })
+        };
+        let table = Self(upstreams.into_iter().map(server).collect());
+        info!(
+            "DNS upstreams: [{}]",
+            Vec::from_iter(table.0.iter().map(|server| format!("{}={server}", server.zone))).join(", ")
+        );
+        table
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(super) fn serves(&self, name: &Name) -> bool {
+        self.0.iter().any(|server| server.zone.zone_of(name))
+    }
+
+    /// Those of the closest zone, in the order given but with recent failures last. A zone's names go nowhere else.
+    pub(super) fn servers_for(&self, name: &Name) -> Vec<&Server> {
+        let closest = self
+            .0
+            .iter()
+            .map(|server| &server.zone)
+            .filter(|zone| zone.zone_of(name))
+            .max_by_key(|zone| zone.num_labels());
+        let is_recent = |at: Option<Instant>| at.is_some_and(|at| at.elapsed() < MEMORY);
+        let usable = |server: &&Server| Some(&server.zone) == closest && !is_recent(lock(&server.state).looped);
+        let mut servers: Vec<_> = self.0.iter().map(Arc::as_ref).filter(usable).collect();
+        servers.sort_by_cached_key(|server| is_recent(lock(&server.state).failed));
+        servers
+    }
+
+    /// Only a probe's return counts, so an upstream that is merely silent is never taken for a loop.
+    pub(super) fn probe_for_loops(&self, runtime: &Handle) {
+        for server in &self.0 {
+            let mut state = lock(&server.state);
+            if state.probed.is_some_and(|at| at.elapsed() < MEMORY / 2) {
+                continue;
+            }
+            state.probed = Some(Instant::now());
+            let question = Question {
+                name: server.probe.clone(),
+                record_type: RecordType::A,
+                dnssec_ok: false,
+                checking_disabled: false,
+            };
+            let address = server.address;
+            runtime.spawn(async move { drop(timeout(exchange::DEADLINE, exchange::ask(address, &question)).await) });
+        }
+    }
+
+    /// Returns whether `name` is one of our own probes.
+    pub(super) fn note_returned_probe(&self, name: &Name) -> bool {
+        let Some(server) = self.0.iter().find(|server| server.probe == *name) else { return false };
+        if lock(&server.state).looped.replace(Instant::now()).is_none_or(|at| at.elapsed() > MEMORY) {
+            warn!("not forwarding to {server}, which forwards back to Hookway; give another --dns-upstream");
+        }
+        true
+    }
+}
+
+impl Server {
+    pub(super) fn note_failure(&self) {
+        lock(&self.state).failed = Some(Instant::now());
+    }
+}
+
+impl fmt::Display for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.address.fmt(f)
+    }
+}
+
+fn nameservers(path: &Path) -> Vec<Upstream> {
+    let text =
+        std::fs::read(path).inspect_err(|error| warn!("cannot read {}: {error}", path.display())).unwrap_or_default();
+    let server = |line: &str| {
+        let mut words = line.trim_start_matches('\u{feff}').split(['#', ';']).next()?.split_whitespace();
+        let address = words.next().filter(|word| *word == "nameserver").and(words.next())?;
+        address.parse().inspect_err(|_| warn!("{}: passing over the nameserver {address}", path.display())).ok()
+    };
+    String::from_utf8_lossy(&text).lines().filter_map(server).collect()
+}
+
+/// How long an upstream's failure, or its loop, counts against it.
+const MEMORY: Duration = Duration::from_secs(30);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_closest_zone_is_asked_with_failures_last_and_loops_not_at_all() {
+        let given =
+            ["192.0.2.1", "192.0.2.2:5353", "Corp.Test.=192.0.2.3", "127.0.0.153"].map(|text| text.parse().unwrap());
+        let table = Table::new(given.into(), &["127.0.0.153:53".parse().unwrap()]);
+        let order = |name: &str| {
+            Vec::from_iter(table.servers_for(&Name::from_ascii(name).unwrap()).iter().map(ToString::to_string))
+                .join(" ")
+        };
+        assert_eq!(
+            (order("a.corp.test."), order("notcorp.test.")),
+            ("192.0.2.3:53".into(), "192.0.2.1:53 192.0.2.2:5353".into())
+        );
+        table.0[0].note_failure();
+        assert_eq!(order("a."), "192.0.2.2:5353 192.0.2.1:53");
+        assert!(table.note_returned_probe(&table.0[2].probe));
+        assert_eq!(order("a.corp.test."), "");
+    }
+
+    #[test]
+    fn resolv_conf_is_read_as_people_save_it() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let text = b"\xef\xbb\xbfnameserver\t192.0.2.1 # caf\xe9\r\n#nameserver 192.0.2.9\nsearch a\n  nameserver fd00::1;x\nnameserver x";
+        std::fs::write(&file, text).unwrap();
+        assert_eq!(nameservers(file.path()), ["192.0.2.1", "fd00::1"].map(|text| text.parse().unwrap()));
+    }
+}
