@@ -41,7 +41,9 @@ fn under_its_entrypoint_with_its_rbac_and_either_review_version_it_injects() {
         let injector = Process::spawn("hookway", &mut command);
         let lifecycle = |path: &str| exchange(host.connect("127.0.0.1:9000")?, &format!("GET {path}"), "");
         assert_eq!(eventually("the lifecycle port", || lifecycle("/health")).status, 200);
-        host.sh(&format!("curl -fsS --cacert {} https://127.0.0.1:9443/health", lab.pki.ca_file));
+        eventually("its probe", || {
+            host.try_sh(&format!("curl -fsS --cacert {} https://127.0.0.1:9443/health", lab.pki.ca_file))
+        });
 
         let create = |request: &str, output: &str| {
             let pod = objects::pod("web", Some(request)).replace("hookway.dev/inject", "injector.tumblr.com/request");
@@ -104,6 +106,11 @@ fn its_flags_alone_choose_its_ways_and_an_empty_certificate_means_plain_http() {
             &eventually("a reply", || post(&format!(r#"{{"request": {{"object": {}}}}}"#, &pod[4..]))).body,
             "JSONPatch",
         );
+
+        // With no API server, a definition that it lacks may be in a ConfigMap that it has not read.
+        let unknown =
+            format!(r#"{{"request": {{"object": {}}}}}"#, &pod[4..].replace(r#"request":"a""#, r#"request":"b""#));
+        assert_has(&post(&unknown).unwrap().body, "has not been able to read its ConfigMaps");
 
         let undecodable = post("{").unwrap();
         assert!(undecodable.status == 200 && undecodable.body.contains(r#""allowed":false"#));

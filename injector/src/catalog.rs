@@ -13,7 +13,6 @@ pub struct Catalog {
     /// Each team's, by its namespace.
     teams: BTreeMap<String, Shelf>,
     pub(crate) values: minijinja::Value,
-    pub(crate) has_templates: bool,
     problems: Vec<String>,
 }
 
@@ -69,7 +68,6 @@ impl Catalog {
                         continue;
                     }
                     origins.insert((team, &definition.name), origin);
-                    catalog.has_templates |= definition.is_template();
                     let shelf = team.clone().map_or(&mut catalog.shared, |team| catalog.teams.entry(team).or_default());
                     shelf.insert(definition.name.clone(), definition.clone());
                 }

@@ -88,6 +88,11 @@ pub fn decide(pod: &Value, place: Place<'_>, catalog: &Catalog, policy: &Policy)
     Decision { outcome, warnings }
 }
 
+/// Whether [`decide`] would have to fill in a template, which can be slow.
+pub(crate) fn needs_templates(pod: &Value, place: Place<'_>, catalog: &Catalog, policy: &Policy) -> bool {
+    choose(pod, place, catalog, policy).is_ok_and(|request| request.definitions.iter().any(|one| one.is_template()))
+}
+
 struct Request<'a> {
     definitions: Vec<&'a Definition>,
     by_tumblrs_annotation: bool,
@@ -151,30 +156,33 @@ fn inject(
     policy: &Policy,
     warnings: &mut Vec<String>,
 ) -> Result<Outcome, Outcome> {
-    let recorded = pod["metadata"]["annotations"][INJECTED_ANNOTATION].as_str().unwrap_or_default();
-    let mut names: Vec<_> = recorded.split_terminator(',').map(str::to_owned).collect();
-    let (context, mut sidecars, mut skip) =
-        (Context::new(pod, place.namespace, &catalog.values), Vec::new(), Skip::AlreadyInjected);
-    for definition in &request.definitions {
-        let (name, rendered) = (&definition.name, definition.render(&context));
-        // A manifest that was copied from a running pod can carry the record without the containers.
-        if names.contains(&name.to_string())
-            && rendered.as_ref().ok().is_none_or(|sidecar| patch::is_present(pod, sidecar))
+    let record = |key: &str| {
+        pod["metadata"]["annotations"][key]
+            .as_str()
+            .map(|list| Vec::from_iter(list.split_terminator(',').map(str::to_owned)))
+    };
+    // A manifest that was copied from a running pod can carry the record without the containers.
+    let is_intact = |containers: &Vec<String>| containers.iter().all(|name| patch::has_container(pod, &json!(name)));
+    let (mut names, mut containers) =
+        record(INJECTED_ANNOTATION).zip(record(CONTAINERS_ANNOTATION).filter(is_intact)).unwrap_or_default();
+
+    let (context, mut sidecars) = (Context::new(pod, place.namespace, &catalog.values), Vec::new());
+    for definition in request.definitions.iter().filter(|definition| !names.contains(&definition.name.to_string())) {
+        let failed = |problem| Outcome::Denied(format!("the sidecar definition {} failed: {problem}", definition.name));
+        sidecars.push((&definition.name, definition.render(&context).map_err(failed)?));
+    }
+    let mut skip = Skip::AlreadyInjected;
+    // What a sidecar does to its pod's network, it would do to the node's. tumblr's users have never had this guard.
+    if !request.by_tumblrs_annotation
+        && (pod["spec"]["hostNetwork"] == true || sidecars.iter().any(|(_, one)| one.host_network))
+    {
+        for (name, _) in
+            sidecars.extract_if(.., |(_, sidecar)| !sidecar.host_network && sidecar.allow_host_network != Some(true))
         {
-            continue;
-        }
-        let sidecar =
-            rendered.map_err(|problem| Outcome::Denied(format!("the sidecar definition {name} failed: {problem}")))?;
-        // What a sidecar does to its pod's network, it would do to the node's. tumblr's users have never had this guard.
-        let is_allowed =
-            request.by_tumblrs_annotation || sidecar.host_network || sidecar.allow_host_network == Some(true);
-        if pod["spec"]["hostNetwork"] == true && !is_allowed {
             warnings
                 .push(format!("{name} was not injected: the pod uses hostNetwork, and {name} lacks allowHostNetwork"));
             skip = Skip::HostNetwork;
-            continue;
         }
-        sidecars.push((name, sidecar));
     }
     if sidecars.is_empty() {
         return Err(Outcome::Skipped(skip));
@@ -185,7 +193,13 @@ fn inject(
     if request.by_tumblrs_annotation {
         editor.set(ANNOTATIONS, &policy.tumblr_status(), json!("injected"));
     } else {
-        names.retain(|name| !sidecars.iter().any(|(added, _)| added.to_string() == *name));
+        containers.extend(
+            sidecars
+                .iter()
+                .flat_map(|(_, sidecar)| sidecar.all_containers())
+                .filter_map(|one| Some(one["name"].as_str()?.to_owned())),
+        );
+        editor.set(ANNOTATIONS, CONTAINERS_ANNOTATION, json!(containers.join(",")));
         names.extend(sidecars.iter().map(|(name, _)| name.to_string()));
         editor.set(ANNOTATIONS, INJECTED_ANNOTATION, json!(names.join(",")));
     }
@@ -210,7 +224,9 @@ impl fmt::Display for Skip {
     }
 }
 
-/// On a pod: the definitions that it was given. It tells our own containers from others of the same name.
+/// On a pod: the containers that were added. It tells our own from others of the same name.
+const CONTAINERS_ANNOTATION: &str = "hookway.dev/injected-containers";
+/// On a pod: the definitions that it was given.
 const INJECTED_ANNOTATION: &str = "hookway.dev/injected";
 
 #[cfg(test)]
@@ -218,7 +234,8 @@ mod tests {
     use super::*;
 
     fn outcome(annotations: Value, namespace: &str, default: Option<&str>, host_network: bool) -> (String, usize) {
-        let catalog = Catalog::from_text("name: a\n---\nname: b:v2\nallowHostNetwork: true");
+        let catalog =
+            Catalog::from_text("name: a\n---\nname: b:v2\nallowHostNetwork: true\n---\nname: c\nhostNetwork: true");
         let pod = json!({"metadata": {"annotations": annotations}, "spec": {"containers": [{}], "hostNetwork": host_network}});
         let Decision { outcome, warnings } =
             decide(&pod, Place { namespace, default }, &catalog, &Policy::new(Some("own"), "t"));
@@ -233,7 +250,7 @@ mod tests {
     #[test]
     fn a_pods_own_word_beats_its_namespaces_default() {
         let ours = |text: &str| json!({INJECT_ANNOTATION: text});
-        let unknown = r#"hookway.dev/inject asks for "b", which is not a sidecar definition; there are: a, b:v2"#;
+        let unknown = r#"hookway.dev/inject asks for "b", which is not a sidecar definition; there are: a, b:v2, c"#;
         for (annotations, default, expected, warnings) in [
             (json!(null), None, "NotAsked", 0),
             (json!(null), Some("a"), "a:latest", 0),
@@ -261,6 +278,7 @@ mod tests {
         }
         assert_eq!(outcome(json!({INJECT_ANNOTATION: "a"}), "demo", None, true), ("HostNetwork".into(), 1));
         assert_eq!(outcome(json!({INJECT_ANNOTATION: "a,b:v2"}), "demo", None, true), ("b:v2".into(), 1));
+        assert_eq!(outcome(json!({INJECT_ANNOTATION: "a,c"}), "demo", None, false), ("c:latest".into(), 1));
         assert_eq!(outcome(json!({"t/request": "a"}), "demo", None, true), ("a:latest".into(), 0));
     }
 }

@@ -1,5 +1,6 @@
 //! The server that the API server calls.
 
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,12 +15,13 @@ use hyper::{Method, StatusCode};
 use metrics::counter;
 use serde_json::Value;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tracing::{debug, info};
 
-use crate::decision::{Decision, Outcome, Place, Policy, Skip, decide};
+use crate::decision::{Decision, Outcome, Place, Policy, Skip, decide, needs_templates};
+use crate::definition::with_deep_stack;
 use crate::namespaces::Namespaces;
 use crate::review::Review;
 use crate::sources::Definitions;
@@ -45,7 +47,8 @@ impl Injector {
         let server = Arc::new(Server {
             namespaces: self.client.as_ref().map(Namespaces::watch),
             body_budget: Semaphore::new(BODY_BUDGET),
-            renderers: Semaphore::new(MAX_RENDERERS).into(),
+            lanes: Default::default(),
+            lane_hasher: RandomState::new(),
             injector: self,
         });
         let shutdown = shutdown.clone();
@@ -68,7 +71,9 @@ struct Server {
     namespaces: Option<Namespaces>,
     /// Bytes of request bodies that may be in memory at once.
     body_budget: Semaphore,
-    renderers: Arc<Semaphore>,
+    /// Each namespace's templates run in one lane, so that one team's slow ones seldom hold up another's.
+    lanes: [Arc<Mutex<()>>; LANES],
+    lane_hasher: RandomState,
 }
 
 type Refusal = (StatusCode, String);
@@ -95,6 +100,9 @@ impl Server {
                 let too_slow =
                     |_| (StatusCode::REQUEST_TIMEOUT, "the review did not arrive, or finish, in time".into());
                 timeout(READ_TIMEOUT, self.mutate(request)).await.map_err(too_slow).flatten()
+            }
+            ("/health", _) if !self.injector.definitions.is_complete() => {
+                Ok(http::text(StatusCode::SERVICE_UNAVAILABLE, INCOMPLETE))
             }
             ("/health", _) => Ok(http::text(StatusCode::OK, "ok\n")),
             ("/mutate" | DEFAULT_PATH, _) => Err((StatusCode::METHOD_NOT_ALLOWED, "POST an AdmissionReview".into())),
@@ -158,7 +166,7 @@ impl Server {
 
     /// An error is something that keeps us from knowing what the pod should get, and so denies it.
     async fn decide(self: &Arc<Self>, review: &Arc<Review>, is_labelled: bool) -> Result<Decision, String> {
-        let Some((_, namespace)) = review.new_pod() else { return Ok(plain(Outcome::Skipped(Skip::NotAsked))) };
+        let Some((pod, namespace)) = review.new_pod() else { return Ok(plain(Outcome::Skipped(Skip::NotAsked))) };
         let looking_up = async {
             self.injector.definitions.first_read().await;
             match &self.namespaces {
@@ -169,18 +177,24 @@ impl Server {
         let default = timeout(LOOKUP_TIMEOUT, looking_up)
             .await
             .map_err(|_| "Hookway could not read the cluster in time; try again")??;
-        let (catalog, server, review) = (self.injector.definitions.catalog(), self.clone(), review.clone());
-        let has_templates = catalog.has_templates;
-        let work = move || {
-            let (pod, namespace) = review.new_pod().unwrap_or((&Value::Null, ""));
-            decide(pod, Place { namespace, default: default.as_deref() }, &catalog, &server.injector.policy)
+        let catalog = self.injector.definitions.catalog();
+        let place = Place { namespace, default: default.as_deref() };
+        let decision = if needs_templates(pod, place, &catalog, &self.injector.policy) {
+            // A template can run for a second, and this runtime's threads also carry DNS and the proxy.
+            let lane = self.lane_hasher.hash_one(namespace) as usize % LANES;
+            let (turn, server, review) = (self.lanes[lane].clone().lock_owned().await, self.clone(), review.clone());
+            let work = move || {
+                let ((pod, namespace), _turn) = (review.new_pod().unwrap_or((&Value::Null, "")), turn);
+                decide(pod, Place { namespace, default: default.as_deref() }, &catalog, &server.injector.policy)
+            };
+            tokio::task::spawn_blocking(|| with_deep_stack(work)).await.map_err(|error| error.to_string())??
+        } else {
+            decide(pod, place, &catalog, &self.injector.policy)
         };
-        if !has_templates {
-            return Ok(work());
+        match decision.outcome {
+            Outcome::Skipped(Skip::Missing(_)) if !self.injector.definitions.is_complete() => Err(INCOMPLETE.into()),
+            _ => Ok(decision),
         }
-        // A template can run for a second, and this runtime's threads also carry DNS and the proxy.
-        let turn = self.renderers.clone().acquire_owned().await;
-        tokio::task::spawn_blocking(move || (work(), turn).0).await.map_err(|error| error.to_string())
     }
 }
 
@@ -193,7 +207,8 @@ const MAX_CONNECTIONS: usize = 1024;
 /// The API server takes objects of up to 3 MiB, and a review can hold two.
 const MAX_REVIEW_BYTES: u32 = 8 << 20;
 const BODY_BUDGET: usize = 128 << 20;
-const MAX_RENDERERS: usize = 8;
+const LANES: usize = 32;
+const INCOMPLETE: &str = "Hookway has not been able to read its ConfigMaps yet; try again";
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 /// Longer than the 90 s that the API server keeps an idle connection, so that it never picks one as we close it.

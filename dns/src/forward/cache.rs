@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use hickory_proto::op::{Message, ResponseCode};
-use hickory_proto::rr::{RData, Record};
+use hickory_proto::rr::{RData, Record, RecordType};
 use quick_cache::Weighter;
 use tokio::time::Instant;
 
@@ -53,7 +53,9 @@ impl Cache {
     /// Returns the message as clients should get it.
     pub(super) fn put(&self, question: &Question, mut message: Message) -> Message {
         message.edns = None;
-        let is_denial = message.metadata.response_code == ResponseCode::NXDomain || message.answers.is_empty();
+        let is_wanted = |record: &Record| [record.record_type(), RecordType::ANY].contains(&question.record_type);
+        let is_denial =
+            message.metadata.response_code == ResponseCode::NXDomain || !message.answers.iter().any(is_wanted);
         // Only an SOA says how long a denial holds (RFC 2308).
         let mut may_keep = !is_denial;
         for record in &mut message.authorities {
@@ -91,8 +93,8 @@ mod tests {
     use std::time::Duration;
 
     use hickory_proto::op::Query;
+    use hickory_proto::rr::Name;
     use hickory_proto::rr::rdata::SOA;
-    use hickory_proto::rr::{Name, RecordType};
 
     use super::*;
 

@@ -32,7 +32,9 @@ pub(super) async fn ask(server: SocketAddr, question: &Question) -> io::Result<M
     if reply.metadata.truncation {
         reply = over_tcp(server, &request).await?;
     }
+    let is_final = reply.metadata.authoritative || reply.metadata.recursion_available || !reply.answers.is_empty();
     match reply.metadata.response_code {
+        ResponseCode::NoError if !is_final => Err(io::Error::other("it does not recurse")),
         ResponseCode::NoError | ResponseCode::NXDomain => Ok(reply),
         other => Err(io::Error::other(other.to_string())),
     }

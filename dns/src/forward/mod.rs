@@ -15,12 +15,12 @@ use hickory_proto::rr::{Name, RecordType};
 use hookway_base::race::race;
 use hookway_base::{Throttle, lock};
 use metrics::counter;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::sync::{OwnedSemaphorePermit, watch};
 use tokio::time::{Instant, timeout};
 use tracing::warn;
 
 use self::cache::{Cache, Cached};
-use self::upstreams::Table;
+use self::upstreams::{Quota, Table};
 pub use self::upstreams::{Upstream, Upstreams};
 
 pub struct Forwarder {
@@ -28,7 +28,6 @@ pub struct Forwarder {
     cache: Cache,
     /// All who ask one question wait for one exchange. That also ends a loop at its first turn.
     in_flight: Mutex<HashMap<Question, watch::Receiver<Outcome>>>,
-    waiters: Arc<Semaphore>,
     complaints: Throttle,
 }
 
@@ -74,7 +73,6 @@ impl Forwarder {
             table: ArcSwap::default(),
             cache: Cache::default(),
             in_flight: Mutex::default(),
-            waiters: Semaphore::new(MAX_WAITERS).into(),
             complaints: Throttle::once_in(Duration::from_secs(60)),
         });
         let (follower, runtime) = (forwarder.clone(), tokio::runtime::Handle::current());
@@ -91,7 +89,7 @@ impl Forwarder {
     }
 
     pub(crate) fn serves(&self, question: &Question) -> bool {
-        self.table.load().serves(&question.name)
+        self.table.load().quota_for(&question.name).is_some()
     }
 
     /// Never waits, so that it can be called between other queries.
@@ -104,21 +102,21 @@ impl Forwarder {
             Some(Cached::Stale(message)) => Some(message),
             None => None,
         };
-        match self.waiters.clone().try_acquire_owned().ok().and_then(|place| Some((place, self.join(question)?))) {
+        let admit =
+            |quota: &Quota| Some((quota.waiters.clone().try_acquire_owned().ok()?, self.join(question, quota)?));
+        match self.table.load().quota_for(&question.name).and_then(admit) {
             Some((place, outcome)) => Lookup::Later(Waiting { outcome, stale, _place: place }),
             None => Lookup::Now(counted("overloaded", stale)),
         }
     }
 
     /// `None` if too many other questions are out.
-    fn join(self: &Arc<Self>, question: &Question) -> Option<watch::Receiver<Outcome>> {
+    fn join(self: &Arc<Self>, question: &Question, quota: &Quota) -> Option<watch::Receiver<Outcome>> {
         let mut in_flight = lock(&self.in_flight);
         if let Some(outcome) = in_flight.get(question) {
             return Some(outcome.clone());
         }
-        if in_flight.len() >= MAX_IN_FLIGHT {
-            return None;
-        }
+        let place = quota.questions.clone().try_acquire_owned().ok()?;
         let ((sender, outcome), forwarder, question) = (watch::channel(None), self.clone(), question.clone());
         in_flight.insert(question.clone(), outcome.clone());
         tokio::spawn(async move {
@@ -126,6 +124,7 @@ impl Forwarder {
                 sender.send_replace(Some(forwarder.cache.put(&question, message)));
             }
             lock(&forwarder.in_flight).remove(&question);
+            drop(place);
         });
         Some(outcome)
     }
@@ -156,7 +155,12 @@ impl Forwarder {
 impl Waiting {
     /// With a stale answer in hand, the client is kept waiting only briefly (RFC 8767). The exchange goes on.
     pub(crate) async fn answer(mut self) -> Option<Message> {
-        let patience = if self.stale.is_some() { STALE_PATIENCE } else { exchange::DEADLINE * 2 };
+        // A stale denial could hide a new name, so it is the last resort.
+        let patience = if self.stale.as_ref().is_some_and(|stale| !stale.answers.is_empty()) {
+            STALE_PATIENCE
+        } else {
+            exchange::DEADLINE * 2
+        };
         let fresh =
             timeout(patience, self.outcome.wait_for(Option::is_some)).await.ok().and_then(|seen| seen.ok()?.clone());
         match (fresh, self.stale) {
@@ -172,6 +176,4 @@ fn counted(result: &'static str, message: Option<Message>) -> Option<Message> {
     message
 }
 
-const MAX_IN_FLIGHT: usize = 1024;
-const MAX_WAITERS: usize = 4096;
 const STALE_PATIENCE: Duration = Duration::from_secs(1);

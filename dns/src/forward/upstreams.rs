@@ -1,5 +1,6 @@
 //! Which upstreams there are, which to try first, and which only lead back here.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
@@ -11,6 +12,7 @@ use hickory_proto::rr::{Name, RecordType};
 use hookway_base::files::{self, Listing};
 use hookway_base::{host, lock};
 use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout};
 use tracing::{info, warn};
 
@@ -35,9 +37,17 @@ pub(super) struct Table(Vec<Arc<Server>>);
 pub(super) struct Server {
     pub(super) address: SocketAddr,
     zone: Name,
+    quota: Quota,
     /// A name that nobody else would ask for. If it reaches us, this upstream forwards to us.
     probe: Name,
     state: Mutex<State>,
+}
+
+/// Shared by a zone's upstreams, so that a zone whose upstreams are silent starves no other.
+#[derive(Clone)]
+pub(super) struct Quota {
+    pub(super) questions: Arc<Semaphore>,
+    pub(super) waiters: Arc<Semaphore>,
 }
 
 #[derive(Default)]
@@ -83,9 +93,13 @@ impl Table {
             }
             !is_own
         });
+        let mut quotas = HashMap::<Name, Quota>::new();
+        let new_quota =
+            || Quota { questions: Semaphore::new(MAX_QUESTIONS).into(), waiters: Semaphore::new(MAX_WAITERS).into() };
         let server = |Upstream { zone, address }| {
+            let quota = quotas.entry(zone.clone()).or_insert_with(new_quota).clone();
             let probe = zone.prepend_label(format!("hookway-loop-{:016x}", fastrand::u64(..))).unwrap_or_default();
-            Arc::new(Server { address, zone, probe, state: Mutex::default() })
+            Arc::new(Server { address, zone, quota, probe, state: Mutex::default() })
         };
         let table = Self(upstreams.into_iter().map(server).collect());
         info!(
@@ -99,18 +113,14 @@ impl Table {
         self.0.is_empty()
     }
 
-    pub(super) fn serves(&self, name: &Name) -> bool {
-        self.0.iter().any(|server| server.zone.zone_of(name))
+    /// `None` if no zone holds `name`.
+    pub(super) fn quota_for(&self, name: &Name) -> Option<&Quota> {
+        self.closest(name).map(|server| &server.quota)
     }
 
     /// Those of the closest zone, in the order given but with recent failures last. A zone's names go nowhere else.
     pub(super) fn servers_for(&self, name: &Name) -> Vec<&Server> {
-        let closest = self
-            .0
-            .iter()
-            .map(|server| &server.zone)
-            .filter(|zone| zone.zone_of(name))
-            .max_by_key(|zone| zone.num_labels());
+        let closest = self.closest(name).map(|server| &server.zone);
         let is_recent = |at: Option<Instant>| at.is_some_and(|at| at.elapsed() < MEMORY);
         let usable = |server: &&Server| Some(&server.zone) == closest && !is_recent(lock(&server.state).looped);
         let mut servers: Vec<_> = self.0.iter().map(Arc::as_ref).filter(usable).collect();
@@ -145,6 +155,10 @@ impl Table {
         }
         true
     }
+
+    fn closest(&self, name: &Name) -> Option<&Arc<Server>> {
+        self.0.iter().filter(|server| server.zone.zone_of(name)).max_by_key(|server| server.zone.num_labels())
+    }
 }
 
 impl Server {
@@ -170,6 +184,8 @@ fn nameservers(path: &Path) -> Vec<Upstream> {
     String::from_utf8_lossy(&text).lines().filter_map(server).collect()
 }
 
+const MAX_QUESTIONS: usize = 1024;
+const MAX_WAITERS: usize = 4096;
 /// How long an upstream's failure, or its loop, counts against it.
 const MEMORY: Duration = Duration::from_secs(30);
 

@@ -12,8 +12,8 @@ use serde::Deserialize;
 use serde_json::Value;
 
 pub(crate) use self::sidecar::{Position, Sidecar};
-pub(crate) use self::template::Context;
 use self::template::Template;
+pub(crate) use self::template::{Context, with_deep_stack};
 
 #[derive(Clone)]
 pub(crate) struct Definition {
@@ -91,7 +91,9 @@ impl Definition {
             fields.retain(|key, _| sidecar::is_key(key));
         }
         let layer = match (header.template, typed) {
-            (Some(true), _) => Template::compile(document).map(|template| Layer::Template(template.into())),
+            (Some(true), _) => Template::compile(document).and_then(|template| {
+                Sidecar::from_loose(template.skeleton()).map(|_| Layer::Template(template.into()))
+            }),
             (_, Some(typed)) => Sidecar::from_typed(document, &typed).map(|sidecar| Layer::Plain(sidecar.into())),
             (_, None) => Sidecar::from_loose(document).map(|sidecar| Layer::Plain(sidecar.into())),
         };
@@ -186,6 +188,10 @@ mod tests {
         assert!(error("name: a\ncontainers:\n- name: log\n  args: {a: b}\n").contains("line 4"));
         assert_eq!(error("name: a\nvolumes: [{emptyDir: {}}]"), "a: volumes[0] has no `name`; add one");
         assert!(error("name: a\ntemplate: true\ndnsPolicy: '{{ 1 + }}'").ends_with("at line 3"));
+        assert!(
+            error("{name: a, template: true, containers: [{name: '{{ namespace }}', args: {a: b}}]}")
+                .contains("containers[0].args")
+        );
         assert!(error("containers: []").contains("no `name`"));
         assert!(error("name: a:b:c").contains("NAME:VERSION"));
     }

@@ -126,6 +126,12 @@ impl Sidecar {
         if let Some(fields) = document.as_object_mut() {
             fields.retain(|_, value| !value.is_null() && value != "");
         }
+        let lists = document.as_object().into_iter().chain(document["dnsConfig"].as_object()).flatten();
+        if let Some((key, _)) =
+            lists.into_iter().find(|(_, list)| list.as_array().is_some_and(|items| items.len() > MAX_ITEMS))
+        {
+            return Err(format!("{key} has over {MAX_ITEMS} items; split the definition"));
+        }
         for key in ["containers", "initContainers", "volumes", "env", "volumeMounts", "imagePullSecrets"] {
             let mut items = document[key].as_array().into_iter().flatten();
             if let Some(index) = items.position(|item| item["name"].as_str().is_none_or(str::is_empty)) {
@@ -155,3 +161,5 @@ fn overlay(mut items: Vec<Value>, over: Vec<Value>) -> Vec<Value> {
     }
     items
 }
+
+const MAX_ITEMS: usize = 500;

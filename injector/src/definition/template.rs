@@ -49,7 +49,12 @@ type Scope = BTreeMap<String, minijinja::Value>;
 impl Template {
     pub(super) fn compile(document: Value) -> Result<Self, String> {
         let mut texts = ENVIRONMENT.clone();
-        Ok(Self { root: compile(document, false, &mut texts)?, texts })
+        Ok(Self { root: with_deep_stack(|| compile(document, false, &mut texts))??, texts })
+    }
+
+    /// The document with every condition met and every expression left out: what can be checked without a pod.
+    pub(super) fn skeleton(&self) -> Value {
+        self.root.skeleton().unwrap_or_default()
     }
 
     pub(super) fn render(&self, context: &Context<'_>) -> Result<Value, String> {
@@ -89,6 +94,31 @@ impl Template {
         };
         context.spend(value.as_str().map_or(0, str::len))?;
         Ok(vec![value])
+    }
+}
+
+/// MiniJinja recurses once for each term of an expression, and an overflow would end the process.
+pub(crate) fn with_deep_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T, String> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().stack_size(DEEP_STACK).spawn_scoped(scope, work);
+        thread.map_err(|error| error.to_string())?.join().map_err(|_| "the template engine failed".into())
+    })
+}
+
+impl Node {
+    fn skeleton(&self) -> Option<Value> {
+        match self {
+            Self::Literal(value) => Some(value.clone()),
+            Self::Expression(_) | Self::Text(_) => None,
+            Self::If(_, node) | Self::For(_, _, node) => node.skeleton(),
+            Self::List(items) => Some(items.iter().filter_map(Self::skeleton).collect()),
+            Self::Map(fields) => {
+                let field = |(key, node): &(String, Self)| {
+                    Some((key.clone(), node.skeleton().or_else(|| (key == "name").then(|| "x".into()))?))
+                };
+                Some(fields.iter().filter_map(field).collect::<Map<_, _>>().into())
+            }
+        }
     }
 }
 
@@ -133,6 +163,7 @@ impl<'a> Context<'a> {
 
 impl Code {
     fn compile(source: &str) -> Result<Self, String> {
+        check_length(source)?;
         let compiled = ENVIRONMENT
             .compile_expression_owned(source.to_owned())
             .map_err(|error| fault(source, &describe(&error)))?;
@@ -190,8 +221,15 @@ fn compile_text(text: String, texts: &mut Environment<'static>) -> Result<Node, 
     if let Some(code) = sole_expression(&text).and_then(|source| Code::compile(source).ok()) {
         return Ok(Node::Expression(code));
     }
+    check_length(&text)?;
     texts.add_template_owned(text.clone(), text.clone()).map_err(|error| fault(&text, &describe(&error)))?;
     Ok(Node::Text(text))
+}
+
+fn check_length(source: &str) -> Result<(), String> {
+    let too_long =
+        || fault(source, &format!("the value is over {} KiB; split it, or move it to the values", MAX_SOURCE >> 10));
+    if source.len() > MAX_SOURCE { Err(too_long()) } else { Ok(()) }
 }
 
 fn sole_expression(text: &str) -> Option<&str> {
@@ -234,6 +272,9 @@ static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(|| {
 
 /// About as many instructions, or 3 MB of data.
 const FUEL: u64 = 50_000;
+const MAX_SOURCE: usize = 8 << 10;
+/// Ample for the longest chain that fits in [`MAX_SOURCE`]. Only the part that is used takes memory.
+const DEEP_STACK: usize = 128 << 20;
 const MAX_BYTES: usize = 1 << 20;
 const NODE_COST: usize = 64;
 const MAX_TIME: Duration = Duration::from_secs(1);
@@ -287,6 +328,15 @@ mod tests {
         let filled = render("{whole: '{{ annotations.note }}', part: 'a={{ annotations.note }}'}", hostile);
         assert_eq!(filled.unwrap(), json!({"whole": hostile, "part": format!("a={hostile}")}));
         assert!(render("a: '{{ annotations }}'", "").unwrap_err().contains("it is a list or a mapping"));
+    }
+
+    #[test]
+    fn no_chain_of_terms_overflows_the_stack() {
+        for term in ["+1", "|d", ".a", "[0]"] {
+            let chain = |length: usize| json!({"a": format!("{{{{ labels{} }}}}", term.repeat(length / term.len()))});
+            assert!(Template::compile(chain(MAX_SOURCE - 20)).is_ok());
+            assert!(Template::compile(chain(200_000)).err().unwrap().contains("over 8 KiB"));
+        }
     }
 
     #[test]

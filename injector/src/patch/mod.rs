@@ -18,6 +18,7 @@ pub(crate) fn apply(
     if pod.items(CONTAINERS).is_empty() || !container_paths(pod).iter().all(|path| pod.get(path).is_object()) {
         return Err("the pod has no valid spec.containers".into());
     }
+    check_size(pod, sidecars)?;
     let wants_native = match pod.get(ANNOTATIONS)[NATIVE_ANNOTATION].as_str() {
         None => None,
         Some(text) => Some(text.parse().map_err(|_| format!("{NATIVE_ANNOTATION} must be \"true\" or \"false\""))?),
@@ -53,10 +54,20 @@ pub(crate) fn apply(
     Ok(())
 }
 
-/// Whether `pod` shows any sign of `sidecar`'s containers, or it has none to show.
-pub(crate) fn is_present(pod: &Value, sidecar: &Sidecar) -> bool {
-    sidecar.all_containers().next().is_none()
-        || sidecar.all_containers().any(|container| has_container(pod, &container["name"]))
+/// Variables and mounts go to every container, so a small definition can ask for a vast patch.
+fn check_size(pod: &Editor, sidecars: &[(&Name, Arc<Sidecar>)]) -> Result<(), String> {
+    let (mut containers, mut bytes_for_each) = (container_paths(pod).len(), 0);
+    for (_, sidecar) in sidecars {
+        containers += sidecar.all_containers().count();
+        bytes_for_each +=
+            sidecar.env.iter().chain(&sidecar.volume_mounts).map(|item| item.to_string().len()).sum::<usize>();
+    }
+    if containers > MAX_CONTAINERS || containers * bytes_for_each > MAX_SPREAD_BYTES {
+        return Err(format!(
+            "with its sidecars the pod would be too large: {containers} containers, each with {bytes_for_each} more bytes"
+        ));
+    }
+    Ok(())
 }
 
 struct Placed {
@@ -169,7 +180,7 @@ fn add_by_name(pod: &mut Editor, list: &str, items: &[Value]) {
     items.iter().filter(|item| !taken.contains(&item["name"])).for_each(|item| pod.insert(list, None, item.clone()));
 }
 
-fn has_container(pod: &Value, name: &Value) -> bool {
+pub(crate) fn has_container(pod: &Value, name: &Value) -> bool {
     let lists = [INIT_CONTAINERS, CONTAINERS].into_iter().filter_map(|list| pod.pointer(list)?.as_array());
     lists.flatten().any(|container| container["name"] == *name)
 }
@@ -181,6 +192,8 @@ fn container_paths(pod: &Editor) -> Vec<String> {
 
 /// On a pod: whether its sidecars are native, whatever their definitions say.
 const NATIVE_ANNOTATION: &str = "hookway.dev/native";
+const MAX_CONTAINERS: usize = 500;
+const MAX_SPREAD_BYTES: usize = 1 << 20;
 const CONTAINERS: &str = "/spec/containers";
 const INIT_CONTAINERS: &str = "/spec/initContainers";
 

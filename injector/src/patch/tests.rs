@@ -137,6 +137,22 @@ fn our_own_container_is_recognised_and_a_namesake_is_a_conflict() {
     }
 }
 
+#[test]
+fn a_template_that_reads_the_containers_is_still_applied_once() {
+    let definition =
+        "{name: a, template: true, position: first, containers: [{name: '{{ pod.spec.containers[0].name }}-log'}]}";
+    let after = injected(pod("a", json!({"containers": [{"name": "app"}]})), definition);
+    assert_eq!(decision(&after, definition).outcome, Outcome::Skipped(Skip::AlreadyInjected));
+}
+
+#[test]
+fn a_patch_that_would_be_vast_is_denied() {
+    let items = |prefix: &str| Vec::from_iter((0..400).map(|number| json!({"name": format!("{prefix}{number}")})));
+    let definition = json!({"name": "a", "containers": items("c"), "env": items("V")}).to_string();
+    let outcome = decision(&pod("a", json!({"containers": [{"name": "app"}]})), &definition).outcome;
+    assert!(matches!(outcome, Outcome::Denied(reason) if reason.contains("too large")));
+}
+
 /// An object in which each of `fields` is absent, null, or one of its values.
 fn object(fields: Vec<(&'static str, Vec<Value>)>) -> impl Strategy<Value = Value> {
     let field = |(key, mut values): (&'static str, Vec<Value>)| {
@@ -158,7 +174,7 @@ fn any_definition(name: &'static str) -> impl Strategy<Value = String> {
     };
     let mut fields = vec![("containers", containers("main")), ("initContainers", containers("init"))];
     fields.extend(["env", "volumeMounts", "volumes", "imagePullSecrets"].map(|key| (key, named(name))));
-    fields.extend(["native", "mountToken", "hostPID", "hostNetwork", "template"].map(|key| (key, vec![json!(true)])));
+    fields.extend(["native", "mountToken", "hostPID", "template"].map(|key| (key, vec![json!(true)])));
     fields.extend(
         ["labels", "annotations"].map(|key| (key, vec![json!({"shared": name, "a/b~c": "{{ labels | length }}"})])),
     );

@@ -36,7 +36,7 @@ impl Definitions {
                 .map(|name| (name.as_str(), all.clone().in_namespace(name)))
                 .collect(),
         };
-        lock(&self.0.sources).config_maps.resize_with(watches.len(), Vec::new);
+        lock(&self.0.sources).config_maps.resize(watches.len(), None);
         self.0.unread.send_replace(watches.len());
         for (index, (place, collection)) in watches.into_iter().enumerate() {
             let check = health.check(&format!("sidecar ConfigMaps in {place}"), "the first list from the API server");
@@ -51,7 +51,7 @@ impl Definitions {
             if let Ok(maps) = &maps {
                 known = read(maps.values(), known, &operators);
                 self.update(|sources| {
-                    sources.config_maps[index] = known.values().map(|(_, entry)| entry.clone()).collect()
+                    sources.config_maps[index] = Some(known.values().map(|(_, entry)| entry.clone()).collect())
                 });
             }
             check.report(&maps);

@@ -34,8 +34,8 @@ struct Shared {
 #[derive(Default)]
 struct Sources {
     files: Vec<Entry>,
-    /// For each watch.
-    config_maps: Vec<Vec<Entry>>,
+    /// For each watch, once it has had an answer.
+    config_maps: Vec<Option<Vec<Entry>>>,
     values: minijinja::Value,
 }
 
@@ -82,11 +82,22 @@ impl Definitions {
         let _ = self.0.unread.subscribe().wait_for(|unread| *unread == 0).await;
     }
 
+    /// Until this holds, a definition that is not in the catalog may still exist.
+    pub(crate) fn is_complete(&self) -> bool {
+        lock(&self.0.sources).config_maps.iter().all(Option::is_some)
+    }
+
     fn update(&self, edit: impl FnOnce(&mut Sources)) {
         let mut sources = lock(&self.0.sources);
         edit(&mut sources);
-        let (old, new) =
-            (self.catalog(), Catalog::new(&sources.files, &sources.config_maps.concat(), sources.values.clone()));
+        let (old, new) = (
+            self.catalog(),
+            Catalog::new(
+                &sources.files,
+                &Vec::from_iter(sources.config_maps.iter().flatten().flatten().cloned()),
+                sources.values.clone(),
+            ),
+        );
         new.problems()
             .iter()
             .filter(|problem| !old.problems().contains(problem))
