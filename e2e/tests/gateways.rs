@@ -140,11 +140,15 @@ fn a_frozen_tunnel_is_passed_over_at_once_and_dropped_by_both_ends() {
         let (other, _on_other) = second_node(lab, &gateway, &worker);
         other.route_to_pods_of(&worker);
         serve_name(&worker, "10.244.1.7:9443", "pod");
+        call(&gateway, SERVICE).unwrap();
+
+        // The load starts after the freeze: a connection that is open in the tunnel is lost with it.
+        worker.drop_incoming("ip saddr 10.0.0.10");
+        gateway.host.drop_incoming("ip saddr 10.0.0.21");
         under_load(
             || call(&gateway, SERVICE),
             || {
-                worker.drop_incoming("ip saddr 10.0.0.10");
-                gateway.host.drop_incoming("ip saddr 10.0.0.21");
+                assert_eq!(gateway.agents(), NODES, "the first call got through before the tunnel was dropped");
                 wait_for_both_ends_to_notice(&gateway, &agent, &["node-2"]);
                 worker.stop_dropping();
                 gateway.host.stop_dropping();
