@@ -12,8 +12,8 @@ use rustls::{ClientConnection, StreamOwned};
 use serde_json::{Value, json};
 
 use crate::support::{
-    CREATE, SERVICE, Tunnel, ask, assert_has, beside, call, closed_worker, mutating, serve_name, start_webhook,
-    wait_for_failure, wait_for_mutation,
+    CREATE, SERVICE, Tunnel, ask, assert_has, beside, call, closed_worker, containers, mutating, serve_name,
+    start_webhook, wait_for_failure, wait_for_mutation,
 };
 
 #[test]
@@ -101,6 +101,29 @@ fn a_rotation_waits_for_a_host_that_has_not_caught_up() {
         rotate("90s").unwrap();
         let trusts = |gateway: &Hookway| gateway.status()["certificates"]["trusts"].as_array().unwrap().clone();
         eventually("one new CA", || holds([&first, &second].map(trusts), |[a, b]| a == b && a.len() == 1));
+    });
+}
+
+#[test]
+fn a_ca_that_has_expired_is_named_and_rotates_by_itself() {
+    test(|lab| {
+        let api = lab.api_server(&lab.control_plane_host(0), ApiServerOptions::default());
+        let flags = format!("--role injector --kubeconfig {}", lab.kubeconfig(&api.host, "hookway", None));
+        let mut long_ago = Hookway::command(&api.host, &flags);
+        long_ago
+            .env("LD_PRELOAD", faketime_library())
+            .envs([("FAKETIME", "-11y"), ("FAKETIME_DONT_FAKE_MONOTONIC", "1")]);
+        Hookway::spawn(&api.host, &mut long_ago).ready().stop();
+
+        let hookway = Hookway::start(&api.host, &flags);
+        hookway.wait_until_unready("and this host's clock says");
+        let _hookway = hookway.ready();
+        eventually("the API server to trust it", || {
+            holds(containers(&api.kubectl, Some("none")), |result| {
+                result.as_ref().is_err_and(|error| error.contains("there are none"))
+            })
+            .map(drop)
+        });
     });
 }
 
