@@ -67,7 +67,7 @@ fn the_last_free_stream_still_flows_and_resets_leak_no_credit() {
         download(gateway);
         drop(stalled);
 
-        // Together these leave more unread than the whole connection's window could cover, were it not given back.
+        // Each is reset with most of its reply unread.
         thread::scope(|scope| {
             for _ in 0..4 {
                 scope.spawn(|| (0..2500).for_each(|_| request(gateway, b'c').read_exact(&mut [0]).unwrap()));
