@@ -1,7 +1,8 @@
 //! What every role needs and none owns.
 //!
-//! - The process: [`Shutdown`], [`Health`], the thread [`pool`], and facts about the [`host`].
-//! - Connections: [`sockets`] that outlive a restart, the [`accept`] loop, [`http`], and a [`race`] of dials.
+//! - The process: [`Shutdown`], [`Health`], the [`supervisor`] of its tasks, and facts about the [`host`].
+//! - Connections: [`sockets`] that outlive a restart, their [`handover`] to a successor, the [`accept`] loop, [`http`],
+//!   and a [`race`] of dials.
 //! - Bounds on what peers can cause: [`Seats`], [`Ledger`], [`Throttle`] and [`Backoff`].
 //! - What people write and read: [`files`], [`yaml`], the [`config`] file's spelling, and safe [`text`].
 //!
@@ -10,11 +11,13 @@
 pub mod accept;
 pub mod config;
 pub mod files;
+pub mod handover;
 pub mod host;
 pub mod http;
 pub mod pool;
 pub mod race;
 pub mod sockets;
+pub mod supervisor;
 pub mod text;
 pub mod yaml;
 

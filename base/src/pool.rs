@@ -1,7 +1,6 @@
-//! The threads for work that can take a while.
+//! A second, multi-threaded runtime, for a program whose main runtime has one thread.
 //!
-//! A server's main thread carries every proxied connection, so that no byte waits for another thread to wake. Whatever
-//! grows with the cluster, or with a request, runs here instead. Until [`start`], that is the caller's own runtime.
+//! Hookway's main runtime is multi-threaded, so it has no use for this.
 
 use std::io;
 use std::sync::OnceLock;
@@ -10,6 +9,7 @@ use tokio::net::TcpStream;
 use tokio::runtime::{Builder, Handle, Runtime};
 
 /// Starts a thread for each core. They last as long as the process.
+#[deprecated(note = "use a multi-threaded runtime and `tokio::spawn`")]
 pub fn start() -> io::Result<()> {
     let runtime = Builder::new_multi_thread().thread_name("pool").enable_all().build()?;
     POOL.set(runtime).map_err(|spare| {
@@ -19,14 +19,16 @@ pub fn start() -> io::Result<()> {
 }
 
 /// What is spawned through this, or while it is entered, runs in the pool.
+#[deprecated(note = "use a multi-threaded runtime and `tokio::spawn`")]
 pub fn handle() -> Handle {
     POOL.get().map_or_else(Handle::current, |pool| pool.handle().clone())
 }
 
 /// Has the pool watch a connection that it will serve, so that its traffic does not wake the main thread.
+#[deprecated(note = "use a multi-threaded runtime and `tokio::spawn`")]
 pub fn adopt(stream: TcpStream) -> io::Result<TcpStream> {
-    let (stream, pool) = (stream.into_std()?, handle());
-    let _entered = pool.enter();
+    let stream = stream.into_std()?;
+    let _entered = POOL.get().map(Runtime::enter);
     TcpStream::from_std(stream)
 }
 

@@ -4,9 +4,17 @@ use futures_util::FutureExt;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-/// Stopping in stages: take no new work and finish the old, end what is left at its next pause, then cut.
+use crate::supervisor::supervised;
+
+/// The stages of a stop, and the tasks that each stage waits for.
+///
+/// 1. *Stopping*: the signal has come, but the process may go on serving while nothing else can.
+/// 2. *Draining*: it takes no new work, and finishes the old.
+/// 3. *Closing*: time is up, and what is left ends at its next pause.
+/// 4. *Cut*: what is still left is dropped.
 #[derive(Clone, Default)]
 pub struct Shutdown {
+    stopping: CancellationToken,
     draining: CancellationToken,
     closing: CancellationToken,
     cut: CancellationToken,
@@ -25,12 +33,26 @@ impl Shutdown {
 
     /// Spawns a listener or a tunnel, which may yet bring work. The drain waits for it, but does not count it.
     pub fn spawn_support(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.support.spawn(task);
+        self.support.spawn(supervised("a listener or a tunnel", task));
     }
 
     /// Spawns a task that has something to undo at the end. It does not prolong the drain, but exit waits for it.
     pub fn spawn_with_cleanup(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.cleanup.spawn(task);
+        self.cleanup.spawn(supervised("a task that cleans up at the stop", task));
+    }
+
+    /// Begins the stop. By itself this ends no work.
+    pub fn begin(&self) {
+        self.stopping.cancel();
+    }
+
+    /// Completes when the stop has begun.
+    pub async fn stopping(&self) {
+        self.stopping.cancelled().await;
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.stopping.is_cancelled()
     }
 
     /// Completes when the process should take no new work.
@@ -54,6 +76,7 @@ impl Shutdown {
 
     /// Goes on as usual, new work included, until there is none or `deadline` completes.
     pub async fn linger(&self, deadline: impl Future<Output = ()>) {
+        self.begin();
         self.work.close();
         tokio::select! {
             () = self.work.wait() => {}
@@ -63,6 +86,7 @@ impl Shutdown {
 
     /// Drains until the work is done or `deadline` completes. Returns how many tasks were cut.
     pub async fn drain(&self, deadline: impl Future<Output = ()>) -> usize {
+        self.begin();
         self.draining.cancel();
         self.work.close();
         self.support.close();

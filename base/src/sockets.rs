@@ -1,19 +1,22 @@
-//! Listening sockets that outlive the process, in systemd's descriptor store.
+//! Listening sockets that outlive the process: in systemd's descriptor store, or by a [`handover`] to a successor.
 //!
 //! While no process accepts, the kernel queues connections and datagrams on them, so a restart refuses none. Sockets
 //! are matched by address, so those of a `.socket` unit work too.
 
-use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::path::Path;
 use std::sync::Mutex;
 use std::time::Duration;
+use std::{fs, io};
 
 use listenfd::ListenFd;
 use sd_notify::NotifyState;
 use socket2::{Domain, SockAddr, Socket, Type};
-use tokio::net::{TcpListener, UdpSocket};
+use tokio::net::{TcpListener, UdpSocket, UnixListener};
 
+use crate::handover::{self, Answer, Listener};
 use crate::lock;
 
 /// Takes over the sockets that systemd passed. It changes the environment, so call it before any thread starts.
@@ -46,33 +49,37 @@ pub fn udp(address: SocketAddr) -> io::Result<UdpSocket> {
     UdpSocket::from_std(obtain(&address.into(), Type::DGRAM, || bind(address, Type::DGRAM))?.into())
 }
 
-/// The socket at `address` that was inherited, or else the one that `open` makes. Either is kept for the successor.
+/// A Unix socket of mode 0600. It takes the place of a socket that a crash left behind, but of nothing else.
+pub fn unix(path: &Path) -> io::Result<UnixListener> {
+    UnixListener::from_std(obtain(&SockAddr::unix(path)?, Type::STREAM, || bind_unix(path))?.into())
+}
+
+/// The socket at `address`: one from systemd, else a new one from `open`, else that of a Hookway that is stopping.
+/// It is kept for this process's own successor.
 pub fn obtain(address: &SockAddr, kind: Type, open: impl Fn() -> io::Result<Socket>) -> io::Result<Socket> {
-    let port = |address: &SockAddr| address.as_socket().map(|address| address.port());
-    let is_rival = |socket: &mut Socket| {
-        socket.r#type().ok() == Some(kind) && socket.local_addr().is_ok_and(|own| port(&own) == port(address))
+    let listener = match take(|socket| name_of(socket) == Some(name(address, kind))).pop() {
+        Some(socket) => Listener { socket, requests: None },
+        None => open_or_take_over(address, kind, open)?,
     };
-    let socket = if let Some(socket) = take(|socket| name_of(socket) == Some(name(address, kind))).pop() {
-        socket
-    } else {
-        match open() {
-            // The settings have changed, and the store still holds the port at its old address.
-            Err(error) if error.kind() == io::ErrorKind::AddrInUse && release(take(is_rival)) => {
-                let retry = |_| {
-                    std::thread::sleep(Duration::from_millis(50));
-                    open().ok()
-                };
-                (0..20).find_map(retry).ok_or(error)?
-            }
-            result => result?,
-        }
-    };
-    socket.set_nonblocking(true)?;
+    let socket = listener.socket.try_clone()?;
     if let Some(name) = name_of(&socket) {
         let _ = sd_notify::notify_with_fds(&[NotifyState::FdStore, NotifyState::FdName(&name)], &[socket.as_fd()]);
-        lock(&STORED).push(name);
+        lock(&STORED).push(name.clone());
+        handover::offer(name, listener);
     }
+    socket.set_nonblocking(true)?;
     Ok(socket)
+}
+
+/// Checks that no other process goes on listening at `address`, for a process that does not want to listen there
+/// itself. A Hookway that is stopping there is told that it has a successor.
+pub fn displace(address: SocketAddr) -> io::Result<()> {
+    open_or_take_over(&address.into(), Type::STREAM, || bind(address, Type::STREAM)).map(drop)
+}
+
+/// Whether a successor has taken this process's stream listener at `address`.
+pub fn is_handed_over(address: &SockAddr) -> bool {
+    handover::is_taken(&name(address, Type::STREAM))
 }
 
 /// Closes the inherited sockets that nothing has asked for, on which clients would otherwise wait for ever.
@@ -103,6 +110,58 @@ pub fn bind(address: SocketAddr, kind: Type) -> io::Result<Socket> {
 
 pub const BACKLOG: i32 = 4096;
 
+fn bind_unix(path: &Path) -> io::Result<Socket> {
+    let address = SockAddr::unix(path)?;
+    let new_socket = || Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None);
+    if let Some(folder) = path.parent() {
+        fs::create_dir_all(folder)?;
+    }
+    if let Ok(existing) = fs::symlink_metadata(path) {
+        if !existing.file_type().is_socket() {
+            return Err(io::Error::other("something other than a socket is there"));
+        }
+        match new_socket()?.connect(&address) {
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => fs::remove_file(path)?,
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => return Err(error),
+            _ => return Err(io::ErrorKind::AddrInUse.into()),
+        }
+    }
+    let socket = new_socket()?;
+    socket.bind(&address)?;
+    // Nobody can connect before `listen`, so the socket is never open with a looser mode.
+    fs::set_permissions(path, fs::Permissions::from_mode(0o600))?;
+    socket.listen(BACKLOG).map(|()| socket)
+}
+
+fn open_or_take_over(address: &SockAddr, kind: Type, open: impl Fn() -> io::Result<Socket>) -> io::Result<Listener> {
+    let fresh = |socket| Listener { socket, requests: None };
+    let in_use = match open() {
+        Err(error) if error.kind() == io::ErrorKind::AddrInUse => error,
+        result => return result.map(fresh),
+    };
+    let port = |address: &SockAddr| address.as_socket().map(|address| address.port());
+    let has_same_port = |socket: &mut Socket| {
+        socket.r#type().ok() == Some(kind) && socket.local_addr().is_ok_and(|own| port(&own) == port(address))
+    };
+    // If the settings have changed, systemd's store may still hold the port at its old address.
+    let attempts = if release(take(has_same_port)) {
+        RELEASE_ATTEMPTS
+    } else {
+        match handover::request(&name(address, kind)) {
+            Answer::Taken(listener) => return Ok(listener),
+            Answer::Refused(holder) => return Err(io::Error::new(io::ErrorKind::AddrInUse, holder)),
+            Answer::Exited => RELEASE_ATTEMPTS,
+            // Its holder may have been in the middle of its exit.
+            Answer::NotOffered => 1,
+        }
+    };
+    let retry = |_| {
+        std::thread::sleep(RELEASE_INTERVAL);
+        open().ok()
+    };
+    (0..attempts).find_map(retry).map(fresh).ok_or(in_use)
+}
+
 fn take(wanted: impl FnMut(&mut Socket) -> bool) -> Vec<Socket> {
     lock(&INHERITED).extract_if(.., wanted).collect()
 }
@@ -128,6 +187,10 @@ fn name(address: &SockAddr, kind: Type) -> String {
     let place = crate::text::printable_ascii(&place.unwrap_or_default(), 200).replace(':', "_");
     format!("{}-{place}", if kind == Type::STREAM { "stream" } else { "datagram" })
 }
+
+/// A socket that another process has let go of is free a moment later.
+const RELEASE_ATTEMPTS: usize = 20;
+const RELEASE_INTERVAL: Duration = Duration::from_millis(50);
 
 static INHERITED: Mutex<Vec<Socket>> = Mutex::new(Vec::new());
 static STORED: Mutex<Vec<String>> = Mutex::new(Vec::new());

@@ -73,7 +73,7 @@ pub fn follow(
     current: Listing,
     mut changed: impl FnMut(Result<&Listing, &FileError>) + Send + 'static,
 ) {
-    std::thread::spawn(move || {
+    let polling = move || {
         let mut reported = Ok(current);
         let mut previous = reported.clone();
         loop {
@@ -86,7 +86,8 @@ pub fn follow(
             }
             previous = now;
         }
-    });
+    };
+    crate::supervisor::spawn_thread("files", polling).expect("the process can start a thread");
 }
 
 fn is_yaml_or_json(path: &Path) -> bool {
