@@ -1,21 +1,28 @@
 //! The admin server: health, readiness, metrics and status. It changes nothing.
 
-use std::future::{pending, ready};
+use std::future::pending;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hookway_base::accept::Limited;
+use hookway_base::accept::{Limited, Listener};
 use hookway_base::http::{self, Request, Response};
 use hookway_base::text::one_line;
-use hookway_base::{Health, Shutdown, host};
+use hookway_base::{Health, Shutdown, handover, host, sockets, supervisor};
 use hookway_certs::Certs;
 use hookway_cluster::{Cluster, Kind};
 use hookway_injector::{Definitions, TumblrMetrics};
 use hyper::{Method, StatusCode};
 use serde_json::{Map, Value, json};
+use socket2::Type;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
+use tokio::runtime::Handle;
+use tokio::time::sleep;
+use tracing::{info, warn};
 
-use crate::listeners::Bound;
+use crate::data_path;
+use crate::listeners::{AdminListeners, Bound};
 use crate::metrics::Metrics;
 use crate::peers::Peers;
 use crate::roles::Running;
@@ -26,36 +33,57 @@ pub(crate) struct Admin {
     pub(crate) running: Running,
     pub(crate) health: Health,
     pub(crate) shutdown: Shutdown,
+    pub(crate) data_path: Handle,
     pub(crate) metrics: Metrics,
     pub(crate) as_tumblr: bool,
 }
 
 impl Admin {
-    /// Serves until the process exits, so that a drain can be watched.
-    pub(crate) fn start(self, listener: TcpListener) {
+    /// Serves until the process exits or a successor takes over, so that a drain can be watched.
+    pub(crate) fn start(self, listeners: AdminListeners) {
+        const TASK: &str = "the admin server";
         let admin = Arc::new(self);
-        tokio::spawn(Limited::new("admin", listener, MAX_CONNECTIONS).serve(pending(), move |stream, slot| {
-            let admin = admin.clone();
-            hookway_base::pool::handle().spawn(async move {
-                http::serve(stream, IDLE_TIMEOUT, pending(), |request| ready(admin.respond(&request))).await;
-                drop(slot);
-            });
-        }));
+        if let Some(listener) = listeners.tcp {
+            supervisor::spawn(TASK, admin.clone().serve(listener));
+        }
+        if let Some(listener) = listeners.socket {
+            supervisor::spawn(TASK, admin.clone().serve(listener));
+        }
+        if let Some(address) = listeners.awaited {
+            supervisor::spawn(TASK, async move { admin.serve(listen_once_free(address).await).await });
+        }
     }
 
-    fn respond(&self, request: &Request) -> Response {
+    async fn serve(self: Arc<Self>, listener: impl Listener<Stream: AsyncRead + AsyncWrite + Unpin>) {
+        let listener = Limited::new("admin", listener, MAX_CONNECTIONS);
+        let serving = listener.serve(handover::successor_serving(), |stream, slot| {
+            let admin = self.clone();
+            tokio::spawn(async move {
+                http::serve(stream, IDLE_TIMEOUT, pending(), |request| admin.clone().respond(request)).await;
+                drop(slot);
+            });
+        });
+        serving.await;
+    }
+
+    async fn respond(self: Arc<Self>, request: Request) -> Response {
         let measured = self.as_tumblr.then(|| TumblrMetrics::begin(request.uri().path(), request.method())).flatten();
-        let response = self.route(request);
+        let response = self.route(&request).await;
         measured.into_iter().for_each(|measured| measured.end(&response));
         response
     }
 
-    fn route(&self, request: &Request) -> Response {
+    async fn route(&self, request: &Request) -> Response {
         if !matches!(*request.method(), Method::GET | Method::HEAD) {
             return http::text(StatusCode::METHOD_NOT_ALLOWED, "the admin server is read-only\n");
         }
         match request.uri().path() {
-            "/healthz" | "/health" => http::text(StatusCode::OK, "ok\n"),
+            "/healthz" | "/health" if data_path::is_responsive(&self.data_path).await => {
+                http::text(StatusCode::OK, "ok\n")
+            }
+            "/healthz" | "/health" => {
+                http::text(StatusCode::SERVICE_UNAVAILABLE, "the thread that carries connections does not respond\n")
+            }
             "/readyz" => match self.missing().iter().map(|line| one_line(line) + "\n").collect::<String>() {
                 none if none.is_empty() => http::text(StatusCode::OK, "ok\n"),
                 missing => http::text(StatusCode::SERVICE_UNAVAILABLE, missing),
@@ -70,7 +98,7 @@ impl Admin {
     }
 
     fn missing(&self) -> Vec<String> {
-        if self.shutdown.is_draining() { vec!["process: draining".into()] } else { self.health.missing() }
+        if self.shutdown.is_stopping() { vec!["process: draining".into()] } else { self.health.missing() }
     }
 
     fn status(&self) -> Value {
@@ -99,6 +127,18 @@ impl Admin {
     }
 }
 
+async fn listen_once_free(address: SocketAddr) -> TcpListener {
+    warn!("{address} is in use, so until it is free the admin server listens only on --admin-socket");
+    loop {
+        sleep(BIND_RETRY).await;
+        if let Ok(listener) = sockets::bind(address, Type::STREAM).and_then(|bound| TcpListener::from_std(bound.into()))
+        {
+            info!("admin is listening on {address}");
+            return listener;
+        }
+    }
+}
+
 fn cluster_status(cluster: &Cluster) -> Value {
     let snapshot = cluster.load();
     json!({
@@ -111,3 +151,4 @@ fn cluster_status(cluster: &Cluster) -> Value {
 
 const MAX_CONNECTIONS: usize = 256;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+const BIND_RETRY: Duration = Duration::from_millis(250);

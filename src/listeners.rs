@@ -7,16 +7,17 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Error, Result, anyhow, bail};
 use hookway_base::config::DEFAULT_DNS;
-use hookway_base::sockets::{tcp, udp};
+use hookway_base::handover::StillRunning;
+use hookway_base::sockets::{tcp, udp, unix};
 use hookway_proxy::{EgressSocket, RouteMode};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, UnixListener};
 use tracing::{info, warn};
 
 use crate::settings::{Address, Listen, Role, Settings, TUNNEL_PORT};
 
 #[derive(Default)]
 pub(crate) struct Listeners {
-    pub(crate) admin: Option<TcpListener>,
+    pub(crate) admin: AdminListeners,
     pub(crate) dns: Option<hookway_dns::Sockets>,
     pub(crate) dns_tls: Option<TcpListener>,
     pub(crate) egress: Option<EgressSocket>,
@@ -25,6 +26,16 @@ pub(crate) struct Listeners {
     pub(crate) tunnel: Option<TcpListener>,
     pub(crate) injector: Option<TcpListener>,
     pub(crate) bound: Bound,
+}
+
+/// Where the admin server listens.
+#[derive(Default)]
+pub(crate) struct AdminListeners {
+    pub(crate) tcp: Option<TcpListener>,
+    pub(crate) socket: Option<UnixListener>,
+    /// An address that another process holds, to listen on once it is free. In a rollout with a surge, an agent starts
+    /// beside the one that it replaces, on the same host network.
+    pub(crate) awaited: Option<SocketAddr>,
 }
 
 /// Where each listener ended up.
@@ -37,7 +48,7 @@ pub(crate) struct Bound {
 impl Listeners {
     pub(crate) fn bind(settings: &Settings) -> Result<Self> {
         let mut all = Self::default();
-        all.admin = all.bound.listen("admin", &settings.admin_listen)?;
+        all.admin = admin(settings, &mut all.bound)?;
         if settings.runs(Role::Dns) {
             all.dns_tls = all.bound.listen("dns-tls", &settings.dns_tls_listen)?;
             all.dns = dns(settings.dns_listen.as_ref())?;
@@ -61,8 +72,13 @@ impl Listeners {
 
     /// Whether any connection can come in to the proxy.
     pub(crate) fn has_entrance(&self, settings: &Settings) -> bool {
+        self.has_local_entrance(settings) || self.egress_listener.is_some() || self.relay.is_some()
+    }
+
+    /// Whether the proxy serves an API server on this host, by capture or the egress socket.
+    pub(crate) fn has_local_entrance(&self, settings: &Settings) -> bool {
         let captures = settings.runs(Role::Proxy) && settings.capture_scope().is_some();
-        captures || self.egress.is_some() || self.egress_listener.is_some() || self.relay.is_some()
+        captures || self.egress.is_some()
     }
 }
 
@@ -82,6 +98,23 @@ impl Bound {
         self.tcp.push((name, listener.local_addr()?));
         Ok(Some(listener))
     }
+}
+
+fn admin(settings: &Settings, bound: &mut Bound) -> Result<AdminListeners> {
+    let Some(path) = &settings.admin_socket else {
+        return Ok(AdminListeners { tcp: bound.listen("admin", &settings.admin_listen)?, ..AdminListeners::default() });
+    };
+    let socket = unix(path).map_err(|error| anyhow!("cannot listen on --admin-socket {}: {error}", path.display()))?;
+    let mut listeners = AdminListeners { socket: Some(socket), ..AdminListeners::default() };
+    if let Listen::At(Address(address)) = settings.admin_listen {
+        bound.tcp.push(("admin", address));
+        match tcp(address) {
+            Ok(listener) => listeners.tcp = Some(listener),
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => listeners.awaited = Some(address),
+            Err(error) => return Err(cannot_listen("--admin-listen", address, &error)),
+        }
+    }
+    Ok(listeners)
 }
 
 fn tunnel_address(settings: &Settings) -> Result<Listen<Address>> {
@@ -141,6 +174,7 @@ fn is_unprivileged(error: &io::Error) -> bool {
 
 fn cannot_listen(flag: &str, place: impl Display, error: &io::Error) -> Error {
     let problem = match error.kind() {
+        _ if error.get_ref().is_some_and(|cause| cause.is::<StillRunning>()) => format!("{error}; stop that first, or"),
         io::ErrorKind::AddrInUse => "it is in use; stop what holds it, or".into(),
         io::ErrorKind::PermissionDenied => "permission denied; run as root, or".into(),
         io::ErrorKind::AddrNotAvailable => "this host has no such address;".into(),

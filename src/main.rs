@@ -2,6 +2,7 @@
 
 mod admin;
 mod commands;
+mod data_path;
 mod listeners;
 mod logging;
 mod metrics;
@@ -10,7 +11,6 @@ mod roles;
 mod serve;
 mod settings;
 
-use std::io::Write;
 use std::process::ExitCode;
 
 use hookway_base::text::one_line;
@@ -20,12 +20,15 @@ fn main() -> ExitCode {
     hookway_base::sockets::inherit();
     let settings = match settings::load() {
         Ok(settings) => settings,
-        Err(message) => return fail(&message, 2),
+        Err(message) => {
+            hookway_base::sockets::release_all();
+            return fail(&message, 2);
+        }
     };
     logging::start(settings.log_format, settings.log_level, settings.access_log);
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
 
-    let runtime = match if settings.command.is_some() { Runtime::new() } else { serve::runtime() } {
+    let runtime = match Runtime::new() {
         Ok(runtime) => runtime,
         Err(error) => return fail(&format!("cannot start threads: {error}"), 1),
     };
@@ -33,7 +36,8 @@ fn main() -> ExitCode {
         Some(command) => runtime.block_on(command.run(&settings)),
         None => finish(runtime.block_on(serve::run(&settings))),
     };
-    // A name look-up that hangs must not hold up the exit, and the pool may be using this runtime's timers.
+    logging::flush();
+    // A name look-up that hangs must not hold up the exit, and other threads may be using this runtime's timers.
     std::mem::forget(runtime);
     code
 }
@@ -43,7 +47,6 @@ fn finish(result: anyhow::Result<()>) -> ExitCode {
 }
 
 fn fail(message: &str, code: u8) -> ExitCode {
-    hookway_base::sockets::release_all();
-    let _ = writeln!(std::io::stderr(), "hookway: {}", one_line(message));
+    let _ = logging::output().write_all(format!("hookway: {}\n", one_line(message)).as_bytes());
     code.into()
 }

@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use hookway_base::{Health, Shutdown, pool, sockets};
+use futures_util::FutureExt;
+use hookway_base::{Health, Shutdown, handover, sockets, supervisor};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use sd_notify::NotifyState;
-use tokio::runtime::{Builder, Runtime};
+use tokio::runtime::Handle;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
@@ -15,45 +16,23 @@ use crate::admin::Admin;
 use crate::listeners::Listeners;
 use crate::metrics::Metrics;
 use crate::roles::{self, Context};
-use crate::settings::Settings;
-
-/// One thread for the proxy and the agent, beside the [`pool`].
-pub(crate) fn runtime() -> std::io::Result<Runtime> {
-    pool::start()?;
-    Builder::new_current_thread().enable_all().build()
-}
+use crate::settings::{Role, Settings};
+use crate::{data_path, logging};
 
 pub(crate) async fn run(settings: &Settings) -> Result<()> {
     let mut signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
-    raise_descriptor_limit();
-    steady_the_heap();
-    let metrics = Metrics::install()?;
-    let (health, shutdown) = (Health::default(), Shutdown::default());
+    let shutdown = Shutdown::default();
+    let started = start(settings, &shutdown).await.inspect_err(|_| sockets::release_all())?;
 
-    let api = roles::connect(settings).await?;
-    let is_successor = sockets::were_inherited();
-    let mut listeners = Listeners::bind(settings)?;
-    let running =
-        Context { settings, api, health: &health, shutdown: &shutdown }.start(&mut listeners, is_successor).await?;
-    let roles = settings.role_names();
-    info!(version = env!("CARGO_PKG_VERSION"), roles = roles.join(","), "started");
-    listeners.bound.log();
-    if let Some(listener) = listeners.admin {
-        Admin {
-            roles,
-            bound: listeners.bound,
-            running,
-            health,
-            shutdown: shutdown.clone(),
-            metrics,
-            as_tumblr: settings.as_tumblr,
-        }
-        .start(listener);
+    let failure = tokio::select! {
+        () = stop_requested(&mut signals) => None,
+        failure = supervisor::failure() => Some(failure),
+    };
+    if let Some(failure) = failure {
+        // The calls in flight are still finished, and systemd keeps the sockets for the next start.
+        stop(&shutdown, &started, std::future::ready(())).await;
+        return Err(failure.into());
     }
-    let _ = sd_notify::notify(&[NotifyState::Ready]);
-    tokio::spawn(feed_watchdog());
-
-    stop_requested(&mut signals).await;
     let _ = sd_notify::notify(&[NotifyState::Stopping]);
     info!("draining for up to {:?}; a second signal stops at once", settings.drain_timeout);
     let deadline = async {
@@ -62,18 +41,72 @@ pub(crate) async fn run(settings: &Settings) -> Result<()> {
             () = stop_requested(&mut signals) => {}
         }
     };
-    let cut = if sockets::are_kept() {
-        // The successor starts only after this process has gone, so new connections would wait out the whole drain.
-        shutdown.linger(deadline).await;
-        shutdown.drain(std::future::ready(())).await
-    } else {
-        shutdown.drain(deadline).await
+    stop(&shutdown, &started, deadline).await;
+    Ok(())
+}
+
+/// What the stop needs to know of the start.
+struct Started {
+    /// Whether new connections would have nowhere else to go during a drain. An agent, capture and the egress socket
+    /// have no load balancer in front of them, and systemd starts a successor only after this process has gone.
+    is_only_server: bool,
+}
+
+async fn start(settings: &Settings, shutdown: &Shutdown) -> Result<Started> {
+    logging::start_queue()?;
+    raise_descriptor_limit();
+    steady_the_heap();
+    let data_path = data_path::start()?;
+    let metrics = Metrics::install(data_path.clone())?;
+    let health = Health::default();
+    handover::enable(shutdown);
+
+    let api = roles::connect(settings).await?;
+    let has_queued_clients = sockets::were_inherited();
+    let mut listeners = Listeners::bind(settings)?;
+    let is_only_server = sockets::are_kept() || settings.runs(Role::Agent) || listeners.has_local_entrance(settings);
+    let context = Context { settings, api, health: &health, shutdown, data_path: &data_path };
+    let running = context.start(&mut listeners, has_queued_clients).await?;
+    let roles = settings.role_names();
+    info!(version = env!("CARGO_PKG_VERSION"), roles = roles.join(","), "started");
+    listeners.bound.log();
+    let admin = Admin {
+        roles,
+        bound: listeners.bound,
+        running,
+        health,
+        shutdown: shutdown.clone(),
+        data_path: data_path.clone(),
+        metrics,
+        as_tumblr: settings.as_tumblr,
     };
+    admin.start(listeners.admin);
+    handover::announce_serving();
+    let _ = sd_notify::notify(&[NotifyState::Ready]);
+    supervisor::spawn("the watchdog", feed_watchdog(data_path));
+    Ok(Started { is_only_server })
+}
+
+/// Serves on for as long as nothing else can, drains until `deadline`, and cleans up.
+async fn stop(shutdown: &Shutdown, started: &Started, deadline: impl Future<Output = ()>) {
+    let deadline = deadline.shared();
+    shutdown.begin();
+    let needed = async {
+        if started.is_only_server {
+            shutdown.linger(std::future::pending()).await;
+        }
+        handover::no_successor_starting().await;
+    };
+    tokio::select! {
+        () = needed => {}
+        () = handover::successor_serving() => {}
+        () = deadline.clone() => {}
+    }
+    let cut = shutdown.drain(deadline).await;
     if timeout(CLEANUP_TIMEOUT, shutdown.finished()).await.is_err() {
         warn!("stopping before the clean-up has finished");
     }
     info!(connections_cut = cut, "stopped");
-    Ok(())
 }
 
 /// The usual soft limit of 1,024 descriptors would allow only 500 connections.
@@ -89,12 +122,12 @@ fn steady_the_heap() {
     drop(std::hint::black_box(Vec::<u8>::with_capacity(2 << 20)));
 }
 
-/// It needs the main thread and the pool in turn, so systemd restarts a process in which either is stuck.
-async fn feed_watchdog() {
+/// Tells systemd that both the default runtime and the data path are running, so that it restarts a stuck process.
+async fn feed_watchdog(data_path: Handle) {
     let Some(limit) = sd_notify::watchdog_enabled() else { return };
     loop {
         let _ = sd_notify::notify(&[NotifyState::Watchdog]);
-        let _ = pool::handle().spawn(sleep(limit / 3)).await;
+        let _ = data_path.spawn(sleep(limit / 3)).await;
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use hookway_base::{Check, host, pool};
+use hookway_base::{Check, host, supervisor};
 use hookway_cluster::Mirror;
 use hookway_cluster::presence::{self, Peer};
 use k8s_openapi::api::coordination::v1::Lease;
@@ -43,8 +43,7 @@ impl Certs {
             check.report(&keeper.renew_if_due(SystemTime::now()));
         }
         let certs = keeper.certs.clone();
-        // It syncs files and can wait for a folder's lock, which must not hold up proxied connections.
-        pool::handle().spawn(keeper.run(check));
+        supervisor::spawn_forever("the renewal of certificates", keeper.run(check));
         Ok(certs)
     }
 }

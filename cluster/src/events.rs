@@ -18,7 +18,7 @@ impl Events {
     pub fn start(client: Client) -> Self {
         let (queue, mut waiting) = mpsc::channel::<(ObjectReference, Event)>(MAX_WAITING);
         let reporter = Reporter { controller: "hookway".into(), instance: Some(host::name()) };
-        tokio::spawn(async move {
+        hookway_base::supervisor::spawn("the writer of Events", async move {
             // A recorder counts an Event as a repeat even if its note is new, so each note has one of its own.
             let mut recorders = HashMap::new();
             while let Some((object, event)) = waiting.recv().await {

@@ -37,13 +37,27 @@ impl<K: Clone + Eq + Hash, V> Index<K, V> {
         K: Borrow<Q>,
     {
         let (upper, lower) = self.path(key);
-        let leaf = self.root.as_ref().and_then(|root| root[upper].as_ref()?[lower].as_ref());
-        leaf.map_or(&[], |leaf| &leaf.objects[leaf.places(key)])
+        self.leaf(upper, lower).map_or(&[], |leaf| &leaf.objects[leaf.places(key)])
     }
 
     pub(crate) fn keys(&self) -> impl Iterator<Item = &K> {
         let leaves = children(&self.root).flat_map(children).flatten();
         leaves.flat_map(|leaf| leaf.keys.chunk_by(K::eq).map(|same| &same[0]))
+    }
+
+    /// Every key whose objects may differ from those in `earlier`, some more than once. If this index was made from
+    /// that one, the cost is in proportion to the edits between them, since what they share is passed over.
+    pub(crate) fn keys_changed_since(&self, earlier: &Self) -> Vec<K> {
+        let mut keys = Vec::new();
+        for upper in 0..WIDTH {
+            for lower in 0..WIDTH {
+                let leaves = [self, earlier].map(|index| index.leaf(upper, lower));
+                if leaves[0].map(Arc::as_ptr) != leaves[1].map(Arc::as_ptr) {
+                    keys.extend(leaves.into_iter().flatten().flat_map(|leaf| leaf.keys.iter().cloned()));
+                }
+            }
+        }
+        keys
     }
 
     pub(crate) fn edit(&mut self, edit: Edit, key: K, object: &Arc<V>) {
@@ -64,6 +78,10 @@ impl<K: Clone + Eq + Hash, V> Index<K, V> {
             Edit::Remove if leaf.keys.is_empty() => *slot = None,
             Edit::Remove => {}
         }
+    }
+
+    fn leaf(&self, upper: usize, lower: usize) -> Option<&Arc<Leaf<K, V>>> {
+        self.root.as_ref()?[upper].as_ref()?[lower].as_ref()
     }
 
     fn path(&self, key: &(impl Hash + ?Sized)) -> (usize, usize) {
@@ -151,6 +169,12 @@ mod tests {
                 listed.retain(|other| *other != objects[object]);
                 listed.extend(adds.then(|| objects[object].clone()));
                 versions.push((index.clone(), plain.clone()));
+            }
+            for [(earlier, before), (index, after)] in versions.array_windows() {
+                let changed = index.keys_changed_since(earlier);
+                prop_assert!(after.iter().all(|(key, now)| changed.contains(key) || earlier.get(key) == now));
+                prop_assert!(changed.iter().all(|key| before.contains_key(key) || after.contains_key(key)));
+                prop_assert!(changed.iter().all(|key| key.0 % 2 == changed[0].0 % 2), "only one leaf was edited");
             }
             for (index, mut plain) in versions {
                 prop_assert!(plain.iter().all(|(key, objects)| index.get(key) == objects));

@@ -59,8 +59,11 @@ impl Presence {
         }
     }
 
-    /// Deletes the Lease if that can be done quickly. Otherwise it expires.
+    /// Deletes the Lease if that can be done quickly. Otherwise it expires. A successor on this host keeps it.
     pub async fn withdraw(&self) {
+        if hookway_base::handover::is_successor_serving() {
+            return;
+        }
         let (leases, name, params) = (self.leases(), self.name(), DeleteParams::default());
         if let Ok(Err(error)) = tokio::time::timeout(Duration::from_secs(1), leases.delete(&name, &params)).await {
             debug!("cannot delete the Lease {name}: {error}");

@@ -43,6 +43,11 @@ impl Snapshot {
         self.services_by_ip.get(&cluster_ip).last()
     }
 
+    /// The ClusterIPs whose Service may differ from the one in `earlier`. Its cost follows the number of changes.
+    pub fn cluster_ips_changed_since(&self, earlier: &Self) -> Vec<IpAddr> {
+        self.services_by_ip.keys_changed_since(&earlier.services_by_ip)
+    }
+
     /// The ExternalName Services that point at `host`.
     pub fn services_pointing_at(&self, host: &str) -> &[Arc<Service>] {
         self.services_by_external_name.get(host)

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use hookway_base::accept::Limited;
 use hookway_base::http::{self, Request, Response};
-use hookway_base::{Ledger, Share, Shutdown, pool};
+use hookway_base::{Ledger, Share, Shutdown};
 use hookway_certs::Certs;
 use hyper::{Method, StatusCode};
 use metrics::{Counter, Histogram, counter, histogram};
@@ -53,12 +53,11 @@ impl Injector {
             meters: Meters::new(),
             injector: self,
         });
-        let (shutdown, pool) = (shutdown.clone(), pool::handle());
+        let shutdown = shutdown.clone();
         shutdown.clone().spawn_support(async move {
             let serving =
                 Limited::new("injector", listener, MAX_CONNECTIONS).serve(shutdown.draining(), |stream, slot| {
                     let (server, signal) = (server.clone(), shutdown.clone());
-                    let _entered = pool.enter();
                     shutdown.spawn_until_cut(async move {
                         server.serve(stream, &signal).await;
                         drop(slot);
@@ -98,7 +97,6 @@ impl Meters {
 
 impl Server {
     async fn serve(self: Arc<Self>, stream: TcpStream, shutdown: &Shutdown) {
-        let Ok(stream) = pool::adopt(stream) else { return };
         let handle = |request| self.clone().respond(request);
         let Some(certs) = &self.injector.certs else {
             return http::serve(stream, IDLE_TIMEOUT, shutdown.draining(), handle).await;
@@ -205,7 +203,7 @@ impl Server {
         let place = Place { namespace, default: default.as_deref() };
         let decision = if needs_templates(&outline, place, &catalog, &self.injector.policy) {
             drop(outline);
-            // A template can run for a second, and the pool's threads also carry DNS and the watches.
+            // A template can run for a second, and the runtime's threads also carry DNS and the watches.
             let lane = self.lane_hasher.hash_one(namespace) as usize % LANES;
             let (turn, server) = (self.lanes[lane].clone().lock_owned().await, self.clone());
             let work = move || {

@@ -1,8 +1,7 @@
 //! Accounting for one connection: its share of the metrics, and its line in the access log.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::time::Duration;
 
 use metrics::{Counter, Gauge, counter, gauge};
 use tokio::time::Instant;
@@ -36,7 +35,7 @@ impl Totals {
             subject: None,
             taken: None,
             result: "cut",
-            traffic: Traffic { sent: meter(&self.sent), received: meter(&self.received), is_answered: false.into() },
+            traffic: Traffic { sent: meter(&self.sent), received: meter(&self.received) },
             started: Instant::now(),
             open: self.open.clone(),
         }
@@ -61,24 +60,6 @@ impl Access {
     pub(crate) fn connected(&mut self, taken: Taken) {
         if self.taken.replace(taken).is_none() {
             self.open.increment(1);
-        }
-    }
-
-    /// Completes between two calls, as far as the flow of bytes shows.
-    ///
-    /// An API server keeps connections for as long as it uses them, and does not retry a call on one that breaks. Just
-    /// after a reply it is least likely to be sending the next; failing that, once the connection has proved idle.
-    pub(crate) async fn pause(&self) {
-        let Traffic { sent, received, is_answered } = &self.traffic;
-        let (mut seen, mut still_since, mut needed) = (sent.bytes() + received.bytes(), Instant::now(), SETTLED);
-        while !is_answered.load(Relaxed) || still_since.elapsed() < needed {
-            tokio::time::sleep(AFTER_REPLY / 2).await;
-            let now = sent.bytes() + received.bytes();
-            if now != seen {
-                // Early on, a reply may be only the middle of a handshake.
-                (seen, still_since, needed) =
-                    (now, Instant::now(), if self.started.elapsed() > SETTLED { AFTER_REPLY } else { SETTLED });
-            }
         }
     }
 }
@@ -111,8 +92,6 @@ impl Drop for Access {
 pub(crate) struct Traffic {
     pub(crate) sent: Meter,
     pub(crate) received: Meter,
-    /// The last bytes were the backend's.
-    pub(crate) is_answered: AtomicBool,
 }
 
 #[derive(Default)]
@@ -130,30 +109,5 @@ impl Meter {
 
     pub(crate) fn bytes(&self) -> u64 {
         self.bytes.load(Relaxed)
-    }
-}
-
-const AFTER_REPLY: Duration = Duration::from_millis(4);
-const SETTLED: Duration = Duration::from_millis(500);
-
-#[cfg(test)]
-mod tests {
-    use tokio::time::{sleep, timeout};
-
-    use super::*;
-
-    #[tokio::test(start_paused = true)]
-    async fn a_pause_comes_after_a_reply_and_never_within_a_call() {
-        let access = Totals::named("open", "bytes").begin("test", "10.0.0.1:1".parse().unwrap());
-        access.traffic.sent.add(1);
-        assert!(timeout(SETTLED * 4, access.pause()).await.is_err());
-        let reply = async {
-            sleep(SETTLED).await;
-            access.traffic.received.add(1);
-            access.traffic.is_answered.store(true, Relaxed);
-            Instant::now()
-        };
-        let ((), replied) = tokio::join!(access.pause(), reply);
-        assert!((AFTER_REPLY..AFTER_REPLY * 3).contains(&replied.elapsed()));
     }
 }

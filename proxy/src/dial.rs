@@ -5,11 +5,15 @@ use std::io;
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::str::FromStr;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use hookway_cluster::Key;
 use socket2::SockRef;
 use tokio::net::{TcpSocket, TcpStream};
-use tokio::sync::Semaphore;
+use tokio::time::{Instant, timeout_at};
+
+use crate::limiter::{Holder, Limit, Limiter};
 
 /// The packet mark on Hookway's own dials, by which capture leaves them alone.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -39,6 +43,9 @@ impl fmt::Display for Mark {
 /// The limit on everything between a request and its answer. The API server gives an APIService's probe 5 s.
 pub(crate) const DEADLINE: Duration = Duration::from_secs(4);
 
+/// A wait for a limit ends this long before the deadline, so that the refusal names the limit and not a silence.
+pub(crate) const LIMIT_MARGIN: Duration = Duration::from_millis(100);
+
 pub(crate) async fn connect(address: SocketAddr, mark: Mark) -> io::Result<TcpStream> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     // Marking needs the privilege that capture needs, so a process that cannot mark is not capturing.
@@ -48,14 +55,20 @@ pub(crate) async fn connect(address: SocketAddr, mark: Mark) -> io::Result<TcpSt
 }
 
 /// The addresses of `host:port`, by the system's resolver.
-pub(crate) async fn resolve(name: &str) -> io::Result<Vec<SocketAddr>> {
-    // A look-up cannot be cancelled, so its place is held until its thread is done.
-    static LOOKUPS: Semaphore = Semaphore::const_new(16);
-    let place = LOOKUPS.acquire().await.map_err(io::Error::other)?;
+pub(crate) async fn resolve(name: &str, deadline: Instant) -> io::Result<Vec<SocketAddr>> {
+    static LOOKUPS: LazyLock<Arc<Limiter>> = LazyLock::new(|| Limiter::new(Limit::Lookups, MAX_LOOKUPS));
+    if let Ok(address) = name.parse() {
+        return Ok(vec![address]);
+    }
+    let holder = Holder { target: Key::global(name), endpoint: None };
+    let permit = LOOKUPS.acquire(holder, deadline - LIMIT_MARGIN).await.map_err(io::Error::other)?;
     let name = name.to_owned();
-    let lookup = move || {
-        let _place = place;
+    // A look-up cannot be cancelled, so its permit is held until its thread is done.
+    let lookup = tokio::task::spawn_blocking(move || {
+        let _permit = permit;
         std::net::ToSocketAddrs::to_socket_addrs(&name).map(Iterator::collect)
-    };
-    tokio::task::spawn_blocking(lookup).await?
+    });
+    timeout_at(deadline, lookup).await.map_err(|_| io::Error::other("the resolver did not answer in time"))??
 }
+
+const MAX_LOOKUPS: usize = 64;

@@ -1,31 +1,36 @@
-//! Ending connections to pods that have gone, so that the API server's pool does not hang on them.
+//! Ending connections to pods that have left their Services, so that the API server's pool does not stay on them.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use hookway_base::lock;
+use hookway_base::{lock, supervisor};
 use hookway_cluster::{Cluster, PodId, Snapshot};
 use tokio::sync::watch;
+
+use crate::carry::Urgency;
 
 /// The endpoints that have open connections. A sweep costs one look-up for each, however many connections it has.
 #[derive(Default)]
 pub(crate) struct Holds(Mutex<HashMap<(PodId, IpAddr), Held>>);
 
-pub(crate) struct Hold(watch::Receiver<()>);
+/// What one connection is told of its endpoint.
+pub(crate) struct Hold(pub(crate) watch::Receiver<Urgency>);
 
+#[derive(Default)]
 struct Held {
-    /// Dropped to end the connections.
-    signal: watch::Sender<()>,
+    /// Dropped to reset the connections at once.
+    signal: watch::Sender<Urgency>,
     was_missing: bool,
+    was_terminating: bool,
 }
 
 impl Holds {
     pub(crate) fn start(cluster: Cluster) -> Arc<Self> {
         let holds = Arc::new(Self::default());
         let swept = holds.clone();
-        tokio::spawn(async move {
+        supervisor::spawn_forever("the eviction of connections", async move {
             loop {
                 tokio::time::sleep(SWEEP_INTERVAL).await;
                 swept.sweep(&cluster.load());
@@ -35,24 +40,51 @@ impl Holds {
     }
 
     pub(crate) fn hold(&self, pod: PodId, ip: IpAddr) -> Hold {
-        let new = || Held { signal: watch::Sender::new(()), was_missing: false };
-        Hold(lock(&self.0).entry((pod, ip)).or_insert_with(new).signal.subscribe())
+        let mut all = lock(&self.0);
+        let held = all.entry((pod, ip)).or_default();
+        // It has just been dialled, so if it had left, it is back.
+        held.ask(Urgency::None);
+        Hold(held.signal.subscribe())
     }
 
-    /// An endpoint that moves between slices is briefly in neither, so it must be missing twice running.
     fn sweep(&self, snapshot: &Snapshot) {
-        lock(&self.0).retain(|(pod, ip), held| {
-            let is_missing = !snapshot.pod_holds(*pod, *ip);
-            let is_gone = std::mem::replace(&mut held.was_missing, is_missing) && is_missing;
-            !is_gone && !held.signal.is_closed()
-        });
+        lock(&self.0).retain(|&(pod, ip), held| held.update(snapshot, pod, ip) && !held.signal.is_closed());
+    }
+}
+
+impl Held {
+    /// Returns false if the address has passed to another pod.
+    fn update(&mut self, snapshot: &Snapshot, pod: PodId, ip: IpAddr) -> bool {
+        if snapshot.pod_holds(pod, ip) {
+            let mut listings = snapshot.endpoints_at(ip).filter(|endpoint| endpoint.pod == pod);
+            self.was_terminating = listings.all(|endpoint| endpoint.readiness.is_terminating());
+            self.was_missing = false;
+            self.ask(Urgency::None);
+            return true;
+        }
+        // An endpoint that moves between slices is briefly in neither, so it must be missing twice running.
+        if !std::mem::replace(&mut self.was_missing, true) {
+            return true;
+        }
+        // A pod that was not terminating has only stopped being selected, and may well go on serving.
+        self.ask(if self.was_terminating { Urgency::AtNextPause } else { Urgency::BetweenCalls });
+        // Pods on the host network share their Node's address, so there another pod proves nothing.
+        snapshot.endpoints_at(ip).all(|other| other.pod == pod) || !snapshot.nodes_at(ip).is_empty()
+    }
+
+    fn ask(&self, urgency: Urgency) {
+        self.signal.send_if_modified(|asked| std::mem::replace(asked, urgency) != urgency);
     }
 }
 
 impl Hold {
-    /// Completes when the address has left every slice, or has passed to another pod.
-    pub(crate) async fn lost(&mut self) {
-        let _ = self.0.changed().await;
+    /// Completes when the address has passed to another pod.
+    pub(crate) async fn lost(&self) {
+        let _ = self.0.clone().wait_for(|_| false).await;
+    }
+
+    pub(crate) fn has_left(&self) -> bool {
+        *self.0.borrow() != Urgency::None
     }
 }
 
@@ -65,18 +97,48 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn a_hold_outlasts_a_move_between_slices_but_not_a_removal() {
-        let listed = snapshot_from_text(
-            "{apiVersion: discovery.k8s.io/v1, kind: EndpointSlice, endpoints: [{addresses: [10.244.1.7]}],
-              metadata: {name: s, labels: {kubernetes.io/service-name: hook}}}",
-        )
-        .unwrap();
-        let (holds, ip, empty) = (Holds::default(), [10, 244, 1, 7].into(), Snapshot::default());
-        let mut hold = holds.hold(listed.endpoints_at(ip).next().unwrap().pod, ip);
-        for (snapshot, is_lost) in [(&empty, false), (&listed, false), (&empty, false), (&empty, true)] {
+    const IP: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(10, 244, 1, 7));
+
+    fn listing(pod: &str, is_terminating: bool) -> Snapshot {
+        snapshot_from_text(&format!(
+            "{{apiVersion: discovery.k8s.io/v1, kind: EndpointSlice,
+               metadata: {{name: s, labels: {{kubernetes.io/service-name: hook}}}},
+               endpoints: [{{addresses: [{IP}], targetRef: {{uid: {pod}}}, conditions: {{terminating: {is_terminating}}}}}]}}"
+        ))
+        .unwrap()
+    }
+
+    /// What a connection to the pod `a` is told after each snapshot. `None` is a reset.
+    fn told(snapshots: &[Snapshot]) -> Vec<Option<Urgency>> {
+        let holds = Holds::default();
+        let hold = holds.hold(listing("a", false).endpoints_at(IP).next().unwrap().pod, IP);
+        let after_sweep = |snapshot| {
             holds.sweep(snapshot);
-            assert_eq!(hold.lost().now_or_never().is_some(), is_lost);
-        }
+            hold.lost().now_or_never().is_none().then(|| *hold.0.borrow())
+        };
+        snapshots.iter().map(after_sweep).collect()
+    }
+
+    #[test]
+    fn a_move_between_slices_ends_nothing() {
+        let snapshots = [Snapshot::default(), listing("a", false), Snapshot::default()];
+        assert_eq!(told(&snapshots), [Some(Urgency::None); 3]);
+    }
+
+    #[test]
+    fn a_pod_that_is_no_longer_selected_finishes_its_calls() {
+        let snapshots = [listing("a", false), Snapshot::default(), Snapshot::default()];
+        assert_eq!(told(&snapshots)[2], Some(Urgency::BetweenCalls));
+    }
+
+    #[test]
+    fn a_pod_that_has_terminated_loses_its_connections_at_their_next_pause() {
+        let snapshots = [listing("a", true), Snapshot::default(), Snapshot::default()];
+        assert_eq!(told(&snapshots)[2], Some(Urgency::AtNextPause));
+    }
+
+    #[test]
+    fn an_address_that_passes_to_another_pod_is_reset_at_once() {
+        assert_eq!(told(&[listing("b", false), listing("b", false)]), [Some(Urgency::None), None]);
     }
 }

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use hookway_cluster::Key;
 
 use crate::destination::Destination;
+use crate::limiter::Limit;
 
 /// Why a connection is not made. The API server shows this text to whoever ran kubectl.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -20,6 +21,8 @@ pub(crate) enum Refusal {
     NoneReady { target: ServicePort, count: usize },
     #[error("{subject} is unreachable ({attempts})")]
     Unreachable { subject: Subject, attempts: String },
+    #[error("{subject} has too many connections open ({why})")]
+    Overloaded { subject: Subject, limit: Limit, why: String },
     #[error("{subject} needs an agent{place}, and none is connected")]
     NoAgent { subject: Subject, place: String },
     #[error("{0} is no Service, endpoint, pod or kubelet of this cluster")]
@@ -31,12 +34,21 @@ pub(crate) enum Refusal {
 }
 
 impl Refusal {
+    /// For a dial whose every attempt failed. If a limit stopped one of them, the target is not to blame.
+    pub(crate) fn after_attempts(subject: Subject, attempts: String, limit: Option<Limit>) -> Self {
+        match limit {
+            Some(limit) => Self::Overloaded { subject, limit, why: attempts },
+            None => Self::Unreachable { subject, attempts },
+        }
+    }
+
     pub(crate) fn status(&self) -> u16 {
         match self {
             Self::NotATarget(_) | Self::Forbidden { .. } => 403,
             Self::NoSuchService(_) | Self::NoSuchPort { .. } => 404,
             Self::Unreachable { .. } => 502,
             Self::NotSynced
+            | Self::Overloaded { .. }
             | Self::NoAgent { .. }
             | Self::NoEndpoints(_)
             | Self::NoneReady { .. }
@@ -53,6 +65,7 @@ impl Refusal {
             Self::NoEndpoints(_) => "no-endpoints",
             Self::NoneReady { .. } => "none-ready",
             Self::Unreachable { .. } => "unreachable",
+            Self::Overloaded { .. } => "overloaded",
             Self::NoAgent { .. } => "agent-missing",
             Self::NotATarget(_) => "not-a-target",
             Self::Forbidden { .. } => "forbidden",
@@ -66,9 +79,10 @@ impl Refusal {
             Self::NoSuchPort { target, .. } | Self::NoEndpoints(target) | Self::NoneReady { target, .. } => {
                 Some((&target.service, Some(target.port)))
             }
-            Self::Unreachable { subject, .. } | Self::NoAgent { subject, .. } | Self::Forbidden { subject, .. } => {
-                subject.target()
-            }
+            Self::Unreachable { subject, .. }
+            | Self::Overloaded { subject, .. }
+            | Self::NoAgent { subject, .. }
+            | Self::Forbidden { subject, .. } => subject.target(),
             Self::NoSuchService(service) => Some((service, None)),
             Self::NotSynced | Self::NotATarget(_) | Self::LookupFailed { .. } => None,
         }
@@ -77,9 +91,10 @@ impl Refusal {
     /// What the destination turned out to be, if it got that far.
     pub(crate) fn subject(&self) -> Option<Subject> {
         match self {
-            Self::Unreachable { subject, .. } | Self::NoAgent { subject, .. } | Self::Forbidden { subject, .. } => {
-                Some(subject.clone())
-            }
+            Self::Unreachable { subject, .. }
+            | Self::Overloaded { subject, .. }
+            | Self::NoAgent { subject, .. }
+            | Self::Forbidden { subject, .. } => Some(subject.clone()),
             _ => self.target().and_then(|(service, port)| {
                 Some(Subject::Service(ServicePort { service: service.clone(), port: port? }))
             }),
@@ -97,6 +112,15 @@ pub(crate) enum Subject {
 }
 
 impl Subject {
+    /// The name under which its connections share a limit: its Service, its node, or else its address.
+    pub(crate) fn owner(&self) -> Key {
+        match self {
+            Self::Service(ServicePort { service, .. }) | Self::Endpoint { service, .. } => service.clone(),
+            Self::Kubelet(node) => node.clone(),
+            Self::Other(destination) => Key::global(&destination.to_string()),
+        }
+    }
+
     /// Its Service, and the Service's port if that is known.
     pub(crate) fn target(&self) -> Option<(&Key, Option<u16>)> {
         match self {

@@ -44,15 +44,18 @@ impl Canary {
         let (address, token) =
             (listener.local_addr().map_err(|error| error.to_string())?, format!("{:016x}", fastrand::u64(..)));
         let canary = Self { service, address, ca_bundle, token: token.clone() };
-        tokio::spawn(Limited::new("canary", listener, MAX_CONNECTIONS).serve(pending(), move |stream, slot| {
-            let (acceptor, token) = (TlsAcceptor::from(config.clone()), token.clone());
-            tokio::spawn(timeout(PATIENCE, async move {
-                if let Ok(stream) = acceptor.accept(stream).await {
-                    http::serve(stream, PATIENCE, ready(()), |request| deny(request, token.clone())).await;
-                }
-                drop(slot);
-            }));
-        }));
+        hookway_base::supervisor::spawn_forever(
+            "the relay's canary",
+            Limited::new("canary", listener, MAX_CONNECTIONS).serve(pending(), move |stream, slot| {
+                let (acceptor, token) = (TlsAcceptor::from(config.clone()), token.clone());
+                tokio::spawn(timeout(PATIENCE, async move {
+                    if let Ok(stream) = acceptor.accept(stream).await {
+                        http::serve(stream, PATIENCE, ready(()), |request| deny(request, token.clone())).await;
+                    }
+                    drop(slot);
+                }));
+            }),
+        );
         Ok(canary)
     }
 

@@ -41,7 +41,7 @@ impl Relay {
         let canary = Canary::start(&options.namespace, options.address).await?;
         let relay = Arc::new(Self { options, canary, ports: ArcSwap::default() });
         let check = health.check("relay", "the API server to call its canary");
-        tokio::spawn(relay.clone().follow_assignments());
+        hookway_base::supervisor::spawn_forever("the relay's assignments", relay.clone().follow_assignments());
         shutdown.spawn_with_cleanup(relay.clone().announce(check, shutdown.clone()));
         shutdown.spawn_with_cleanup(relay.clone().lead(shutdown.clone()));
         Ok(relay)

@@ -4,6 +4,7 @@ mod certs;
 mod doctor;
 mod inject;
 mod install;
+mod probe;
 mod status;
 
 use std::process::ExitCode;
@@ -19,6 +20,8 @@ pub(crate) enum Command {
     Doctor(doctor::DoctorCommand),
     /// Show how the Hookway that runs on this host is doing
     Status(status::StatusCommand),
+    /// Exit with 0 only if the Hookway at an --admin-socket is healthy, or ready
+    Probe(probe::ProbeCommand),
     /// Set Hookway up on this machine, under systemd
     #[command(subcommand)]
     Install(install::InstallCommand),
@@ -44,6 +47,7 @@ impl Command {
         match self {
             Self::Doctor(command) => command.run(settings).await,
             Self::Status(command) => finish(command.run(settings).await),
+            Self::Probe(command) => finish(command.run().await),
             Self::Install(command) => finish(command.run(settings).await),
             Self::Uninstall(command) => finish(command.run(settings).await),
             Self::Certs(command) => finish(command.run(settings).await),

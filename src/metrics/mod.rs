@@ -5,23 +5,25 @@ mod process;
 
 use std::time::{Duration, SystemTime};
 
+use hookway_base::supervisor;
 use hookway_certs::{Certs, Validity};
 use hookway_cluster::{Cluster, mirrors_age};
 use hookway_injector::TUMBLR_BUCKETS;
-use metrics::{gauge, with_local_recorder};
+use metrics::{counter, gauge, with_local_recorder};
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
+use tokio::runtime::Handle;
 
 use crate::roles::Running;
 
 pub(crate) struct Metrics {
     counted: PrometheusHandle,
     started: SystemTime,
-    main_thread: tokio::runtime::Handle,
+    data_path: Handle,
 }
 
 impl Metrics {
     /// Must come before the roles start, since they look their metrics up once.
-    pub(crate) fn install() -> Result<Self, BuildError> {
+    pub(crate) fn install(data_path: Handle) -> Result<Self, BuildError> {
         let with_buckets = |builder: PrometheusBuilder, (name, buckets): (&str, _)| {
             builder.set_buckets_for_metric(Matcher::Full(name.into()), buckets)
         };
@@ -29,7 +31,7 @@ impl Metrics {
         let counted = TUMBLR_BUCKETS.into_iter().try_fold(builder, with_buckets)?.install_recorder()?;
         // Histograms keep each sample until this runs, whether or not anyone scrapes.
         let upkeep = counted.clone();
-        tokio::spawn(async move {
+        supervisor::spawn_forever("the upkeep of metrics", async move {
             loop {
                 tokio::time::sleep(Duration::from_secs(5)).await;
                 upkeep.run_upkeep();
@@ -37,7 +39,7 @@ impl Metrics {
         });
         help::describe();
         gauge!("hookway_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
-        Ok(Self { counted, started: SystemTime::now(), main_thread: tokio::runtime::Handle::current() })
+        Ok(Self { counted, started: SystemTime::now(), data_path })
     }
 
     pub(crate) fn render(&self, running: &Running, is_ready: bool) -> String {
@@ -47,7 +49,8 @@ impl Metrics {
             help::describe();
             gauge!("hookway_ready").set(u8::from(is_ready));
             gauge!("process_start_time_seconds").set(unix_seconds(self.started));
-            process::sample(&self.main_thread);
+            counter!("hookway_log_dropped_lines_total").absolute(crate::logging::dropped_lines());
+            process::sample(&self.data_path);
             sample_roles(running);
             sample_certificates(running);
         });

@@ -8,8 +8,8 @@ use nix::sys::time::TimeValLike;
 use tokio::runtime::Handle;
 
 /// What cannot be read is left out.
-pub(super) fn sample(main: &Handle) {
-    let tasks = main.metrics().num_alive_tasks() + hookway_base::pool::handle().metrics().num_alive_tasks();
+pub(super) fn sample(data_path: &Handle) {
+    let tasks = data_path.metrics().num_alive_tasks() + Handle::current().metrics().num_alive_tasks();
     let all = [
         ("process_resident_memory_bytes", resident_bytes()),
         ("process_open_fds", fs::read_dir("/proc/self/fd").ok().map(|open| open.count() as u64)),

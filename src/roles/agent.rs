@@ -37,6 +37,6 @@ impl Context<'_> {
             budget: budget.clone(),
             shutdown: self.shutdown.clone(),
         };
-        Agent::start(options, self.health).await.map_err(Error::msg)
+        Agent::start_on(options, self.health, self.data_path.clone()).await.map_err(Error::msg)
     }
 }

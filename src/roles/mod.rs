@@ -13,12 +13,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
-use hookway_base::{Health, Shutdown, sockets};
+use hookway_base::{Health, Shutdown, handover, sockets};
 use hookway_certs::Certs;
 use hookway_cluster::api::{ConnectError, Connection};
 use hookway_cluster::{Cluster, Kind, WatchOptions};
 use hookway_injector::Definitions;
 use hookway_proxy::{Agent, Budget, Gateway};
+use tokio::runtime::Handle;
 
 use crate::listeners::Listeners;
 use crate::peers::Peers;
@@ -41,6 +42,8 @@ pub(crate) struct Context<'a> {
     pub(crate) api: Option<Connection>,
     pub(crate) health: &'a Health,
     pub(crate) shutdown: &'a Shutdown,
+    /// The thread for proxied connections.
+    pub(crate) data_path: &'a Handle,
 }
 
 /// `None` under `--manifests`, and for an agent that has been given all that it would ask the cluster for.
@@ -60,7 +63,7 @@ pub(crate) async fn connect(settings: &Settings) -> Result<Option<Connection>> {
 
 impl Context<'_> {
     /// Everything that can fail comes before anything that changes the host or the cluster's webhooks.
-    pub(crate) async fn start(&self, listeners: &mut Listeners, is_successor: bool) -> Result<Running> {
+    pub(crate) async fn start(&self, listeners: &mut Listeners, has_queued_clients: bool) -> Result<Running> {
         let settings = self.settings;
         let capture = self.bind_capture().await?;
         sockets::release_unused();
@@ -92,7 +95,10 @@ impl Context<'_> {
             hookway_proxy::Capture::remove_abandoned_rules().await;
         }
         if let Some(cluster) = &running.cluster {
-            if is_successor {
+            if handover::has_predecessor() {
+                // The process that is stopping serves meanwhile.
+                let _ = tokio::time::timeout(OVERLAP_CATCH_UP, cluster.current()).await;
+            } else if has_queued_clients {
                 // Clients are queued on the sockets. A moment more is better for them than the data of the last run.
                 let _ = tokio::time::timeout(CATCH_UP, cluster.current()).await;
             }
@@ -129,3 +135,5 @@ impl Context<'_> {
 }
 
 const CATCH_UP: Duration = Duration::from_secs(1);
+/// Within the default of `--drain-timeout`, with time left for the predecessor's calls to finish.
+const OVERLAP_CATCH_UP: Duration = Duration::from_secs(3);

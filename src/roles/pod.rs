@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use hookway_base::{Backoff, host};
+use hookway_base::{Backoff, host, supervisor};
 use hookway_cluster::api::{self, ApiError};
 use hookway_cluster::presence::{self, Peer};
 use k8s_openapi::api::coordination::v1::Lease;
@@ -22,7 +22,7 @@ impl Context<'_> {
         let Some((client, pod)) = self.client().zip(self.settings.own_pod.clone()) else { return };
         let mut watched = presence::watch_all(&client, &self.settings.namespace);
         let leases = Api::namespaced(client, &self.settings.namespace);
-        tokio::spawn(async move {
+        supervisor::spawn_forever("the ownership of Leases", async move {
             let mut backoff = Backoff::up_to(Duration::from_secs(30));
             loop {
                 // The roles that keep Leases say so if they cannot be listed.

@@ -35,7 +35,7 @@ impl Context<'_> {
         budget: Arc<Budget>,
     ) -> Result<Arc<Gateway>> {
         let settings = self.settings;
-        let gateway = Gateway::start(GatewayOptions {
+        let options = GatewayOptions {
             cluster: cluster.clone(),
             client: self.client(),
             domain: settings.cluster_domain.clone(),
@@ -45,7 +45,8 @@ impl Context<'_> {
             mark: settings.mark,
             half_close_timeout: settings.half_close_timeout,
             shutdown: self.shutdown.clone(),
-        });
+        };
+        let gateway = Gateway::start_on(options, self.data_path.clone());
         if let Some((listener, certs)) = listeners.tunnel.take().zip(certs.cloned()) {
             let address = listener.local_addr()?;
             let advertise = self.own_name(address).or_port(address.port());

@@ -41,6 +41,10 @@ pub(crate) struct Settings {
     #[arg(long, global = true, value_name = "ADDR", default_value = "127.0.0.1:15020")]
     pub(crate) admin_listen: Listen<Address>,
 
+    /// The same on a Unix socket, for `hookway probe`. With it, an --admin-listen that is in use is waited for
+    #[arg(long, value_name = "PATH")]
+    pub(crate) admin_socket: Option<PathBuf>,
+
     /// What is kept between runs [default: /var/lib/hookway, or the XDG state directory when not root]
     #[arg(long, global = true, value_name = "DIR")]
     state_dir: Option<PathBuf>,

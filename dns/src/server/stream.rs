@@ -16,7 +16,7 @@ use hickory_server::net::runtime::iocompat::AsyncIoTokioAsStd;
 use hickory_server::net::tcp::TcpStream as Framed;
 use hickory_server::server::TimeoutStream;
 use hookway_base::accept::Limited;
-use hookway_base::{Seats, pool};
+use hookway_base::{Seats, handover, supervisor};
 use hookway_certs::Certs;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
@@ -29,18 +29,24 @@ use super::{Handled, Service};
 /// With `certs`, it serves TLS.
 pub(super) fn start(listener: TcpListener, certs: Option<Certs>, service: Arc<Service>) {
     let seats = Arc::new(Seats::<IpAddr>::per_key(MAX_CONNECTIONS_PER_CLIENT));
-    tokio::spawn(Limited::new("dns", listener, MAX_CONNECTIONS).serve(std::future::pending(), move |stream, slot| {
+    let listener = Limited::new("dns", listener, MAX_CONNECTIONS);
+    let serving = listener.serve(handover::successor_serving(), move |stream, slot| {
         let (service, certs, seats) = (service.clone(), certs.clone(), seats.clone());
-        pool::handle().spawn(async move {
-            let (Ok(client), Ok(stream)) = (stream.peer_addr(), pool::adopt(stream)) else { return };
+        tokio::spawn(async move {
+            let Ok(client) = stream.peer_addr() else { return };
             let seat = seats.take(client.ip());
             tokio::select! {
-                result = accept(stream, client, certs, &service) => drop(result.inspect_err(|error| debug!("a DNS connection ended: {error}"))),
+                result = accept(stream, client, certs, &service) => {
+                    if let Err(error) = result {
+                        debug!("a DNS connection ended: {error}");
+                    }
+                }
                 () = seat.lost() => {}
             }
             drop(slot);
         });
-    }));
+    });
+    supervisor::spawn("the DNS listener", serving);
 }
 
 async fn accept(stream: TcpStream, client: SocketAddr, certs: Option<Certs>, service: &Service) -> io::Result<()> {

@@ -6,20 +6,23 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hookway_base::{Shutdown, pool};
+use hookway_base::{Shutdown, supervisor};
+use nix::errno::Errno;
 use nix::libc::{in_pktinfo, in6_pktinfo};
 use nix::sys::socket::{
     ControlMessage, ControlMessageOwned, MsgFlags, MultiHeaders, RecvMsg, SockaddrStorage, recvmmsg, sendmmsg, sendmsg,
     setsockopt, sockopt,
 };
+use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::time::timeout;
+use tracing::warn;
 
 use super::{Handled, Service};
 
 /// The socket gets a thread that waits in the read itself, which is half the system calls of an event loop.
 pub(super) fn start(socket: tokio::net::UdpSocket, service: Arc<Service>, shutdown: &Shutdown) -> io::Result<()> {
-    let (socket, pool) = (Arc::new(socket.into_std()?), pool::handle());
+    let socket = Arc::new(socket.into_std()?);
     socket.set_nonblocking(false)?;
     match socket.local_addr()?.ip() {
         ip if !ip.is_unspecified() => {}
@@ -34,27 +37,34 @@ pub(super) fn start(socket: tokio::net::UdpSocket, service: Arc<Service>, shutdo
         let _ = waker.local_addr().and_then(|own| waker.send_to(&[], own));
         let _ = timeout(LAST_ANSWERS, stop.closed()).await;
     });
+    let runtime = Handle::current();
     let serving = move || {
-        let _entered = pool.enter();
+        let _entered = runtime.enter();
         serve(&socket, &service, &running)
     };
-    std::thread::Builder::new().name("dns".into()).spawn(serving).map(drop)
+    supervisor::spawn_thread("dns", serving)
 }
 
 /// Answers inline, a batch at a time: one snapshot for each batch, and a task only for a query that must wait.
 /// Whatever has an answer still to send holds a copy of `stop`.
-fn serve(socket: &Arc<UdpSocket>, service: &Arc<Service>, stop: &watch::Receiver<bool>) {
+fn serve(socket: &Arc<UdpSocket>, service: &Arc<Service>, stop: &watch::Receiver<bool>) -> io::Result<()> {
+    let mut errors = ReadErrors::default();
     let (mut space, mut outbox) = (vec![0; MAX_QUERY * BATCH], Outbox::new());
     // The kernel shrinks each header to what it wrote there, which on one socket is the same every time.
     let mut headers = MultiHeaders::<SockaddrStorage>::preallocate(BATCH, Some(nix::cmsg_space!(in6_pktinfo)));
     while !*stop.borrow() {
         let mut parts = space.chunks_mut(MAX_QUERY);
         let mut buffers = [(); BATCH].map(|()| [IoSliceMut::new(parts.next().unwrap_or_default())]);
-        let Ok(batch) = recvmmsg(socket.as_raw_fd(), &mut headers, &mut buffers, MsgFlags::MSG_WAITFORONE, None) else {
-            // Only another process that holds this socket could have made it return at once.
-            let _ = socket.set_nonblocking(false);
-            continue;
+        let batch = match recvmmsg(socket.as_raw_fd(), &mut headers, &mut buffers, MsgFlags::MSG_WAITFORONE, None) {
+            Ok(batch) => batch,
+            Err(error) => {
+                // Another process that holds this socket, such as a successor, may have made it non-blocking.
+                let _ = socket.set_nonblocking(false);
+                std::thread::sleep(errors.pause_after(error)?);
+                continue;
+            }
         };
+        errors = ReadErrors::default();
         let snapshot = service.server.cluster.load();
         for received in batch {
             let (Some(query), Some(from)) = (received.iovs().next(), Sender::of(&received)) else { continue };
@@ -73,6 +83,30 @@ fn serve(socket: &Arc<UdpSocket>, service: &Arc<Service>, stop: &watch::Receiver
             }
         }
         outbox.send(socket);
+    }
+    Ok(())
+}
+
+/// The reads that have failed in a row.
+#[derive(Default)]
+struct ReadErrors(u32);
+
+impl ReadErrors {
+    /// How long to wait before the next read, so that a lasting error does not spin a core. An error is the decision to
+    /// give up, which ends the process.
+    fn pause_after(&mut self, error: Errno) -> io::Result<Duration> {
+        // Neither says anything about the socket's health, and on an idle server no query comes between two of them.
+        if matches!(error, Errno::EINTR | Errno::EAGAIN) {
+            return Ok(Duration::from_millis(1));
+        }
+        self.0 += 1;
+        if self.0 == 1 {
+            warn!("cannot read DNS queries over UDP: {error}; retrying");
+        }
+        if self.0 > MAX_READ_ERRORS {
+            return Err(io::Error::other(format!("still cannot read DNS queries over UDP: {error}")));
+        }
+        Ok(READ_RETRY)
     }
 }
 
@@ -146,6 +180,8 @@ impl Sender {
     }
 }
 
+const READ_RETRY: Duration = Duration::from_millis(100);
+const MAX_READ_ERRORS: u32 = 100;
 const LAST_ANSWERS: Duration = Duration::from_millis(500);
 const BATCH: usize = 32;
 const MAX_QUERY: usize = 4096;
@@ -153,6 +189,19 @@ const MAX_QUERY: usize = 4096;
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_lasting_error_is_retried_slowly_and_then_given_up() {
+        let mut errors = ReadErrors::default();
+        let pauses: Vec<_> = (0..1000).map_while(|_| errors.pause_after(Errno::ENOMEM).ok()).collect();
+        assert_eq!((pauses.len(), pauses.iter().sum::<Duration>()), (100, Duration::from_secs(10)));
+    }
+
+    #[test]
+    fn interruptions_never_end_the_server() {
+        let mut errors = ReadErrors::default();
+        assert!((0..1000).all(|_| errors.pause_after(Errno::EINTR).is_ok_and(|pause| !pause.is_zero())));
+    }
 
     #[test]
     fn a_reply_that_the_kernel_refuses_costs_no_other() {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use hookway_base::{Check, Health, lock, pool};
+use hookway_base::{Check, Health, lock, supervisor};
 use hookway_cluster::{Collection, Mirror};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Client, ResourceExt};
@@ -43,7 +43,8 @@ impl Definitions {
             let team = (matches!(scope.teams, Teams::Only(_)) && place != scope.namespace).then(|| place.to_owned());
             let start = if team.is_some() { Mirror::start_revocable } else { Mirror::start };
             let mirror = start(client, collection);
-            pool::handle().spawn(self.clone().follow(index, mirror, team, scope.namespace.clone(), check));
+            let following = self.clone().follow(index, mirror, team, scope.namespace.clone(), check);
+            supervisor::spawn_forever("the watch of sidecar ConfigMaps", following);
         }
     }
 

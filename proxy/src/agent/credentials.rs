@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
 use arc_swap::ArcSwapOption;
-use hookway_base::{Throttle, lock};
+use hookway_base::{Throttle, lock, supervisor};
 use hookway_certs::{Pair, Trust};
 use hookway_cluster::api::Connection;
 use tokio::sync::watch;
@@ -57,7 +57,8 @@ impl Credentials {
             last_enrolled: Mutex::default(),
             complaints: Throttle::once_in(Duration::from_secs(60)),
         };
-        tokio::spawn(Memory::keep_stored(credentials.memory.subscribe(), options.state_dir.clone()));
+        let storing = Memory::keep_stored(credentials.memory.subscribe(), options.state_dir.clone());
+        supervisor::spawn("the storing of agent.json", storing);
         credentials.read_files()?;
         if let Some(evidence) = credentials.evidence().await? {
             // A state directory that was copied from another machine must not make this one pose as it.

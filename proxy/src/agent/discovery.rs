@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::OptionFuture;
+use hookway_base::supervisor;
 use hookway_certs::published;
 use hookway_cluster::Mirror;
 use hookway_cluster::api::{ApiError, Connection};
@@ -14,6 +15,7 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tracing::warn;
 
+use super::connector::TlsConnector;
 use super::memory::Teller;
 use super::{Agent, keeper};
 use crate::tunnel::{ADDRESS_FACT, ROLE};
@@ -24,15 +26,19 @@ pub(super) async fn run(agent: Arc<Agent>) {
     let (sender, mut wanted) =
         watch::channel(if given.is_empty() { agent.credentials.stored_gateways() } else { given });
     if let Some(api) = options.api.clone() {
-        tokio::spawn(follow_cluster(agent.clone(), api, sender.clone()));
+        supervisor::spawn_forever("the watch of gateways", follow_cluster(agent.clone(), api, sender.clone()));
     }
     let mut keepers = HashMap::<String, JoinHandle<()>>::new();
-    while !options.shutdown.is_draining() {
+    while !options.shutdown.is_stopping() {
         agent.credentials.follow_files();
         keepers.retain(|_, keeper| !keeper.is_finished());
         let addresses = wanted.borrow_and_update().clone();
         for address in addresses {
-            let start = |address: &String| tokio::spawn(keeper::run(agent.clone(), address.clone(), wanted.clone()));
+            let start = |address: &String| {
+                let connector = TlsConnector { agent: agent.clone(), address: address.clone() };
+                let keeping = keeper::run(agent.clone(), address.clone(), connector, wanted.clone());
+                tokio::spawn(supervisor::supervised("the connection to a gateway", keeping))
+            };
             keepers.entry(address).or_insert_with_key(start);
         }
         let _ = timeout(Duration::from_secs(1), wanted.changed()).await;

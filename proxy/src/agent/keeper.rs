@@ -5,31 +5,32 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hookway_base::Backoff;
-use hookway_base::race::race;
-use hookway_certs::{Pair, tls};
-use rustls::pki_types::ServerName;
-use tokio::net::TcpStream;
+use hookway_certs::Pair;
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout};
-use tokio_rustls::TlsConnector;
-use tokio_rustls::client::TlsStream;
+use tokio::time::timeout;
 use tracing::{info, warn};
 
 use super::Agent;
+use super::connector::Connector;
 use super::credentials::Evidence;
 use super::tunnel::Tunnel;
-use crate::dial;
-use crate::tunnel::message::{self, Enrolment, Verdict};
-use crate::tunnel::{Buffered, wire};
+use crate::tunnel::message::{Enrolment, Verdict};
+use crate::tunnel::wire;
 
 /// Runs until the drain, or until the gateway is no longer `wanted` and has no tunnel.
-pub(super) async fn run(agent: Arc<Agent>, address: String, wanted: watch::Receiver<BTreeSet<String>>) {
-    let mut keeper = Keeper { agent: &agent, address: &address, current: None, rejected: None };
+pub(super) async fn run(
+    agent: Arc<Agent>,
+    address: String,
+    connector: impl Connector,
+    wanted: watch::Receiver<BTreeSet<String>>,
+) {
+    let mut keeper = Keeper { agent: &agent, address: &address, connector, current: None, rejected: None };
     let mut backoff = Backoff::up_to(LONGEST_BACKOFF);
-    while !agent.options.shutdown.is_draining() {
+    let shutdown = &agent.options.shutdown;
+    while !shutdown.is_stopping() {
         if let Some(ended) = keeper.current.take_if(|tunnel| tunnel.has_ended()) {
-            // Only a tunnel that lasted shows that the path works.
-            if ended.since.elapsed() > wire::SILENCE_LIMIT * 2 {
+            // Only a tunnel that lasted, or that its gateway ended in order, shows that the path works.
+            if ended.since.elapsed() > wire::SILENCE_LIMIT * 2 || ended.heard().draining {
                 backoff.reset();
             }
             backoff.wait().await;
@@ -45,17 +46,20 @@ pub(super) async fn run(agent: Arc<Agent>, address: String, wanted: watch::Recei
             _ => backoff.wait().await,
         }
     }
+    // A stopping agent opens no tunnel, but the one that it has serves on.
+    shutdown.draining().await;
 }
 
-struct Keeper<'a> {
+struct Keeper<'a, C> {
     agent: &'a Arc<Agent>,
     address: &'a str,
+    connector: C,
     current: Option<Tunnel>,
     /// A certificate that this gateway wants replaced.
     rejected: Option<Pair>,
 }
 
-impl Keeper<'_> {
+impl<C: Connector> Keeper<'_, C> {
     /// Renews the certificate and replaces the tunnel, if either needs it. The old tunnel serves until the new one does.
     async fn attend(&mut self) -> Result<(), String> {
         let credentials = &self.agent.credentials;
@@ -84,55 +88,19 @@ impl Keeper<'_> {
             None => return Ok(()),
         };
         let enrolment = Enrolment { request, token, node: self.agent.options.node_name.clone() };
-        match self.ask(identity.as_ref(), Some(&enrolment)).await?.1 {
+        match self.connector.enrol(identity.as_ref(), &enrolment).await? {
             Verdict { certificate: Some(certificate), .. } => credentials.install(old.as_ref(), certificate, key),
             Verdict { refusal, .. } => Err(format!("it refused to enrol this agent: {}", refusal.unwrap_or_default())),
         }
     }
 
     async fn open_tunnel(&mut self, pair: Pair) -> Result<Tunnel, String> {
-        let (stream, verdict) = self.ask(Some(&pair), None).await?;
+        let (stream, verdict) = self.connector.open(&pair).await?;
         if let Some(refusal) = verdict.refusal {
             self.rejected = verdict.renew.then_some(pair);
             return Err(format!("it refused this agent: {refusal}"));
         }
         Tunnel::start(self.agent, self.address, stream, pair).await
-    }
-
-    /// Dials for an enrolment if there is one, else for a tunnel, and reads the gateway's verdict.
-    async fn ask(
-        &self,
-        identity: Option<&Pair>,
-        enrolment: Option<&Enrolment>,
-    ) -> Result<(TlsStream<Buffered>, Verdict), String> {
-        let protocol = if enrolment.is_some() { tls::ENROLMENT } else { tls::TUNNEL };
-        let connector = TlsConnector::from(tls::agent(&self.agent.credentials.trust(), identity, protocol)?);
-        let name = ServerName::try_from(tls::GATEWAY_NAME).map_err(|error| error.to_string())?;
-        let stream = self.connect().await?;
-        let exchange = async {
-            wire::prepare(&stream)?;
-            let mut stream = connector.connect(name, Buffered::new(stream)).await?;
-            if let Some(enrolment) = enrolment {
-                message::write(&mut stream, enrolment).await?;
-            }
-            let verdict = message::read(&mut stream).await?;
-            Ok((stream, verdict))
-        };
-        let stalled = "it accepts connections, but the handshake stalls; suspect the MTU, or a gateway with no CA yet";
-        timeout(wire::HANDSHAKE_TIMEOUT, exchange)
-            .await
-            .map_err(|_| stalled)?
-            .map_err(|error| tls::handshake_failure(&error))
-    }
-
-    async fn connect(&self) -> Result<TcpStream, String> {
-        let resolved = timeout(dial::DEADLINE, dial::resolve(self.address))
-            .await
-            .map_err(|_| "its name did not resolve in time")?;
-        let addresses = resolved.map_err(|error| error.to_string())?;
-        let attempt = |index: usize| dial::connect(addresses[index], self.agent.options.mark);
-        let failed = |told: String| told.replacen(&format!("{}: ", self.address), "", 1);
-        Ok(race(&addresses, Instant::now() + CONNECT_TIMEOUT, attempt).await.map_err(failed)?.1)
     }
 
     fn report(&self, problem: Option<String>) {
@@ -149,6 +117,5 @@ impl Keeper<'_> {
     }
 }
 
-/// With the backoff, short enough to be back within the time that a restarted gateway holds a dial.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// With the time that a dial may take, short enough to be back while a restarted gateway holds its dials.
 const LONGEST_BACKOFF: Duration = Duration::from_secs(2);

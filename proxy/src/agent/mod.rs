@@ -1,9 +1,12 @@
 //! The agent: it dials every gateway, and makes the connections that they ask for.
 
+mod connector;
 mod credentials;
 mod discovery;
 mod keeper;
 mod memory;
+#[cfg(test)]
+mod tests;
 mod tunnel;
 
 use std::collections::BTreeMap;
@@ -11,11 +14,12 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use hookway_base::{Check, Health, Shutdown, lock};
+use hookway_base::{Check, Health, Shutdown, lock, supervisor};
 use hookway_certs::{Validity, rfc3339};
 use hookway_cluster::api::Connection;
 use metrics::{Counter, counter, gauge};
 use serde_json::{Value, json};
+use tokio::runtime::Handle;
 
 use self::credentials::Credentials;
 pub use self::credentials::Proof;
@@ -23,6 +27,7 @@ pub use self::memory::introduce_gateways;
 use crate::access::Totals;
 use crate::dial::Mark;
 use crate::guard::Guard;
+use crate::limiter::Limiter;
 use crate::stream::Budget;
 
 pub struct AgentOptions {
@@ -49,6 +54,9 @@ pub struct AgentOptions {
 pub struct Agent {
     options: AgentOptions,
     credentials: Credentials,
+    /// The runtime that carries tunnels and connections.
+    data_path: Handle,
+    connections: Arc<Limiter>,
     gateways: Mutex<BTreeMap<String, Standing>>,
     check: Check,
     totals: Totals,
@@ -64,18 +72,32 @@ struct Standing {
 }
 
 impl Agent {
-    /// An error is a fault in the agent's own files.
+    /// Starts an agent that does everything on the current runtime. An error is a fault in the agent's own files.
     pub async fn start(options: AgentOptions, health: &Health) -> Result<Arc<Self>, String> {
+        Self::start_on(options, health, Handle::current()).await
+    }
+
+    /// The same, but the agent carries its tunnels and connections on `data_path`.
+    pub async fn start_on(options: AgentOptions, health: &Health, data_path: Handle) -> Result<Arc<Self>, String> {
         let credentials = Credentials::open(&options).await?;
         let check = health.check("tunnel", "a gateway to connect to");
         let totals = Totals::named("hookway_agent_open_connections", "hookway_agent_bytes_total");
         let [connected, failed] =
             ["connected", "failed"].map(|result| counter!("hookway_agent_connections_total", "result" => result));
-        let agent =
-            Arc::new(Self { options, credentials, gateways: Mutex::default(), check, totals, connected, failed });
+        let agent = Arc::new(Self {
+            options,
+            credentials,
+            data_path,
+            connections: Limiter::of_connections(usize::MAX),
+            gateways: Mutex::default(),
+            check,
+            totals,
+            connected,
+            failed,
+        });
         // So that its gauges exist before it has found a gateway.
         agent.update(|_| {});
-        tokio::spawn(discovery::run(agent.clone()));
+        supervisor::spawn("the discovery of gateways", discovery::run(agent.clone()));
         Ok(agent)
     }
 
@@ -87,6 +109,7 @@ impl Agent {
             "node": pair.as_ref().and_then(|pair| Some(pair.subject.agent()?.1)),
             "certificateExpires": pair.as_ref().map(|pair| rfc3339(pair.validity.not_after)),
             "trusts": self.credentials.trust().fingerprints(),
+            "atLimit": self.connections.status(),
             "gateways": Vec::from_iter(lock(&self.gateways).iter().map(gateway)),
         })
     }
@@ -108,7 +131,7 @@ impl Agent {
         let problems: Vec<_> = gateways.iter().filter_map(describe).collect();
         if connected > 0 {
             self.check.pass();
-        } else if !problems.is_empty() && !self.options.shutdown.is_draining() {
+        } else if !problems.is_empty() && !self.options.shutdown.is_stopping() {
             self.check.fail(format!("no gateway is connected ({})", problems.join("; ")));
         }
     }

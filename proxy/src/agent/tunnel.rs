@@ -8,28 +8,29 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use futures_util::future::{OptionFuture, join};
+use futures_util::future::join;
 use h2::RecvStream;
 use h2::server::SendResponse;
 use hookway_base::race::plain_words;
 use hookway_base::text::printable_ascii;
 use hookway_certs::Pair;
+use hookway_cluster::Key;
 use hyper::{Method, Request, Response, StatusCode};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
-use tokio_rustls::client::TlsStream;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::{debug, info};
 
 use super::Agent;
 use super::memory::Teller;
 use crate::access::{Access, Traffic};
-use crate::carry::relay;
+use crate::carry::{EndRequests, Outcome, Relay, Urgency};
 use crate::dial;
+use crate::limiter::Holder;
 use crate::paths::{Path, Taken};
 use crate::stream::{Tcp, Tunnelled};
 use crate::tunnel::message::{CHECK_HEADER, Control, Echo, Probe, REASON_HEADER};
-use crate::tunnel::{Buffered, wire};
+use crate::tunnel::wire::{self, Transport};
 
 /// A tunnel that the gateway is using. Dropping this retires it: it takes nothing new, and ends with its connections.
 pub(super) struct Tunnel {
@@ -52,7 +53,7 @@ impl Tunnel {
     pub(super) async fn start(
         agent: &Arc<Agent>,
         address: &str,
-        stream: TlsStream<Buffered>,
+        stream: impl Transport,
         pair: Pair,
     ) -> Result<Self, String> {
         let ((sender, mut heard), retired) = (watch::channel(Heard::default()), CancellationToken::new());
@@ -62,10 +63,11 @@ impl Tunnel {
             heard: sender,
             retired: retired.clone(),
             arrivals: Arc::default(),
+            urgency: watch::Sender::default(),
         };
         let wanted = retired.drop_guard();
         let (shutdown, (report, outcome)) = (agent.options.shutdown.clone(), tokio::sync::oneshot::channel());
-        agent.options.shutdown.spawn_support(async move {
+        let serving = async move {
             let result = tokio::select! {
                 result = end.serve(stream) => result,
                 () = shutdown.cut() => Ok(()),
@@ -74,7 +76,11 @@ impl Tunnel {
                 result.err().map_or("it closed the tunnel".into(), |error| format!("the tunnel broke: {error}"));
             end.note_use(false, Some(&problem));
             let _ = report.send(problem);
-        });
+        };
+        {
+            let _entered = agent.data_path.enter();
+            agent.options.shutdown.spawn_support(serving);
+        }
         let in_use =
             timeout(wire::HANDSHAKE_TIMEOUT * 2, heard.wait_for(|heard| heard.in_use).map(|seen| seen.is_ok())).await;
         match in_use {
@@ -105,24 +111,26 @@ struct End {
     heard: watch::Sender<Heard>,
     retired: CancellationToken,
     arrivals: Arc<Notify>,
+    /// Asks the tunnel's connections to end, for a gateway of a release that does not do so itself.
+    urgency: watch::Sender<Urgency>,
 }
 
 impl End {
-    async fn serve(&self, stream: TlsStream<Buffered>) -> io::Result<()> {
+    async fn serve(&self, stream: impl Transport) -> io::Result<()> {
         let options = &self.agent.options;
         let mut connection = wire::as_server(stream, options.streams, self.arrivals.clone()).await?;
         let first = connection.accept().await.ok_or(io::ErrorKind::UnexpectedEof)?;
         let (request, mut respond) = first.map_err(io::Error::other)?;
         let send = respond.send_response(Response::new(()), false).map_err(io::Error::other)?;
         drop(respond);
-        let mut echoing =
-            Box::pin(self.echo(Control::new(Tunnelled::new(send, request.into_body(), &options.budget))).fuse());
+        let mut echoing = Box::pin(self.echo(Control::new(send, request.into_body(), &options.budget)).fuse());
         loop {
             tokio::select! {
                 biased;
                 accepted = connection.accept() => {
                     let Some((request, respond)) = accepted.transpose().map_err(io::Error::other)? else { return Ok(()) };
-                    options.shutdown.spawn_until_cut(carry(self.agent.clone(), request, respond));
+                    let carrying = carry(self.agent.clone(), request, respond, self.urgency.subscribe());
+                    options.shutdown.spawn_until_cut(carrying);
                 }
                 result = &mut echoing => result.map(|()| connection.graceful_shutdown())?,
             }
@@ -131,26 +139,35 @@ impl End {
 
     /// Returns when the gateway has no connection left here, and will send no more.
     async fn echo(&self, mut control: Control) -> io::Result<()> {
-        let (Agent { options, credentials, .. }, mut draining) = (&*self.agent, false);
+        let Agent { options, credentials, .. } = &*self.agent;
+        let mut echo = Echo { streams: options.streams, ..Echo::default() };
+        let mut gateway_ends_connections = false;
         loop {
-            let pad = tokio::select! {
-                () = self.retired.cancelled(), if !draining => None,
-                () = options.shutdown.draining(), if !draining => None,
+            echo.pad.clear();
+            tokio::select! {
+                biased;
+                () = options.shutdown.stopping(), if !echo.stopping => echo.stopping = true,
+                () = options.shutdown.draining(), if !echo.draining => echo.draining = true,
+                () = options.shutdown.closing(), if !echo.closing => echo.closing = true,
+                () = self.retired.cancelled(), if !echo.draining => echo.draining = true,
+                probe = control.recv::<Probe>() => {
+                    let Some(probe) = probe? else { return control.finish().await };
+                    gateway_ends_connections = probe.ends_connections;
+                    echo.pad = self.hear(probe);
+                }
                 // On a slow link a probe waits behind data, and the gateway would hear nothing meanwhile.
-                _ = join(sleep(wire::PROBE_INTERVAL * 3 / 2), self.arrivals.notified()) => Some(String::new()),
-                probe = control.recv::<Probe>() => match probe? {
-                    Some(probe) => Some(self.hear(probe)),
-                    None => return control.finish().await,
-                },
-            };
-            draining |= pad.is_none();
-            let trusts = credentials.trust().fingerprints();
-            control.send(&Echo { pad: pad.unwrap_or_default(), draining, trusts, streams: options.streams }).await?;
+                _ = join(sleep(wire::PROBE_INTERVAL * 3 / 2), self.arrivals.notified()) => {}
+            }
+            if echo.closing && !gateway_ends_connections {
+                self.urgency.send_replace(Urgency::AtNextPause);
+            }
+            echo.trusts = credentials.trust().fingerprints();
+            control.send(&echo).await?;
         }
     }
 
     /// Returns the padding, to send back.
-    fn hear(&self, Probe { pad, in_use, draining, renew, trust }: Probe) -> String {
+    fn hear(&self, Probe { pad, in_use, draining, renew, trust, .. }: Probe) -> String {
         if let Some(trust) = trust {
             self.agent.credentials.remember(|memory| memory.learn(Teller::Gateway(&self.address), trust));
         }
@@ -178,13 +195,27 @@ impl End {
     }
 }
 
-async fn carry(agent: Arc<Agent>, request: Request<RecvStream>, mut respond: SendResponse<Bytes>) {
+async fn carry(
+    agent: Arc<Agent>,
+    request: Request<RecvStream>,
+    mut respond: SendResponse<Bytes>,
+    urgency: watch::Receiver<Urgency>,
+) {
     let authority = request.uri().authority().filter(|_| request.method() == Method::CONNECT);
     let Some(address) = authority.and_then(|target| target.as_str().parse::<SocketAddr>().ok()) else {
-        return refuse(respond, "expected CONNECT ip:port");
+        return refuse(respond, StatusCode::BAD_GATEWAY, "expected CONNECT ip:port");
     };
     let is_check = request.headers().contains_key(CHECK_HEADER);
     let mut access = (!is_check).then(|| agent.totals.begin("tunnel", address.into()));
+    let target = Key::global(&address.to_string());
+    let budget = agent.options.budget.account(target.as_str());
+    let _permit = match agent.connections.try_acquire(Holder { target, endpoint: None }) {
+        Ok(permit) => permit,
+        Err(reached) => {
+            refuse(respond, StatusCode::SERVICE_UNAVAILABLE, &reached.to_string());
+            return conclude(access, "overloaded");
+        }
+    };
     let dialled = tokio::select! {
         dialled = connect(&agent, address) => dialled,
         _ = poll_fn(|cx| respond.poll_reset(cx)) => return conclude(access, "abandoned"),
@@ -196,7 +227,7 @@ async fn carry(agent: Arc<Agent>, request: Request<RecvStream>, mut respond: Sen
     let mut backend = match dialled {
         Ok(backend) => backend,
         Err(reason) => {
-            refuse(respond, &reason);
+            refuse(respond, StatusCode::BAD_GATEWAY, &reason);
             return conclude(access, "failed");
         }
     };
@@ -204,14 +235,21 @@ async fn carry(agent: Arc<Agent>, request: Request<RecvStream>, mut respond: Sen
     if let Some(access) = &mut access {
         access.connected(Taken { address, path: Path::Direct.name(), node: None });
     }
-    let mut client = Tunnelled::new(send, request.into_body(), &agent.options.budget);
+    let mut client = Tunnelled::new(send, request.into_body(), budget);
     let uncounted = Traffic::default();
     let traffic = access.as_ref().map_or(&uncounted, |access| &access.traffic);
-    let relayed = tokio::select! {
-        relayed = relay(&mut client, &mut backend, traffic, agent.options.half_close_timeout) => relayed,
-        Some(()) = agent.options.shutdown.closing().then(|()| OptionFuture::from(access.as_ref().map(Access::pause))) => return,
+    let relay = Relay {
+        traffic,
+        half_close_timeout: agent.options.half_close_timeout,
+        end_requests: EndRequests { tunnel: Some(&urgency), ..EndRequests::default() },
     };
-    conclude(access, if relayed.is_ok() { "closed" } else { "broken" });
+    let relayed = relay.run(&mut client, None, &mut backend).await;
+    let result = match relayed {
+        Ok(Outcome::Closed) => "closed",
+        Ok(Outcome::EndedBetweenCalls) => "cut",
+        Err(_) => "broken",
+    };
+    conclude(access, result);
     if let Err(error) = relayed {
         debug!("a connection broke: {error}");
         drop(backend);
@@ -226,9 +264,8 @@ fn conclude(access: Option<Access>, result: &'static str) {
     }
 }
 
-fn refuse(mut respond: SendResponse<Bytes>, reason: &str) {
-    let refusal =
-        Response::builder().status(StatusCode::BAD_GATEWAY).header(REASON_HEADER, printable_ascii(reason, 200));
+fn refuse(mut respond: SendResponse<Bytes>, status: StatusCode, reason: &str) {
+    let refusal = Response::builder().status(status).header(REASON_HEADER, printable_ascii(reason, 200));
     drop(refusal.body(()).map(|refusal| respond.send_response(refusal, true)));
 }
 

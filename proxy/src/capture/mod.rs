@@ -1,26 +1,31 @@
 //! The capture entrance: nftables redirects the API server's dials to a loopback port of ours.
 
+mod conntrack;
+mod monitor;
 mod nft;
+mod ownership;
 mod plan;
 mod routes;
 mod rules;
+mod self_test;
 mod users;
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
-use hookway_base::accept::Limited;
+use hookway_base::handover::StillRunning;
 use hookway_base::{Health, sockets};
 use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream};
 use tracing::{debug, info};
 
 pub use self::plan::CaptureScope;
-use self::rules::Rules;
+use self::rules::{Monitors, Rules};
+use self::self_test::SelfTest;
 pub use self::users::CaptureUsers;
 use crate::dial::Mark;
-use crate::gateway::{Entrance, Gateway, MAX_CONNECTIONS};
+use crate::gateway::{Entrance, Gateway};
 use crate::stream::Tcp;
 
 pub struct CaptureOptions {
@@ -38,6 +43,9 @@ pub struct CaptureOptions {
 pub struct Capture {
     options: CaptureOptions,
     listeners: Vec<TcpListener>,
+    monitors: Monitors,
+    /// The other port, if any, of a Hookway that was stopping when this one started.
+    predecessor_port: Option<u16>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -46,9 +54,9 @@ pub enum CaptureError {
     NftMissing,
     #[error("capture needs root, or CAP_NET_ADMIN and CAP_NET_BIND_SERVICE; run it with those, or use --capture off")]
     Unprivileged,
-    #[error("cannot listen on {0} for capture: {1}; stop what holds it, or choose another --capture-port")]
+    #[error("{}", explain_listen(.0, .1))]
     Listen(SocketAddr, io::Error),
-    #[error("nft failed: {0}; capture needs a kernel with nftables NAT")]
+    #[error("nft failed: {0}")]
     Nft(String),
     #[error("cannot change routes: {0}")]
     Routes(String),
@@ -73,7 +81,8 @@ impl Capture {
             let _ = SockRef::from(listener).set_tcp_congestion(b"reno");
         }
         nft::check(&options).await?;
-        Ok(Self { options, listeners })
+        let predecessor_port = ownership::claim(options.port).await?;
+        Ok(Self { options, listeners, monitors: Monitors::subscribe()?, predecessor_port })
     }
 
     /// Where capture listens.
@@ -83,37 +92,55 @@ impl Capture {
 
     /// For a process that does not capture: removes rules that a dead one left, which would refuse every call.
     pub async fn remove_abandoned_rules() {
-        rules::remove_abandoned().await;
+        ownership::remove_abandoned().await;
     }
 
     /// Keeps the rules in place and serves, until the drain.
     pub fn start(self, gateway: &Arc<Gateway>, health: &Health) {
-        let shutdown = &gateway.options.shutdown;
-        let rules = Rules::new(self.options, self.listeners.len() > 1, gateway.options.cluster.clone());
-        let withdrawn = rules.start(health, shutdown);
+        let self_test = Arc::new(SelfTest::default());
+        let rules = Rules::new(
+            self.options,
+            self.listeners.len() > 1,
+            gateway.options.cluster.clone(),
+            self.monitors,
+            self.predecessor_port,
+        );
+        let withdrawn = rules.start(self_test.clone(), health, &gateway.options.shutdown);
         for listener in self.listeners {
-            let (gateway, withdrawn) = (gateway.clone(), withdrawn.clone());
-            let connections = Limited::new("capture", listener, MAX_CONNECTIONS);
-            shutdown.spawn_support(connections.serve(withdrawn.cancelled_owned(), move |stream, slot| {
-                let shared = gateway.clone();
-                gateway.options.shutdown.spawn_until_cut(async move {
-                    if let Err(error) = serve(&shared, stream).await {
+            let self_test = self_test.clone();
+            gateway.serve_entrance("capture", listener, withdrawn.clone().cancelled_owned(), move |gateway, stream| {
+                let self_test = self_test.clone();
+                async move {
+                    if let Err(error) = serve(&gateway, &self_test, stream).await {
                         debug!("closed a connection to the capture port that was not redirected there: {error}");
                     }
-                    drop(slot);
-                });
-            }));
+                }
+            });
         }
     }
 }
 
-async fn serve(gateway: &Gateway, stream: TcpStream) -> io::Result<()> {
+fn explain_listen(address: &SocketAddr, error: &io::Error) -> String {
+    const ONLY_ONE: &str = "only one process on a host can capture, so stop that one first, or use --capture off";
+    match error.get_ref() {
+        Some(cause) if cause.is::<StillRunning>() => format!("cannot capture on {address}: {cause}; {ONLY_ONE}"),
+        Some(cause) if cause.is::<ownership::TableInUse>() => format!("cannot capture: {cause}; {ONLY_ONE}"),
+        _ => format!(
+            "cannot listen on {address} for capture: {error}; stop what holds it, or choose another --capture-port"
+        ),
+    }
+}
+
+async fn serve(gateway: &Gateway, self_test: &SelfTest, stream: TcpStream) -> io::Result<()> {
     let socket = SockRef::from(&stream);
     let original = if stream.local_addr()?.is_ipv4() { socket.original_dst_v4() } else { socket.original_dst_v6() };
     let original = original?.as_socket().filter(|address| !address.ip().is_loopback());
-    let destination = original.ok_or(io::ErrorKind::InvalidInput)?.into();
+    let original = original.ok_or(io::ErrorKind::InvalidInput)?;
+    if self_test.claims(&stream, SocketAddr::new(original.ip(), original.port())) {
+        return Ok(());
+    }
     let client = Tcp::new(stream)?;
-    if let Ok(opened) = gateway.open(Entrance::Capture, &destination).await {
+    if let Ok(opened) = gateway.open(Entrance::Capture, &original.into()).await {
         gateway.carry(client, None, opened).await;
     }
     Ok(())

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
 use hookway_cluster::{Endpoint, Key, Service, Snapshot};
 
@@ -16,12 +17,113 @@ pub enum CaptureScope {
 }
 
 /// The host that capture must not harm.
+#[derive(Clone, Default, PartialEq)]
 pub(super) struct ThisHost {
     pub(super) name: String,
     pub(super) addresses: Vec<IpAddr>,
+    /// Where this process reaches the API server.
+    pub(super) api_server: Option<SocketAddr>,
+    pub(super) has_ipv6: bool,
 }
 
-pub(super) fn targets(snapshot: &Snapshot, scope: CaptureScope, host: &ThisHost) -> BTreeSet<SocketAddr> {
+/// The targets, kept up to date at a cost that does not grow with the number of Services.
+pub(super) struct Plan {
+    scope: CaptureScope,
+    host: ThisHost,
+    snapshot: Arc<Snapshot>,
+    /// The addresses of the Services that the API server calls or that ask for capture, and of their endpoints.
+    of_webhooks: BTreeSet<SocketAddr>,
+    /// The addresses of `default/kubernetes` and of its endpoints.
+    of_api: BTreeSet<SocketAddr>,
+    targets: BTreeSet<SocketAddr>,
+}
+
+/// What has entered a set, and what has left it.
+#[derive(Debug, PartialEq)]
+pub(super) struct Change<T> {
+    pub(super) added: Vec<T>,
+    pub(super) removed: Vec<T>,
+}
+
+impl<T> Change<T> {
+    pub(super) fn none() -> Self {
+        Self { added: Vec::new(), removed: Vec::new() }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.added.is_empty() && self.removed.is_empty()
+    }
+}
+
+impl Plan {
+    /// A plan for an empty cluster.
+    pub(super) fn new(scope: CaptureScope, host: ThisHost) -> Self {
+        Self {
+            scope,
+            host,
+            snapshot: Arc::default(),
+            of_webhooks: BTreeSet::new(),
+            of_api: BTreeSet::new(),
+            targets: BTreeSet::new(),
+        }
+    }
+
+    pub(super) fn host(&self) -> &ThisHost {
+        &self.host
+    }
+
+    pub(super) fn targets(&self) -> &BTreeSet<SocketAddr> {
+        &self.targets
+    }
+
+    pub(super) fn has_target_at(&self, ip: IpAddr) -> bool {
+        self.targets.range(SocketAddr::new(ip, 0)..=SocketAddr::new(ip, u16::MAX)).next().is_some()
+    }
+
+    /// The targets that are worth a test connection: the webhooks', and two to stand for the other ClusterIPs.
+    pub(super) fn targets_to_test(&self) -> BTreeSet<SocketAddr> {
+        let of_webhooks = self.of_webhooks.iter().filter(|address| self.targets.contains(address));
+        of_webhooks.chain(self.targets.first()).chain(self.targets.last()).copied().collect()
+    }
+
+    pub(super) fn update(&mut self, snapshot: Arc<Snapshot>) -> Change<SocketAddr> {
+        let of_webhooks = webhook_addresses(&snapshot, &self.host);
+        let of_api = api_addresses(&snapshot);
+        let mut affected = &of_webhooks ^ &self.of_webhooks;
+        affected.extend(of_api.symmetric_difference(&self.of_api));
+        if self.scope == CaptureScope::All {
+            for ip in snapshot.cluster_ips_changed_since(&self.snapshot) {
+                affected.extend(ports_at(&snapshot, ip).chain(ports_at(&self.snapshot, ip)));
+            }
+        }
+        self.snapshot = snapshot;
+        self.of_webhooks = of_webhooks;
+        self.of_api = of_api;
+
+        let mut change = Change::none();
+        for address in affected {
+            if !self.is_wanted(address) {
+                change.removed.extend(self.targets.take(&address));
+            } else if self.targets.insert(address) {
+                change.added.push(address);
+            }
+        }
+        change
+    }
+
+    fn is_wanted(&self, address: SocketAddr) -> bool {
+        let is_in_scope = self.of_webhooks.contains(&address)
+            || (self.scope == CaptureScope::All && ports_at(&self.snapshot, address.ip()).any(|port| port == address));
+        is_in_scope
+            && !self.of_api.contains(&address)
+            && !self.host.addresses.contains(&address.ip())
+            && self.host.api_server != Some(address)
+            && (address.is_ipv4() || self.host.has_ipv6)
+            && Guard::default().check(address, false).is_ok()
+    }
+}
+
+fn webhook_addresses(snapshot: &Snapshot, host: &ThisHost) -> BTreeSet<SocketAddr> {
     // The kubelet probes its own pods as root, and those probes must not depend on Hookway.
     let is_here = |node: &Key| {
         node.as_str() == host.name
@@ -48,17 +150,18 @@ pub(super) fn targets(snapshot: &Snapshot, scope: CaptureScope, host: &ThisHost)
         let wanted = endpoints(snapshot, service).filter(|(address, endpoint)| !is_spared(*address, endpoint));
         targets.extend(wanted.map(|(address, _)| address));
     }
-    if scope == CaptureScope::All {
-        targets.extend(snapshot.services().flat_map(|service| cluster_addresses(service)));
-    }
-    if let Some(api) = api {
-        for address in cluster_addresses(api).chain(endpoints(snapshot, api).map(|(address, _)| address)) {
-            targets.remove(&address);
-        }
-    }
     targets
-        .retain(|address| !host.addresses.contains(&address.ip()) && Guard::default().check(*address, false).is_ok());
-    targets
+}
+
+fn api_addresses(snapshot: &Snapshot) -> BTreeSet<SocketAddr> {
+    let Some(api) = snapshot.service("default/kubernetes") else { return BTreeSet::new() };
+    cluster_addresses(api).chain(endpoints(snapshot, api).map(|(address, _)| address)).collect()
+}
+
+/// The TCP ports of the Service whose ClusterIP is `ip`.
+fn ports_at(snapshot: &Snapshot, ip: IpAddr) -> impl Iterator<Item = SocketAddr> {
+    let ports = snapshot.service_at(ip).into_iter().flat_map(|service| service.tcp_ports());
+    ports.map(move |port| SocketAddr::new(ip, port.number))
 }
 
 fn cluster_addresses(service: &Service) -> impl Iterator<Item = SocketAddr> {
@@ -122,10 +225,40 @@ webhooks:
 - clientConfig: {service: {namespace: default, name: hook}}
 - clientConfig: {service: {namespace: default, name: kubernetes}}";
 
+    fn plan_of(world: &str, scope: CaptureScope) -> Plan {
+        let addresses = vec![[10, 0, 0, 10].into()];
+        let mut plan = Plan::new(scope, ThisHost { name: "cp-0".into(), addresses, api_server: None, has_ipv6: true });
+        plan.update(snapshot_from_text(world).unwrap().into());
+        plan
+    }
+
+    #[test]
+    fn an_update_gives_the_difference_to_a_plan_made_afresh() {
+        let edits = [
+            ("clusterIP: 10.96.0.4, ports: [{port: 80}]", "clusterIP: 10.96.0.4, ports: [{port: 81}]"),
+            ("clusterIP: 10.96.0.4", "clusterIP: 10.96.0.5"),
+            ("{name: kubernetes}, spec", "{name: renamed}, spec"),
+            ("namespace: default, name: hook", "namespace: default, name: other"),
+            ("10.244.1.7], conditions", "10.244.1.9], conditions"),
+        ];
+        for (from, to) in edits {
+            let edited = WORLD.replace(from, to);
+            let mut plan = plan_of(WORLD, CaptureScope::All);
+            let before = plan.targets.clone();
+            let change = plan.update(snapshot_from_text(&edited).unwrap().into());
+            let after = plan_of(&edited, CaptureScope::All).targets;
+            assert_ne!(before, after, "{to}");
+            assert_eq!(plan.targets, after, "{to}");
+            assert_eq!(
+                change,
+                Change { added: Vec::from_iter(&after - &before), removed: Vec::from_iter(&before - &after) }
+            );
+        }
+    }
+
     #[test]
     fn it_takes_webhooks_and_spares_the_host_its_pods_and_the_api() {
-        let host = ThisHost { name: "cp-0".into(), addresses: [[10, 0, 0, 10].into()].into() };
-        let planned = |scope| format!("{:?}", targets(&snapshot_from_text(WORLD).unwrap(), scope, &host));
+        let planned = |scope| format!("{:?}", plan_of(WORLD, scope).targets());
         assert_eq!(planned(CaptureScope::Webhooks), "{10.0.0.12:22, 10.96.0.2:443, 10.244.1.7:6443, [fd00::3]:80}");
         assert_eq!(
             planned(CaptureScope::All),

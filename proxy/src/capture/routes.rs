@@ -16,6 +16,7 @@ use rtnetlink::{Error, Handle, IpVersion, RouteMessageBuilder};
 use socket2::{Domain, Socket, Type};
 
 use super::CaptureError;
+use super::plan::Change;
 use crate::dial::Mark;
 
 /// Whether `ip` has no route but ours. Ours are hidden from a marked socket, and connecting a UDP one sends nothing.
@@ -26,8 +27,11 @@ pub(super) fn is_unrouted(ip: IpAddr, mark: Mark) -> bool {
 }
 
 /// Makes our routes cover exactly `addresses`, for `uids` (`None` is everyone).
+///
+/// Given the `change` that led to them, it makes only that. Otherwise it compares them with every route of ours.
 pub(super) async fn set(
     addresses: &BTreeSet<IpAddr>,
+    change: Option<&Change<IpAddr>>,
     uids: Option<&BTreeSet<u32>>,
     mark: u32,
 ) -> Result<(), CaptureError> {
@@ -38,11 +42,17 @@ pub(super) async fn set(
         None => vec![None],
     };
     let changing = async {
+        if let Some(change) = change {
+            change_routes(&kernel, change).await?;
+        }
         for (version, family) in [(IpVersion::V4, AddressFamily::Inet), (IpVersion::V6, AddressFamily::Inet6)] {
-            let addresses: BTreeSet<_> =
-                addresses.iter().copied().filter(|ip| ip.is_ipv4() == (version == IpVersion::V4)).collect();
-            let ranges = if addresses.is_empty() { &[] } else { ranges.as_slice() };
-            set_routes(&kernel, family, addresses).await?;
+            let is_of_family = |ip: &IpAddr| ip.is_ipv4() == (version == IpVersion::V4);
+            // IPv4 addresses sort first.
+            let has_any = addresses.first().into_iter().chain(addresses.last()).any(is_of_family);
+            let ranges = if has_any { ranges.as_slice() } else { &[] };
+            if change.is_none() {
+                set_routes(&kernel, family, addresses.iter().copied().filter(is_of_family).collect()).await?;
+            }
             set_rules(&kernel, version, family, ranges.to_vec(), mark).await?;
         }
         Ok(())
@@ -54,7 +64,29 @@ pub(super) async fn set(
 }
 
 pub(super) async fn remove() -> Result<(), CaptureError> {
-    set(&BTreeSet::new(), None, 0).await
+    set(&BTreeSet::new(), None, None, 0).await
+}
+
+/// The address that `route` is for, if it is one of ours.
+pub(super) fn own(route: &RouteMessage) -> Option<IpAddr> {
+    if !route.attributes.contains(&RouteAttribute::Table(TABLE)) || route.header.protocol != PROTOCOL {
+        return None;
+    }
+    route.attributes.iter().find_map(|attribute| match attribute {
+        RouteAttribute::Destination(RouteAddress::Inet(ip)) => Some(IpAddr::V4(*ip)),
+        RouteAttribute::Destination(RouteAddress::Inet6(ip)) => Some(IpAddr::V6(*ip)),
+        _ => None,
+    })
+}
+
+async fn change_routes(kernel: &Handle, change: &Change<IpAddr>) -> Result<(), Error> {
+    for ip in &change.removed {
+        kernel.route().del(local_route(*ip)).execute().await?;
+    }
+    for ip in &change.added {
+        kernel.route().add(local_route(*ip)).replace().execute().await?;
+    }
+    Ok(())
 }
 
 async fn set_routes(kernel: &Handle, family: AddressFamily, mut missing: BTreeSet<IpAddr>) -> Result<(), Error> {
@@ -62,13 +94,7 @@ async fn set_routes(kernel: &Handle, family: AddressFamily, mut missing: BTreeSe
     ours.header.address_family = family;
     ours.attributes.push(RouteAttribute::Table(TABLE));
     for route in or_none(kernel.route().get(ours).execute().try_collect().await)? {
-        let destination = route.attributes.iter().find_map(|attribute| match attribute {
-            RouteAttribute::Destination(RouteAddress::Inet(ip)) => Some(IpAddr::V4(*ip)),
-            RouteAttribute::Destination(RouteAddress::Inet6(ip)) => Some(IpAddr::V6(*ip)),
-            _ => None,
-        });
-        let is_ours = route.attributes.contains(&RouteAttribute::Table(TABLE)) && route.header.protocol == PROTOCOL;
-        if is_ours && destination.is_some_and(|ip| !missing.remove(&ip)) {
+        if own(&route).is_some_and(|ip| !missing.remove(&ip)) {
             kernel.route().del(route).execute().await?;
         }
     }

@@ -1,115 +1,276 @@
 //! Passing bytes both ways, and with them how each half ended.
 
+mod calls;
+mod ending;
+
 use std::io;
 use std::pin::pin;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::future::{Either, select};
+use hookway_base::lock;
+use tokio::net::TcpStream;
 use tokio::task::yield_now;
 use tokio::time::{sleep, timeout};
 
+use self::calls::CallTracker;
+pub(crate) use self::calls::Urgency;
+#[cfg(test)]
+pub(crate) use self::calls::client_hello;
+pub(crate) use self::ending::EndRequests;
 use crate::access::{Meter, Traffic};
 use crate::stream::{Pipe, Sink, Source, Stream};
 
-/// Runs until both halves have ended. After an error, dropping the streams resets whichever was cut short.
-///
-/// A half-closed connection is ended once nothing has moved for `half_close_timeout`.
-pub(crate) async fn relay(
-    client: &mut impl Stream,
-    backend: &mut impl Stream,
-    traffic: &Traffic,
-    half_close_timeout: Duration,
-) -> io::Result<()> {
-    let ((mut from_client, to_client), (mut from_backend, to_backend)) = (client.split(), backend.split());
-    let (up, down) = (Half::new(traffic, false), Half::new(traffic, true));
-    let result = {
-        let upward = pin!(forward(&mut from_client, to_backend, &up, half_close_timeout));
-        let downward = pin!(forward(&mut from_backend, to_client, &down, half_close_timeout));
-        match select(upward, downward).await {
-            Either::Left((first, rest)) => wind_down(first?, rest, &down, half_close_timeout).await,
-            Either::Right((first, rest)) => wind_down(first?, rest, &up, half_close_timeout).await,
-        }
-    };
-    // A peer that was sent everything may still be writing. Closing on unread data would reset it, and lose the rest.
-    match (up.finished.into_inner(), down.finished.into_inner()) {
-        (false, true) => discard(from_client).await,
-        (true, false) => discard(from_backend).await,
-        _ => {}
-    }
-    result
+/// How one connection is carried.
+pub(crate) struct Relay<'a> {
+    pub(crate) traffic: &'a Traffic,
+    /// A half-closed connection is ended once nothing has moved for this long.
+    pub(crate) half_close_timeout: Duration,
+    pub(crate) end_requests: EndRequests<'a>,
 }
 
+/// How a connection ended, if it did not break.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Outcome {
+    /// Both peers closed it.
+    Closed,
+    /// One of the [`EndRequests`] asked for its end.
+    EndedBetweenCalls,
+}
+
+impl Relay<'_> {
+    /// Runs until both halves have ended. After an error, dropping the streams resets whichever was cut short.
+    ///
+    /// `first` is what has already been read from the client.
+    pub(crate) async fn run(
+        &self,
+        client: &mut impl Stream,
+        first: Option<Bytes>,
+        backend: &mut impl Stream,
+    ) -> io::Result<Outcome> {
+        let ((mut from_client, to_client), (mut from_backend, to_backend)) = (client.split(), backend.split());
+        let calls = Mutex::default();
+        let up = Half::new(Sender::Client, self, &calls);
+        let down = Half::new(Sender::Backend, self, &calls);
+        let result = {
+            let upward = pin!(forward_requests(&mut from_client, first, to_backend, &up));
+            let downward = pin!(forward_replies(&mut from_backend, to_client, &down, self.end_requests));
+            match select(upward, downward).await {
+                Either::Left((first, rest)) => {
+                    let limit = if up.calls().is_https() { DEPARTED_CLIENT_TIMEOUT } else { self.half_close_timeout };
+                    wind_down(first?, rest, &down, limit.min(self.half_close_timeout)).await
+                }
+                Either::Right((first, rest)) => wind_down(first?, rest, &up, self.half_close_timeout).await,
+            }
+        };
+        // A peer that was sent everything may still be writing. Closing on unread data would reset it, and lose the rest.
+        match (up.finished.load(Relaxed), down.finished.load(Relaxed)) {
+            _ if matches!(result, Ok(Outcome::EndedBetweenCalls)) => {}
+            (false, true) => discard(from_client).await,
+            (true, false) => discard(from_backend).await,
+            _ => {}
+        }
+        result
+    }
+}
+
+/// One direction of a connection.
 struct Half<'a> {
+    sender: Sender,
     traffic: &'a Traffic,
-    is_backends: bool,
+    calls: &'a Mutex<CallTracker>,
+    /// How long a stalled reader is waited for once the sender has left.
+    patience: Duration,
     finished: AtomicBool,
     /// A socket reports its failure once. If a write was told, the reader sees what looks like a clean end.
     source_was_reset: AtomicBool,
 }
 
+#[derive(Clone, Copy)]
+enum Sender {
+    Client,
+    Backend,
+}
+
 impl<'a> Half<'a> {
-    fn new(traffic: &'a Traffic, is_backends: bool) -> Self {
-        Self { traffic, is_backends, finished: false.into(), source_was_reset: false.into() }
+    fn new(sender: Sender, relay: &Relay<'a>, calls: &'a Mutex<CallTracker>) -> Self {
+        Self {
+            sender,
+            traffic: relay.traffic,
+            calls,
+            patience: relay.half_close_timeout,
+            finished: false.into(),
+            source_was_reset: false.into(),
+        }
     }
 
     fn meter(&self) -> &Meter {
-        if self.is_backends { &self.traffic.received } else { &self.traffic.sent }
+        match self.sender {
+            Sender::Client => &self.traffic.sent,
+            Sender::Backend => &self.traffic.received,
+        }
     }
+
+    fn calls(&self) -> MutexGuard<'_, CallTracker> {
+        lock(self.calls)
+    }
+
+    /// Records that bytes have been read. `data` is empty for bytes that were spliced.
+    fn note(&self, data: &[u8]) {
+        match self.sender {
+            Sender::Client => self.calls().client_sent(data),
+            Sender::Backend => self.calls().backend_sent(),
+        }
+    }
+}
+
+/// Why copying stopped, if its source did not fail.
+enum Copied {
+    SourceEnded,
+    SinkFailed(io::Error),
+    Interrupted(Urgency),
+    EndedBetweenCalls,
 }
 
 /// A half that has stopped without its source failing.
 struct Stopped<'a, S> {
     source: &'a mut S,
-    sink_error: Option<io::Error>,
+    /// An error is the sink's.
+    result: io::Result<Outcome>,
 }
 
-async fn forward<'a, S: Source>(
+async fn forward_requests<'a, S: Source>(
+    source: &'a mut S,
+    first: Option<Bytes>,
+    mut sink: impl Sink,
+    half: &Half<'_>,
+) -> io::Result<Stopped<'a, S>> {
+    let first = match first {
+        Some(first) => Some(first),
+        None => source.recv().await?,
+    };
+    let Some(first) = first else { return conclude(Copied::SourceEnded, source, sink, half).await };
+    half.note(&first);
+    if half.calls().is_https() {
+        source.stay_resettable();
+    }
+    half.meter().add(first.len());
+    let copied = match deliver(source, sink.send(first), half.patience).await? {
+        Ok(()) => copy(source, &mut sink, half, std::future::pending()).await?,
+        Err(error) => Copied::SinkFailed(error),
+    };
+    conclude(copied, source, sink, half).await
+}
+
+async fn forward_replies<'a, S: Source>(
     source: &'a mut S,
     mut sink: impl Sink,
     half: &Half<'_>,
-    patience: Duration,
+    end_requests: EndRequests<'_>,
 ) -> io::Result<Stopped<'a, S>> {
-    let (mut length, mut turn) = (0, 0);
+    let mut urgency = Urgency::None;
     loop {
-        let piped = match (source.socket(), sink.socket()) {
-            (Some(from), Some(to)) if length >= BULK => Pipe::fill(from).await?.map(|pipe| (pipe, to)),
-            _ => None,
-        };
-        let sent = if let Some((pipe, to)) = piped {
-            length = pipe.len();
-            deliver(source, pipe.drain(to), patience).await?
+        let interrupt = end_requests.above(urgency);
+        let copied = if half.calls().can_end(urgency) {
+            // Boxed, so that a connection does not carry this memory all its life.
+            Box::pin(ending::copy_until_pause(source, &mut sink, half, urgency, interrupt)).await?
         } else {
-            let Some(data) = source.recv().await? else { break };
-            length = data.len();
-            deliver(source, sink.send(data), patience).await?
+            copy(source, &mut sink, half, Box::pin(interrupt)).await?
+        };
+        match copied {
+            Copied::Interrupted(asked) => urgency = asked,
+            copied => return conclude(copied, source, sink, half).await,
+        }
+    }
+}
+
+/// Copies until the source ends or the sink fails. `interrupt` is heeded only where no byte would be lost.
+async fn copy(
+    source: &mut impl Source,
+    sink: &mut impl Sink,
+    half: &Half<'_>,
+    mut interrupt: impl Future<Output = Urgency> + Unpin,
+) -> io::Result<Copied> {
+    let mut length = 0;
+    let mut turn = 0;
+    loop {
+        let splice_to = sink.socket().filter(|_| length >= BULK);
+        let chunk = tokio::select! {
+            biased;
+            chunk = read(source, splice_to) => chunk?,
+            urgency = &mut interrupt => return Ok(Copied::Interrupted(urgency)),
+        };
+        let sent = match chunk {
+            None => return Ok(Copied::SourceEnded),
+            Some(Chunk::Spliced(pipe)) => {
+                length = pipe.len();
+                half.note(&[]);
+                let Some(to) = splice_to else { unreachable!("bytes are spliced only towards a socket") };
+                deliver(source, pipe.drain(to), half.patience).await?
+            }
+            Some(Chunk::Copied(data)) => {
+                length = data.len();
+                half.note(&data);
+                deliver(source, sink.send(data), half.patience).await?
+            }
         };
         if let Err(error) = sent {
-            return Ok(Stopped { source, sink_error: Some(error) });
+            return Ok(Copied::SinkFailed(error));
         }
         half.meter().add(length);
-        half.traffic.is_answered.store(half.is_backends, Relaxed);
         turn += length;
         if turn >= TURN {
             turn = 0;
             yield_now().await;
         }
     }
-    if half.source_was_reset.load(Relaxed) {
-        return Err(io::ErrorKind::ConnectionReset.into());
+}
+
+enum Chunk {
+    Spliced(Pipe),
+    Copied(Bytes),
+}
+
+/// The next bytes, in a pipe if they are on their way to `splice_to` and can be spliced. Cancelling it loses nothing.
+async fn read(source: &mut impl Source, splice_to: Option<&TcpStream>) -> io::Result<Option<Chunk>> {
+    if let (Some(from), Some(_)) = (source.socket(), splice_to)
+        && let Some(pipe) = Pipe::fill(from).await?
+    {
+        return Ok(Some(Chunk::Spliced(pipe)));
     }
-    let sink_error = sink.finish().await.err();
-    half.finished.store(sink_error.is_none(), Relaxed);
-    Ok(Stopped { source, sink_error })
+    Ok(source.recv().await?.map(Chunk::Copied))
+}
+
+/// Passes the source's end on to the sink.
+async fn conclude<'a, S: Source>(
+    copied: Copied,
+    source: &'a mut S,
+    mut sink: impl Sink,
+    half: &Half<'_>,
+) -> io::Result<Stopped<'a, S>> {
+    let result = match copied {
+        Copied::SinkFailed(error) => Err(error),
+        Copied::EndedBetweenCalls => Ok(Outcome::EndedBetweenCalls),
+        _ if half.source_was_reset.load(Relaxed) => return Err(io::ErrorKind::ConnectionReset.into()),
+        Copied::SourceEnded | Copied::Interrupted(_) => {
+            let finished = sink.finish().await;
+            half.finished.store(finished.is_ok(), Relaxed);
+            finished.map(|()| Outcome::Closed)
+        }
+    };
+    Ok(Stopped { source, result })
 }
 
 /// The outer error is the source's.
-async fn deliver(
+async fn deliver<T>(
     source: &mut impl Source,
-    sending: impl Future<Output = io::Result<()>>,
+    sending: impl Future<Output = io::Result<T>>,
     patience: Duration,
-) -> io::Result<io::Result<()>> {
+) -> io::Result<io::Result<T>> {
     tokio::select! {
         biased;
         sent = sending => Ok(sent),
@@ -123,20 +284,20 @@ async fn wind_down<'a, S: Source + 'a>(
     rest: impl Future<Output = io::Result<Stopped<'a, S>>>,
     rest_half: &Half<'_>,
     half_close_timeout: Duration,
-) -> io::Result<()> {
+) -> io::Result<Outcome> {
+    if matches!(first.result, Ok(Outcome::EndedBetweenCalls)) {
+        return first.result;
+    }
     // A broken pipe follows the peer's own clean close. Anything else, a time-out too, cut it short.
-    let was_reset = first
-        .sink_error
-        .as_ref()
-        .is_some_and(|error| !matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::NotConnected));
-    rest_half.source_was_reset.store(was_reset, Relaxed);
-    let sink_error = tokio::select! {
+    let is_reset = |error: &io::Error| !matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::NotConnected);
+    rest_half.source_was_reset.store(first.result.as_ref().is_err_and(is_reset), Relaxed);
+    let last = tokio::select! {
         biased;
-        last = rest => last?.sink_error,
-        () = first.source.gone() => Some(io::ErrorKind::ConnectionReset.into()),
-        () = idle(rest_half, half_close_timeout) => Some(io::Error::new(io::ErrorKind::TimedOut, "half-closed and idle")),
+        last = rest => last?.result,
+        () = first.source.gone() => Err(io::ErrorKind::ConnectionReset.into()),
+        () = idle(rest_half, half_close_timeout) => Err(io::Error::new(io::ErrorKind::TimedOut, "half-closed and idle")),
     };
-    first.sink_error.or(sink_error).map_or(Ok(()), Err)
+    first.result.and(last)
 }
 
 /// Completes once `half` has been still for `limit`, or up to a quarter longer.
@@ -163,6 +324,8 @@ async fn discard(mut source: impl Source) {
     let _ = timeout(LINGER, reading).await;
 }
 
+/// How long a silent backend is waited for after an HTTPS client's FIN. A webhook that has hung never closes its half.
+const DEPARTED_CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
 /// After this much in one read, the next bytes are spliced. Fewer are quicker to copy.
 const BULK: usize = 16 << 10;
 /// After this much, other connections have their turn. Tokio's own budget counts reads, and so allows megabytes.
@@ -174,7 +337,7 @@ const LINGER: Duration = Duration::from_millis(500);
 #[cfg(test)]
 mod tests {
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
-    use tokio::net::{TcpListener, TcpStream, UnixStream};
+    use tokio::net::{TcpListener, UnixStream};
     use tokio::task::JoinHandle;
     use tokio::time::Instant;
 
@@ -183,8 +346,13 @@ mod tests {
 
     const LIMIT: Duration = Duration::from_secs(300);
 
-    fn start(mut client: impl Stream + 'static, mut backend: impl Stream + 'static) -> JoinHandle<io::Result<()>> {
-        tokio::spawn(async move { relay(&mut client, &mut backend, &Traffic::default(), LIMIT).await })
+    fn start(mut client: impl Stream + 'static, mut backend: impl Stream + 'static) -> JoinHandle<io::Result<Outcome>> {
+        tokio::spawn(async move { relay(&mut client, &mut backend, &Traffic::default()).await })
+    }
+
+    async fn relay(client: &mut impl Stream, backend: &mut impl Stream, traffic: &Traffic) -> io::Result<Outcome> {
+        let relay = Relay { traffic, half_close_timeout: LIMIT, end_requests: EndRequests::default() };
+        relay.run(client, None, backend).await
     }
 
     async fn tcp_pair() -> (Tcp, TcpStream) {
@@ -231,7 +399,7 @@ mod tests {
                 backend.read_to_end(&mut received).await.unwrap();
                 backend.shutdown().await.unwrap();
             };
-            tokio::join!(relay(&mut near, &mut far, &traffic, LIMIT), sending, receiving).0.unwrap();
+            tokio::join!(relay(&mut near, &mut far, &traffic), sending, receiving).0.unwrap();
             assert!(received == sent && traffic.sent.bytes() == sent.len() as u64, "seed {seed}");
         };
         futures_util::future::join_all((0..40).map(transfer)).await;

@@ -1,33 +1,38 @@
 //! What all entrances share: from a destination to an open backend, and on to the connection's end.
 
-use std::io;
-use std::net::SocketAddr;
+mod reach;
+#[cfg(test)]
+pub(crate) mod tests;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use hookway_base::Shutdown;
-use hookway_base::race::race;
-use hookway_cluster::{Cluster, ClusterDomain, Key, PodId};
+use hookway_base::accept::Limited;
+use hookway_base::{Shutdown, supervisor};
+use hookway_cluster::{Cluster, ClusterDomain};
 use metrics::{Counter, Histogram, counter, histogram};
 use serde_json::Value;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::runtime::Handle;
+use tokio::time::Instant;
 use tracing::debug;
 
-use crate::access::{Access, Totals, Traffic};
-use crate::carry::relay;
+pub(crate) use self::reach::Reached;
+use crate::access::{Access, Totals};
+use crate::carry::{EndRequests, Outcome, Relay};
+use crate::data_path::Movable;
 use crate::destination::Destination;
-use crate::dial::{self, Mark};
+use crate::dial::Mark;
 use crate::guard::Guard;
 use crate::holds::{Hold, Holds};
-use crate::paths::{self, Path, RouteMode, Taken, Way};
+use crate::limiter::{Limit, Limiter, Permit};
+use crate::paths::{Path, RouteMode};
 use crate::pods::Pods;
 use crate::refusal::{Refusal, Subject};
 use crate::report::{DirectDials, Events, Refusals};
-use crate::route::{Candidate, Route, Target, route};
-use crate::stream::{Budget, Sink, Stream, Tcp, Tunnelled};
-use crate::tunnel::{Links, Place, Present};
+use crate::stream::{Budget, Stream, Tcp, Tunnelled};
+use crate::tunnel::{Links, Place};
 use crate::webhooks::{self, WebhookCheck, Webhooks};
 
 pub struct GatewayOptions {
@@ -48,10 +53,15 @@ pub struct Gateway {
     pub(crate) options: GatewayOptions,
     pub(crate) links: Arc<Links>,
     pub(crate) webhooks: Webhooks,
+    /// The runtime that carries connections.
+    pub(crate) data_path: Handle,
+    /// The runtime for what must not delay them, such as TLS handshakes and API calls.
+    pub(crate) background: Handle,
+    connections: Arc<Limiter>,
     meters: Meters,
     direct: DirectDials,
     holds: Arc<Holds>,
-    pods: Option<Pods>,
+    pods: Option<Arc<Pods>>,
     events: Option<Events>,
     refusals: Refusals,
 }
@@ -72,26 +82,18 @@ pub(crate) enum Purpose {
     Check,
 }
 
-/// The outcome of a dial.
-pub(crate) struct Reached {
-    pub(crate) backend: Backend,
-    pub(crate) taken: Taken,
-    subject: Subject,
-    path: Path,
-    pod: Option<PodId>,
-}
-
 /// A backend that has answered, and has been sent nothing yet.
 pub(crate) struct Opened {
     backend: Backend,
     subject: Subject,
     hold: Option<Hold>,
     access: Access,
+    _permit: Permit,
 }
 
 pub(crate) enum Backend {
     Direct(Tcp),
-    Tunnelled { stream: Box<Tunnelled>, _place: Place },
+    Tunnelled { stream: Box<Tunnelled>, place: Place },
 }
 
 /// Looked up once. That also makes each series start at zero, so that its first increase is seen.
@@ -108,10 +110,19 @@ struct Meters {
 pub(crate) const MAX_CONNECTIONS: usize = 20_000;
 
 impl Gateway {
+    /// Starts a gateway that does everything on the current runtime.
     pub fn start(options: GatewayOptions) -> Arc<Self> {
+        Self::start_on(options, Handle::current())
+    }
+
+    /// Starts a gateway that carries its connections on `data_path`, and does everything else on the current runtime.
+    pub fn start_on(options: GatewayOptions, data_path: Handle) -> Arc<Self> {
         Arc::new(Self {
+            data_path,
+            background: Handle::current(),
+            connections: Limiter::of_connections(MAX_CONNECTIONS),
             holds: Holds::start(options.cluster.clone()),
-            pods: options.client.clone().map(Pods::new),
+            pods: options.client.clone().map(|client| Arc::new(Pods::new(client))),
             events: options.client.clone().map(Events::start),
             refusals: Refusals::default(),
             links: Arc::default(),
@@ -127,13 +138,14 @@ impl Gateway {
         let mut status = self.links.status(&self.options.cluster.load());
         status["reachedDirectly"] = self.direct.status();
         status["refusals"] = self.refusals.status();
+        status["atLimit"] = self.connections.status().into_iter().chain(self.links.at_limit()).collect();
         status["webhooks"] = self.webhooks.status();
         status
     }
 
     /// Starts to keep a record of each Service port that the API server calls, and to check it once in `interval`.
     pub fn watch_webhooks(self: &Arc<Self>, interval: Option<Duration>) {
-        tokio::spawn(webhooks::run(self.clone(), interval));
+        supervisor::spawn("the checks of webhooks", webhooks::run(self.clone(), interval));
     }
 
     /// Those that have been checked, and are still called.
@@ -145,11 +157,31 @@ impl Gateway {
         self.links.nodes_without_agent(&self.options.cluster.load()).len()
     }
 
+    /// Accepts an entrance's connections on the data path until `stop` completes, and runs `serve` there for each.
+    pub(crate) fn serve_entrance<L: Movable, F: Future<Output = ()> + Send + 'static>(
+        self: &Arc<Self>,
+        name: &'static str,
+        listener: L,
+        stop: impl Future<Output = ()> + Send + 'static,
+        serve: impl Fn(Arc<Self>, L::Stream) -> F + Send + Sync + 'static,
+    ) {
+        let gateway = self.clone();
+        let _entered = self.data_path.enter();
+        self.options.shutdown.spawn_support(async move {
+            let listener = listener.move_to_current_runtime().expect("a runtime can watch one more socket");
+            let accepting = Limited::new(name, listener, MAX_CONNECTIONS).serve(stop, |stream, slot| {
+                let serving = serve(gateway.clone(), stream).map(|()| drop(slot));
+                gateway.options.shutdown.spawn_until_cut(serving);
+            });
+            accepting.await;
+        });
+    }
+
     pub(crate) async fn open(&self, entrance: Entrance, destination: &Destination) -> Result<Opened, Refusal> {
         let (started, mut access) = (Instant::now(), self.meters.totals.begin(entrance.name(), destination.clone()));
         // Boxed, so that an open connection does not carry the memory of its dial.
         let reached = Box::pin(self.reach(Purpose::Client(entrance), destination)).await;
-        let Reached { backend, subject, path, taken, pod } = reached.inspect_err(|refusal| {
+        let Reached { backend, subject, path, taken, pod, permit } = reached.inspect_err(|refusal| {
             (access.subject, access.result) = (refusal.subject(), refusal.code());
             self.report(entrance, destination, refusal);
         })?;
@@ -167,78 +199,60 @@ impl Gateway {
         // Until it is carried, only a client that leaves can end it.
         (access.subject, access.result) = (Some(subject.clone()), "broken");
         access.connected(taken);
-        Ok(Opened { backend, subject, hold, access })
+        Ok(Opened { backend, subject, hold, access, _permit: permit })
     }
 
     /// `first` is what has already been read from the client.
     pub(crate) async fn carry(&self, mut client: impl Stream, first: Option<Bytes>, mut opened: Opened) {
         opened.access.result = "cut";
-        let pod_gone = async {
-            match &mut opened.hold {
+        let hold = opened.hold.as_ref();
+        let address_reused = async {
+            match hold {
                 Some(hold) => hold.lost().await,
                 None => std::future::pending().await,
             }
         };
-        let traffic = &opened.access.traffic;
+        let relay = |tunnel| Relay {
+            traffic: &opened.access.traffic,
+            half_close_timeout: self.options.half_close_timeout,
+            end_requests: EndRequests {
+                shutdown: Some(&self.options.shutdown),
+                tunnel,
+                endpoint: hold.map(|hold| &hold.0),
+            },
+        };
         let relaying = async {
             match &mut opened.backend {
-                Backend::Direct(stream) => self.relay(&mut client, first, stream, traffic).await,
-                Backend::Tunnelled { stream, .. } => self.relay(&mut client, first, &mut **stream, traffic).await,
+                Backend::Direct(stream) => relay(None).run(&mut client, first, stream).await,
+                Backend::Tunnelled { stream, place } => {
+                    relay(Some(place.urgency())).run(&mut client, first, &mut **stream).await
+                }
             }
         };
-        opened.access.result = tokio::select! {
-            result = relaying => match result {
-                Ok(()) => "closed",
-                Err(error) => {
-                    debug!("a connection to {} broke: {error}", opened.subject);
-                    "broken"
-                }
-            },
-            () = pod_gone => {
+        let result = tokio::select! {
+            result = relaying => Some(result),
+            () = address_reused => None,
+        };
+        opened.access.result = match result {
+            Some(Ok(Outcome::Closed)) => "closed",
+            Some(Ok(Outcome::EndedBetweenCalls)) if !hold.is_some_and(Hold::has_left) => "cut",
+            Some(Ok(Outcome::EndedBetweenCalls)) | None => {
                 self.meters.evicted.increment(1);
                 debug!("reset a connection to {}: its pod has gone", opened.subject);
                 "evicted"
             }
-            () = self.options.shutdown.closing().then(|()| opened.access.pause()) => "cut",
-        };
-    }
-
-    /// Finds the target and dials it. It counts and reports nothing.
-    pub(crate) async fn reach(&self, purpose: Purpose, destination: &Destination) -> Result<Reached, Refusal> {
-        let deadline = Instant::now() + dial::DEADLINE;
-        let GatewayOptions { cluster, domain, guard, .. } = &self.options;
-        let Route { subject, target } = route(&cluster.load(), domain, destination, &mut fastrand::Rng::new())?;
-        let forbidden = |why| Refusal::Forbidden { subject: subject.clone(), why };
-        let candidates = match target {
-            Target::Addresses(candidates) => candidates,
-            Target::Named(name) => resolve(&subject, &name, deadline).await?,
-            Target::PerhapsPod(address) => {
-                guard.check(address, false).map_err(forbidden)?;
-                vec![self.find_pod(purpose, address, deadline).await?]
+            Some(Err(error)) => {
+                debug!("a connection to {} broke: {error}", opened.subject);
+                "broken"
             }
         };
-        let kubelet = if let Subject::Kubelet(node) = &subject { Some(node) } else { None };
-        let ways = {
-            let only_awaited = (self.options.route == RouteMode::Auto).then(Default::default);
-            let agents = Present { links: &self.links, snapshot: &cluster.load(), only_awaited };
-            paths::ways(&candidates, kubelet.is_some(), self.options.route, guard, &agents).map_err(forbidden)?
-        };
-        if ways.is_empty() {
-            let place = kubelet.map(|_| " on that node".into()).unwrap_or_default();
-            return Err(Refusal::NoAgent { subject, place });
-        }
-
-        let (Way { address, pod, path }, (backend, node)) =
-            match race(&ways, deadline, |index| self.attempt(&ways[index], purpose)).await {
-                Ok((index, answered)) => (&ways[index], answered),
-                Err(attempts) => return Err(Refusal::Unreachable { subject, attempts }),
-            };
-        let taken = Taken { address: *address, path: path.name(), node };
-        Ok(Reached { backend, subject, path: path.clone(), taken, pod: *pod })
     }
 
     fn report(&self, entrance: Entrance, destination: &Destination, refusal: &Refusal) {
         counter!(CONNECTIONS, "entrance" => entrance.name(), "result" => refusal.code()).increment(1);
+        if let Refusal::Overloaded { limit, .. } = refusal {
+            limit_refusals(*limit).increment(1);
+        }
         self.refusals.record(entrance.name(), destination, refusal);
         let Some((key, port)) = refusal.target() else { return };
         self.webhooks.note((key, port), Err(refusal));
@@ -246,55 +260,6 @@ impl Gateway {
             && let Some(service) = self.options.cluster.load().service(key.as_str())
         {
             events.record(service, refusal);
-        }
-    }
-
-    async fn relay(
-        &self,
-        client: &mut impl Stream,
-        first: Option<Bytes>,
-        backend: &mut impl Stream,
-        traffic: &Traffic,
-    ) -> io::Result<()> {
-        if let Some(first) = first {
-            let length = first.len();
-            backend.split().1.send(first).await?;
-            traffic.sent.add(length);
-        }
-        relay(client, backend, traffic, self.options.half_close_timeout).await
-    }
-
-    /// With the backend comes the node of the agent that dialled it.
-    async fn attempt(&self, Way { address, path, .. }: &Way, purpose: Purpose) -> io::Result<(Backend, Option<Key>)> {
-        let link = match path {
-            Path::Direct => {
-                return Ok((Backend::Direct(Tcp::new(dial::connect(*address, self.options.mark).await?)?), None));
-            }
-            Path::Agent { node, rank: 0 } => timeout(AGENT_PATIENCE, self.links.awaited(node)).await.ok(),
-            Path::Agent { node, rank } => self.links.on(node, *rank),
-            Path::OtherAgent { not_on } => self.links.any_besides(not_on.as_ref()),
-        };
-        let link = link.ok_or_else(|| io::Error::other("it is not connected"))?;
-        let node = link.node.clone();
-        match link.open(*address, purpose, &self.options.budget).await {
-            Ok((stream, place)) => Ok((Backend::Tunnelled { stream: Box::new(stream), _place: place }, Some(node))),
-            Err(error) if matches!(path, Path::OtherAgent { .. }) => {
-                Err(io::Error::other(format!("{error}, on {node}")))
-            }
-            Err(error) => Err(error),
-        }
-    }
-
-    async fn find_pod(&self, purpose: Purpose, address: SocketAddr, deadline: Instant) -> Result<Candidate, Refusal> {
-        let destination = Destination::from(address);
-        // Any local user can reach the capture port, so that entrance must not cause API calls.
-        let Some(pods) = self.pods.as_ref().filter(|_| purpose != Purpose::Client(Entrance::Capture)) else {
-            return Err(Refusal::NotATarget(destination));
-        };
-        match timeout_at(deadline, pods.find(address)).await {
-            Ok(Ok(found)) => found.ok_or(Refusal::NotATarget(destination)),
-            Ok(Err(why)) => Err(Refusal::LookupFailed { destination, why }),
-            Err(_) => Err(Refusal::LookupFailed { destination, why: "the API server did not answer in time".into() }),
         }
     }
 }
@@ -309,6 +274,9 @@ impl Meters {
                 histogram!("hookway_proxy_dial_duration_seconds", "path" => path),
             )
         };
+        for limit in Limit::ALL {
+            limit_refusals(limit).increment(0);
+        }
         Self {
             totals: Totals::named("hookway_proxy_open_connections", "hookway_proxy_bytes_total"),
             connected: [Entrance::Capture, Entrance::EgressSocket, Entrance::EgressListener, Entrance::Relay]
@@ -330,15 +298,8 @@ impl Entrance {
     }
 }
 
-async fn resolve(subject: &Subject, name: &str, deadline: Instant) -> Result<Vec<Candidate>, Refusal> {
-    let problem = match timeout_at(deadline, dial::resolve(name)).await {
-        Ok(Ok(addresses)) => return Ok(addresses.into_iter().map(|address| Candidate::at(address, None)).collect()),
-        Ok(Err(error)) => error.to_string(),
-        Err(_) => "the resolver did not answer in time".into(),
-    };
-    Err(Refusal::Unreachable { subject: subject.clone(), attempts: format!("{name}: {problem}") })
+fn limit_refusals(limit: Limit) -> Counter {
+    counter!("hookway_proxy_limit_refusals_total", "limit" => limit.to_string())
 }
 
 const CONNECTIONS: &str = "hookway_proxy_connections_total";
-/// How long a dial is held for an agent to return. It leaves time, within the deadline, for the dial itself.
-const AGENT_PATIENCE: Duration = Duration::from_secs(3);

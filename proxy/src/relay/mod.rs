@@ -8,8 +8,6 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
-use hookway_base::accept::Limited;
 use hookway_base::{Seats, Throttle};
 use hookway_cluster::{Key, Snapshot};
 use ipnet::IpNet;
@@ -17,11 +15,12 @@ use metrics::counter;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{Instant, sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
 use tracing::warn;
 
 pub(crate) use self::hello::Hello;
 use crate::destination::{Destination, Host};
-use crate::gateway::{Entrance, Gateway, MAX_CONNECTIONS};
+use crate::gateway::{Entrance, Gateway};
 use crate::stream::Tcp;
 
 pub struct RelayEntrance {
@@ -43,17 +42,11 @@ impl RelayEntrance {
             (Throttle::once_in(Duration::from_secs(10)), Seats::per_key(MAX_HELLOS_PER_ADDRESS));
         let relay = Arc::new(Relay { entrance: self, gateway: gateway.clone(), own_tls, complaints, strangers });
         let shutdown = gateway.options.shutdown.clone();
-        gateway.options.shutdown.spawn_support(async move {
-            let stop = shutdown.draining().then(|()| timeout(STOP_DELAY, shutdown.closing())).map(drop);
-            let serving = Limited::new("relay", listener, MAX_CONNECTIONS).serve(stop, |stream, slot| {
-                let relay = relay.clone();
-                shutdown.spawn_until_cut(async move {
-                    relay.serve(stream).await;
-                    drop(slot);
-                });
-            });
-            serving.await;
-        });
+        let stop = async move {
+            shutdown.draining().await;
+            let _ = timeout(STOP_DELAY, shutdown.closing()).await;
+        };
+        gateway.serve_entrance("relay", listener, stop, move |_, stream| relay.clone().serve(stream));
         Ok(())
     }
 }
@@ -68,7 +61,7 @@ struct Relay {
 }
 
 impl Relay {
-    async fn serve(&self, stream: TcpStream) {
+    async fn serve(self: Arc<Self>, stream: TcpStream) {
         let Ok(source) = stream.peer_addr().map(|peer| peer.ip().to_canonical()) else { return };
         if let Err(reason) = self.pass_on(stream, source).await {
             counter!("hookway_relay_refusals_total").increment(1);
@@ -89,8 +82,9 @@ impl Relay {
             () = stranger.lost() => return Err("its address has too many silent connections".into()),
         };
         if name.is_empty() {
+            let probe = probe::serve(stream, first, self.own_tls.clone(), self.gateway.clone());
             return tokio::select! {
-                served = Box::pin(probe::serve(stream, first, self.own_tls.clone(), &self.gateway)) => served,
+                served = AbortOnDropHandle::new(self.gateway.background.spawn(probe)) => served.unwrap_or(Ok(())),
                 () = stranger.lost() => Ok(()),
             };
         }

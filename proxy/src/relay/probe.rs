@@ -26,7 +26,7 @@ pub(super) async fn serve(
     stream: TcpStream,
     hello: Vec<u8>,
     tls: Arc<ServerConfig>,
-    gateway: &Arc<Gateway>,
+    gateway: Arc<Gateway>,
 ) -> Result<(), String> {
     let (source, sink) = stream.into_split();
     let serving = async {

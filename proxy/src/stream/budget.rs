@@ -1,13 +1,21 @@
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
 use hookway_base::{Ledger, Share};
 use metrics::{Counter, Gauge, counter, gauge};
 
-/// How much a process may hold for readers that have stopped. Past it, the longest-stalled stream is reset.
+/// How much a process may hold for readers that have stopped. Past it, the target that holds the most has its
+/// longest-stalled stream reset.
 pub struct Budget {
     ledger: Ledger,
     held: Gauge,
     resets: Counter,
+}
+
+/// The budget as the streams of one target use it.
+pub(crate) struct Account {
+    budget: Arc<Budget>,
+    group: u64,
 }
 
 /// One stream's stall, which ends on drop.
@@ -22,8 +30,14 @@ impl Budget {
         Arc::new(Self { ledger: Ledger::of_bytes(limit), held, resets })
     }
 
-    pub(super) fn stall(self: &Arc<Self>) -> Stall {
-        Stall { budget: self.clone(), share: self.ledger.open() }
+    pub(crate) fn account(self: &Arc<Self>, target: &str) -> Account {
+        Account { budget: self.clone(), group: BuildHasherDefault::<DefaultHasher>::new().hash_one(target) }
+    }
+}
+
+impl Account {
+    pub(super) fn stall(&self) -> Stall {
+        Stall { budget: self.budget.clone(), share: self.budget.ledger.open_in(self.group) }
     }
 }
 

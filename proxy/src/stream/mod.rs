@@ -1,6 +1,8 @@
 //! One shape for every kind of byte stream, so that one relay serves them all.
 
 mod budget;
+#[cfg(test)]
+mod memory;
 mod pipe;
 mod tcp;
 mod tls;
@@ -16,6 +18,8 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tokio::net::TcpStream;
 
 pub use self::budget::Budget;
+#[cfg(test)]
+pub(crate) use self::memory::in_memory;
 pub(crate) use self::pipe::Pipe;
 pub(crate) use self::tcp::{Reader, Tcp};
 pub(crate) use self::tls::Tls;
@@ -40,6 +44,9 @@ pub(crate) trait Source: Send {
     /// Completes if the peer, having ended its half cleanly, then goes away altogether.
     fn gone(&mut self) -> impl Future<Output = ()> + Send;
 
+    /// Says that the peer is an HTTPS client, for which a reset must stay possible however long it is idle.
+    fn stay_resettable(&mut self) {}
+
     /// Its socket, if the stream's bytes are just those of that.
     fn socket(&self) -> Option<&TcpStream> {
         None
@@ -48,6 +55,11 @@ pub(crate) trait Source: Send {
 
 pub(crate) trait Sink: Send {
     fn send(&mut self, data: Bytes) -> impl Future<Output = io::Result<()>> + Send;
+
+    /// Delivers `data`, and makes the peer's next write fail. Drop the stream after that.
+    ///
+    /// Returns false, with the stream as usable as before, if the peer has begun to write again.
+    fn send_last(&mut self, data: Bytes) -> impl Future<Output = io::Result<bool>> + Send;
 
     /// As for a [`Source`].
     fn socket(&self) -> Option<&TcpStream> {

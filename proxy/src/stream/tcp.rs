@@ -5,12 +5,14 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
+use nix::poll::PollFlags;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
+use tokio::time::{Instant, sleep};
 
-use super::{LAST_WORDS, ReadSize, Sink, Source, Stream, abandoned};
+use super::{LAST_WORDS, ReadSize, Sink, Source, Stream, abandoned, shows};
 
 pub(crate) struct Tcp(TcpStream);
 
@@ -78,7 +80,7 @@ impl Source for TcpSource<'_> {
         let taken = self.half.as_ref().take_error().ok().flatten().map(|error| error.kind());
         self.failure = self.failure.or(taken.filter(|kind| *kind != io::ErrorKind::BrokenPipe));
         let Some(kind) = self.failure else { return abandoned(patience, || true).await };
-        tokio::time::sleep(LAST_WORDS).await;
+        sleep(LAST_WORDS).await;
         kind.into()
     }
 
@@ -92,6 +94,11 @@ impl Sink for WriteHalf<'_> {
         self.write_all(&data).await
     }
 
+    async fn send_last(&mut self, data: Bytes) -> io::Result<bool> {
+        self.write_all(&data).await?;
+        reset_once_sent(|| try_reset(self.as_ref())).await
+    }
+
     fn socket(&self) -> Option<&TcpStream> {
         Some(self.as_ref())
     }
@@ -100,6 +107,37 @@ impl Sink for WriteHalf<'_> {
         SockRef::from(self.as_ref()).set_linger(None)?;
         self.shutdown().await
     }
+}
+
+/// Repeats a [`try_reset`] until it has an answer. A peer that does not read its reply keeps its connection.
+pub(super) async fn reset_once_sent(try_reset: impl Fn() -> Poll<io::Result<bool>>) -> io::Result<bool> {
+    let deadline = Instant::now() + LAST_WORDS;
+    while Instant::now() < deadline {
+        if let Poll::Ready(result) = try_reset() {
+            return result;
+        }
+        sleep(Duration::from_millis(1)).await;
+    }
+    Ok(false)
+}
+
+/// Sends RST, unless the peer has written bytes that are still unread. It is pending while the RST would discard bytes
+/// of ours that have not been sent.
+///
+/// Go's client retries a request only after RST. After FIN it can fail one with "server closed idle connection".
+pub(super) fn try_reset(stream: &TcpStream) -> Poll<io::Result<bool>> {
+    let socket = SockRef::from(stream);
+    // With this mark, a socket is writable only when nothing waits to be sent.
+    socket.set_tcp_notsent_lowat(1)?;
+    if !shows(stream, PollFlags::POLLOUT) {
+        return Poll::Pending;
+    }
+    if shows(stream, PollFlags::POLLIN) {
+        return Poll::Ready(Ok(false));
+    }
+    // Unlike a close, this needs no ownership of the socket, so nothing comes between the check and the RST.
+    rustix::net::connect_unspec(stream).map_err(io::Error::from)?;
+    Poll::Ready(Ok(true))
 }
 
 /// Finds a silent peer within a minute. The probes also keep conntrack from forgetting a half-closed flow, which it

@@ -63,6 +63,11 @@ impl Sink for &Tls {
         .await
     }
 
+    async fn send_last(&mut self, data: Bytes) -> io::Result<bool> {
+        self.send(data).await?;
+        tcp::reset_once_sent(|| tcp::try_reset(lock(&self.0).get_ref().0)).await
+    }
+
     async fn finish(&mut self) -> io::Result<()> {
         SockRef::from(lock(&self.0).get_ref().0).set_linger(None)?;
         poll_fn(|cx| Pin::new(&mut *lock(&self.0)).poll_shutdown(cx)).await

@@ -2,7 +2,7 @@
 
 use std::future::poll_fn;
 use std::io;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 use std::task::{Poll, ready};
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use bytes::{Bytes, BytesMut};
 use h2::{RecvStream, SendStream};
 use hookway_base::lock;
 
-use super::budget::{Budget, Stall};
+use super::budget::{Account, Stall};
 use super::{LAST_WORDS, Sink, Source, Stream};
 
 pub(crate) struct Tunnelled {
@@ -27,12 +27,12 @@ struct Inbox {
     /// Bytes handed to the reader. The peer gets credit for them when the reader comes back for more.
     handed_over: usize,
     end: Option<Result<(), io::ErrorKind>>,
-    budget: Arc<Budget>,
+    budget: Account,
 }
 
 impl Tunnelled {
-    pub(crate) fn new(send: SendStream<Bytes>, frames: RecvStream, budget: &Arc<Budget>) -> Self {
-        let inbox = Inbox { frames, backlog: BytesMut::new(), handed_over: 0, end: None, budget: budget.clone() };
+    pub(crate) fn new(send: SendStream<Bytes>, frames: RecvStream, budget: Account) -> Self {
+        let inbox = Inbox { frames, backlog: BytesMut::new(), handed_over: 0, end: None, budget };
         Self { send: Mutex::new(send), inbox, stall: None }
     }
 }
@@ -134,6 +134,14 @@ impl Sink for TunnelSink<'_> {
         .await?;
         tokio::task::coop::consume_budget().await;
         Ok(())
+    }
+
+    /// Only an agent whose gateway is of an older release ends a connection itself, and it cannot see the client.
+    async fn send_last(&mut self, data: Bytes) -> io::Result<bool> {
+        self.send(data).await?;
+        // The reset would discard what h2 has not yet written.
+        tokio::time::sleep(Duration::from_millis(1)).await;
+        Ok(true)
     }
 
     async fn finish(&mut self) -> io::Result<()> {

@@ -31,6 +31,8 @@ struct Reading {
     /// The last read filled its buffer, so the next may be the tail of a large write.
     was_full: bool,
     keep_large: bool,
+    /// The peer writes TLS records, which are too small to block it, so their last byte is never let go.
+    is_https: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -41,7 +43,8 @@ enum Write {
 
 impl Unix {
     pub(crate) fn new(stream: UnixStream) -> Self {
-        let reading = Reading { size: ReadSize::SMALLEST, kept_from: None, was_full: false, keep_large: true };
+        let reading =
+            Reading { size: ReadSize::SMALLEST, kept_from: None, was_full: false, keep_large: true, is_https: false };
         Self { stream, reading, finished: AtomicBool::new(false) }
     }
 }
@@ -96,7 +99,7 @@ impl Source for UnixSource<'_> {
         let stream = self.half.as_ref();
         loop {
             let waiting = stream.ready(Interest::READABLE);
-            let ready = if self.state.kept_from != Some(Write::Large) {
+            let ready = if self.state.kept_from != Some(Write::Large) || self.state.is_https {
                 waiting.await?
             } else if let Ok(ready) = timeout(LARGE_PATIENCE, waiting).await {
                 ready?
@@ -118,6 +121,10 @@ impl Source for UnixSource<'_> {
         }
     }
 
+    fn stay_resettable(&mut self) {
+        self.state.is_https = true;
+    }
+
     async fn absorb(&mut self, patience: Duration) -> io::Error {
         abandoned(patience, || has_hung_up(self.half.as_ref())).await
     }
@@ -135,6 +142,17 @@ struct UnixSink<'a> {
 impl Sink for UnixSink<'_> {
     async fn send(&mut self, data: Bytes) -> io::Result<()> {
         self.half.write_all(&data).await
+    }
+
+    /// Shutting down our reading makes the peer's writes fail, so that can be done before it has its reply.
+    async fn send_last(&mut self, data: Bytes) -> io::Result<bool> {
+        let stream = self.half.as_ref();
+        // One byte is the kept one, and no TLS record is that short.
+        if recv(stream.as_raw_fd(), &mut [0; 2], MsgFlags::MSG_PEEK) == Ok(2) {
+            return self.send(data).await.map(|()| false);
+        }
+        SockRef::from(stream).shutdown(std::net::Shutdown::Read)?;
+        self.send(data).await.map(|()| true)
     }
 
     async fn finish(&mut self) -> io::Result<()> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hookway_base::{Check, Health, Throttle, host};
+use hookway_base::{Check, Health, Throttle, host, supervisor};
 use hookway_certs::published::{self, Standing};
 use hookway_certs::rotation::Progress;
 use hookway_certs::{CertState, Trust};
@@ -23,11 +23,12 @@ use crate::paths::RouteMode;
 
 pub(super) fn start(hub: &Arc<Hub>, advertise: String, namespace: String, health: &Health) {
     if hub.gateway.options.route == RouteMode::Tunnel {
-        tokio::spawn(require_an_agent(hub.clone(), health.check("tunnel", "an agent to connect")));
+        let check = health.check("tunnel", "an agent to connect");
+        supervisor::spawn_forever("the check for an agent", require_an_agent(hub.clone(), check));
     }
     let in_cluster = hub.gateway.options.client.clone().map(|client| (client, health.check("published roots", "a CA")));
     let hub = hub.clone();
-    tokio::spawn(async move {
+    supervisor::spawn("the gateway's Lease and roots", async move {
         let (facts, announced) = watch::channel(facts(&advertise, &Progress::default()));
         let Some((client, check)) = in_cluster else { return report(&hub, &advertise, &facts).await };
         // A stop leaves the Lease: after a cold start, a webhook may block writing it until agents have used it.

@@ -1,44 +1,53 @@
 //! A tunnel as connections use it.
 
-use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use h2::client::SendRequest;
-use hookway_base::lock;
 use hookway_certs::rotation::Progress;
 use hookway_cluster::Key;
 use hyper::{Request, StatusCode};
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio_util::sync::DropGuard;
+use tokio::sync::watch;
+use tokio::time::Instant;
 
 use super::message::{CHECK_HEADER, REASON_HEADER};
-use crate::gateway::Purpose;
+use crate::carry::Urgency;
+use crate::limiter::{AgentAtLimit, Holder, Limit, Limiter, Permit};
 use crate::stream::{Budget, Tunnelled};
 
 pub(crate) struct Link {
     pub(crate) node: Key,
     /// How far its agent has come in a rotation.
     pub(super) progress: Mutex<Progress>,
+    /// Its agent has been told to stop.
+    pub(super) is_stopping: AtomicBool,
     peer: SocketAddr,
     since: Timestamp,
     requests: SendRequest<Bytes>,
-    limit: usize,
-    streams: Arc<Semaphore>,
-    /// Keeps the dials to one silent address from taking every stream.
-    dialling: Mutex<HashMap<SocketAddr, Weak<Semaphore>>>,
-    /// Tells the session that nothing uses the tunnel any more.
-    _in_use: DropGuard,
+    streams: Arc<Limiter>,
+    /// How soon the session wants the connections to end. Dropping it tells the session that none is left.
+    urgency: watch::Receiver<Urgency>,
+}
+
+/// What a connection asks of a tunnel.
+pub(crate) struct StreamRequest {
+    /// What the agent is to dial.
+    pub(crate) address: SocketAddr,
+    pub(crate) holder: Holder,
+    pub(crate) is_check: bool,
+    /// How long to wait while the holder has its share of the streams.
+    pub(crate) wait_until: Instant,
 }
 
 /// A connection's place in a tunnel.
 pub(crate) struct Place {
-    _link: Arc<Link>,
-    _stream: OwnedSemaphorePermit,
+    link: Arc<Link>,
+    _stream: Permit,
 }
 
 impl Link {
@@ -47,58 +56,65 @@ impl Link {
         peer: SocketAddr,
         requests: SendRequest<Bytes>,
         limit: usize,
-        in_use: DropGuard,
+        urgency: watch::Receiver<Urgency>,
     ) -> Self {
-        let (progress, dialling, since) = (Mutex::default(), Mutex::default(), Timestamp::now());
         Self {
             node,
-            progress,
+            progress: Mutex::default(),
+            is_stopping: false.into(),
             peer,
-            since,
+            since: Timestamp::now(),
             requests,
-            limit,
-            streams: Semaphore::new(limit).into(),
-            dialling,
-            _in_use: in_use,
+            streams: Limiter::new(Limit::Streams, limit),
+            urgency,
         }
     }
 
-    /// Has the agent dial `address`. While the tunnel is full this waits, so the caller needs a deadline.
+    /// Has the agent dial. An agent that has frozen never answers, so the caller needs a deadline.
     pub(crate) async fn open(
         self: Arc<Self>,
-        address: SocketAddr,
-        purpose: Purpose,
+        StreamRequest { address, holder, is_check, wait_until }: StreamRequest,
         budget: &Arc<Budget>,
     ) -> io::Result<(Tunnelled, Place)> {
-        let turn = self.turns_for(address).acquire_owned().await.map_err(io::Error::other)?;
-        let place = self.streams.clone().acquire_owned().await.map_err(io::Error::other)?;
+        let budget = budget.account(holder.target.as_str());
+        let permit = self.streams.acquire(holder, wait_until).await.map_err(io::Error::other)?;
         let request = Request::connect(address.to_string());
-        let request = if purpose == Purpose::Check { request.header(CHECK_HEADER, "1") } else { request };
+        let request = if is_check { request.header(CHECK_HEADER, "1") } else { request };
         let request = request.body(()).map_err(io::Error::other)?;
         let broke = |_| io::Error::other("the tunnel broke");
         let (response, send) =
             self.requests.clone().ready().await.map_err(broke)?.send_request(request, false).map_err(broke)?;
         let response = response.await.map_err(broke)?;
-        drop(turn);
-        if response.status() != StatusCode::OK {
+        let reason = || {
             let reason = response.headers().get(REASON_HEADER).and_then(|reason| reason.to_str().ok());
-            return Err(io::Error::other(reason.unwrap_or("refused").to_owned()));
+            reason.unwrap_or("refused").to_owned()
+        };
+        match response.status() {
+            StatusCode::OK => {
+                Ok((Tunnelled::new(send, response.into_body(), budget), Place { link: self, _stream: permit }))
+            }
+            StatusCode::SERVICE_UNAVAILABLE => Err(io::Error::other(AgentAtLimit(reason()))),
+            _ => Err(io::Error::other(reason())),
         }
-        Ok((Tunnelled::new(send, response.into_body(), budget), Place { _link: self, _stream: place }))
     }
 
     pub(super) fn status(&self) -> Value {
-        let streams = self.limit - self.streams.available_permits();
-        json!({"node": self.node, "address": self.peer, "since": format!("{:.0}", self.since), "streams": streams})
+        let since = format!("{:.0}", self.since);
+        json!({"node": self.node, "address": self.peer, "since": since, "streams": self.streams.in_use()})
     }
 
-    fn turns_for(&self, address: SocketAddr) -> Arc<Semaphore> {
-        let mut dialling = lock(&self.dialling);
-        dialling.retain(|_, turns| turns.strong_count() > 0);
-        dialling.get(&address).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let turns = Arc::new(Semaphore::new(self.limit.div_ceil(8)));
-            dialling.insert(address, Arc::downgrade(&turns));
-            turns
-        })
+    /// For `/status`: the targets that have their share of this tunnel's streams.
+    pub(super) fn at_limit(&self) -> Vec<Value> {
+        let mut holders = self.streams.status();
+        for holder in &mut holders {
+            holder["node"] = json!(self.node);
+        }
+        holders
+    }
+}
+
+impl Place {
+    pub(crate) fn urgency(&self) -> &watch::Receiver<Urgency> {
+        &self.link.urgency
     }
 }

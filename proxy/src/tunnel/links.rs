@@ -2,6 +2,7 @@
 
 use std::cell::OnceCell;
 use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -70,6 +71,12 @@ impl Links {
         json!({"agents": Vec::from_iter(by_node.values().flatten().map(|link| link.status())), "nodesWithoutAgent": missing})
     }
 
+    /// For `/status`: the targets that have their share of some tunnel's streams.
+    pub(crate) fn at_limit(&self) -> Vec<Value> {
+        let links: Vec<_> = lock(&self.by_node).values().flatten().cloned().collect();
+        links.iter().flat_map(|link| link.at_limit()).collect()
+    }
+
     pub(crate) fn nodes_without_agent<'a>(&self, snapshot: &'a Snapshot) -> Vec<&'a Key> {
         let by_node = lock(&self.by_node);
         snapshot.node_names().filter(|name| !by_node.contains_key(*name)).collect()
@@ -89,6 +96,11 @@ impl Links {
         let mut leaving = lock(&self.leaving);
         leaving.retain(|_, since| since.elapsed() < RESTART_TIME);
         leaving.insert(node.clone(), Instant::now());
+    }
+
+    /// Whether `node` has a tunnel from an agent that is not stopping.
+    pub(super) fn has_lasting_agent(&self, node: &Key) -> bool {
+        lock(&self.by_node).get(node).is_some_and(|links| links.iter().any(|link| !link.is_stopping.load(Relaxed)))
     }
 
     fn is_restarting(&self, node: &Key) -> bool {

@@ -1,5 +1,6 @@
 //! The port that agents dial, and deciding whom to let in.
 
+use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -15,11 +16,12 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
+use tokio_util::task::AbortOnDropHandle;
 use tracing::{debug, info, warn};
 
 use super::enrol::Enroller;
 use super::message::{self, Enrolment, Verdict};
-use super::session::Session;
+use super::session::{Peer, Session};
 use super::{Buffered, announce, wire};
 use crate::gateway::{Gateway, MAX_CONNECTIONS};
 
@@ -47,8 +49,8 @@ pub(super) struct Hub {
     refusals: Counter,
 }
 
-struct Admitted<'a> {
-    session: Session<'a>,
+struct Admitted {
+    session: Session,
     stream: TlsStream<Buffered>,
     node: Key,
 }
@@ -59,16 +61,7 @@ impl TunnelListener {
         let options = &gateway.options;
         let enroller =
             Enroller::new(options.client.as_ref(), self.client_ca_file, &self.namespace, &self.service_account)?;
-        let complaints = Throttle::once_in(Duration::from_secs(10));
-        let hub = Arc::new(Hub {
-            gateway: gateway.clone(),
-            certs: self.certs,
-            enroller,
-            strangers: Seats::per_key(MAX_HANDSHAKES_PER_ADDRESS),
-            sessions: Seats::per_key(MAX_TUNNELS_PER_NODE),
-            complaints,
-            refusals: counter!("hookway_tunnel_refusals_total"),
-        });
+        let hub = Hub::new(gateway, self.certs, enroller);
         gateway.links.start_listening();
         announce::start(&hub, self.advertise, self.namespace, health);
 
@@ -78,7 +71,8 @@ impl TunnelListener {
                 Limited::new("tunnel", self.listener, MAX_CONNECTIONS).serve(shutdown.draining(), |stream, slot| {
                     let hub = hub.clone();
                     shutdown.spawn_with_cleanup(async move {
-                        hub.serve(stream).await;
+                        // In a task of its own, so that a panic costs one agent's tunnel and not the process.
+                        let _ = tokio::spawn(hub.serve(stream)).await;
                         drop(slot);
                     });
                 });
@@ -89,11 +83,23 @@ impl TunnelListener {
 }
 
 impl Hub {
+    pub(super) fn new(gateway: &Arc<Gateway>, certs: Certs, enroller: Enroller) -> Arc<Self> {
+        Arc::new(Self {
+            gateway: gateway.clone(),
+            certs,
+            enroller,
+            strangers: Seats::per_key(MAX_HANDSHAKES_PER_ADDRESS),
+            sessions: Seats::per_key(MAX_TUNNELS_PER_NODE),
+            complaints: Throttle::once_in(Duration::from_secs(10)),
+            refusals: counter!("hookway_tunnel_refusals_total"),
+        })
+    }
+
     pub(super) fn trust_domain(&self) -> &str {
         self.gateway.options.domain.as_str()
     }
 
-    async fn serve(&self, stream: TcpStream) {
+    async fn serve(self: Arc<Self>, stream: TcpStream) {
         let Ok(peer) = stream.peer_addr().map(|peer| SocketAddr::new(peer.ip().to_canonical(), peer.port())) else {
             return;
         };
@@ -115,8 +121,9 @@ impl Hub {
             }
         };
         let seat = self.sessions.take(node.clone());
+        let running = AbortOnDropHandle::new(self.gateway.data_path.spawn(session.run(stream)));
         let ended = tokio::select! {
-            result = session.run(stream) => result.map_err(|error| error.to_string()),
+            result = running => result.map_err(io::Error::from).flatten().map_err(|error| error.to_string()),
             () = seat.lost() => Err(format!("it was the oldest of more than {MAX_TUNNELS_PER_NODE} from its node")),
         };
         match ended {
@@ -132,7 +139,7 @@ impl Hub {
     }
 
     /// `None` is an enrolment that is over, or a peer that left without a word, as a health check does.
-    async fn admit(&self, stream: TcpStream, peer: SocketAddr) -> Result<Option<Admitted<'_>>, String> {
+    async fn admit(self: &Arc<Self>, stream: TcpStream, peer: SocketAddr) -> Result<Option<Admitted>, String> {
         if wire::prepare(&stream).is_err() || !matches!(stream.peek(&mut [0]).await, Ok(1)) {
             return Ok(None);
         }
@@ -170,7 +177,10 @@ impl Hub {
             Err(reason) => return conclude(stream, Verdict { refusal: Some(reason), ..Verdict::default() }).await,
         };
         message::write(&mut stream, &Verdict::default()).await.map_err(|error| error.to_string())?;
-        let session = Session::new(self, &stream, peer, node.clone(), (state, agent));
+        let (buffered, tls) = stream.get_mut();
+        wire::move_to_data_path(buffered, tls, &self.gateway.data_path).map_err(|error| error.to_string())?;
+        let peer = Peer { address: peer, node: node.clone(), chain, padding: wire::padding(&buffered.socket) };
+        let session = Session::new(self.clone(), peer, state, agent);
         Ok(Some(Admitted { session, stream, node: node.name.clone() }))
     }
 

@@ -2,14 +2,16 @@
 
 use std::collections::BTreeSet;
 use std::io;
+use std::sync::Arc;
 
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
+use h2::{RecvStream, SendStream};
 use hookway_certs::Trust;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::stream::{Sink, Source, Stream, Tunnelled};
+use crate::stream::{Budget, Sink, Source, Stream, Tunnelled};
 
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Enrolment {
@@ -41,23 +43,29 @@ pub(crate) struct Probe {
     pub(crate) in_use: bool,
     pub(crate) draining: bool,
     pub(crate) renew: bool,
+    /// The gateway ends connections between calls when the agent stops, so the agent need not.
+    pub(crate) ends_connections: bool,
     /// Sent at first, on each change, and while echoes show that the agent lacks a root.
     pub(crate) trust: Option<Trust>,
 }
 
-/// From the agent, for each probe, while one is overdue and bytes still arrive, and when it begins to drain.
+/// From the agent, for each probe, while one is overdue and bytes still arrive, and at each stage of its stop.
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
 pub(crate) struct Echo {
     pub(crate) pad: String,
     /// Send no new connections, and end this stream once the open ones are done.
     pub(crate) draining: bool,
+    /// The agent has been told to stop. Use another on its node if there is one, and this one until then.
+    pub(crate) stopping: bool,
+    /// The agent is about to exit. End each connection at its next pause.
+    pub(crate) closing: bool,
     pub(crate) trusts: BTreeSet<String>,
     pub(crate) streams: u32,
 }
 
 pub(crate) const CONTROL_URI: &str = "https://agent/control";
-/// On a CONNECT's refusal: why.
+/// On a CONNECT's refusal: why. The status is 503 if one of the agent's limits is the cause, and otherwise 502.
 pub(crate) const REASON_HEADER: &str = "hookway-reason";
 /// On a CONNECT that is a gateway's own check, which the agent then neither counts nor logs.
 pub(crate) const CHECK_HEADER: &str = "hookway-check";
@@ -81,8 +89,8 @@ pub(crate) struct Control {
 }
 
 impl Control {
-    pub(crate) fn new(stream: Tunnelled) -> Self {
-        Self { stream, received: BytesMut::new() }
+    pub(crate) fn new(send: SendStream<Bytes>, frames: RecvStream, budget: &Arc<Budget>) -> Self {
+        Self { stream: Tunnelled::new(send, frames, budget.account(CONTROL_URI)), received: BytesMut::new() }
     }
 
     /// `None` at a clean end. Cancelling it loses nothing.

@@ -17,7 +17,7 @@ mod session;
 mod token;
 
 pub(crate) use self::buffered::Buffered;
-pub(crate) use self::link::Place;
+pub(crate) use self::link::{Place, StreamRequest};
 pub(crate) use self::links::{Links, Present};
 pub use self::listener::TunnelListener;
 

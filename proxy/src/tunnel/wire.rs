@@ -8,14 +8,16 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use h2::client::SendRequest;
+use rustls::ConnectionCommon;
 use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::time::{Instant, Sleep, sleep};
-use tokio_rustls::{client, server};
 
 use super::{Buffered, MAX_STREAMS};
+use crate::data_path::move_stream;
 
 pub(crate) const PROBE_INTERVAL: Duration = Duration::from_secs(2);
 pub(crate) const SILENCE_LIMIT: Duration = Duration::from_secs(7);
@@ -36,11 +38,25 @@ macro_rules! tuned {
     };
 }
 
+/// What a tunnel runs over: TLS, or memory in tests.
+pub(crate) trait Transport: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
+
+impl<S: AsyncRead + AsyncWrite + Send + Unpin + 'static> Transport for S {}
+
+/// Readies a connection whose handshake is over for carrying a tunnel on `data_path`.
+pub(crate) fn move_to_data_path<Side>(
+    buffered: &mut Buffered,
+    tls: &mut ConnectionCommon<Side>,
+    data_path: &Handle,
+) -> io::Result<()> {
+    tls.set_buffer_limit(Some(TLS_BUFFER));
+    move_stream(&mut buffered.socket, data_path)
+}
+
 /// Starts HTTP/2 at the gateway's end.
-pub(super) async fn as_client(
-    mut stream: server::TlsStream<Buffered>,
-) -> io::Result<(SendRequest<Bytes>, h2::client::Connection<Watched<server::TlsStream<Buffered>>>)> {
-    stream.get_mut().1.set_buffer_limit(Some(TLS_BUFFER));
+pub(crate) async fn as_client<S: Transport>(
+    stream: S,
+) -> io::Result<(SendRequest<Bytes>, h2::client::Connection<Watched<S>>)> {
     tuned!(h2::client::Builder::new())
         .enable_push(false)
         .handshake(Watched::new(stream))
@@ -49,12 +65,11 @@ pub(super) async fn as_client(
 }
 
 /// The same at the agent's, for up to `streams` connections. `arrivals` is told of each read.
-pub(crate) async fn as_server(
-    mut stream: client::TlsStream<Buffered>,
+pub(crate) async fn as_server<S: Transport>(
+    stream: S,
     streams: u32,
     arrivals: Arc<Notify>,
-) -> io::Result<h2::server::Connection<Watched<client::TlsStream<Buffered>>, Bytes>> {
-    stream.get_mut().1.set_buffer_limit(Some(TLS_BUFFER));
+) -> io::Result<h2::server::Connection<Watched<S>, Bytes>> {
     tuned!(h2::server::Builder::new())
         // The gateway keeps to the limit. The slack is for streams that it has closed and we have not yet.
         .max_concurrent_streams(streams * 2 + 1)

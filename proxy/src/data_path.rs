@@ -1,0 +1,36 @@
+//! Moving sockets to the runtime that carries connections.
+//!
+//! A socket is watched by the runtime that it was made on, whichever task uses it. One that stayed on the default
+//! runtime would wait for that runtime's threads at every read.
+
+use std::io;
+
+use hookway_base::accept::Listener;
+use socket2::SockRef;
+use tokio::net::{TcpListener, TcpStream, UnixListener};
+use tokio::runtime::Handle;
+
+/// A listener that can change its runtime.
+pub(crate) trait Movable: Listener + Sized {
+    fn move_to_current_runtime(self) -> io::Result<Self>;
+}
+
+impl Movable for TcpListener {
+    fn move_to_current_runtime(self) -> io::Result<Self> {
+        Self::from_std(self.into_std()?)
+    }
+}
+
+impl Movable for UnixListener {
+    fn move_to_current_runtime(self) -> io::Result<Self> {
+        Self::from_std(self.into_std()?)
+    }
+}
+
+/// Moves a connection in place, since by now it is inside a TLS stream that cannot be taken apart.
+pub(crate) fn move_stream(stream: &mut TcpStream, runtime: &Handle) -> io::Result<()> {
+    let duplicate = SockRef::from(&*stream).try_clone()?;
+    let _entered = runtime.enter();
+    *stream = TcpStream::from_std(duplicate.into())?;
+    Ok(())
+}

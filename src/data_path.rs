@@ -1,0 +1,41 @@
+//! The thread that carries every proxied connection.
+//!
+//! With one thread, no byte waits for another thread to wake. Everything else runs on the default, multi-threaded
+//! runtime, so only code that is given this thread's handle can delay a connection.
+
+use std::io;
+use std::time::Duration;
+
+use hookway_base::supervisor;
+use tokio::runtime::{Builder, Handle};
+use tokio::time::timeout;
+
+/// Starts the thread, which lasts as long as the process.
+pub(crate) fn start() -> io::Result<Handle> {
+    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let handle = runtime.handle().clone();
+    supervisor::spawn_thread("data-path", move || runtime.block_on(std::future::pending()))?;
+    Ok(handle)
+}
+
+/// Whether the thread runs a new task in time. It would not if something had blocked it.
+pub(crate) async fn is_responsive(data_path: &Handle) -> bool {
+    matches!(timeout(RESPONSE_TIMEOUT, data_path.spawn(async {})).await, Ok(Ok(())))
+}
+
+/// Shorter than the 5 s that the chart gives a liveness probe, so that the probe is told the reason.
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(4);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_blocked_thread_is_noticed() {
+        let data_path = start().unwrap();
+        assert!(is_responsive(&data_path).await);
+        let (_unblock, blocked) = std::sync::mpsc::channel::<()>();
+        data_path.spawn(async move { blocked.recv() });
+        assert!(!is_responsive(&data_path).await);
+    }
+}
