@@ -1,5 +1,6 @@
 use std::process::Command;
 
+use nix::sys::signal::Signal;
 use rcgen::{KeyPair, PKCS_RSA_SHA256};
 
 use crate::host::Host;
@@ -158,6 +159,10 @@ impl Lab {
 impl ApiServer {
     pub fn kill(&mut self) {
         self.process.kill();
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        self.process.signal(signal);
     }
 
     /// Kills it and starts it again, without waiting.

@@ -18,6 +18,7 @@ pub mod dns;
 pub mod full;
 pub mod objects;
 
+mod api_front;
 mod control_plane;
 mod guide;
 mod hookway;
@@ -34,6 +35,7 @@ mod sandbox;
 mod wait;
 mod webhook;
 
+pub use api_front::{ApiFront, Requests};
 pub use control_plane::{ApiServer, ApiServerOptions, Egress};
 pub use guide::guide_block;
 pub use hookway::{Entrance, Hookway};

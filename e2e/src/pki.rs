@@ -3,9 +3,10 @@ use std::time::{Duration, SystemTime};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, IsCa, KeyPair, SanType};
+use rustls::client::WantsClientCert;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use rustls::{ClientConfig, ConfigBuilder, RootCertStore, ServerConfig};
 
 use crate::lab;
 
@@ -75,10 +76,7 @@ impl Pki {
 
     /// TLS settings for a client that trusts the certificates in `ca_file`.
     pub fn client_trusting(ca_file: &str) -> Arc<ClientConfig> {
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(CertificateDer::pem_file_iter(ca_file).unwrap().map(Result::unwrap));
-        let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions().unwrap();
-        Arc::new(builder.with_root_certificates(roots).with_no_client_auth())
+        Arc::new(trusting(ca_file).with_no_client_auth())
     }
 
     fn make(
@@ -108,12 +106,26 @@ impl Identity {
         format!("--tls-cert-file {} --tls-key-file {}", self.certificate_file, self.key_file)
     }
 
+    /// TLS settings for a client that presents this, and trusts the certificates in `ca_file`.
+    pub(crate) fn client_config(&self, ca_file: &str) -> Arc<ClientConfig> {
+        let chain = vec![CertificateDer::from_pem_file(&self.certificate_file).unwrap()];
+        let key = PrivateKeyDer::from_pem_file(&self.key_file).unwrap();
+        Arc::new(trusting(ca_file).with_client_auth_cert(chain, key).unwrap())
+    }
+
     pub(crate) fn server_config(&self) -> Arc<ServerConfig> {
         let chain = vec![CertificateDer::from_pem_file(&self.certificate_file).unwrap()];
         let key = PrivateKeyDer::from_pem_file(&self.key_file).unwrap();
         let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions().unwrap();
         Arc::new(builder.with_no_client_auth().with_single_cert(chain, key).unwrap())
     }
+}
+
+fn trusting(ca_file: &str) -> ConfigBuilder<ClientConfig, WantsClientCert> {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(CertificateDer::pem_file_iter(ca_file).unwrap().map(Result::unwrap));
+    let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions().unwrap();
+    builder.with_root_certificates(roots)
 }
 
 fn provider() -> Arc<rustls::crypto::CryptoProvider> {
