@@ -22,15 +22,34 @@ pub(crate) fn message(start: &str, body: &str) -> String {
 
 /// The first line and the body. It reads a byte at a time, so as to take nothing that follows.
 pub(crate) fn read_message(stream: &mut impl Read) -> io::Result<(String, String)> {
-    let mut head = Vec::new();
-    while !head.ends_with(b"\r\n\r\n") {
-        let mut byte = [0];
-        stream.read_exact(&mut byte)?;
-        head.extend(byte);
-    }
-    let head = String::from_utf8_lossy(&head);
+    let head = read_until(stream, "\r\n\r\n")?;
     let length = head.lines().find_map(|line| line.to_lowercase().strip_prefix("content-length: ")?.parse().ok());
     let mut body = vec![0; length.unwrap_or(0)];
     stream.read_exact(&mut body)?;
+    if head.to_lowercase().contains("transfer-encoding: chunked") {
+        body = read_chunks(stream)?;
+    }
     Ok((head.lines().next().unwrap_or_default().into(), String::from_utf8_lossy(&body).into()))
+}
+
+fn read_chunks(stream: &mut impl Read) -> io::Result<Vec<u8>> {
+    let mut body = Vec::new();
+    loop {
+        let length = u64::from_str_radix(read_until(stream, "\r\n")?.trim_end(), 16).map_err(io::Error::other)?;
+        stream.take(length).read_to_end(&mut body)?;
+        read_until(stream, "\r\n")?;
+        if length == 0 {
+            return Ok(body);
+        }
+    }
+}
+
+fn read_until(stream: &mut impl Read, end: &str) -> io::Result<String> {
+    let mut text = Vec::new();
+    while !text.ends_with(end.as_bytes()) {
+        let mut byte = [0];
+        stream.read_exact(&mut byte)?;
+        text.extend(byte);
+    }
+    Ok(String::from_utf8_lossy(&text).into())
 }

@@ -34,6 +34,7 @@ mod programs;
 mod sandbox;
 mod wait;
 mod webhook;
+mod writers;
 
 pub use api_front::{ApiFront, Requests};
 pub use control_plane::{ApiServer, ApiServerOptions, Egress};
@@ -51,3 +52,4 @@ pub use programs::faketime_library;
 pub use sandbox::{full_test, program, setting, test};
 pub use wait::{eventually, holds, within};
 pub use webhook::Webhook;
+pub use writers::{Tally, Write, Writers};

@@ -3,6 +3,7 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
+use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
@@ -13,6 +14,9 @@ use crate::pki::Identity;
 
 /// An HTTPS server that plays every part that an API server calls: `/validate`, `/mutate`, `/add-container`,
 /// `/v1beta1` (which replies in that version's way), `/convert`, and the aggregated API `metrics.lab.test/v1`.
+///
+/// It keeps connections alive. Below `/validate/`, `quick` answers at once, `slow` after 100 ms, `split` writes its header
+/// and its body 50 ms apart, and `closing` closes the connection after its reply.
 pub struct Webhook {
     /// Appears in its replies.
     name: String,
@@ -36,16 +40,27 @@ impl Webhook {
     }
 
     fn serve(&self, stream: TcpStream) -> io::Result<()> {
+        stream.set_nodelay(true)?;
         let mut stream = StreamOwned::new(ServerConnection::new(self.tls.clone()).map_err(io::Error::other)?, stream);
         loop {
             let (first_line, body) = read_message(&mut stream)?;
             let path = first_line.split([' ', '?']).nth(1).unwrap_or_default();
-            let closing = if IS_DRAINING.load(Ordering::Relaxed) { "\r\nConnection: close" } else { "" };
+            let (path, style) = path.strip_prefix("/validate/").map_or((path, ""), |style| ("/validate", style));
+            let is_closing = style == "closing" || IS_DRAINING.load(Ordering::Relaxed);
+            let closing = if is_closing { "\r\nConnection: close" } else { "" };
             let reply = match self.answer(path, &serde_json::from_str(&body).unwrap_or_default()) {
                 Some(answer) => message(&format!("HTTP/1.1 200 OK{closing}"), &answer.to_string()),
                 None => message("HTTP/1.1 404 Not Found", "{}"),
             };
-            stream.write_all(reply.as_bytes())?;
+            let (before_pause, pause) = match style {
+                "slow" => (0, 100),
+                "split" => (reply.find('{').unwrap_or(0), 50),
+                _ => (0, 0),
+            };
+            let (early, late) = reply.split_at(before_pause);
+            stream.write_all(early.as_bytes())?;
+            thread::sleep(Duration::from_millis(pause));
+            stream.write_all(late.as_bytes())?;
         }
     }
 

@@ -1,14 +1,19 @@
 //! Capture must never harm a host that worked.
 
+use std::net::TcpStream;
+use std::time::Duration;
+
 use hookway_e2e::Entrance::Capture;
-use hookway_e2e::{Hookway, Host, Lab, eventually, holds, objects, test, within};
+use hookway_e2e::{Hookway, Host, Lab, eventually, holds, objects, output, test, within};
 
 use crate::support::{SERVICE, ask, assert_has, hosts, proxy, reach, serve_name};
 
 const SERVICE_V6: &str = "[fd00:96::50]:443";
 const HOST_STATE: &str = "nft list ruleset; ip rule; ip -6 rule; ip route show table all | grep -v fe80::";
 /// Rejects ClusterIPs at kube-proxy's priority, by sending them to a closed port.
-const OTHER_TABLE: &str = "nft 'table ip other { chain out { type nat hook output priority -100; ip daddr 10.96.0.0/16 dnat to 10.0.0.21; }; }'";
+pub(crate) const OTHER_TABLE: &str = "nft 'table ip other { chain out { type nat hook output priority -100; ip daddr 10.96.0.0/16 dnat to 10.0.0.21; }; }'";
+/// For a second Hookway that shares no listener with the first.
+const BESIDE: &str = "--capture-port 616 --admin-listen 127.0.0.1:15030 --egress-socket off --route direct";
 
 #[test]
 fn rules_return_after_a_flush_or_a_crash_and_a_stop_leaves_the_host_as_it_was() {
@@ -147,6 +152,115 @@ fn under_systemd_the_rules_outlive_a_restart_but_not_a_stop() {
         hookway.stop();
         eventually("the targets to expire", || holds(table(), |table| !table.contains("10.96.0.50")));
     });
+}
+
+#[test]
+fn a_dial_that_began_before_its_rule_is_captured_when_it_is_retransmitted() {
+    test(|lab| {
+        let (host, _worker, manifests) = world(lab);
+        let _hookway = proxy(lab, &host, "", "");
+        std::thread::scope(|scope| {
+            let dials = [SERVICE, SERVICE_V6].map(|service| {
+                let connect = move || TcpStream::connect_timeout(&service.parse().unwrap(), Duration::from_secs(20));
+                let host = &host;
+                scope.spawn(move || host.on(connect))
+            });
+            eventually("both SYNs", || holds(host.sh("ss -Htn state syn-sent"), |sent| sent.lines().count() == 2));
+            lab.write("world.yaml", &manifests);
+            for dial in dials {
+                assert_eq!(ask(dial.join().unwrap().unwrap()).unwrap(), "pod");
+            }
+        });
+    });
+}
+
+#[test]
+fn a_notrack_rule_makes_it_unready_with_the_cause_until_the_rule_is_gone() {
+    test(|lab| {
+        let (host, _worker, manifests) = world(lab);
+        let asking =
+            manifests.replace(r#""name":"hook","#, r#""name":"hook","annotations":{"hookway.dev/capture":"true"},"#);
+        let hookway = proxy(lab, &host, &asking, "");
+        host.sh("nft 'table ip cilium { chain raw { type filter hook output priority raw; \
+                 ip daddr 10.244.0.0/16 notrack; }; }'");
+        let reason = hookway.wait_until_unready("a test connection to 10.244.1.7:9443 was not captured");
+        assert_has(&reason, "remove the notrack rule");
+        host.sh("nft delete table ip cilium");
+        assert_eq!(hookway.ready().connections(Capture), 0.0, "a test connection is not passed on");
+    });
+}
+
+#[test]
+fn a_second_hookway_on_another_port_refuses_and_names_the_first() {
+    test(|lab| {
+        let (host, _worker, manifests) = world(lab);
+        let first = proxy(lab, &host, &manifests, "");
+        let flags = format!("--role proxy --capture all --manifests {} {BESIDE}", lab.path("world.yaml"));
+        let refusal = output(&mut Hookway::command(&host, &flags)).unwrap_err();
+        assert_has(&refusal, &format!("port 615, and it is in use by another Hookway (process {})", first.id()));
+        assert_eq!(reach(&first, Capture, SERVICE).unwrap(), "pod");
+        assert_eq!(first.metric("hookway_capture_repairs_total", &[]), 0.0);
+    });
+}
+
+#[test]
+fn a_second_hookway_on_another_port_takes_the_table_from_one_that_is_stopping() {
+    test(|lab| {
+        let (host, _worker, manifests) = world(lab);
+        let mut first = proxy(lab, &host, &manifests, "--drain-timeout 60s");
+        let open = first.dial(Capture, SERVICE).unwrap();
+        first.signal(nix::sys::signal::Signal::SIGTERM);
+        let second = proxy(lab, &host, &manifests, BESIDE);
+        assert_eq!(ask(&open).unwrap(), "pod");
+        drop(open);
+        assert!(first.wait().success());
+        assert_eq!(reach(&second, Capture, SERVICE).unwrap(), "pod");
+        assert_eq!(second.metric("hookway_capture_repairs_total", &[]), 0.0);
+    });
+}
+
+#[test]
+fn a_new_service_is_added_to_the_table_and_nothing_else_runs_nft() {
+    test(|lab| {
+        let (host, _worker, manifests) = world(lab);
+        host.remove_default_routes();
+        let runs = lab.write("nft-runs", "");
+        let script = format!("echo \"$*\" >> {runs}; tee -a {runs} | PATH=${{PATH#*:}} nft \"$@\"");
+        let hookway = Hookway::spawn(&host, &mut with_nft(lab, &host, &manifests, &script)).ready();
+        std::fs::write(&runs, "").unwrap();
+        host.sh(&OTHER_TABLE.replace("10.96.0.0/16", "10.97.0.0/16"));
+
+        lab.write("world.yaml", objects::service_with_pod("hook", "10.96.0.51", "10.244.1.7"));
+        eventually("the new Service", || reach(&hookway, Capture, "10.96.0.51:443"));
+        let expected = [
+            "-f -",
+            "delete element inet hookway targets4 { 10.96.0.50 . 443 }",
+            "delete element inet hookway unrouted4 { 10.96.0.50 }",
+            "add element inet hookway targets4 { 10.96.0.51 . 443 }",
+            "add element inet hookway unrouted4 { 10.96.0.51 }",
+            "delete element inet hookway targets6 { fd00:96::50 . 443 }",
+            "delete element inet hookway unrouted6 { fd00:96::50 }",
+        ];
+        assert_eq!(std::fs::read_to_string(&runs).unwrap().lines().collect::<Vec<_>>(), expected);
+        assert!(!host.sh("ip route show table all").contains("10.96.0.50"));
+    });
+}
+
+#[test]
+fn a_crash_of_nft_is_named() {
+    test(|lab| {
+        let refusal = output(&mut with_nft(lab, &lab.control_plane_host(0), "", "kill -SEGV $$")).unwrap_err();
+        assert_has(&refusal, "nft failed: it crashed with SIGSEGV");
+    });
+}
+
+/// A Hookway that captures everything, and whose `nft` is a shell script.
+fn with_nft(lab: &Lab, host: &Host, manifests: &str, script: &str) -> std::process::Command {
+    host.sh(&format!("chmod +x {}", lab.write("bin/nft", format!("#!/bin/sh\n{script}\n"))));
+    let flags = format!("--role proxy --capture all --manifests {}", lab.write("world.yaml", manifests));
+    let mut command = Hookway::command(host, &flags);
+    command.env("PATH", format!("{}:{}", lab.path("bin"), std::env::var("PATH").unwrap()));
+    command
 }
 
 /// A dual-stack Service, and its pod.

@@ -61,7 +61,8 @@ fn past_the_budget_the_longest_stalled_stream_is_reset() {
 #[test]
 fn the_last_free_stream_still_flows_and_resets_leak_no_credit() {
     test(|lab| {
-        let Tunnel { gateway, .. } = &start(lab, "", "--tunnel-streams 100");
+        // One endpoint gets three quarters of these, which is 100.
+        let Tunnel { gateway, .. } = &start(lab, "", "--tunnel-streams 133");
         let stalled: Vec<_> = (0..99).map(|_| request(gateway, b'f')).collect();
         wait_for_stalls(gateway, 99);
         download(gateway);
@@ -84,8 +85,8 @@ fn a_burst_past_the_stream_limit_is_served_or_refused_by_the_deadline() {
         let Tunnel { gateway, .. } = &start(lab, "", "--tunnel-streams 100");
         let (held, refused): (Vec<_>, Vec<_>) =
             burst(gateway, SERVICE).into_iter().map(verdict).partition(Result::is_ok);
-        assert_eq!((held.len(), gateway.agents().len()), (100, 1));
-        refused.into_iter().for_each(|refusal| assert_has(&refusal.unwrap_err(), "no answer in 4 s"));
+        assert_eq!((held.len(), gateway.agents().len()), (75, 1));
+        refused.into_iter().for_each(|refusal| assert_has(&refusal.unwrap_err(), "it holds 75 of the 100 streams"));
         drop(held);
         eventually("a free stream", || call(gateway, SERVICE));
     });

@@ -7,7 +7,7 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use hookway_e2e::{Entrance, Hookway, Host, Lab, eventually, holds, objects, within};
+use hookway_e2e::{Entrance, Hookway, Host, Lab, eventually, holds, objects};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use socket2::SockRef;
@@ -36,7 +36,7 @@ on_both_paths!(
     a_thousand_silent_half_closed_connections_are_freed,
     a_clean_end_and_a_reset_each_arrive_as_they_were,
     a_server_that_speaks_first_is_heard,
-    a_drain_takes_nothing_new_finishes_the_old_and_cuts_the_rest,
+    a_stop_with_no_successor_serves_until_its_deadline_and_cuts_the_rest,
 );
 
 enum Path {
@@ -196,7 +196,7 @@ fn a_server_that_speaks_first_is_heard(lab: &Lab, path: Path) {
     }
 }
 
-fn a_drain_takes_nothing_new_finishes_the_old_and_cuts_the_rest(lab: &Lab, path: Path) {
+fn a_stop_with_no_successor_serves_until_its_deadline_and_cuts_the_rest(lab: &Lab, path: Path) {
     let (mut hookway, worker, _agent) = world(lab, path, "--drain-timeout 4s");
     serve_name(&worker, "10.244.1.7:9443", "pod");
     let open = ENTRANCES.map(|entrance| hookway.dial(entrance, SERVICE).unwrap());
@@ -204,15 +204,16 @@ fn a_drain_takes_nothing_new_finishes_the_old_and_cuts_the_rest(lab: &Lab, path:
 
     hookway.signal(Signal::SIGTERM);
     hookway.wait_until_unready("draining");
-    within(3, "empty sets", || {
-        holds(hookway.host.sh("nft list table inet hookway"), |table| !table.contains("10.96.0.50"))
-    });
-    assert!(hookway.egress_socket().is_err());
+    for entrance in ENTRANCES {
+        assert_eq!(reach(&hookway, entrance, SERVICE).unwrap(), "pod");
+    }
     open.iter().for_each(|stream| assert_eq!(ask(stream).unwrap(), "pod"));
 
     open.iter().for_each(assert_reset);
     assert!(hookway.wait().success());
     assert_has(&hookway.log(), "connections_cut=2");
+    assert!(hookway.egress_socket().is_err());
+    assert_eq!(hookway.host.sh("nft list ruleset"), "");
 }
 
 /// A proxy for `demo/hook`, whose pod at 10.244.1.7 the test supplies.

@@ -94,18 +94,21 @@ const SWEEP_INTERVAL: Duration = Duration::from_millis(500);
 mod tests {
     use futures_util::FutureExt;
     use hookway_cluster::snapshot_from_text;
+    use serde_json::json;
 
     use super::*;
 
     const IP: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(10, 244, 1, 7));
 
     fn listing(pod: &str, is_terminating: bool) -> Snapshot {
-        snapshot_from_text(&format!(
-            "{{apiVersion: discovery.k8s.io/v1, kind: EndpointSlice,
-               metadata: {{name: s, labels: {{kubernetes.io/service-name: hook}}}},
-               endpoints: [{{addresses: [{IP}], targetRef: {{uid: {pod}}}, conditions: {{terminating: {is_terminating}}}}}]}}"
-        ))
-        .unwrap()
+        let conditions = json!({"ready": !is_terminating, "terminating": is_terminating});
+        let slice = json!({
+            "apiVersion": "discovery.k8s.io/v1",
+            "kind": "EndpointSlice",
+            "metadata": {"name": "s", "labels": {"kubernetes.io/service-name": "hook"}},
+            "endpoints": [{"addresses": [IP], "targetRef": {"uid": pod}, "conditions": conditions}],
+        });
+        snapshot_from_text(&slice.to_string()).unwrap()
     }
 
     /// What a connection to the pod `a` is told after each snapshot. `None` is a reset.

@@ -158,9 +158,9 @@ metadata:
     app.kubernetes.io/name: hookway
     app.kubernetes.io/component: agent
 spec:
-  # Two on one node would need the same admin port. While one is away, the others carry its pods' connections.
+  # A node's old agent is stopped only once its new one is ready, so the node is never without a tunnel.
   updateStrategy:
-    rollingUpdate: {maxUnavailable: 1}
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 10%}
   # An agent is ready with its first tunnel. This gives it time for the rest.
   minReadySeconds: 3
   selector:
@@ -201,6 +201,7 @@ spec:
             - --log-format=text
             - --state-dir=/state/hookway
             - --admin-listen=127.0.0.1:15021
+            - --admin-socket=/state/admin.sock
             - "--role=agent"
             - "--token-file=/token/token"
           securityContext:
@@ -212,11 +213,11 @@ spec:
               cpu: 10m
               memory: 32Mi
           readinessProbe:
-            httpGet: {path: /readyz, port: 15021, host: 127.0.0.1}
-            periodSeconds: 2
+            exec: {command: [hookway, probe, readyz, /state/admin.sock]}
+            periodSeconds: 5
             timeoutSeconds: 2
           livenessProbe:
-            httpGet: {path: /healthz, port: 15021, host: 127.0.0.1}
+            exec: {command: [hookway, probe, healthz, /state/admin.sock]}
             timeoutSeconds: 5
             failureThreshold: 6
           volumeMounts:

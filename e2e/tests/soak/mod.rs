@@ -1,7 +1,9 @@
-//! Faults under load, on three hosts and three workers that run the installed units. `make soak` runs it for longer.
+//! Faults under load, on three hosts and three workers that run the installed units. [`plain_route`] is a second arm,
+//! which compares Hookway with kube-proxy. `make soak` runs both for longer.
 
 mod faults;
 mod load;
+mod plain_route;
 mod world;
 
 use std::time::{Duration, Instant};
@@ -17,10 +19,11 @@ use self::world::{Usage, World};
 fn calls_stay_whole_and_recover_through_faults() {
     full_test(|lab| {
         let (seconds, seed) = (setting("LAB_SOAK_SECONDS").unwrap_or(30), setting("LAB_SOAK_SEED").unwrap_or(1));
-        let only: String = setting("LAB_SOAK_ONLY").unwrap_or_default();
+        let mut faults = chosen(&FAULTS, |(name, ..)| name);
+        if faults.is_empty() {
+            return println!("the chosen fault is not one of this arm's");
+        }
         let (world, mut random) = (World::start(lab), fastrand::Rng::with_seed(seed));
-        let mut faults = Vec::from_iter(FAULTS.iter().filter(|(name, ..)| name.contains(&only)));
-        assert!(!faults.is_empty(), "no fault is called {only:?}");
 
         let (calls, baseline) = Load::run(&world, |load| {
             load.wait_until_calm(Instant::now());
@@ -53,4 +56,12 @@ fn calls_stay_whole_and_recover_through_faults() {
         let last = eventually("the baseline", || holds(world.usage(), |now| Usage::is_near(now, &baseline, 5)));
         println!("seed {seed}: {calls} calls\nat first: {baseline:?}\nat last:  {last:?}");
     });
+}
+
+/// Those of `all` whose names contain `LAB_SOAK_ONLY`, which one of the two arms must have.
+fn chosen<T>(all: &[T], name: impl Fn(&T) -> &str) -> Vec<&T> {
+    let only: String = setting("LAB_SOAK_ONLY").unwrap_or_default();
+    let is_known = plain_route::has_event(&only) || FAULTS.iter().any(|(name, ..)| name.contains(&only));
+    assert!(is_known, "no fault is called {only:?}");
+    all.iter().filter(|one| name(one).contains(&only)).collect()
 }

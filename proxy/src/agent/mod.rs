@@ -88,7 +88,7 @@ impl Agent {
             options,
             credentials,
             data_path,
-            connections: Limiter::of_connections(usize::MAX),
+            connections: Limiter::of_connections(MAX_CONNECTIONS),
             gateways: Mutex::default(),
             check,
             totals,
@@ -136,3 +136,6 @@ impl Agent {
         }
     }
 }
+
+/// Enough for the most gateways that an agent dials, each with a full tunnel.
+const MAX_CONNECTIONS: usize = discovery::MAX_GATEWAYS * crate::MAX_STREAMS as usize;

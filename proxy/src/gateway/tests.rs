@@ -1,1 +1,163 @@
+//! The gateway from an entrance to an agent, on streams in memory and a paused clock.
 
+use std::io::Write;
+
+use hookway_cluster::Key;
+use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
+use tokio::time::{sleep, timeout};
+
+use super::*;
+use crate::carry::client_hello;
+use crate::stream::in_memory;
+use crate::tunnel::FakeAgent;
+
+pub(crate) const HOOK: &str = "10.96.0.50:443";
+const HUNG: &str = "10.96.0.51:443";
+
+/// A gateway that reaches its targets only by agents. The Services `hook` and `hung` each have a pod on `node-1`.
+pub(crate) fn gateway() -> Arc<Gateway> {
+    let mut manifests = tempfile::Builder::new().suffix(".json").tempfile().unwrap();
+    let mut objects = vec![json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "node-1"}})];
+    for (name, last) in [("hook", 50), ("hung", 51)] {
+        objects.push(json!({
+            "apiVersion": "v1",
+            "kind": "Service",
+            "metadata": {"name": name},
+            "spec": {"clusterIP": format!("10.96.0.{last}"), "ports": [{"port": 443}]},
+        }));
+        objects.push(json!({
+            "apiVersion": "discovery.k8s.io/v1",
+            "kind": "EndpointSlice",
+            "metadata": {"name": name, "labels": {"kubernetes.io/service-name": name}},
+            "ports": [{"port": 9443}],
+            "endpoints": [{"addresses": [format!("10.244.1.{last}")], "nodeName": "node-1"}],
+        }));
+    }
+    write!(manifests, "{}", json!({"apiVersion": "v1", "kind": "List", "items": objects})).unwrap();
+    Gateway::start(GatewayOptions {
+        cluster: Cluster::from_manifests(&[manifests.path().into()]).unwrap(),
+        client: None,
+        domain: "cluster.local".parse().unwrap(),
+        guard: Guard::default(),
+        route: RouteMode::Tunnel,
+        budget: Budget::of_bytes(1 << 20),
+        mark: "0x40".parse().unwrap(),
+        half_close_timeout: Duration::from_secs(300),
+        shutdown: Shutdown::default(),
+    })
+}
+
+/// Connects as an entrance would, and returns the client's end.
+pub(crate) async fn dial(gateway: &Arc<Gateway>, destination: &str) -> Result<DuplexStream, Refusal> {
+    let opened = gateway.open(Entrance::EgressSocket, &destination.parse().unwrap()).await?;
+    let (stream, client) = in_memory();
+    let carrier = gateway.clone();
+    gateway.options.shutdown.spawn_until_cut(async move { carrier.carry(stream, None, opened).await });
+    Ok(client)
+}
+
+/// A connection as the API server keeps it: past its handshake and its first calls, and idle.
+pub(crate) async fn pooled(gateway: &Arc<Gateway>) -> DuplexStream {
+    let mut client = dial(gateway, HOOK).await.unwrap();
+    for _ in 0..4 {
+        echo(&mut client, &client_hello(&["http/1.1"])).await;
+    }
+    client
+}
+
+pub(crate) async fn echo(client: &mut DuplexStream, message: &[u8]) {
+    let mut reply = vec![0; message.len()];
+    client.write_all(message).await.unwrap();
+    client.read_exact(&mut reply).await.unwrap();
+    assert_eq!(reply, message);
+}
+
+/// Whether the gateway ends the connection within `seconds`.
+pub(crate) async fn is_ended_within(seconds: u64, client: &mut DuplexStream) -> bool {
+    timeout(Duration::from_secs(seconds), client.read_u8()).await.is_ok_and(|read| read.is_err())
+}
+
+/// Takes every stream that the Service `hung` can get.
+async fn fill(gateway: &Arc<Gateway>) -> (Vec<DuplexStream>, Refusal) {
+    let mut held = Vec::new();
+    loop {
+        match dial(gateway, HUNG).await {
+            Ok(client) => held.push(client),
+            Err(refusal) => return (held, refusal),
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_connection_reaches_the_services_pod_through_its_nodes_agent() {
+    let gateway = gateway();
+    let agent = FakeAgent::connect(&gateway, 16).await;
+    echo(&mut dial(&gateway, HOOK).await.unwrap(), b"hello").await;
+    assert_eq!(agent.dialled(), ["10.244.1.50:9443"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn with_no_agent_a_connection_is_refused() {
+    assert_eq!(dial(&gateway(), HOOK).await.unwrap_err().code(), "agent-missing");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_target_that_has_its_share_of_a_tunnel_keeps_no_other_out() {
+    let gateway = gateway();
+    let _agent = FakeAgent::connect(&gateway, 16).await;
+    let (held, _) = fill(&gateway).await;
+    assert_eq!(held.len(), 12);
+    let started = Instant::now();
+    echo(&mut dial(&gateway, HOOK).await.unwrap(), b"hello").await;
+    assert_eq!(started.elapsed(), Duration::ZERO);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_at_the_limit_names_the_limit_and_shows_in_the_status() {
+    let gateway = gateway();
+    let _agent = FakeAgent::connect(&gateway, 16).await;
+    let (_held, refusal) = fill(&gateway).await;
+    assert_eq!(
+        refusal.to_string(),
+        "default/hung:443 has too many connections open (10.244.1.51:9443 by the agent on node-1: it holds 12 of the \
+         16 streams of that tunnel, and the rest are kept for other targets)"
+    );
+    let status = gateway.status();
+    assert_eq!(status["refusals"][0]["code"], "overloaded");
+    assert_eq!(
+        (&status["atLimit"][0]["target"], &status["atLimit"][0]["node"]),
+        (&json!("default/hung"), &json!("node-1"))
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_connection_that_waits_at_the_limit_gets_the_next_free_stream() {
+    let gateway = gateway();
+    let _agent = FakeAgent::connect(&gateway, 16).await;
+    let (mut held, _) = fill(&gateway).await;
+    let freeing = async {
+        sleep(Duration::from_secs(2)).await;
+        held.pop();
+    };
+    tokio::join!(dial(&gateway, HUNG), freeing).0.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_target_that_has_its_share_of_the_descriptors_keeps_no_other_out() {
+    let gateway = gateway();
+    let _agent = FakeAgent::connect(&gateway, 16).await;
+    let hung = crate::limiter::Holder { target: Key::namespaced("default", "hung"), endpoint: None };
+    let _held: Vec<_> = std::iter::from_fn(|| gateway.connections.try_acquire(hung.clone()).ok()).collect();
+    assert!(matches!(dial(&gateway, HUNG).await, Err(Refusal::Overloaded { limit: Limit::Connections, .. })));
+    dial(&gateway, HOOK).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_drain_ends_a_pooled_connection_without_waiting_for_its_deadline() {
+    let gateway = gateway();
+    let _agent = FakeAgent::connect(&gateway, 16).await;
+    let mut client = pooled(&gateway).await;
+    assert_eq!(gateway.options.shutdown.drain(sleep(Duration::from_secs(5))).await, 0);
+    assert!(is_ended_within(0, &mut client).await);
+}

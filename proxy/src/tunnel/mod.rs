@@ -20,6 +20,8 @@ pub(crate) use self::buffered::Buffered;
 pub(crate) use self::link::{Place, StreamRequest};
 pub(crate) use self::links::{Links, Present};
 pub use self::listener::TunnelListener;
+#[cfg(test)]
+pub(crate) use self::session::tests::FakeAgent;
 
 /// The most connections that one tunnel carries at once.
 pub const MAX_STREAMS: u32 = 1024;

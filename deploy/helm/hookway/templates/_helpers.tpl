@@ -80,7 +80,8 @@ imagePullSecrets:
 
 {{/*
 What every container has. Takes the root, a component's values, its args, and the port and perhaps the host of its admin
-server. The pod needs a volume named state, to mount at /state.
+server. The pod needs a volume named state, to mount at /state. With an adminSocket the probes go there, since two pods on
+one node's network cannot both have the port, and the new one must not be judged by the old one's answers.
 */}}
 {{- define "hookway.container" -}}
 {{- $all := .root.Values -}}
@@ -95,6 +96,9 @@ args:
   - --log-format={{ $all.logFormat }}
   - --state-dir=/state/hookway
   - --admin-listen={{ .adminHost }}:{{ .adminPort }}
+  {{- with .adminSocket }}
+  - --admin-socket={{ . }}
+  {{- end }}
   {{- range concat .args .values.extraArgs }}
   - {{ quote . }}
   {{- end }}
@@ -105,11 +109,20 @@ securityContext:
 resources:
   {{- toYaml .values.resources | nindent 2 }}
 readinessProbe:
+  {{- if .adminSocket }}
+  exec: {command: [hookway, probe, readyz, {{ .adminSocket }}]}
+  periodSeconds: 5
+  {{- else }}
   httpGet: {path: /readyz, port: {{ .adminPort }}{{ with .adminHost }}, host: {{ . }}{{ end }}}
   periodSeconds: 2
+  {{- end }}
   timeoutSeconds: 2
 livenessProbe:
+  {{- if .adminSocket }}
+  exec: {command: [hookway, probe, healthz, {{ .adminSocket }}]}
+  {{- else }}
   httpGet: {path: /healthz, port: {{ .adminPort }}{{ with .adminHost }}, host: {{ . }}{{ end }}}
+  {{- end }}
   timeoutSeconds: 5
   failureThreshold: 6
 {{- end }}

@@ -10,9 +10,9 @@ kind: DaemonSet
 metadata:
   {{- include "hookway.metadata" (dict "root" . "name" "hookway-agent" "component" "agent") | nindent 2 }}
 spec:
-  # Two on one node would need the same admin port. While one is away, the others carry its pods' connections.
+  # A node's old agent is stopped only once its new one is ready, so the node is never without a tunnel.
   updateStrategy:
-    rollingUpdate: {maxUnavailable: 1}
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 10%}
   # An agent is ready with its first tunnel. This gives it time for the rest.
   minReadySeconds: 3
   selector:
@@ -28,7 +28,7 @@ spec:
       dnsPolicy: Default
       {{- include "hookway.pod" (dict "root" . "values" $values) | nindent 6 }}
       containers:
-        - {{ include "hookway.container" (dict "root" . "values" $values "args" $args "adminHost" "127.0.0.1" "adminPort" $values.adminPort) | indent 10 | trim }}
+        - {{ include "hookway.container" (dict "root" . "values" $values "args" $args "adminHost" "127.0.0.1" "adminPort" $values.adminPort "adminSocket" "/state/admin.sock") | indent 10 | trim }}
           volumeMounts:
             - {name: state, mountPath: /state}
             - {name: token, mountPath: /token, readOnly: true}

@@ -1,0 +1,119 @@
+//! Steady writes to an API server, at a rate that kubectl cannot reach.
+
+use std::io;
+use std::net::TcpStream;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use rustls::{ClientConfig, ClientConnection, StreamOwned};
+use serde_json::{Value, json};
+
+use crate::host::Host;
+use crate::http::exchange;
+use crate::lab::Lab;
+use crate::wait::{eventually, holds};
+
+/// Clients that each keep creating a ConfigMap as a dry run, until this is dropped.
+pub struct Writers {
+    shared: Arc<Shared>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+/// What one client writes.
+#[derive(Clone, Copy)]
+pub struct Write {
+    /// The value of the label `hook`, by which a webhook selects the ConfigMap.
+    pub hook: &'static str,
+    /// Go's client sends a request of more than 4 KiB in several writes, and retries it in fewer cases.
+    pub bytes: usize,
+    pub pause: Duration,
+}
+
+/// What has become of the writes.
+#[derive(Clone, Debug, Default)]
+pub struct Tally {
+    pub writes: usize,
+    pub failures: Vec<String>,
+}
+
+struct Shared {
+    host: Host,
+    tls: Arc<ClientConfig>,
+    tally: Mutex<Tally>,
+    /// How many writes each client has finished.
+    progress: Mutex<Vec<usize>>,
+    is_stopped: AtomicBool,
+}
+
+impl Writers {
+    /// Starts a client for each of `writes`, to the API server on `host`.
+    pub fn start(lab: &Lab, host: &Host, writes: &[Write]) -> Self {
+        let shared = Arc::new(Shared {
+            host: host.clone(),
+            tls: lab.pki.issue("writer", Some("system:masters"), &[]).client_config(&lab.pki.ca_file),
+            tally: Mutex::default(),
+            progress: Mutex::new(vec![0; writes.len()]),
+            is_stopped: AtomicBool::new(false),
+        });
+        let start = |(index, write): (usize, Write)| {
+            let shared = shared.clone();
+            thread::spawn(move || shared.keep_writing(index, write))
+        };
+        Self { threads: writes.iter().copied().enumerate().map(start).collect(), shared }
+    }
+
+    /// Waits until each client has finished `count` further writes, whether or not they worked.
+    #[track_caller]
+    pub fn wait_for(&self, count: usize) {
+        let progress = || self.shared.progress.lock().unwrap().clone();
+        let before = progress();
+        let has_advanced = |now: &Vec<usize>| now.iter().zip(&before).all(|(now, before)| *now >= before + count);
+        eventually("further writes", || holds(progress(), has_advanced));
+    }
+
+    /// The writes that have finished since the last call, once those that are in flight now have.
+    #[track_caller]
+    pub fn take(&self) -> Tally {
+        self.wait_for(2);
+        std::mem::take(&mut self.shared.tally.lock().unwrap())
+    }
+}
+
+impl Drop for Writers {
+    fn drop(&mut self) {
+        self.shared.is_stopped.store(true, Ordering::Relaxed);
+        for thread in self.threads.drain(..) {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Shared {
+    fn keep_writing(&self, index: usize, write: Write) {
+        let metadata = json!({"name": "written", "labels": {"hook": write.hook}});
+        let body = json!({"metadata": metadata, "data": {"padding": "x".repeat(write.bytes)}}).to_string();
+        let mut connection = self.connect().unwrap();
+        while !self.is_stopped.load(Ordering::Relaxed) {
+            let reply = exchange(&mut connection, "POST /api/v1/namespaces/demo/configmaps?dryRun=All", &body).unwrap();
+            let mut tally = self.tally.lock().unwrap();
+            tally.writes += 1;
+            if reply.status != 201 {
+                let status: Value = serde_json::from_str(&reply.body).unwrap();
+                let cause = status["message"].as_str().unwrap().rsplit("\": ").next().unwrap();
+                tally.failures.push(format!("{} of {} bytes: {cause}", write.hook, write.bytes));
+            }
+            drop(tally);
+            self.progress.lock().unwrap()[index] += 1;
+            thread::sleep(write.pause);
+        }
+    }
+
+    fn connect(&self) -> io::Result<StreamOwned<ClientConnection, TcpStream>> {
+        let socket = self.host.connect(&format!("{}:443", self.host.ip))?;
+        socket.set_nodelay(true)?;
+        let server = std::net::IpAddr::from(self.host.ip).into();
+        Ok(StreamOwned::new(ClientConnection::new(self.tls.clone(), server).map_err(io::Error::other)?, socket))
+    }
+}

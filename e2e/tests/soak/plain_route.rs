@@ -1,0 +1,189 @@
+//! The same events, at the same time, for two API servers of one cluster. One reaches the webhooks through Hookway,
+//! and the other through kube-proxy's DNAT and a route. Hookway must lose no more calls than that plain route does.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use hookway_e2e::objects::{self, endpoint, endpoint_with};
+use hookway_e2e::{
+    ApiFront, ApiServer, ApiServerOptions, Lab, Process, Writers, eventually, full_test, holds, setting,
+};
+use serde_json::json;
+
+use crate::isolation::LogPipe;
+use crate::loaded::{BLUE, GREEN, Loaded, Order, WRITES, configuration, hung_webhook, webhook, write};
+
+/// Each returns once the event is over. Its sleeps are how long the event lasts.
+type Event = fn(&mut Arms<'_>);
+
+const EVENTS: [(&str, Event); 11] = [
+    ("switch of a selector", switch_selector),
+    ("rollout of a webhook", roll_out),
+    ("hung webhook beside a healthy one", hang_a_webhook),
+    ("registration of a webhook", register_a_webhook),
+    ("stalled log reader", |arms| {
+        arms.log.stall();
+        sleep(SETTLING);
+        arms.log.resume();
+    }),
+    ("rollout while lists get 429", |arms| {
+        arms.front.refuse_pages(0.2);
+        roll_out_during_a_relist(arms);
+        arms.front.refuse_pages(0.0);
+    }),
+    ("rollout during a slow relist", |arms| {
+        arms.front.delay_pages(Duration::from_millis(500));
+        roll_out_during_a_relist(arms);
+        arms.front.delay_pages(Duration::ZERO);
+    }),
+    ("overlapping restart of the gateway", |arms| arms.ours.restart_gateway(Order::DuringTheDrain)),
+    ("overlapping restart of the agent", |arms| arms.ours.restart_agent(Order::DuringTheDrain)),
+    ("stop and start of the gateway", |arms| arms.ours.restart_gateway(Order::AfterTheExit)),
+    ("stop and start of the agent", |arms| arms.ours.restart_agent(Order::AfterTheExit)),
+];
+
+struct Arms<'a> {
+    ours: Loaded<'a>,
+    plain: ApiServer,
+    /// Between the gateway and its API server.
+    front: &'a ApiFront,
+    log: &'a LogPipe,
+    selected: &'static str,
+    /// For Hookway's arm, and for the plain one.
+    writers: [Writers; 2],
+}
+
+#[test]
+#[ignore = "needs root, for kube-proxy"]
+fn hookway_loses_no_more_calls_than_a_plain_route() {
+    full_test(|lab| {
+        let seconds = Duration::from_secs(setting("LAB_SOAK_SECONDS").unwrap_or(0));
+        let mut random = fastrand::Rng::with_seed(setting("LAB_SOAK_SEED").unwrap_or(1));
+        let mut events = super::chosen(&EVENTS, |(name, _)| name);
+        if events.is_empty() {
+            return println!("the chosen fault is not one of this arm's");
+        }
+
+        let api = lab.api_server(&lab.control_plane_host(0), ApiServerOptions::default());
+        let front = ApiFront::start(lab, &api.host, "hookway", None);
+        let log = LogPipe::open(lab);
+        // With pages of two, these make a list of twelve pages, whose last has the webhook's slice.
+        front.shrink_pages(Some(2));
+        api.kubectl.apply(&(0..22).map(|number| objects::slice(&format!("a{number}"), &[])).collect::<String>());
+        let flags = format!("--role proxy --capture webhooks --relist-interval 4s --kubeconfig {}", front.kubeconfig);
+        let ours = Loaded::with_gateway(lab, api, "--tunnel-streams 96", |host| log.hookway(host, &flags));
+        let (plain, _kube_proxy) = plain_route(lab, &ours);
+        let writers = [ours.writers(), Writers::start(lab, &plain.host, &WRITES)];
+        eventually("the plain route to work", || holds(writers[1].take(), |tally| tally.failures.is_empty()));
+        let mut arms = Arms { ours, plain, front: &front, log: &log, selected: BLUE, writers };
+
+        let started = Instant::now();
+        loop {
+            random.shuffle(&mut events);
+            for (name, event) in &events {
+                event(&mut arms);
+                compare(&format!("{:4} s  {name}", started.elapsed().as_secs()), &arms.writers);
+            }
+            if started.elapsed() >= seconds {
+                break;
+            }
+        }
+    });
+}
+
+pub(super) fn has_event(part: &str) -> bool {
+    EVENTS.iter().any(|(name, _)| name.contains(part))
+}
+
+#[track_caller]
+fn compare(event: &str, writers: &[Writers; 2]) {
+    let [ours, plain] = writers.each_ref().map(Writers::take);
+    let [lost, plainly_lost] = [&ours, &plain].map(|tally| tally.failures.len());
+    println!(
+        "{event}: Hookway lost {lost} of {} calls, the plain route {plainly_lost} of {}",
+        ours.writes, plain.writes
+    );
+    assert!(lost <= plainly_lost, "{:#?}", ours.failures);
+}
+
+/// A second control-plane host with no Hookway, but with kube-proxy and a route to the pods.
+fn plain_route(lab: &Lab, ours: &Loaded<'_>) -> (ApiServer, Process) {
+    let host = lab.control_plane_host(1);
+    host.route_to_pods_of(&ours.worker);
+    ours.api.kubectl.apply(&objects::node(&host));
+    let api = lab.api_server(&host, ApiServerOptions::default());
+    let mut kube_proxy = host.command("kube-proxy");
+    kube_proxy.args(["--kubeconfig", &api.kubectl.kubeconfig, "--proxy-mode=nftables", "--oom-score-adj=0"]);
+    // The defaults would change settings that are the whole machine's.
+    kube_proxy.args(["--conntrack-max-per-core=0", "--conntrack-tcp-timeout-established=0"]);
+    kube_proxy.arg("--conntrack-tcp-timeout-close-wait=0");
+    let process = Process::spawn("kube-proxy", &mut kube_proxy);
+    eventually("kube-proxy's rules", || host.try_sh("nft list table ip kube-proxy | grep 10.96.0.50"));
+    (api, process)
+}
+
+/// Both pods go on serving.
+fn switch_selector(arms: &mut Arms<'_>) {
+    arms.selected = other_pod(arms.selected);
+    arms.ours.select(&[endpoint(arms.selected)]);
+    sleep(SETTLING);
+}
+
+/// The old pod terminates beside the new one, and then refuses connections.
+fn roll_out(arms: &mut Arms<'_>) {
+    let old = arms.selected;
+    arms.selected = other_pod(old);
+    let terminating = endpoint_with(old, json!({"ready": false, "serving": true, "terminating": true}));
+    arms.ours.select(&[endpoint(arms.selected), terminating]);
+    sleep(SETTLING);
+    let worker = &arms.ours.worker;
+    worker.sh(&format!(
+        "nft 'table ip stopped {{ chain in {{ type filter hook input priority 0; \
+         ip daddr {old} tcp flags syn reject with tcp reset; }}; }}'"
+    ));
+    arms.ours.select(&[endpoint(arms.selected)]);
+    sleep(SETTLING);
+    worker.sh("nft delete table ip stopped");
+}
+
+fn roll_out_during_a_relist(arms: &mut Arms<'_>) {
+    let lists = || arms.front.requests("endpointslices").first_pages;
+    let before = lists();
+    eventually("a relist to begin", || holds(lists(), |count| *count > before));
+    roll_out(arms);
+}
+
+fn hang_a_webhook(arms: &mut Arms<'_>) {
+    let Arms { ours, plain, .. } = arms;
+    let _hung = hung_webhook(ours.lab, &ours.api, &ours.worker);
+    let refusals = || ours.gateway.metric("hookway_proxy_limit_refusals_total", &[]);
+    let before = refusals();
+    let callers = [&ours.api, &*plain].map(|api| Writers::start(ours.lab, &api.host, &[write("hung", 0); 4]));
+    eventually("the hung webhook to reach its limit", || holds(refusals(), |count| *count > before));
+    sleep(SETTLING);
+    drop(callers);
+    ours.api.kubectl.must("delete validatingwebhookconfiguration hung");
+}
+
+/// As `helm install` does: the Service is there first, and writes follow the registration at once.
+fn register_a_webhook(arms: &mut Arms<'_>) {
+    let Arms { ours, plain, .. } = arms;
+    ours.api.kubectl.apply(&objects::service_with_pod("late", "10.96.0.52", BLUE));
+    eventually("kube-proxy's rule", || plain.host.try_sh("nft list map ip kube-proxy service-ips | grep 10.96.0.52"));
+    let eager = hookway_e2e::Write { pause: Duration::ZERO, ..write("late", 0) };
+    let writers = [&ours.api, &*plain].map(|api| Writers::start(ours.lab, &api.host, &[eager]));
+    ours.api.kubectl.apply(&configuration("late", vec![webhook(ours.lab, "late", "late", "/validate/closing")]));
+    for writers in &writers {
+        writers.wait_for(50);
+    }
+    compare("        the new webhook itself", &writers);
+    drop(writers);
+    ours.api.kubectl.must("-n demo delete validatingwebhookconfiguration/late service/late endpointslice/late-ipv4");
+}
+
+fn other_pod(pod: &str) -> &'static str {
+    if pod == BLUE { GREEN } else { BLUE }
+}
+
+/// Long enough for kube-proxy, which waits a second between two syncs.
+const SETTLING: Duration = Duration::from_secs(3);
