@@ -142,7 +142,7 @@ async fn listen_once_free(address: SocketAddr) -> TcpListener {
 fn cluster_status(cluster: &Cluster) -> Value {
     let snapshot = cluster.load();
     json!({
-        "dataAgeSeconds": cluster.age().as_secs(),
+        "dataAgeSeconds": hookway_cluster::data_age(Some(cluster)).as_secs_f64().ceil() as u64,
         "services": snapshot.count(Kind::Service),
         "endpointSlices": snapshot.count(Kind::EndpointSlice),
         "nodes": snapshot.count(Kind::Node),

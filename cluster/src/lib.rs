@@ -11,6 +11,7 @@ pub mod presence;
 pub mod registration;
 pub mod relayed;
 
+mod age;
 mod cache;
 mod endpoints;
 mod events;
@@ -25,11 +26,12 @@ mod store;
 mod watch;
 mod wire;
 
+pub use age::{data_age, mirrors_age};
 pub use endpoints::{Backend, Backends};
 pub use events::Events;
 pub use live::WatchOptions;
 pub use manifests::snapshot_from_text;
-pub use mirror::{Mirror, mirrors_age};
+pub use mirror::Mirror;
 pub use model::{
     Call, Caller, Endpoint, Key, Kind, Node, PodId, Port, Protocol, Readiness, Service, ServiceType, Slice,
 };

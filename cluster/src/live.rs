@@ -1,6 +1,5 @@
 //! Feeding the snapshot from watches.
 
-use std::collections::HashSet;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
@@ -11,7 +10,7 @@ use crate::api::{ApiError, Connection};
 use crate::cache::Cache;
 use crate::model::{Key, Kind};
 use crate::store::Cluster;
-use crate::watch::{Collection, RawObject, Update};
+use crate::watch::{Collection, RawObject, Store};
 use crate::wire;
 
 pub struct WatchOptions<'a> {
@@ -34,77 +33,70 @@ impl Cluster {
         for &kind in options.kinds {
             let collection = Collection::of_kind(kind, options.relist_interval);
             let check = health.check(&collection.rbac_name(), "the first list from the API server");
-            let mut feed = Feed { kind, cluster: cluster.clone(), listed: None, state: State::FirstList(check) };
+            let feed = Feed { kind, cluster: cluster.clone(), first_list: Some(check), last_error: None };
             cluster.mark_stale(kind, current_at);
-            tokio::spawn(collection.follow(connection.client.clone(), move |update| feed.apply(update)));
+            tokio::spawn(collection.follow(connection.client.clone(), feed));
         }
         tokio::spawn(cache.keep(cluster.clone(), options.kinds.to_vec()));
         cluster
     }
 }
 
-/// Applies one kind's updates.
-///
-/// A list is applied as it arrives, and only its deletions wait for its end. So nothing that still exists is ever
-/// missing, and a second copy of the cluster is never held.
+/// One kind's part of the snapshot.
 struct Feed {
     kind: Kind,
     cluster: Cluster,
-    listed: Option<HashSet<Key>>,
-    state: State,
-}
-
-enum State {
     /// Only this keeps the process from being ready: after it, old data serves better than none.
-    FirstList(Check),
-    Current,
-    Interrupted(ApiError),
+    first_list: Option<Check>,
+    /// What was last logged, until the data is current again.
+    last_error: Option<ApiError>,
 }
 
-impl Feed {
-    fn apply(&mut self, update: Update) {
-        let kind = self.kind;
-        match update {
-            Update::Listing => self.listed = Some(HashSet::new()),
-            Update::Put(raw) => self.put(&raw),
-            Update::Deleted(raw) => {
-                self.cluster.edit(|snapshot| snapshot.set(kind, kind.key(raw.namespace(), raw.name()), None));
-            }
-            Update::Listed => {
-                let listed = self.listed.take().unwrap_or_default();
-                self.cluster.edit(|snapshot| snapshot.complete(kind, |key| listed.contains(key)));
-                self.cluster.flush();
-                self.cluster.mark_fresh(kind);
-                match std::mem::replace(&mut self.state, State::Current) {
-                    State::FirstList(check) => check.pass(),
-                    State::Interrupted(_) => info!("{kind} data is current again"),
-                    State::Current => {}
-                }
-            }
-            Update::Failed(error) => {
-                self.cluster.mark_stale(kind, SystemTime::now());
-                match &self.state {
-                    State::FirstList(check) => check.fail(error),
-                    State::Interrupted(last) if *last == error => {}
-                    State::Interrupted(_) | State::Current => {
-                        warn!("{error}; serving the last known data and retrying");
-                        self.state = State::Interrupted(error);
-                    }
-                }
-            }
+impl Store for Feed {
+    type Key = Key;
+
+    fn key(&self, object: &RawObject) -> Key {
+        self.kind.key(object.namespace(), object.name())
+    }
+
+    fn apply(&mut self, key: Key, object: &RawObject) {
+        // Its earlier version is dropped too: that could point at addresses that are now someone else's.
+        let object = wire::read(self.kind, &key, object.json()).unwrap_or_else(|problem| {
+            warn!("ignoring {} {key}: {problem}", self.kind);
+            None
+        });
+        self.cluster.edit(|snapshot| snapshot.set(self.kind, key, object));
+    }
+
+    fn delete(&mut self, key: Key) {
+        self.cluster.edit(|snapshot| snapshot.set(self.kind, key, None));
+    }
+
+    fn finish_list(&mut self, may_stay: impl Fn(&Key) -> bool) {
+        self.cluster.edit(|snapshot| snapshot.complete(self.kind, may_stay));
+        self.cluster.flush();
+        if let Some(check) = self.first_list.take() {
+            check.pass();
         }
     }
 
-    fn put(&mut self, raw: &RawObject) {
-        let (kind, key) = (self.kind, self.kind.key(raw.namespace(), raw.name()));
-        // Its earlier version is dropped too: that could point at addresses that are now someone else's.
-        let object = wire::read(kind, &key, raw.json()).unwrap_or_else(|problem| {
-            warn!("ignoring {kind} {key}: {problem}");
-            None
-        });
-        if let Some(listed) = &mut self.listed {
-            listed.insert(key.clone());
+    fn mark_current(&mut self) {
+        self.cluster.mark_fresh(self.kind);
+        if self.last_error.take().is_some() {
+            info!("{} data is current again", self.kind);
         }
-        self.cluster.edit(|snapshot| snapshot.set(kind, key, object));
+    }
+
+    fn mark_stale(&mut self, age: Duration) {
+        self.cluster.mark_stale(self.kind, SystemTime::now().checked_sub(age).unwrap_or(SystemTime::UNIX_EPOCH));
+    }
+
+    fn report(&mut self, error: ApiError) {
+        if let Some(check) = &self.first_list {
+            check.fail(error);
+        } else if self.last_error.as_ref() != Some(&error) {
+            warn!("{error}; serving the last known data and retrying");
+            self.last_error = Some(error);
+        }
     }
 }

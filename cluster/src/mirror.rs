@@ -1,15 +1,16 @@
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, Instant};
+use std::collections::{BTreeMap, HashMap};
+use std::hash::BuildHasher;
+use std::sync::Arc;
+use std::time::Duration;
 
-use hookway_base::lock;
 use kube::Client;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tracing::warn;
 
+use crate::age::Stale;
 use crate::api::ApiError;
-use crate::watch::{Collection, RawObject, Update};
+use crate::watch::{Collection, RawObject, Store};
 
 /// A live copy of a few whole objects, by name, or by `namespace/name` if they are from every namespace.
 /// The watch ends when the last clone is dropped.
@@ -22,24 +23,23 @@ impl<K: Clone + DeserializeOwned + Send + Sync + 'static> Mirror<K> {
 
     /// One that forgets its objects once it may no longer read them.
     pub fn start_revocable(client: &Client, collection: Collection) -> Self {
-        Self::follow(client, collection, true)
+        Self::follow(client, collection.with_short_watches(), true)
     }
 
     fn follow(client: &Client, collection: Collection, is_revocable: bool) -> Self {
-        let (sender, receiver) = watch::channel(State { objects: None, error: None, stale_since: None });
+        let (sender, receiver) = watch::channel(State { objects: None, error: None });
+        let writer = Writer {
+            sender: sender.clone(),
+            spans_namespaces: !collection.is_in_one_namespace(),
+            is_revocable,
+            withheld: BTreeMap::new(),
+            digests: HashMap::new(),
+            stale: None,
+        };
         let client = client.clone();
         tokio::spawn(async move {
-            let (mut listing, spans_namespaces) = (None, !collection.is_in_one_namespace());
-            let was_refused = || sender.borrow().error.as_ref().is_some_and(ApiError::is_forbidden);
-            let take = |update| match update {
-                // Twice in a row, since an API server that is starting can refuse anyone.
-                Update::Failed(error) if is_revocable && error.is_forbidden() && was_refused() => {
-                    sender.send_replace(State { objects: None, error: Some(error), stale_since: None });
-                }
-                update => apply(update, spans_namespaces, &mut listing, &sender),
-            };
             tokio::select! {
-                () = collection.follow(client, take) => {}
+                () = collection.follow(client, writer) => {}
                 () = sender.closed() => {}
             }
         });
@@ -82,71 +82,96 @@ impl<K> Clone for Mirror<K> {
     }
 }
 
-/// The longest that any mirror in this process has been giving objects that it can no longer follow.
-pub fn mirrors_age() -> Duration {
-    lock(&STALE).iter().filter_map(Weak::upgrade).map(|since| since.elapsed()).max().unwrap_or_default()
-}
-
 struct State<K> {
     objects: Option<Arc<BTreeMap<String, K>>>,
     error: Option<ApiError>,
-    /// It counts in [`mirrors_age`] until this is dropped.
-    stale_since: Option<Arc<Instant>>,
 }
 
-fn note_stale() -> Arc<Instant> {
-    let (since, mut stale) = (Arc::new(Instant::now()), lock(&STALE));
-    stale.retain(|other| other.strong_count() > 0);
-    stale.push(Arc::downgrade(&since));
-    since
-}
-
-static STALE: Mutex<Vec<Weak<Instant>>> = Mutex::new(Vec::new());
-
-fn apply<K: Clone + DeserializeOwned>(
-    update: Update,
+/// The end of a mirror that its reflector writes to.
+struct Writer<K> {
+    sender: watch::Sender<State<K>>,
     spans_namespaces: bool,
-    listing: &mut Option<BTreeMap<String, K>>,
-    sender: &watch::Sender<State<K>>,
-) {
-    let key = |raw: &RawObject| match raw.namespace().filter(|_| spans_namespaces) {
-        Some(namespace) => format!("{namespace}/{}", raw.name()),
-        None => raw.name().into(),
-    };
-    let edit = |name: String, object: Option<K>| {
-        sender.send_modify(|state| {
-            let objects = Arc::make_mut(state.objects.get_or_insert_default());
+    is_revocable: bool,
+    /// The objects while readers may not have them: before the first whole list, and after a revocation.
+    withheld: BTreeMap<String, K>,
+    /// A hash of each object's JSON, so that a relist wakes no reader and copies no map for what has not changed.
+    digests: HashMap<String, u64>,
+    stale: Option<Stale>,
+}
+
+impl<K: Clone> Writer<K> {
+    fn set(&mut self, key: String, object: Option<K>) {
+        self.sender.send_if_modified(|state| {
+            let objects = state.objects.as_mut().map_or(&mut self.withheld, Arc::make_mut);
             match object {
-                Some(object) => objects.insert(name, object),
-                None => objects.remove(&name),
+                Some(object) => objects.insert(key, object),
+                None => objects.remove(&key),
             };
+            state.objects.is_some()
         });
-    };
-    match (update, &mut *listing) {
-        (Update::Listing, _) => *listing = Some(BTreeMap::new()),
-        (Update::Put(raw), Some(listed)) => listed.extend(read(&raw).map(|object| (key(&raw), object))),
-        (Update::Put(raw), None) => edit(key(&raw), read(&raw)),
-        (Update::Deleted(raw), _) => edit(key(&raw), None),
-        (Update::Listed, _) => {
-            drop(sender.send_replace(State { objects: listing.take().map(Arc::new), error: None, stale_since: None }))
-        }
-        (Update::Failed(error), _) => {
-            sender.send_if_modified(|state| {
-                let is_new = state.error.as_ref() != Some(&error);
-                // Without objects, the reader gets the error and reports it.
-                if is_new && state.objects.is_some() {
-                    warn!("{error}; retrying");
-                }
-                if state.objects.is_some() {
-                    state.stale_since.get_or_insert_with(note_stale);
-                }
-                state.error = Some(error);
-                is_new
-            });
-        }
     }
 }
 
-fn read<K: DeserializeOwned>(raw: &RawObject) -> Option<K> {
-    serde_json::from_str(raw.json()).inspect_err(|error| warn!("ignoring {}: {error}", raw.name())).ok()
+impl<K: Clone + DeserializeOwned> Store for Writer<K> {
+    type Key = String;
+
+    fn key(&self, object: &RawObject) -> String {
+        match object.namespace().filter(|_| self.spans_namespaces) {
+            Some(namespace) => format!("{namespace}/{}", object.name()),
+            None => object.name().into(),
+        }
+    }
+
+    fn apply(&mut self, key: String, object: &RawObject) {
+        let digest = self.digests.hasher().hash_one(object.json());
+        if self.digests.insert(key.clone(), digest) != Some(digest) {
+            let read = serde_json::from_str(object.json());
+            self.set(key, read.inspect_err(|error| warn!("ignoring {}: {error}", object.name())).ok());
+        }
+    }
+
+    fn delete(&mut self, key: String) {
+        self.digests.remove(&key);
+        self.set(key, None);
+    }
+
+    fn finish_list(&mut self, may_stay: impl Fn(&String) -> bool) {
+        let gone: Vec<String> = self.digests.keys().filter(|key| !may_stay(key)).cloned().collect();
+        for key in gone {
+            self.delete(key);
+        }
+        self.sender.send_modify(|state| {
+            state.objects.get_or_insert_with(|| Arc::new(std::mem::take(&mut self.withheld)));
+            state.error = None;
+        });
+    }
+
+    fn mark_current(&mut self) {
+        self.stale = None;
+        self.sender.send_if_modified(|state| state.objects.is_some() && state.error.take().is_some());
+    }
+
+    fn mark_stale(&mut self, age: Duration) {
+        if self.sender.borrow().objects.is_some() {
+            self.stale.get_or_insert_with(|| Stale::aged(age));
+        }
+    }
+
+    fn report(&mut self, error: ApiError) {
+        self.sender.send_if_modified(|state| {
+            let is_new = state.error.as_ref() != Some(&error);
+            // Twice in a row, since an API server that is starting can refuse anyone.
+            let was_forbidden = state.error.as_ref().is_some_and(ApiError::is_forbidden);
+            let revoked = state.objects.take_if(|_| self.is_revocable && was_forbidden && error.is_forbidden());
+            // Without objects, the reader gets the error and reports it.
+            if is_new && state.objects.is_some() {
+                warn!("{error}; retrying");
+            }
+            state.error = Some(error);
+            let Some(objects) = revoked else { return is_new };
+            self.withheld = Arc::unwrap_or_clone(objects);
+            self.stale = None;
+            true
+        });
+    }
 }

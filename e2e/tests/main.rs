@@ -31,4 +31,5 @@ mod status;
 mod streams;
 mod support;
 mod tumblr;
+mod watches;
 mod webhooks;

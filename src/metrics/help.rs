@@ -12,7 +12,7 @@ pub(super) fn describe() {
 const HELP: &[(&str, &str)] = &[
     ("hookway_build_info", "Always 1."),
     ("hookway_ready", "1 when every chosen role can do its job, as /readyz."),
-    ("hookway_cluster_data_age_seconds", "How long a watch has been broken; 0 when all work."),
+    ("hookway_cluster_data_age_seconds", "How long changes may have been missed; 0 while all are followed."),
     ("hookway_tasks", "Tasks that are alive in this process."),
     ("hookway_log_dropped_lines_total", "Log lines dropped because standard error was not being read."),
     ("hookway_relay_leader", "1 on the relay that runs the controller."),

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use hookway_base::supervisor;
 use hookway_certs::{Certs, Validity};
-use hookway_cluster::{Cluster, mirrors_age};
+use hookway_cluster::data_age;
 use hookway_injector::TUMBLR_BUCKETS;
 use metrics::{counter, gauge, with_local_recorder};
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
@@ -60,8 +60,7 @@ impl Metrics {
 
 fn sample_roles(Running { cluster, gateway, definitions, peers, .. }: &Running) {
     let count = |name: &'static str, count: Option<usize>| count.map(|count| gauge!(name).set(count as f64));
-    let age = cluster.as_ref().map(Cluster::age).unwrap_or_default();
-    gauge!("hookway_cluster_data_age_seconds").set(age.max(mirrors_age()));
+    gauge!("hookway_cluster_data_age_seconds").set(data_age(cluster.as_ref()));
     count("hookway_gateways", peers.as_ref().and_then(|peers| peers.live_gateways()));
     if let Some(gateway) = gateway {
         count("hookway_tunnel_nodes_without_agent", Some(gateway.nodes_without_agent()));

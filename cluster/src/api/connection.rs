@@ -88,7 +88,7 @@ fn client_for(config: &mut Config) -> Result<Client, String> {
     config.connect_timeout = Some(CONNECT_TIMEOUT);
     // Callers retry by themselves, and report each failure as it happens.
     config.default_retry = false;
-    Client::try_from(config.clone()).map_err(|error| with_causes(&error))
+    super::transport::client(config.clone()).map_err(|error| with_causes(&error))
 }
 
 fn default_kubeconfigs() -> Vec<PathBuf> {

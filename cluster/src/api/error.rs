@@ -34,13 +34,22 @@ impl ApiError {
         self.code == Some(409)
     }
 
-    pub(crate) fn is_unanswered(&self) -> bool {
-        self.code.is_none()
+    /// The same request may work later.
+    pub(crate) fn is_transient(&self) -> bool {
+        matches!(self.code, None | Some(408 | 429 | 500..)) && !self.is_expired()
     }
 
-    /// The resource version that a watch or a list resumed from is too old.
+    pub(crate) fn is_too_many_requests(&self) -> bool {
+        self.code == Some(429)
+    }
+
+    pub(crate) fn is_unreadable(&self) -> bool {
+        self.verb == "read" && self.code.is_none()
+    }
+
+    /// The resource version that a watch or a list resumed from is too old, or from a history that has been undone.
     pub(crate) fn is_expired(&self) -> bool {
-        self.code == Some(410)
+        self.code == Some(410) || (self.code == Some(504) && self.cause.contains("Too large resource version"))
     }
 
     pub(crate) fn new(verb: &'static str, resource: &str, error: &kube::Error) -> Self {

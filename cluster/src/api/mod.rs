@@ -3,6 +3,7 @@
 mod connection;
 mod error;
 mod renewal;
+pub(crate) mod transport;
 
 use std::time::Duration;
 

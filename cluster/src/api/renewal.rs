@@ -45,7 +45,7 @@ async fn follow(first: Connection, mut in_use: (Vec<u8>, Vec<u8>), current: Weak
             continue;
         };
         // Made after that reading, so that it cannot hold an older certificate than the one noted.
-        let Ok(client) = Client::try_from(reopened.config) else { continue };
+        let Ok(client) = super::transport::client(reopened.config) else { continue };
         current.store(Arc::new(client));
         in_use = found;
         info!("using the kubeconfig's new certificate");

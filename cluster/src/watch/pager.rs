@@ -1,0 +1,131 @@
+//! One list, a page at a time.
+
+use std::time::Duration;
+
+use futures_util::stream::{self, BoxStream, StreamExt};
+use hookway_base::Backoff;
+use hookway_base::text::root_cause;
+use http_body_util::BodyExt;
+use kube::Client;
+use kube::api::ListParams;
+use serde::Deserialize;
+
+use super::object::{RawObject, ResourceVersion};
+use super::request::{self, Failure};
+use super::{Collection, LONGEST_BACKOFF};
+use crate::api::ApiError;
+
+pub(super) struct Page {
+    /// The same in every page of a list.
+    pub(super) version: ResourceVersion,
+    pub(super) objects: Vec<RawObject>,
+    pub(super) is_first: bool,
+    pub(super) is_last: bool,
+}
+
+/// The pages of `collection`, and each failure on the way to them.
+///
+/// A page that fails is asked for again. Only if that cannot work does the list start over, with a new first page.
+pub(super) fn pages(collection: Collection, client: Client) -> BoxStream<'static, Result<Page, ApiError>> {
+    let pager = Pager {
+        collection,
+        client,
+        continue_token: None,
+        backoff: Backoff::up_to(LONGEST_BACKOFF),
+        failure: None,
+        retries: 0,
+    };
+    stream::unfold(pager, async |mut pager| Some((pager.next().await, pager))).boxed()
+}
+
+struct Pager {
+    collection: Collection,
+    client: Client,
+    continue_token: Option<String>,
+    backoff: Backoff,
+    /// That of the last request, which the next one must wait out.
+    failure: Option<Failure>,
+    retries: u32,
+}
+
+#[derive(Deserialize)]
+struct List {
+    metadata: ListMeta,
+    items: Option<Vec<RawObject>>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ListMeta {
+    resource_version: String,
+    r#continue: Option<String>,
+}
+
+impl Pager {
+    async fn next(&mut self) -> Result<Page, ApiError> {
+        if let Some(failure) = self.failure.take() {
+            failure.wait(&mut self.backoff).await;
+        }
+        let resource = self.collection.rbac_name();
+        let fetched = tokio::time::timeout(PAGE_TIMEOUT, self.fetch(&resource)).await;
+        let fetched = fetched.unwrap_or_else(|_| Err(ApiError::unanswered("list", &resource, "timed out").into()));
+        match fetched {
+            Ok(page) => {
+                // A list that always fails after its first page must not start over at full speed.
+                if !page.is_first {
+                    self.backoff.reset();
+                }
+                self.retries = 0;
+                Ok(page)
+            }
+            Err(failure) => {
+                let error = failure.error.clone();
+                // Starting over would only add to the load of a server that is shedding it.
+                self.retries = self.retries.saturating_add(u32::from(!error.is_too_many_requests()));
+                if !error.is_transient() || self.retries > MAX_RETRIES {
+                    self.continue_token = None;
+                }
+                self.failure = Some(failure);
+                Err(error)
+            }
+        }
+    }
+
+    async fn fetch(&mut self, resource: &str) -> Result<Page, Failure> {
+        let params = ListParams {
+            label_selector: self.collection.label_selector.clone(),
+            field_selector: self.collection.field_selector.clone(),
+            limit: Some(self.collection.page_size),
+            continue_token: self.continue_token.clone(),
+            ..ListParams::default()
+        };
+        let response = request::send(&self.client, "list", resource, self.collection.requests().list(&params)).await?;
+        let mut body = response.into_body();
+        let mut json = Vec::new();
+        while let Some(frame) = body.frame().await {
+            let frame = frame.map_err(|error| ApiError::unanswered("list", resource, &root_cause(&error)))?;
+            json.extend_from_slice(&frame.into_data().unwrap_or_default());
+            if json.len() > MAX_PAGE_BYTES {
+                return Err(ApiError::unreadable(resource, "a page is larger than 1 GiB").into());
+            }
+        }
+        let list: List =
+            serde_json::from_slice(&json).map_err(|error| ApiError::unreadable(resource, &error.to_string()))?;
+        let Ok(version) = list.metadata.resource_version.parse() else {
+            return Err(ApiError::unreadable(resource, "a list has no numeric resource version").into());
+        };
+        self.continue_token = list.metadata.r#continue.filter(|token| !token.is_empty());
+        Ok(Page {
+            version,
+            objects: list.items.unwrap_or_default(),
+            is_first: params.continue_token.is_none(),
+            is_last: self.continue_token.is_none(),
+        })
+    }
+}
+
+const PAGE_TIMEOUT: Duration = Duration::from_secs(60);
+/// For one page, as in client-go.
+const MAX_RETRIES: u32 = 10;
+/// More than a page of the largest objects that etcd stores.
+const MAX_PAGE_BYTES: usize = 1 << 30;
