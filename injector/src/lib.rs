@@ -20,6 +20,7 @@ mod outline;
 mod patch;
 mod registration;
 mod review;
+mod room;
 mod server;
 mod sources;
 mod tumblr_metrics;

@@ -7,8 +7,10 @@ use std::time::{Duration, Instant};
 
 use hookway_base::accept::Limited;
 use hookway_base::http::{self, Request, Response};
-use hookway_base::{Ledger, Share, Shutdown};
+use hookway_base::Shutdown;
 use hookway_certs::Certs;
+use http_body_util::Full;
+use hyper::body::Bytes;
 use hyper::{Method, StatusCode};
 use metrics::{Counter, Histogram, counter, histogram};
 use serde_json::Value;
@@ -19,12 +21,13 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tracing::{debug, info};
 
-use crate::body::{self, Refusal};
+use crate::body::{Body, Refusal};
 use crate::decision::{Decision, Outcome, Place, Policy, Skip, asks_for_the_default, decide_on, needs_templates};
 use crate::definition::with_deep_stack;
 use crate::editor::PatchText;
 use crate::namespaces::Namespaces;
 use crate::review::Review;
+use crate::room::{Arrival, Permit, Room};
 use crate::sources::Definitions;
 use crate::tumblr_metrics::TumblrMetrics;
 
@@ -47,7 +50,7 @@ impl Injector {
     pub fn start(self, listener: TcpListener, shutdown: &Shutdown) {
         let server = Arc::new(Server {
             namespaces: self.client.as_ref().map(Namespaces::watch),
-            bodies: Ledger::of_bytes(BODY_BUDGET),
+            room: Room::new(),
             lanes: Default::default(),
             lane_hasher: RandomState::new(),
             meters: Meters::new(),
@@ -71,8 +74,7 @@ impl Injector {
 struct Server {
     injector: Injector,
     namespaces: Option<Namespaces>,
-    /// The reviews in memory.
-    bodies: Ledger,
+    room: Room,
     /// Each namespace's templates run in one lane, so that one team's slow ones seldom hold up another's.
     lanes: [Arc<Mutex<()>>; LANES],
     lane_hasher: RandomState,
@@ -118,11 +120,14 @@ impl Server {
             ("/mutate" | DEFAULT_PATH, &Method::POST) => {
                 let too_slow =
                     |_| (StatusCode::REQUEST_TIMEOUT, "the review did not arrive, or finish, in time".into());
-                let (started, share) = (Instant::now(), self.bodies.open());
+                let started = Instant::now();
+                let arrival = self.room.arrive();
                 let result = tokio::select! {
                     biased;
-                    result = timeout(READ_TIMEOUT, self.mutate(request, &share)) => result.map_err(too_slow).flatten(),
-                    () = share.lost() => Err((StatusCode::SERVICE_UNAVAILABLE, CROWDED_OUT.into())),
+                    result = timeout(READ_TIMEOUT, self.mutate(request, &arrival)) => {
+                        result.map_err(too_slow).flatten()
+                    }
+                    () = arrival.displaced() => Err((StatusCode::SERVICE_UNAVAILABLE, CROWDED_OUT.into())),
                 };
                 self.meters.duration.record(started.elapsed());
                 result
@@ -142,29 +147,32 @@ impl Server {
         response
     }
 
-    async fn mutate(self: &Arc<Self>, request: Request, share: &Share) -> Result<Response, Refusal> {
+    async fn mutate(self: &Arc<Self>, request: Request, arrival: &Arrival) -> Result<Response, Refusal> {
         let is_labelled = request.uri().path() == DEFAULT_PATH;
-        let body = body::read(request, share).await?;
-        let mut review = match Review::parse_outline(&body) {
+        let body = Body::read(request, &self.room, arrival).await?;
+        let mut parsing = Some(self.room.for_parsing(body.parsed_size()).await);
+        let mut review = match Review::parse_outline(body.json()) {
             Ok(review) => review,
             Err(problem) if self.injector.as_tumblr => {
                 TumblrMetrics::count(None);
-                return Ok(reply(&Review::default(), &plain(Outcome::Denied(problem))));
+                return self.reply(&Review::default(), &plain(Outcome::Denied(problem)));
             }
             Err(problem) => return Err((StatusCode::BAD_REQUEST, problem)),
         };
         let Some((outline, namespace)) = review.take_new_pod() else {
-            return Ok(self.conclude(&review, None, &plain(Outcome::Skipped(Skip::NotAsked))));
+            return self.conclude(&review, None, &plain(Outcome::Skipped(Skip::NotAsked)));
         };
-        let decision = self.decide(outline, &namespace, body, is_labelled).await;
-        Ok(self.conclude(
-            &review,
-            Some(&namespace),
-            &decision.unwrap_or_else(|problem| plain(Outcome::Denied(problem))),
-        ))
+        let decision = self.decide(outline, &mut parsing, &namespace, body, is_labelled).await;
+        self.conclude(&review, Some(&namespace), &decision.unwrap_or_else(|problem| plain(Outcome::Denied(problem))))
     }
 
-    fn conclude(&self, review: &Review, namespace: Option<&str>, decision: &Decision<PatchText>) -> Response {
+    fn conclude(
+        &self,
+        review: &Review,
+        namespace: Option<&str>,
+        decision: &Decision<PatchText>,
+    ) -> Result<Response, Refusal> {
+        let response = self.reply(review, decision)?;
         let reviews = match &decision.outcome {
             Outcome::Injected { .. } => &self.meters.injected,
             Outcome::Skipped(_) => &self.meters.unchanged,
@@ -177,15 +185,30 @@ impl Server {
         if self.injector.as_tumblr {
             TumblrMetrics::count(Some(&decision.outcome));
         }
-        reply(review, decision)
+        Ok(response)
+    }
+
+    fn reply(&self, review: &Review, decision: &Decision<PatchText>) -> Result<Response, Refusal> {
+        let mut json = review.reply(decision);
+        if json.len() <= LARGEST_SMALL_REPLY {
+            return Ok(http::respond(StatusCode::OK, "application/json", json));
+        }
+        json.shrink_to_fit();
+        let room = self.room.for_large_reply(json.len());
+        let room = room.ok_or_else(|| (StatusCode::SERVICE_UNAVAILABLE, REPLIES_UNREAD.into()))?;
+        let body = Full::new(Bytes::from_owner(LargeReply { json, _room: room }));
+        Ok(http::respond(StatusCode::OK, "application/json", Vec::new()).map(|_| body))
     }
 
     /// An error is something that keeps us from knowing what the pod should get, and so denies it.
+    ///
+    /// `parsing` is the room of `outline`, and afterwards that of the decision.
     async fn decide(
         self: &Arc<Self>,
         outline: Value,
+        parsing: &mut Option<Permit>,
         namespace: &str,
-        body: Vec<u8>,
+        body: Body,
         is_labelled: bool,
     ) -> Result<Decision<PatchText>, String> {
         let is_labelled = is_labelled || asks_for_the_default(&outline);
@@ -203,16 +226,23 @@ impl Server {
         let place = Place { namespace, default: default.as_deref() };
         let decision = if needs_templates(&outline, place, &catalog, &self.injector.policy) {
             drop(outline);
+            *parsing = None;
             // A template can run for a second, and the runtime's threads also carry DNS and the watches.
             let lane = self.lane_hasher.hash_one(namespace) as usize % LANES;
-            let (turn, server) = (self.lanes[lane].clone().lock_owned().await, self.clone());
+            let turn = self.lanes[lane].clone().lock_owned().await;
+            let room = self.room.for_parsing(body.parsed_size() * TEMPLATE_COPIES + TEMPLATE_BYTES).await;
+            let server = self.clone();
+            // It goes on if the review times out, so it takes its turn and its room along.
             let work = move || {
-                let (mut whole, _turn) = (Review::parse(&body)?, turn);
-                let (pod, namespace) = whole.take_new_pod().unwrap_or_default();
+                let _turn = turn;
+                let (pod, namespace) = Review::parse(body.json())?.take_new_pod().unwrap_or_default();
                 let place = Place { namespace: &namespace, default: default.as_deref() };
-                Ok::<_, String>(decide_on(Cow::Owned(pod), place, &catalog, &server.injector.policy))
+                Ok::<_, String>((decide_on(Cow::Owned(pod), place, &catalog, &server.injector.policy), room))
             };
-            tokio::task::spawn_blocking(|| with_deep_stack(work)).await.map_err(|error| error.to_string())???
+            let working = tokio::task::spawn_blocking(|| with_deep_stack(work));
+            let (decision, room) = working.await.map_err(|error| error.to_string())???;
+            *parsing = Some(room);
+            decision
         } else {
             decide_on(Cow::Owned(outline), place, &catalog, &self.injector.policy)
         };
@@ -223,8 +253,16 @@ impl Server {
     }
 }
 
-fn reply(review: &Review, decision: &Decision<PatchText>) -> Response {
-    http::respond(StatusCode::OK, "application/json", review.reply(decision))
+/// A reply that keeps its room until the connection has sent it.
+struct LargeReply {
+    json: Vec<u8>,
+    _room: Permit,
+}
+
+impl AsRef<[u8]> for LargeReply {
+    fn as_ref(&self) -> &[u8] {
+        &self.json
+    }
 }
 
 fn plain(outcome: Outcome<PatchText>) -> Decision<PatchText> {
@@ -232,57 +270,19 @@ fn plain(outcome: Outcome<PatchText>) -> Decision<PatchText> {
 }
 
 const MAX_CONNECTIONS: usize = 1024;
-const BODY_BUDGET: usize = 128 << 20;
+const LARGEST_SMALL_REPLY: usize = 16 << 10;
+/// The pod, the template engine's copy of it, and its copies of the annotations and labels.
+const TEMPLATE_COPIES: usize = 3;
+/// For what a template's fuel can buy, its output, and the patch made of that.
+const TEMPLATE_BYTES: usize = 6 << 20;
 const LANES: usize = 32;
 const INCOMPLETE: &str = "Hookway has not been able to read its ConfigMaps yet; try again";
 const CROWDED_OUT: &str = "this was the oldest review when the room for them ran out; try again";
+const REPLIES_UNREAD: &str = "too many large replies have not been read by their clients; try again";
 const READ_TIMEOUT: Duration = Duration::from_secs(10);
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 /// Longer than the 90 s that the API server keeps an idle connection, so that it never picks one as we close it.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[cfg(test)]
-mod tests {
-    use tokio::io::{AsyncReadExt, AsyncWriteExt};
-
-    use super::*;
-
-    #[tokio::test]
-    async fn unfinished_reviews_give_way_to_a_new_one() {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (address, policy) = (listener.local_addr().unwrap(), Policy::new(None, "t"));
-        Injector { definitions: Definitions::default(), policy, certs: None, client: None, as_tumblr: false }
-            .start(listener, &Shutdown::default());
-        let post = async |length: usize, sent: &[u8]| {
-            let mut stream = TcpStream::connect(address).await.unwrap();
-            let head = format!("POST /mutate HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: {length}");
-            // One that gives way while it is being sent has its connection closed.
-            let _ = stream.write_all(&[head.as_bytes(), b"\r\n\r\n", sent].concat()).await;
-            stream
-        };
-        let status = async |mut stream: TcpStream| {
-            let mut line = [0; 12];
-            stream.read_exact(&mut line).await.unwrap();
-            String::from_utf8_lossy(&line[9..]).into_owned()
-        };
-        let (review, mut unfinished) = (br#"{"request": {"uid": "u"}}"#, Vec::new());
-        let oldest = post(2, b"{").await;
-        for sent in [0, 7 << 20] {
-            for _ in 0..24 {
-                unfinished.push(post(8 << 20, &vec![b' '; sent]).await);
-            }
-            assert_eq!(status(post(review.len(), review).await).await, "200");
-        }
-        assert_eq!(status(oldest).await, "503");
-
-        let dense =
-            |items| format!(r#"{{"request": {{"object": {{"spec": {{"volumes": [{}0]}}}}}}}}"#, "0,".repeat(items));
-        let (oldest, large, too_dense) = (post(2, b"{").await, dense(240_000), dense(250_000));
-        assert_eq!(status(post(large.len(), large.as_bytes()).await).await, "200");
-        assert_eq!(status(post(too_dense.len(), too_dense.as_bytes()).await).await, "413");
-        for _ in 0..3 {
-            unfinished.push(post(large.len() + 1, large.as_bytes()).await);
-        }
-        assert_eq!(status(oldest).await, "503");
-    }
-}
+mod tests;

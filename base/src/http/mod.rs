@@ -4,4 +4,4 @@ mod client;
 mod server;
 
 pub use self::client::{exchange, get_json};
-pub use self::server::{Request, Response, json, respond, serve, text};
+pub use self::server::{Request, Response, STREAM_WINDOW, json, respond, serve, text};

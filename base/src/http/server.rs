@@ -41,6 +41,11 @@ pub async fn serve<F>(
     let mut builder = auto::Builder::new(TokioExecutor::new());
     builder.http1().timer(TokioTimer::new()).header_read_timeout(None).max_buf_size(MAX_HEAD_BYTES);
     builder.http2().timer(TokioTimer::new()).max_concurrent_streams(MAX_STREAMS);
+    // With a window for every stream at once, those that are not being read cannot hold up the rest.
+    builder
+        .http2()
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(STREAM_WINDOW * MAX_STREAMS);
     let connection = builder.serve_connection(TokioIo::new(stream), service);
     tokio::pin!(connection);
 
@@ -86,6 +91,8 @@ pub fn respond(status: StatusCode, content_type: &'static str, body: Vec<u8>) ->
     response
 }
 
+/// The most bytes that HTTP/2 takes in for a request whose body is not being read.
+pub const STREAM_WINDOW: u32 = 64 * 1024;
 const MAX_HEAD_BYTES: usize = 64 * 1024;
 const FIRST_REQUEST: Duration = Duration::from_millis(500);
 const MAX_STREAMS: u32 = 250;

@@ -48,7 +48,10 @@ pub(crate) enum Lookup {
 
 pub(crate) struct Waiting {
     outcome: watch::Receiver<Outcome>,
-    stale: Option<Message>,
+    /// A stale answer stays in the cache until it is needed: parsed for each client, it could take a megabyte each.
+    forwarder: Arc<Forwarder>,
+    question: Question,
+    has_stale_records: bool,
     _place: OwnedSemaphorePermit,
 }
 
@@ -108,7 +111,13 @@ impl Forwarder {
         let admit =
             |quota: &Quota| Some((quota.waiters.clone().try_acquire_owned().ok()?, self.join(question, quota)?));
         match self.table.load().quota_for(&question.name).and_then(admit) {
-            Some((place, outcome)) => Lookup::Later(Waiting { outcome, stale, _place: place }),
+            Some((place, outcome)) => Lookup::Later(Waiting {
+                outcome,
+                forwarder: self.clone(),
+                question: question.clone(),
+                has_stale_records: stale.is_some_and(|stale| !stale.answers.is_empty()),
+                _place: place,
+            }),
             None => Lookup::Now(counted("overloaded", stale)),
         }
     }
@@ -163,17 +172,16 @@ impl Waiting {
     /// With a stale answer in hand, the client is kept waiting only briefly (RFC 8767). The exchange goes on.
     pub(crate) async fn answer(mut self) -> Option<Message> {
         // A stale denial could hide a new name, so it is the last resort.
-        let patience = if self.stale.as_ref().is_some_and(|stale| !stale.answers.is_empty()) {
-            STALE_PATIENCE
-        } else {
-            exchange::DEADLINE * 2
-        };
+        let patience = if self.has_stale_records { STALE_PATIENCE } else { exchange::DEADLINE * 2 };
         let fresh =
             timeout(patience, self.outcome.wait_for(Option::is_some)).await.ok().and_then(|seen| seen.ok()?.clone());
-        match (fresh, self.stale) {
-            (Some(fresh), _) => counted("fetched", Some(fresh)),
-            (None, Some(stale)) => counted("stale", Some(stale)),
-            (None, None) => counted("failed", None),
+        if fresh.is_some() {
+            return counted("fetched", fresh);
+        }
+        match self.forwarder.cache.get(&self.question) {
+            Some(Cached::Fresh(message)) => counted("cached", Some(message)),
+            Some(Cached::Stale(message)) => counted("stale", Some(message)),
+            None => counted("failed", None),
         }
     }
 }
