@@ -19,6 +19,7 @@ pub mod full;
 pub mod objects;
 
 mod api_front;
+mod cgroup;
 mod control_plane;
 mod guide;
 mod hookway;
@@ -37,6 +38,7 @@ mod webhook;
 mod writers;
 
 pub use api_front::{ApiFront, Requests};
+pub use cgroup::MemoryLimit;
 pub use control_plane::{ApiServer, ApiServerOptions, Egress};
 pub use guide::guide_block;
 pub use hookway::{Entrance, Hookway};

@@ -20,6 +20,7 @@ mod install;
 mod isolation;
 mod limits;
 mod loaded;
+mod memory;
 mod monitoring;
 mod relay;
 mod restarts;

@@ -19,8 +19,9 @@ server:
   # How long a stopping pod goes on serving, while Services stop sending to it.
   stopDelaySeconds: 5
   extraArgs: []
+  # Enough for all three roles with every shared bound reached. docs/limits.md gives the parts, and how to size a limit.
   resources:
-    requests: {cpu: 20m, memory: 64Mi}
+    requests: {cpu: 20m, memory: 288Mi}
   podAnnotations: {}
   nodeSelector: {}
   tolerations: []
@@ -58,8 +59,9 @@ agent:
   # On each node's loopback. A control-plane host's own Hookway has 15020.
   adminPort: 15021
   extraArgs: []
+  # Enough for a full --tunnel-buffer. An agent with `--tunnel-buffer=16` in extraArgs needs 56Mi.
   resources:
-    requests: {cpu: 10m, memory: 32Mi}
+    requests: {cpu: 10m, memory: 128Mi}
   podAnnotations: {}
   nodeSelector: {}
   tolerations:

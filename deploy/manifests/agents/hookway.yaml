@@ -62,7 +62,7 @@ spec:
           resources:
             requests:
               cpu: 10m
-              memory: 32Mi
+              memory: 128Mi
           readinessProbe:
             exec: {command: [hookway, probe, readyz, /state/admin.sock]}
             periodSeconds: 5

@@ -211,7 +211,7 @@ spec:
           resources:
             requests:
               cpu: 10m
-              memory: 32Mi
+              memory: 128Mi
           readinessProbe:
             exec: {command: [hookway, probe, readyz, /state/admin.sock]}
             periodSeconds: 5
@@ -298,7 +298,7 @@ spec:
           resources:
             requests:
               cpu: 20m
-              memory: 64Mi
+              memory: 288Mi
           readinessProbe:
             httpGet: {path: /readyz, port: 15020}
             periodSeconds: 2

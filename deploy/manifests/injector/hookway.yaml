@@ -157,7 +157,7 @@ spec:
           resources:
             requests:
               cpu: 20m
-              memory: 64Mi
+              memory: 288Mi
           readinessProbe:
             httpGet: {path: /readyz, port: 15020}
             periodSeconds: 2
