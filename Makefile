@@ -14,8 +14,8 @@ ifeq ($(shell id -u),0)
 test:
 	@e2e/install-packages.sh faketime musl openssl prometheus strace systemd containers
 	$(TEST) --include-ignored --skip soak::
-	@# Alone, because it keeps both cores busy and has deadlines.
-	$(TEST) --ignored soak::
+	@# One at a time, because each keeps both cores busy and has deadlines.
+	cargo test --locked --workspace -- --test-threads 1 --ignored soak::
 else
 test:
 	@e2e/install-packages.sh faketime musl openssl prometheus strace systemd
@@ -33,10 +33,12 @@ lint:
 SECONDS = 600
 SEED = $(shell date +%s)
 FAULT =
+RESTARTS = 50
 soak:
 	@e2e/install-packages.sh systemd containers
 	LAB_SOAK_SECONDS=$(SECONDS) LAB_SOAK_SEED=$(SEED) LAB_SOAK_ONLY="$(FAULT)" \
-		cargo test --locked --workspace -- --ignored --nocapture soak::
+		cargo test --locked --workspace -- --test-threads 1 --ignored --nocapture soak::
+	$(if $(FAULT),,LAB_RESTARTS=$(RESTARTS) cargo test --locked --workspace -- --test-threads 1 --nocapture overlapping_restarts)
 
 # A sanitizer would need nightly Rust, and the code under test has no `unsafe`.
 TARGET = connect

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
-use hookway_base::{Check, Health, pool};
+use hookway_base::{Check, Health, supervisor};
 use tracing::{info, warn};
 
 use crate::api::{ApiError, Connection};
@@ -27,17 +27,15 @@ impl Cluster {
         let cache = Cache::new(options.state_dir, connection.config.cluster_url.to_string());
         let (snapshot, current_at) =
             cache.load(options.kinds).unwrap_or_else(|| (Default::default(), SystemTime::now()));
-        let pool = pool::handle();
-        let _entered = pool.enter();
         let cluster = Self::new(snapshot);
         for &kind in options.kinds {
             let collection = Collection::of_kind(kind, options.relist_interval);
             let check = health.check(&collection.rbac_name(), "the first list from the API server");
             let feed = Feed { kind, cluster: cluster.clone(), first_list: Some(check), last_error: None };
             cluster.mark_stale(kind, current_at);
-            tokio::spawn(collection.follow(connection.client.clone(), feed));
+            supervisor::spawn_forever("a watch of the cluster", collection.follow(connection.client.clone(), feed));
         }
-        tokio::spawn(cache.keep(cluster.clone(), options.kinds.to_vec()));
+        supervisor::spawn_forever("the storing of the snapshot", cache.keep(cluster.clone(), options.kinds.to_vec()));
         cluster
     }
 }

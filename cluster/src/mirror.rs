@@ -37,7 +37,7 @@ impl<K: Clone + DeserializeOwned + Send + Sync + 'static> Mirror<K> {
             stale: None,
         };
         let client = client.clone();
-        tokio::spawn(async move {
+        hookway_base::supervisor::spawn("a watch of Hookway's own objects", async move {
             tokio::select! {
                 () = collection.follow(client, writer) => {}
                 () = sender.closed() => {}

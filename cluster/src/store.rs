@@ -3,7 +3,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 use arc_swap::{ArcSwap, Guard};
-use hookway_base::lock;
+use hookway_base::{lock, supervisor};
 use tokio::sync::{Notify, watch};
 
 use crate::model::Kind;
@@ -61,7 +61,7 @@ impl Cluster {
             announce: watch::Sender::new(()),
             stale_since: Mutex::default(),
         });
-        tokio::spawn(publish(shared.clone()));
+        supervisor::spawn_forever("the publishing of snapshots", publish(shared.clone()));
         Self(shared)
     }
 

@@ -40,6 +40,14 @@ impl Api {
         self.runtime.block_on(stream::iter(numbers).for_each_concurrent(16, create));
     }
 
+    /// Makes the Services `svc-N` in `demo`, with no endpoints.
+    pub(crate) fn create_services(&self, numbers: Range<u32>) {
+        let create = async |number| {
+            self.request("POST", "/api/v1/namespaces/demo/services", &service(number)).await.unwrap();
+        };
+        self.runtime.block_on(stream::iter(numbers).for_each_concurrent(16, create));
+    }
+
     async fn request(&self, method: &str, path: &str, object: &Value) -> Result<String, String> {
         let request = Request::builder().method(method).uri(path).header("Content-Type", "application/json");
         let request = request.body(object.to_string().into_bytes()).unwrap();

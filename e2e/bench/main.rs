@@ -4,6 +4,7 @@
 
 mod agents;
 mod api;
+mod capture;
 mod client;
 mod cores;
 mod dns;
@@ -111,11 +112,12 @@ fn runtime() -> tokio::runtime::Runtime {
 
 type Suite = fn(&Lab, &Run);
 
-const SUITES: [(&str, Suite); 8] = [
+const SUITES: [(&str, Suite); 9] = [
     ("tunnel", streams::tunnel),
     ("direct", streams::direct),
     ("dns", dns::small),
     ("scale", scale::measure),
+    ("capture", capture::measure),
     ("injector", injector::measure),
     ("write", write::measure),
     ("idle", idle::measure),

@@ -11,6 +11,13 @@ pub(crate) fn cpu_micros(process: &Process) -> f64 {
     stats.map(|stat| stat.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e3).sum()
 }
 
+/// The same with the children that it has waited for, at the resolution of the kernel's ticks of 10 ms.
+pub(crate) fn cpu_seconds_with_children(process: &Process) -> f64 {
+    let stat = fs::read_to_string(format!("/proc/{}/stat", process.id())).unwrap();
+    let ticks = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(4);
+    ticks.map(|field| field.parse::<f64>().unwrap() / 100.0).sum()
+}
+
 /// With the pages of its binary.
 pub(crate) fn resident_mb(process: &Process) -> f64 {
     megabytes(process, "VmRSS:")

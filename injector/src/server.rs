@@ -5,9 +5,9 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use hookway_base::Shutdown;
 use hookway_base::accept::Limited;
 use hookway_base::http::{self, Request, Response};
-use hookway_base::Shutdown;
 use hookway_certs::Certs;
 use http_body_util::Full;
 use hyper::body::Bytes;

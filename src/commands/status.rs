@@ -51,6 +51,7 @@ fn render(status: &Value, now: Timestamp) -> String {
         ("tunnels", items(&status["agent"]["gateways"]).map(tunnel).collect()),
         ("agents", agents(&status["proxy"])),
         ("webhooks", items(&status["proxy"]["webhooks"]).flat_map(|one| webhook(one, now)).collect()),
+        ("limits", items(&status["proxy"]["atLimit"]).chain(items(&status["agent"]["atLimit"])).map(limit).collect()),
         ("sidecars", sidecars(status)),
     ];
     let rows = sections.iter().flat_map(|(title, lines)| {
@@ -131,6 +132,12 @@ fn webhook(webhook: &Value, now: Timestamp) -> Vec<String> {
         .map(|until| format!("  last error, {} ago: {}", span(until.unsigned_abs()), text(&error["reason"])));
     let name = format!("{}:{}", text(&webhook["service"]), webhook["port"]);
     std::iter::once(format!("{name}: {}", facts.join("; "))).chain(error).collect()
+}
+
+fn limit(holder: &Value) -> String {
+    let [target, held, capacity, limit] = ["target", "held", "capacity", "limit"].map(|key| text(&holder[key]));
+    let tunnel = holder["node"].as_str().map(|node| format!(" of the tunnel to {node}")).unwrap_or_default();
+    format!("{target} is AT ITS LIMIT, with {held} of the {capacity} {limit}{tunnel}")
 }
 
 fn sidecars(status: &Value) -> Vec<String> {

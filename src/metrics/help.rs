@@ -33,7 +33,7 @@ const HELP: &[(&str, &str)] = &[
     ("hookway_proxy_dial_duration_seconds", "Time from a request to its backend's answer, for connections made."),
     ("hookway_proxy_bytes_total", "Bytes sent to backends and received from them."),
     ("hookway_proxy_open_connections", "Connections being carried."),
-    ("hookway_proxy_evicted_connections_total", "Connections reset because their pod had gone."),
+    ("hookway_proxy_evicted_connections_total", "Connections ended because their pod had left its Service."),
     ("hookway_proxy_limit_refusals_total", "Connections refused because their target had its share of a limit."),
     ("hookway_capture_targets", "Address and port pairs in the nftables sets."),
     ("hookway_capture_repairs_total", "Times that the nftables table was found changed."),

@@ -197,7 +197,7 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "NAME", help_heading = "Proxy", default_value = "hookway-agent")]
     pub(crate) agent_service_account: String,
 
-    /// How many MiB may wait for stalled readers before the longest-stalled is reset; on agents too
+    /// How many MiB may wait for stalled readers before one of them is reset; on agents too
     #[arg(long, value_name = "MIB", help_heading = "Proxy", default_value = "64")]
     #[arg(value_parser = clap::value_parser!(u16).range(1..=512))]
     pub(crate) tunnel_buffer: u16,

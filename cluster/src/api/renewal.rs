@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use hookway_base::pool;
+use hookway_base::supervisor;
 use kube::Client;
 use tracing::info;
 
@@ -16,7 +16,7 @@ impl Connection {
     pub fn following_renewals(self) -> Self {
         let Some(in_use) = self.client_certificate() else { return self };
         let current = Arc::new(ArcSwap::from_pointee(self.client.clone()));
-        pool::handle().spawn(follow(self.clone(), in_use, Arc::downgrade(&current)));
+        supervisor::spawn("the reloading of credentials", follow(self.clone(), in_use, Arc::downgrade(&current)));
         let mut following = self;
         following.client = through(current);
         following
