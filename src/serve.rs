@@ -65,6 +65,9 @@ async fn start(settings: &Settings, shutdown: &Shutdown) -> Result<Started> {
     let has_queued_clients = sockets::were_inherited();
     let mut listeners = Listeners::bind(settings)?;
     let is_only_server = sockets::are_kept() || settings.runs(Role::Agent) || listeners.has_local_entrance(settings);
+    if is_only_server {
+        handover::queue_until_exit();
+    }
     let context = Context { settings, api, health: &health, shutdown, data_path: &data_path };
     let running = context.start(&mut listeners, has_queued_clients).await?;
     let roles = settings.role_names();

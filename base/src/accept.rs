@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -18,6 +18,11 @@ pub trait Listener: Send + Sync + 'static {
     type Stream: AsFd + Send + 'static;
 
     fn next(&self) -> impl Future<Output = io::Result<Self::Stream>> + Send;
+
+    /// Where it listens, if that is a TCP address.
+    fn tcp_address(&self) -> Option<SocketAddr> {
+        None
+    }
 }
 
 /// A connection's place under its listener's limit. Dropping it frees the place.
@@ -73,8 +78,11 @@ impl<L: Listener> Limited<L> {
                 // Connections that the kernel has already accepted are served, not reset.
                 biased;
                 (stream, slot) = self.accept() => handle(stream, slot),
-                () = &mut stop => return,
+                () = &mut stop => break,
             }
+        }
+        if let Some(address) = self.listener.tcp_address() {
+            crate::sockets::stopped_accepting(address);
         }
     }
 
@@ -117,6 +125,10 @@ impl Listener for TcpListener {
         // This fails only if the peer has gone, which the first read reports.
         let _ = stream.set_nodelay(true);
         Ok(stream)
+    }
+
+    fn tcp_address(&self) -> Option<SocketAddr> {
+        self.local_addr().ok()
     }
 }
 

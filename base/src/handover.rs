@@ -45,6 +45,18 @@ pub fn has_predecessor() -> bool {
     !lock(&PREDECESSORS).is_empty()
 }
 
+/// Completes when the process that this one has taken listeners from stops accepting on them, or if there is none.
+pub async fn predecessor_draining() {
+    let watch = |predecessor: &UnixStream| {
+        predecessor.set_nonblocking(true)?;
+        tokio::net::UnixStream::from_std(predecessor.try_clone()?)
+    };
+    let predecessor = lock(&PREDECESSORS).first().map(watch);
+    if let Some(Ok(predecessor)) = predecessor {
+        let _ = predecessor.readable().await;
+    }
+}
+
 /// Tells the process that this one has taken listeners from to stop accepting on them.
 pub fn announce_serving() {
     for mut predecessor in lock(&PREDECESSORS).drain(..) {
@@ -65,6 +77,12 @@ pub fn is_successor_serving() -> bool {
 /// Completes once no successor is in the middle of its start.
 pub async fn no_successor_starting() {
     let _ = STATE.subscribe().wait_for(|state| state.requests == 0).await;
+}
+
+/// Keeps listeners open after this process has stopped accepting on them, so that clients queue for a successor that
+/// is late. Otherwise they are refused, which is better for clients that have another server to try.
+pub fn queue_until_exit() {
+    STATE.send_modify(|state| state.queues_until_exit = true);
 }
 
 /// Makes later successors wait for this process to exit. Call it before undoing what a successor would rely on, and
@@ -106,6 +124,11 @@ pub(crate) fn offer(name: String, listener: Listener) {
     }
 }
 
+/// Notes that this process accepts no more connections on the listener `name`.
+pub(crate) fn stopped_accepting(name: String) {
+    STATE.send_if_modified(|state| !state.queues_until_exit && state.withdrawn.insert(name));
+}
+
 /// Whether a successor holds the listener `name`.
 pub(crate) fn is_taken(name: &str) -> bool {
     STATE.borrow().taken.contains(name)
@@ -116,6 +139,8 @@ struct State {
     /// How many successors' requests are open. Each stays open until its sender is serving, or has died.
     requests: usize,
     taken: BTreeSet<String>,
+    withdrawn: BTreeSet<String>,
+    queues_until_exit: bool,
     is_successor_serving: bool,
     is_closed: bool,
 }
@@ -130,7 +155,12 @@ struct Offer {
 impl Offer {
     async fn serve(self) {
         loop {
-            let Ok((mut successor, _)) = self.requests.accept().await else {
+            let accepted = tokio::select! {
+                biased;
+                accepted = self.requests.accept() => accepted,
+                () = self.withdrawn() => return,
+            };
+            let Ok((mut successor, _)) = accepted else {
                 sleep(ACCEPT_RETRY).await;
                 continue;
             };
@@ -153,6 +183,10 @@ impl Offer {
         }
     }
 
+    async fn withdrawn(&self) {
+        let _ = STATE.subscribe().wait_for(|state| state.withdrawn.contains(&self.name)).await;
+    }
+
     /// Returns whether the successor took the listener and began to serve.
     async fn hand_over(&self, successor: &mut tokio::net::UnixStream) -> io::Result<bool> {
         if timeout(SIGNAL_WAIT, self.shutdown.stopping()).await.is_err() {
@@ -166,7 +200,18 @@ impl Offer {
             control.push(SendAncillaryMessage::ScmRights(&descriptors));
             sendmsg(&*successor, &[IoSlice::new(&[STOPPING])], &mut control, SendFlags::NOSIGNAL)?;
         }
-        Ok(successor.read_u8().await? == SERVING && is_open)
+        let (mut answer, mut news) = successor.split();
+        let telling = async {
+            self.shutdown.draining().await;
+            if is_open {
+                let _ = news.write_u8(DRAINING).await;
+            }
+            std::future::pending().await
+        };
+        tokio::select! {
+            answer = answer.read_u8() => Ok(answer? == SERVING && is_open),
+            never = telling => never,
+        }
     }
 }
 
@@ -226,6 +271,7 @@ fn process_in_words(pid: i32) -> String {
 /// The holder's answers, and the successor's last word. Releases exchange these, so they never change.
 const RUNNING: u8 = b'r';
 const STOPPING: u8 = b's';
+const DRAINING: u8 = b'd';
 const SERVING: u8 = b'y';
 /// How long a successor may be ahead of the signal that stops its predecessor.
 const SIGNAL_WAIT: Duration = Duration::from_secs(2);

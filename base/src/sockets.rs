@@ -110,6 +110,11 @@ pub fn bind(address: SocketAddr, kind: Type) -> io::Result<Socket> {
 
 pub const BACKLOG: i32 = 4096;
 
+/// Notes that nothing accepts on the stream listener at `address` any more.
+pub(crate) fn stopped_accepting(address: SocketAddr) {
+    handover::stopped_accepting(name(&address.into(), Type::STREAM));
+}
+
 fn bind_unix(path: &Path) -> io::Result<Socket> {
     let address = SockAddr::unix(path)?;
     let new_socket = || Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None);

@@ -74,6 +74,15 @@ impl Snapshot {
         calls.filter(move |call| call.service == *service)
     }
 
+    /// Whether an admission or conversion webhook names `service`, and not just an APIService.
+    pub fn serves_webhook(&self, service: &Key) -> bool {
+        let is_api_service = |caller: &Arc<Caller>| {
+            let mut api_services = self.objects[Kind::ApiService as usize].values();
+            api_services.any(|object| matches!(object, Object::Caller(api) if Arc::ptr_eq(api, caller)))
+        };
+        !self.callers_by_service.get(service).iter().all(is_api_service)
+    }
+
     /// The call behind the APIService `name`.
     pub fn call_of_api(&self, name: &str) -> Option<&Call> {
         match self.objects[Kind::ApiService as usize].get(name) {

@@ -191,6 +191,21 @@ fn a_notrack_rule_makes_it_unready_with_the_cause_until_the_rule_is_gone() {
 }
 
 #[test]
+fn an_endpoint_under_a_blackhole_route_makes_it_unready_only_if_the_api_server_calls_it() {
+    test(|lab| {
+        let (host, _worker, manifests) = world(lab);
+        host.sh("ip route add blackhole 10.244.1.7");
+        let asking =
+            manifests.replace(r#""name":"hook","#, r#""name":"hook","annotations":{"hookway.dev/capture":"true"},"#);
+        proxy(lab, &host, &asking, "").stop();
+
+        let world = lab.write("world.yaml", manifests + &crate::support::mutating(lab, "hook"));
+        let hookway = Hookway::start(&host, &format!("--role proxy --capture webhooks --manifests {world}"));
+        assert_has(&hookway.wait_until_unready("10.244.1.7:9443 was not captured"), "look for a route");
+    });
+}
+
+#[test]
 fn a_second_hookway_on_another_port_refuses_and_names_the_first() {
     test(|lab| {
         let (host, _worker, manifests) = world(lab);

@@ -93,6 +93,21 @@ fn a_successor_that_fails_to_start_leaves_the_old_process_serving() {
 }
 
 #[test]
+fn a_draining_process_that_is_one_of_several_servers_refuses_connections() {
+    test(|lab| {
+        let (host, worker) = hosts(lab);
+        let world = lab.write("world.yaml", objects::node(&worker));
+        let flags = format!("--role proxy --egress-socket off --egress-listen :8131 --manifests {world}");
+        let mut hookway = Hookway::start(&host, &format!("{flags} --drain-timeout 60s")).ready();
+        // The drain waits for this client's handshake, for 5 s.
+        let _silent = host.connect("127.0.0.1:8131").unwrap();
+        hookway.signal(Signal::SIGTERM);
+        eventually("a refusal", || host.connect("127.0.0.1:8131").err().ok_or("it connected"));
+        assert!(!hookway.has_exited());
+    });
+}
+
+#[test]
 fn a_second_process_names_the_first_unless_that_is_stopping() {
     test(|lab| {
         let host = lab.control_plane_host(0);

@@ -56,7 +56,6 @@ pub(crate) async fn connect(address: SocketAddr, mark: Mark) -> io::Result<TcpSt
 
 /// The addresses of `host:port`, by the system's resolver.
 pub(crate) async fn resolve(name: &str, deadline: Instant) -> io::Result<Vec<SocketAddr>> {
-    static LOOKUPS: LazyLock<Arc<Limiter>> = LazyLock::new(|| Limiter::new(Limit::Lookups, MAX_LOOKUPS));
     if let Ok(address) = name.parse() {
         return Ok(vec![address]);
     }
@@ -71,4 +70,5 @@ pub(crate) async fn resolve(name: &str, deadline: Instant) -> io::Result<Vec<Soc
     timeout_at(deadline, lookup).await.map_err(|_| io::Error::other("the resolver did not answer in time"))??
 }
 
-const MAX_LOOKUPS: usize = 64;
+/// The threads that the process may have in the system's resolver.
+pub(crate) static LOOKUPS: LazyLock<Arc<Limiter>> = LazyLock::new(|| Limiter::new(Limit::Lookups, 64));

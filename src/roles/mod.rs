@@ -96,8 +96,11 @@ impl Context<'_> {
         }
         if let Some(cluster) = &running.cluster {
             if handover::has_predecessor() {
-                // The process that is stopping serves meanwhile.
-                let _ = tokio::time::timeout(OVERLAP_CATCH_UP, cluster.current()).await;
+                let catching_up = async {
+                    let _ = tokio::time::timeout(OVERLAP_CATCH_UP, cluster.current()).await;
+                    cluster.known(kinds).await;
+                };
+                while_predecessor_serves(catching_up).await;
             } else if has_queued_clients {
                 // Clients are queued on the sockets. A moment more is better for them than the data of the last run.
                 let _ = tokio::time::timeout(CATCH_UP, cluster.current()).await;
@@ -117,6 +120,11 @@ impl Context<'_> {
         if let Some(injector) = injector {
             self.start_injector(injector, running.certs.clone());
         }
+        if let Some(agent) = &running.agent
+            && !proxies
+        {
+            while_predecessor_serves(agent.has_tunnel()).await;
+        }
         Ok(running)
     }
 
@@ -134,6 +142,14 @@ impl Context<'_> {
     }
 }
 
+/// Waits for `ready`, but only for as long as a process that is stopping goes on serving in this one's place.
+async fn while_predecessor_serves(ready: impl Future<Output = ()>) {
+    tokio::select! {
+        () = ready => {}
+        () = handover::predecessor_draining() => {}
+    }
+}
+
 const CATCH_UP: Duration = Duration::from_secs(1);
-/// Within the default of `--drain-timeout`, with time left for the predecessor's calls to finish.
+/// After this, stored data will do. It leaves the predecessor some of its `--drain-timeout` for finishing its calls.
 const OVERLAP_CATCH_UP: Duration = Duration::from_secs(3);

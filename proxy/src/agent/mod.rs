@@ -20,6 +20,7 @@ use hookway_cluster::api::Connection;
 use metrics::{Counter, counter, gauge};
 use serde_json::{Value, json};
 use tokio::runtime::Handle;
+use tokio::sync::watch;
 
 use self::credentials::Credentials;
 pub use self::credentials::Proof;
@@ -58,6 +59,7 @@ pub struct Agent {
     data_path: Handle,
     connections: Arc<Limiter>,
     gateways: Mutex<BTreeMap<String, Standing>>,
+    is_connected: watch::Sender<bool>,
     check: Check,
     totals: Totals,
     connected: Counter,
@@ -90,6 +92,7 @@ impl Agent {
             data_path,
             connections: Limiter::of_connections(MAX_CONNECTIONS),
             gateways: Mutex::default(),
+            is_connected: watch::Sender::default(),
             check,
             totals,
             connected,
@@ -114,6 +117,11 @@ impl Agent {
         })
     }
 
+    /// Completes once some gateway is using a tunnel to this agent.
+    pub async fn has_tunnel(&self) {
+        let _ = self.is_connected.subscribe().wait_for(|is_connected| *is_connected).await;
+    }
+
     /// That of its own certificate, once it has one.
     pub fn validity(&self) -> Option<Validity> {
         self.credentials.pair().map(|pair| pair.validity)
@@ -129,6 +137,7 @@ impl Agent {
         let describe =
             |(address, standing): (&String, &Standing)| Some(format!("{address}: {}", standing.problem.as_ref()?));
         let problems: Vec<_> = gateways.iter().filter_map(describe).collect();
+        self.is_connected.send_replace(connected > 0);
         if connected > 0 {
             self.check.pass();
         } else if !problems.is_empty() && !self.options.shutdown.is_stopping() {

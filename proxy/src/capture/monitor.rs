@@ -48,6 +48,8 @@ impl TableMonitor {
                 self.is_touched |= is_about_our_table(message.payload());
             }
         });
+        // The end of the transaction may be among what was lost.
+        self.is_touched &= is_complete;
         if is_complete { TableChanges::Transactions(transactions) } else { TableChanges::Unknown }
     }
 }

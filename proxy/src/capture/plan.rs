@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use hookway_cluster::{Endpoint, Key, Service, Snapshot};
+use hookway_cluster::{Endpoint, Key, Readiness, Service, Snapshot};
 
 use crate::guard::Guard;
 
@@ -84,6 +84,18 @@ impl Plan {
     pub(super) fn targets_to_test(&self) -> BTreeSet<SocketAddr> {
         let of_webhooks = self.of_webhooks.iter().filter(|address| self.targets.contains(address));
         of_webhooks.chain(self.targets.first()).chain(self.targets.last()).copied().collect()
+    }
+
+    /// The targets that the API server may dial now: the Services that it calls, and their ready endpoints.
+    pub(super) fn called_targets(&self) -> BTreeSet<SocketAddr> {
+        let snapshot = &self.snapshot;
+        let mut called = BTreeSet::new();
+        for service in snapshot.webhook_services().filter(|service| snapshot.calls_to(&service.key).next().is_some()) {
+            let ready = endpoints(snapshot, service).filter(|(_, endpoint)| endpoint.readiness == Readiness::Ready);
+            called.extend(cluster_addresses(service).chain(ready.map(|(address, _)| address)));
+        }
+        called.retain(|address| self.targets.contains(address));
+        called
     }
 
     pub(super) fn update(&mut self, snapshot: Arc<Snapshot>) -> Change<SocketAddr> {

@@ -277,8 +277,11 @@ impl Rules {
             targets.extend(added);
             !targets.is_empty()
         });
-        let targets = self.plan.targets_to_test();
-        let plan = Some(TestPlan { targets, is_own_user_captured: self.table().captures_own_user() });
+        let plan = Some(TestPlan {
+            targets: self.plan.targets_to_test(),
+            called: self.plan.called_targets(),
+            is_own_user_captured: self.table().captures_own_user(),
+        });
         self.test_plan.send_if_modified(|current| std::mem::replace(current, plan) != *current);
     }
 

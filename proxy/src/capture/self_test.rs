@@ -25,6 +25,8 @@ pub(super) const PRIORITY: u32 = 0x6877_0001;
 #[derive(Clone, PartialEq)]
 pub(super) struct TestPlan {
     pub(super) targets: BTreeSet<SocketAddr>,
+    /// Those of them that the API server calls. Any tenant can choose the others.
+    pub(super) called: BTreeSet<SocketAddr>,
     pub(super) is_own_user_captured: bool,
 }
 
@@ -60,8 +62,8 @@ impl SelfTest {
             if let Some(plan) = plan {
                 match self.test_due(&plan, &mut proved_at).await {
                     Ok(()) => check.pass(),
-                    // The rules may have changed under the test.
-                    Err(_) if plans.has_changed().unwrap_or(false) => {}
+                    // The target was removed during its test.
+                    Err((target, _)) if plans.borrow().as_ref().is_some_and(|now| !now.targets.contains(&target)) => {}
                     Err((target, miss)) => {
                         check.fail(format!("a test connection to {target} was not captured: {miss}"));
                         interval = RETRY_INTERVAL;
@@ -110,7 +112,11 @@ impl SelfTest {
             return Ok(());
         }
         tokio::time::sleep(SECOND_TRY).await;
-        self.dial(target, plan).await
+        match self.dial(target, plan).await {
+            // A tenant's address that the host cannot reach must not make the process unready.
+            Err(miss) if !plan.called.contains(&target) && !matches!(miss, Miss::Untracked) => Ok(()),
+            result => result,
+        }
     }
 
     async fn dial(&self, target: SocketAddr, plan: &TestPlan) -> Result<(), Miss> {

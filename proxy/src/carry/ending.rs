@@ -21,11 +21,15 @@ pub(crate) struct EndRequests<'a> {
     pub(crate) shutdown: Option<&'a Shutdown>,
     pub(crate) tunnel: Option<&'a watch::Receiver<Urgency>>,
     pub(crate) endpoint: Option<&'a watch::Receiver<Urgency>>,
+    /// Whether the backend serves a webhook. To any other, HTTP/1.1 may be upgraded to a stream, as `kubectl exec` does.
+    /// Its pauses are not between calls, so it is ended only when it would be cut anyway.
+    pub(crate) is_to_webhook: bool,
 }
 
 impl EndRequests<'_> {
     /// Completes when any of them asks for more than `current`.
     pub(super) async fn above(self, current: Urgency) -> Urgency {
+        let current = if self.is_to_webhook { current } else { current.max(Urgency::BetweenCalls) };
         tokio::select! {
             biased;
             urgency = of_shutdown(self.shutdown, current) => urgency,
@@ -48,6 +52,7 @@ pub(super) async fn copy_until_pause(
 ) -> io::Result<Copied> {
     let mut interrupt = pin!(interrupt);
     let mut held = Bytes::new();
+    let hold_until = (urgency == Urgency::AtNextPause).then(|| Instant::now() + LAST_HOLD);
     loop {
         let wake_at = half.calls().may_end_at(urgency).unwrap_or_else(|| Instant::now() + QUIET);
         let received = tokio::select! {
@@ -59,7 +64,8 @@ pub(super) async fn copy_until_pause(
         let is_pause = received.is_none() && half.calls().may_end_at(urgency).is_some_and(|at| at <= Instant::now());
         if is_pause {
             half.meter().add(held.len());
-            match deliver(source, sink.send_last(std::mem::take(&mut held)), half.patience).await? {
+            let is_idle = || half.calls().may_end_at(urgency).is_some();
+            match deliver(source, sink.send_last(std::mem::take(&mut held), is_idle), half.patience).await? {
                 Ok(true) => return Ok(Copied::EndedBetweenCalls),
                 Ok(false) => continue,
                 Err(error) => return Ok(Copied::SinkFailed(error)),
@@ -69,7 +75,8 @@ pub(super) async fn copy_until_pause(
         let mut ready = [std::mem::take(&mut held), Bytes::new()];
         if let Some(Ok(Some(data))) = &received {
             half.note(data);
-            if half.calls().should_hold_reply() {
+            let would_be_cut = hold_until.is_some() && half.calls().may_end_at(urgency) > hold_until;
+            if half.calls().should_hold_reply() && !would_be_cut {
                 held = data.clone();
             } else {
                 ready[1] = data.clone();
@@ -107,6 +114,8 @@ async fn of_channel(channel: Option<&watch::Receiver<Urgency>>, current: Urgency
     std::future::pending().await
 }
 
+/// A stop cuts what is left 1.5 s after it has asked for the next pause. No reply is still being held by then.
+const LAST_HOLD: Duration = Duration::from_millis(1300);
 /// A process that was not scheduled for a while sees its timers fire before it has read what arrived meanwhile.
 const CATCH_UP: Duration = Duration::from_millis(5);
 
@@ -138,7 +147,7 @@ mod tests {
                 let relay = Relay {
                     traffic: &Traffic::default(),
                     half_close_timeout: Duration::from_secs(300),
-                    end_requests: EndRequests { endpoint: Some(&asked), ..EndRequests::default() },
+                    end_requests: EndRequests { endpoint: Some(&asked), is_to_webhook: true, ..EndRequests::default() },
                 };
                 relay.run(&mut near, None, &mut far).await
             });
@@ -194,6 +203,16 @@ mod tests {
         pooled.backend.write_all(b"reply").await.unwrap();
         pooled.backend.shutdown().await.unwrap();
         assert_eq!(timeout(QUIET / 2, pooled.rest_of_reply()).await.unwrap(), "reply");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_reply_that_comes_just_before_the_cut_is_not_held() {
+        let mut pooled = Pooled::offering(&["http/1.1"]).await;
+        pooled.request(b"request").await;
+        pooled.urgency.send_replace(Urgency::AtNextPause);
+        sleep(Duration::from_millis(1400)).await;
+        pooled.backend.write_all(b"!").await.unwrap();
+        timeout(Duration::from_millis(1), pooled.client.read_u8()).await.unwrap().unwrap();
     }
 
     #[tokio::test(start_paused = true)]

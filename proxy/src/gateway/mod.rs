@@ -23,7 +23,7 @@ use crate::access::{Access, Totals};
 use crate::carry::{EndRequests, Outcome, Relay};
 use crate::data_path::Movable;
 use crate::destination::Destination;
-use crate::dial::Mark;
+use crate::dial::{LOOKUPS, Mark};
 use crate::guard::Guard;
 use crate::holds::{Hold, Holds};
 use crate::limiter::{Limit, Limiter, Permit};
@@ -138,7 +138,7 @@ impl Gateway {
         let mut status = self.links.status(&self.options.cluster.load());
         status["reachedDirectly"] = self.direct.status();
         status["refusals"] = self.refusals.status();
-        status["atLimit"] = self.connections.status().into_iter().chain(self.links.at_limit()).collect();
+        status["atLimit"] = [self.connections.status(), self.links.at_limit(), LOOKUPS.status()].concat().into();
         status["webhooks"] = self.webhooks.status();
         status
     }
@@ -206,6 +206,8 @@ impl Gateway {
     pub(crate) async fn carry(&self, mut client: impl Stream, first: Option<Bytes>, mut opened: Opened) {
         opened.access.result = "cut";
         let hold = opened.hold.as_ref();
+        let service = opened.subject.target().map(|(service, _)| service);
+        let is_to_webhook = service.is_some_and(|service| self.options.cluster.load().serves_webhook(service));
         let address_reused = async {
             match hold {
                 Some(hold) => hold.lost().await,
@@ -219,6 +221,7 @@ impl Gateway {
                 shutdown: Some(&self.options.shutdown),
                 tunnel,
                 endpoint: hold.map(|hold| &hold.0),
+                is_to_webhook,
             },
         };
         let relaying = async {

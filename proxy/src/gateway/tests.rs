@@ -15,7 +15,8 @@ use crate::tunnel::FakeAgent;
 pub(crate) const HOOK: &str = "10.96.0.50:443";
 const HUNG: &str = "10.96.0.51:443";
 
-/// A gateway that reaches its targets only by agents. The Services `hook` and `hung` each have a pod on `node-1`.
+/// A gateway that reaches its targets only by agents. The Services `hook`, which is a webhook, and `hung`, which is
+/// an aggregated API, each have a pod on `node-1`.
 pub(crate) fn gateway() -> Arc<Gateway> {
     let mut manifests = tempfile::Builder::new().suffix(".json").tempfile().unwrap();
     let mut objects = vec![json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "node-1"}})];
@@ -34,6 +35,18 @@ pub(crate) fn gateway() -> Arc<Gateway> {
             "endpoints": [{"addresses": [format!("10.244.1.{last}")], "nodeName": "node-1"}],
         }));
     }
+    objects.push(json!({
+        "apiVersion": "admissionregistration.k8s.io/v1",
+        "kind": "ValidatingWebhookConfiguration",
+        "metadata": {"name": "hook"},
+        "webhooks": [{"clientConfig": {"service": {"namespace": "default", "name": "hook"}}}],
+    }));
+    objects.push(json!({
+        "apiVersion": "apiregistration.k8s.io/v1",
+        "kind": "APIService",
+        "metadata": {"name": "v1.hung.test"},
+        "spec": {"service": {"namespace": "default", "name": "hung"}},
+    }));
     write!(manifests, "{}", json!({"apiVersion": "v1", "kind": "List", "items": objects})).unwrap();
     Gateway::start(GatewayOptions {
         cluster: Cluster::from_manifests(&[manifests.path().into()]).unwrap(),
@@ -59,7 +72,11 @@ pub(crate) async fn dial(gateway: &Arc<Gateway>, destination: &str) -> Result<Du
 
 /// A connection as the API server keeps it: past its handshake and its first calls, and idle.
 pub(crate) async fn pooled(gateway: &Arc<Gateway>) -> DuplexStream {
-    let mut client = dial(gateway, HOOK).await.unwrap();
+    after_a_few_turns(gateway, HOOK).await
+}
+
+async fn after_a_few_turns(gateway: &Arc<Gateway>, destination: &str) -> DuplexStream {
+    let mut client = dial(gateway, destination).await.unwrap();
     for _ in 0..4 {
         echo(&mut client, &client_hello(&["http/1.1"])).await;
     }
@@ -160,4 +177,13 @@ async fn a_drain_ends_a_pooled_connection_without_waiting_for_its_deadline() {
     let mut client = pooled(&gateway).await;
     assert_eq!(gateway.options.shutdown.drain(sleep(Duration::from_secs(5))).await, 0);
     assert!(is_ended_within(0, &mut client).await);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_drain_leaves_an_upgraded_stream_to_an_aggregated_api_until_its_deadline() {
+    let gateway = gateway();
+    let _agent = FakeAgent::connect(&gateway, 16).await;
+    let mut console = after_a_few_turns(&gateway, HUNG).await;
+    let draining = gateway.options.shutdown.drain(sleep(Duration::from_secs(5)));
+    assert_eq!(tokio::join!(draining, is_ended_within(4, &mut console)), (1, false));
 }

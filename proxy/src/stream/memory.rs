@@ -44,7 +44,7 @@ impl Sink for &mut WriteHalf<DuplexStream> {
         self.write_all(&data).await
     }
 
-    async fn send_last(&mut self, data: Bytes) -> io::Result<bool> {
+    async fn send_last(&mut self, data: Bytes, _: impl Fn() -> bool + Send + Sync) -> io::Result<bool> {
         self.write_all(&data).await.map(|()| true)
     }
 

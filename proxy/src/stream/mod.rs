@@ -58,8 +58,13 @@ pub(crate) trait Sink: Send {
 
     /// Delivers `data`, and makes the peer's next write fail. Drop the stream after that.
     ///
-    /// Returns false, with the stream as usable as before, if the peer has begun to write again.
-    fn send_last(&mut self, data: Bytes) -> impl Future<Output = io::Result<bool>> + Send;
+    /// Returns false, with the stream as usable as before, if the peer has begun to write again. `is_idle` says whether
+    /// it has not, as far as the bytes that the source has read show.
+    fn send_last(
+        &mut self,
+        data: Bytes,
+        is_idle: impl Fn() -> bool + Send + Sync,
+    ) -> impl Future<Output = io::Result<bool>> + Send;
 
     /// As for a [`Source`].
     fn socket(&self) -> Option<&TcpStream> {

@@ -94,9 +94,9 @@ impl Sink for WriteHalf<'_> {
         self.write_all(&data).await
     }
 
-    async fn send_last(&mut self, data: Bytes) -> io::Result<bool> {
+    async fn send_last(&mut self, data: Bytes, is_idle: impl Fn() -> bool + Send + Sync) -> io::Result<bool> {
         self.write_all(&data).await?;
-        reset_once_sent(|| try_reset(self.as_ref())).await
+        reset_once_sent(is_idle, || try_reset(self.as_ref())).await
     }
 
     fn socket(&self) -> Option<&TcpStream> {
@@ -110,9 +110,12 @@ impl Sink for WriteHalf<'_> {
 }
 
 /// Repeats a [`try_reset`] until it has an answer. A peer that does not read its reply keeps its connection.
-pub(super) async fn reset_once_sent(try_reset: impl Fn() -> Poll<io::Result<bool>>) -> io::Result<bool> {
+pub(super) async fn reset_once_sent(
+    is_idle: impl Fn() -> bool,
+    try_reset: impl Fn() -> Poll<io::Result<bool>>,
+) -> io::Result<bool> {
     let deadline = Instant::now() + LAST_WORDS;
-    while Instant::now() < deadline {
+    while is_idle() && Instant::now() < deadline {
         if let Poll::Ready(result) = try_reset() {
             return result;
         }
@@ -144,3 +147,44 @@ pub(super) fn try_reset(stream: &TcpStream) -> Poll<io::Result<bool>> {
 /// does after 60 s, and a captured flow cannot outlive its entry.
 const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(10)).with_interval(Duration::from_secs(10)).with_retries(5);
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    async fn pair() -> (Tcp, TcpStream) {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let peer = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        (Tcp::new(listener.accept().await.unwrap().0).unwrap(), peer)
+    }
+
+    #[tokio::test]
+    async fn the_last_reply_can_be_read_although_the_next_write_fails() {
+        let (mut ours, mut peer) = pair().await;
+        assert!(ours.split().1.send_last(Bytes::from_static(b"reply"), || true).await.unwrap());
+        peer.ready(Interest::ERROR).await.unwrap();
+        let mut reply = [0; 5];
+        peer.read_exact(&mut reply).await.unwrap();
+        assert_eq!(&reply, b"reply");
+        assert_eq!(peer.write(b"request").await.unwrap_err().kind(), io::ErrorKind::ConnectionReset);
+    }
+
+    #[tokio::test]
+    async fn a_connection_whose_next_request_is_unread_is_not_reset() {
+        let (mut ours, mut peer) = pair().await;
+        peer.write_all(b"request").await.unwrap();
+        ours.0.readable().await.unwrap();
+        let (mut source, mut sink) = ours.split();
+        assert!(!sink.send_last(Bytes::new(), || true).await.unwrap());
+        assert_eq!(source.recv().await.unwrap().unwrap(), "request");
+    }
+
+    #[tokio::test]
+    async fn a_connection_whose_next_request_has_been_passed_on_is_not_reset() {
+        let (mut ours, mut peer) = pair().await;
+        assert!(!ours.split().1.send_last(Bytes::new(), || false).await.unwrap());
+        peer.write_all(b"request").await.unwrap();
+    }
+}

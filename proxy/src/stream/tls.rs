@@ -63,9 +63,9 @@ impl Sink for &Tls {
         .await
     }
 
-    async fn send_last(&mut self, data: Bytes) -> io::Result<bool> {
+    async fn send_last(&mut self, data: Bytes, is_idle: impl Fn() -> bool + Send + Sync) -> io::Result<bool> {
         self.send(data).await?;
-        tcp::reset_once_sent(|| tcp::try_reset(lock(&self.0).get_ref().0)).await
+        tcp::reset_once_sent(is_idle, || tcp::try_reset(lock(&self.0).get_ref().0)).await
     }
 
     async fn finish(&mut self) -> io::Result<()> {

@@ -137,7 +137,7 @@ impl Sink for TunnelSink<'_> {
     }
 
     /// Only an agent whose gateway is of an older release ends a connection itself, and it cannot see the client.
-    async fn send_last(&mut self, data: Bytes) -> io::Result<bool> {
+    async fn send_last(&mut self, data: Bytes, _: impl Fn() -> bool + Send + Sync) -> io::Result<bool> {
         self.send(data).await?;
         // The reset would discard what h2 has not yet written.
         tokio::time::sleep(Duration::from_millis(1)).await;

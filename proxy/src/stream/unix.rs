@@ -145,7 +145,7 @@ impl Sink for UnixSink<'_> {
     }
 
     /// Shutting down our reading makes the peer's writes fail, so that can be done before it has its reply.
-    async fn send_last(&mut self, data: Bytes) -> io::Result<bool> {
+    async fn send_last(&mut self, data: Bytes, _: impl Fn() -> bool + Send + Sync) -> io::Result<bool> {
         let stream = self.half.as_ref();
         // One byte is the kept one, and no TLS record is that short.
         if recv(stream.as_raw_fd(), &mut [0; 2], MsgFlags::MSG_PEEK) == Ok(2) {

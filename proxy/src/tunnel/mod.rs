@@ -23,8 +23,8 @@ pub use self::listener::TunnelListener;
 #[cfg(test)]
 pub(crate) use self::session::tests::FakeAgent;
 
-/// The most connections that one tunnel carries at once.
-pub const MAX_STREAMS: u32 = 1024;
+/// The most connections that one tunnel carries at once. One endpoint's share of them is 1,024.
+pub const MAX_STREAMS: u32 = 1365;
 
 /// Each gateway keeps a Lease of this role, with this annotation.
 pub const ROLE: &str = "gateway";

@@ -152,6 +152,8 @@ impl Session {
         self.give_way_to_successor();
         if echo.closing {
             self.urgency.send_replace(Urgency::AtNextPause);
+        } else if echo.stopping && echo.draining {
+            self.urgency.send_replace(Urgency::BetweenCalls);
         }
     }
 

@@ -134,6 +134,15 @@ async fn a_stopping_agent_gives_way_to_its_successor_between_calls() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_agent_that_drains_before_its_deadline_has_its_connections_ended_between_calls() {
+    let gateway = gateway();
+    let agent = FakeAgent::connect(&gateway, 16).await;
+    let mut client = pooled(&gateway).await;
+    agent.tell(|echo| *echo = Echo { stopping: true, draining: true, ..Echo::default() }).await;
+    assert!(is_ended_within(1, &mut client).await);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_dial_is_held_for_an_agent_that_is_restarting() {
     let gateway = gateway();
     let old = FakeAgent::connect(&gateway, 16).await;
