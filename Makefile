@@ -1,4 +1,4 @@
-.PHONY: demo test lint soak fuzz flags bench static image dist manifests
+.PHONY: demo test compat compat-release fixtures lint soak fuzz flags bench static image dist manifests
 
 # Most tests wait on a real API server, so more run at once than there are cores.
 TEST_THREADS ?= 4
@@ -9,11 +9,13 @@ demo:
 	cargo run --locked --quiet --package hookway-e2e --example demo
 
 TEST = cargo test --locked --workspace --no-fail-fast -- --test-threads $(TEST_THREADS)
+# These need a release's binary. `make compat` and `make fixtures` run them.
+NOT_COMPAT = --skip compat::long:: --skip compat::record::
 
 ifeq ($(shell id -u),0)
 test:
 	@e2e/install-packages.sh faketime musl openssl prometheus strace systemd containers
-	$(TEST) --include-ignored --skip soak::
+	$(TEST) --include-ignored --skip soak:: $(NOT_COMPAT)
 	@# One at a time, because each keeps both cores busy and has deadlines.
 	cargo test --locked --workspace -- --test-threads 1 --ignored soak::
 else
@@ -21,13 +23,31 @@ test:
 	@e2e/install-packages.sh faketime musl openssl prometheus strace systemd
 	$(TEST)
 	@echo "Left out, because the full tier runs real containers and so needs root:"
-	@$(TEST) --list --ignored 2>/dev/null | sed -n 's/\(.*\): test$$/  \1/p'
+	@$(TEST) --list --ignored $(NOT_COMPAT) 2>/dev/null | sed -n 's/\(.*\): test$$/  \1/p'
 endif
+
+# docs/compatibility.md says what these check and record.
+RELEASE = b101926
+COMPAT_CACHE = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/hookway/compat
+WITH_RELEASE = LAB_COMPAT_CACHE="$(COMPAT_CACHE)" LAB_RELEASE=$(RELEASE)
+
+compat: compat-release
+	e2e/compat/nft.sh bullseye "$(COMPAT_CACHE)"
+	e2e/compat/nft.sh trixie "$(COMPAT_CACHE)"
+	e2e/compat/exports.sh $(RELEASE) "$(COMPAT_CACHE)"
+	$(WITH_RELEASE) $(TEST) --include-ignored --skip compat::record:: compat::
+
+fixtures: compat-release
+	$(WITH_RELEASE) $(TEST) --ignored compat::record::
+
+compat-release:
+	@e2e/install-packages.sh faketime git openssl systemd containers
+	e2e/compat/release.sh $(RELEASE) "$(COMPAT_CACHE)"
 
 lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
-	shellcheck .ci/run e2e/*.sh packaging/*.sh
+	shellcheck .ci/run e2e/*.sh e2e/compat/*.sh packaging/*.sh
 	cargo deny --locked check licenses bans sources
 
 SECONDS = 600

@@ -1,7 +1,7 @@
 use std::io::{self, Write};
 use std::ops::{Deref, DerefMut};
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
@@ -54,7 +54,12 @@ impl Hookway {
 
     /// Flags are split at spaces.
     pub fn command(host: &Host, flags: &str) -> Command {
-        let mut command = host.command(Self::binary());
+        Self::command_of(&Self::binary(), host, flags)
+    }
+
+    /// The same for another binary, such as a release's.
+    pub fn command_of(binary: &Path, host: &Host, flags: &str) -> Command {
+        let mut command = host.command(binary);
         command.env("HOOKWAY_STATE_DIR", format!("{}/state", host.folder())).args(flags.split_whitespace());
         command
     }

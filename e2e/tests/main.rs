@@ -7,6 +7,7 @@ mod certificates;
 mod chart;
 mod cluster;
 mod command_line;
+mod compat;
 mod dns;
 mod dns_conformance;
 mod doctor;

@@ -1,0 +1,11 @@
+//! The promises of docs/compatibility.md: what is released keeps working, and what a release stored opens whole.
+
+mod compare;
+mod fixtures;
+mod long;
+mod names;
+mod record;
+mod scenes;
+mod stored;
+mod surface;
+mod version;
