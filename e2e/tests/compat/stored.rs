@@ -253,9 +253,9 @@ fn current() -> Version {
 }
 
 /// What a `/status` says of the cluster's CA and of the egress listener's.
-fn authorities(status: &Value) -> [Value; 2] {
+fn authorities(status: &Value) -> Value {
     let describe = |part: &Value| json!([part["ca"], part["caExpires"], part["trusts"], part["rotation"]]);
-    [describe(&status["certificates"]), describe(&status["egressCertificates"])]
+    json!([describe(&status["certificates"]), describe(&status["egressCertificates"])])
 }
 
 /// Fails if a file under `released` is missing from `current`, or differs there.
