@@ -46,15 +46,16 @@ fn the_readme_shows_what_the_doctor_prints() {
 fn colour_and_progress_are_for_terminals_only() {
     test(|lab| {
         let (host, flags) = world(lab);
-        host.remove_default_routes();
         let on_terminal = |variables: &str| {
             host.try_sh(&format!("{variables} script -qec '{} doctor {flags}' /dev/null", Hookway::binary().display()))
                 .unwrap_err()
         };
-        assert!(!text(&host, &flags).contains('\x1b'));
-        assert_has(&on_terminal(""), "\x1b[31mFAIL\x1b[0m");
+        // With its default route, a dial takes seconds. Without, the doctor can finish before it shows any progress.
         let plain = on_terminal("NO_COLOR=1");
         assert!(plain.contains("Checking: ") && !plain.contains("\x1b[3"), "{plain:?}");
+        host.remove_default_routes();
+        assert!(!text(&host, &flags).contains('\x1b'));
+        assert_has(&on_terminal(""), "\x1b[31mFAIL\x1b[0m");
     });
 }
 
