@@ -43,14 +43,14 @@ const EVENTS: [(&str, Event); 11] = [
 ];
 
 struct Arms<'a> {
+    /// For Hookway's arm, and for the plain one. They come first, so that they stop before their API servers do.
+    writers: [Writers; 2],
     ours: Loaded<'a>,
     plain: ApiServer,
     /// Between the gateway and its API server.
     front: &'a ApiFront,
     log: &'a LogPipe,
     selected: &'static str,
-    /// For Hookway's arm, and for the plain one.
-    writers: [Writers; 2],
 }
 
 #[test]
