@@ -16,7 +16,8 @@ use crate::pki::Identity;
 /// `/v1beta1` (which replies in that version's way), `/convert`, and the aggregated API `metrics.lab.test/v1`.
 ///
 /// It keeps connections alive. Below `/validate/`, `quick` answers at once, `slow` after 100 ms, `split` writes its header
-/// and its body 50 ms apart, and `closing` closes the connection after its reply.
+/// and its body 50 ms apart, and `closing` closes the connection after its reply. Each also answers with
+/// `-large` after its name.
 pub struct Webhook {
     /// Appears in its replies.
     name: String,
@@ -45,7 +46,9 @@ impl Webhook {
         loop {
             let (first_line, body) = read_message(&mut stream)?;
             let path = first_line.split([' ', '?']).nth(1).unwrap_or_default();
-            let (path, style) = path.strip_prefix("/validate/").map_or((path, ""), |style| ("/validate", style));
+            let (path, style) = path
+                .strip_prefix("/validate/")
+                .map_or((path, ""), |name| ("/validate", name.trim_end_matches("-large")));
             let is_closing = style == "closing" || IS_DRAINING.load(Ordering::Relaxed);
             let closing = if is_closing { "\r\nConnection: close" } else { "" };
             let reply = match self.answer(path, &serde_json::from_str(&body).unwrap_or_default()) {

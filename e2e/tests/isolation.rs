@@ -48,7 +48,7 @@ fn switching_a_services_pods_moves_pooled_connections_without_failing_a_call() {
         for pod in [GREEN, BLUE, GREEN] {
             let before = evicted();
             cluster.select(&[endpoint(pod)]);
-            eventually("the connections to move", || holds(evicted() - before, |count| *count >= 4.0));
+            eventually("the connections to move", || holds(evicted() - before, |count| *count >= 3.0));
         }
         assert_no_failure(&writers);
     });

@@ -14,13 +14,18 @@ pub(crate) const BLUE: &str = "10.244.1.7";
 pub(crate) const GREEN: &str = "10.244.1.8";
 
 /// Each way in which a webhook answers, with small reviews and with ones the size of a real pod.
-pub(crate) const WRITES: [Write; 7] = [
+///
+/// Each writer of large ones has a webhook's path, and so a pool of connections, to itself. In a shared pool, Go's
+/// client loses such a call now and then to a race that `soak::endings` measures.
+pub(crate) const WRITES: [Write; 9] = [
     write("quick", 0),
-    write("quick", 8000),
+    write("quick", 0),
+    write("quick-large", 8000),
     write("slow", 0),
-    write("slow", 8000),
+    write("slow-large", 8000),
     write("split", 0),
-    write("split", 8000),
+    write("split", 0),
+    write("split-large", 8000),
     write("closing", 0),
 ];
 
@@ -54,8 +59,8 @@ impl<'a> Loaded<'a> {
             Webhook::start(pod, worker.listen(&format!("{pod}:9443")), &identity);
         }
         let hook = service("hook", &["10.96.0.50"]) + &slice("hook", &[endpoint(BLUE)]);
-        let webhooks = ["quick", "slow", "split", "closing"]
-            .map(|style| webhook(lab, style, "hook", &format!("/validate/{style}")));
+        let webhooks = ["quick", "quick-large", "slow", "slow-large", "split", "split-large", "closing"]
+            .map(|name| webhook(lab, name, "hook", &format!("/validate/{name}")));
         api.kubectl.apply(&(objects::node(&worker) + &hook + &configuration("hook", webhooks.into())));
 
         let gateway = start_gateway(&api.host).ready();

@@ -67,7 +67,7 @@ impl Held {
             return true;
         }
         // A pod that was not terminating has only stopped being selected, and may well go on serving.
-        self.ask(if self.was_terminating { Urgency::AtNextPause } else { Urgency::BetweenCalls });
+        self.ask(if self.was_terminating { Urgency::AtNextPause } else { Urgency::IfHarmless });
         // Pods on the host network share their Node's address, so there another pod proves nothing.
         snapshot.endpoints_at(ip).all(|other| other.pod == pod) || !snapshot.nodes_at(ip).is_empty()
     }
@@ -131,7 +131,7 @@ mod tests {
     #[test]
     fn a_pod_that_is_no_longer_selected_finishes_its_calls() {
         let snapshots = [listing("a", false), Snapshot::default(), Snapshot::default()];
-        assert_eq!(told(&snapshots)[2], Some(Urgency::BetweenCalls));
+        assert_eq!(told(&snapshots)[2], Some(Urgency::IfHarmless));
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! Faults under load, on three hosts and three workers that run the installed units. [`plain_route`] is a second arm,
 //! which compares Hookway with kube-proxy. `make soak` runs both for longer.
 
+mod endings;
 mod faults;
 mod load;
 mod plain_route;

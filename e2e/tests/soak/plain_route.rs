@@ -24,6 +24,8 @@ const EVENTS: [(&str, Event); 11] = [
     ("stalled log reader", |arms| {
         arms.log.stall();
         sleep(SETTLING);
+        // A call that the stall has blocked must run into its timeout.
+        arms.writers[0].wait_for(2);
         arms.log.resume();
     }),
     ("rollout while lists get 429", |arms| {

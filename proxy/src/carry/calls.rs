@@ -17,7 +17,9 @@ pub(crate) enum Urgency {
     /// It may go on.
     #[default]
     None,
-    /// It should end, but only where it is known to be between calls. For most protocols that is nowhere.
+    /// It had better end, but a plain route would keep it, so that is worth no risk to a call.
+    IfHarmless,
+    /// It must end, but only where it is known to be between calls. For most protocols that is nowhere.
     BetweenCalls,
     /// It will soon be cut, so any pause after a reply is the better place.
     AtNextPause,
@@ -31,6 +33,9 @@ pub(crate) struct CallTracker {
     asked_at: Instant,
     /// When the backend last sent bytes, if it has since the client did.
     answered_at: Option<Instant>,
+    /// The bytes of the client's latest turn, and whether any turn's were more than [`RETRIED_BYTES`].
+    request_bytes: usize,
+    has_large_requests: bool,
     /// The longest silence seen in the middle of a reply.
     longest_gap: Duration,
 }
@@ -42,6 +47,8 @@ impl Default for CallTracker {
             client_turns: 0,
             asked_at: Instant::now(),
             answered_at: None,
+            request_bytes: 0,
+            has_large_requests: false,
             longest_gap: Duration::ZERO,
         }
     }
@@ -55,7 +62,10 @@ impl CallTracker {
         if self.answered_at.take().is_some() || self.client_turns == 0 {
             self.client_turns = self.client_turns.saturating_add(1);
             self.asked_at = Instant::now();
+            self.request_bytes = 0;
         }
+        self.request_bytes = self.request_bytes.saturating_add(data.len());
+        self.has_large_requests |= self.request_bytes > RETRIED_BYTES;
     }
 
     pub(crate) fn backend_sent(&mut self) {
@@ -76,7 +86,7 @@ impl CallTracker {
     pub(crate) fn can_end(&self, urgency: Urgency) -> bool {
         match urgency {
             Urgency::None => false,
-            Urgency::BetweenCalls => self.protocol == Protocol::Http1 || self.client_turns == 0,
+            Urgency::IfHarmless | Urgency::BetweenCalls => self.protocol == Protocol::Http1 || self.client_turns == 0,
             Urgency::AtNextPause => true,
         }
     }
@@ -84,24 +94,34 @@ impl CallTracker {
     /// When the connection may be ended if nothing more is sent. `None` while a call is waiting for its reply.
     pub(crate) fn may_end_at(&self, urgency: Urgency) -> Option<Instant> {
         let answered_at = self.answered_at?;
-        match (urgency, self.protocol) {
-            (Urgency::None, _) | (Urgency::BetweenCalls, Protocol::Http2 | Protocol::Unknown) => None,
-            (_, Protocol::Http1) if self.is_past_handshake() => Some(answered_at + self.quiet_time()),
+        let is_settled = self.protocol == Protocol::Http1 && self.is_past_handshake();
+        let silence = match urgency {
+            _ if !self.can_end(urgency) => return None,
+            _ if is_settled && self.is_too_risky(urgency) => self.quiet_time().max(UNUSED),
+            _ if is_settled => self.quiet_time(),
+            Urgency::AtNextPause => LIKELY_PAUSE,
             // The answer may have been only a session ticket, with the first call still running.
-            (Urgency::BetweenCalls, Protocol::Http1) => Some(answered_at + LONGEST_CALL),
-            (Urgency::AtNextPause, _) => Some(answered_at + LIKELY_PAUSE),
-        }
+            _ => LONGEST_CALL,
+        };
+        Some(answered_at + silence)
     }
 
     /// Whether to keep back what the backend has just sent until it has gone quiet.
     ///
     /// A client that is still waiting for its reply cannot begin another call, so the reply and the end can reach it
     /// together. A webhook's timeout is a whole number of seconds, and the delay never takes a call past one.
-    pub(crate) fn should_hold_reply(&self) -> bool {
+    pub(crate) fn should_hold_reply(&self, urgency: Urgency) -> bool {
         let into_second = Duration::from_nanos(self.asked_at.elapsed().subsec_nanos().into());
         self.protocol == Protocol::Http1
             && self.is_past_handshake()
+            && !self.is_too_risky(urgency)
             && into_second + self.quiet_time() + TIMEOUT_MARGIN < Duration::from_secs(1)
+    }
+
+    /// Go's client can give a connection to its next request before it has seen the end. It retries that request only
+    /// if it is small, so a connection with large ones is not ended in use unless it must be.
+    fn is_too_risky(&self, urgency: Urgency) -> bool {
+        urgency == Urgency::IfHarmless && self.has_large_requests
     }
 
     fn is_past_handshake(&self) -> bool {
@@ -145,6 +165,10 @@ impl Protocol {
 pub(crate) const QUIET: Duration = Duration::from_millis(200);
 /// The same for a connection whose calls cannot be told apart.
 const LIKELY_PAUSE: Duration = Duration::from_secs(1);
+/// After this long in the API server's pool, a connection is unlikely to be taken in the very instant of its end.
+const UNUSED: Duration = Duration::from_secs(10);
+/// The size of the write buffer in Go's client. A request that overflows it is not retried after a failed write.
+const RETRIED_BYTES: usize = 4096;
 /// The longest that the API server waits for a webhook.
 const LONGEST_CALL: Duration = Duration::from_secs(30);
 /// For the part of a call's time that passes before its request gets here, and after its reply has left.
@@ -193,17 +217,28 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
+    async fn a_connection_with_large_requests_is_ended_in_use_only_if_it_must_be() {
+        let mut calls = after(4, &["http/1.1"]);
+        assert!(calls.should_hold_reply(Urgency::IfHarmless));
+        calls.client_sent(&[0; 3000]);
+        calls.client_sent(&[0; 3000]);
+        calls.backend_sent();
+        assert!(!calls.should_hold_reply(Urgency::IfHarmless) && calls.should_hold_reply(Urgency::BetweenCalls));
+        assert_eq!(wait(&calls, Urgency::IfHarmless), Some(UNUSED));
+    }
+
+    #[tokio::test(start_paused = true)]
     async fn a_session_ticket_is_not_taken_for_the_first_reply() {
         let calls = after(3, &["http/1.1"]);
         assert_eq!(wait(&calls, Urgency::BetweenCalls), Some(LONGEST_CALL));
-        assert!(!calls.should_hold_reply());
+        assert!(!calls.should_hold_reply(Urgency::BetweenCalls));
     }
 
     #[tokio::test(start_paused = true)]
     async fn other_protocols_end_only_when_they_would_soon_be_cut() {
         for protocols in [&["h2", "http/1.1"][..], &["postgresql"], &[]] {
             let calls = after(9, protocols);
-            assert!(!calls.can_end(Urgency::BetweenCalls) && !calls.should_hold_reply());
+            assert!(!calls.can_end(Urgency::BetweenCalls) && !calls.should_hold_reply(Urgency::BetweenCalls));
             assert_eq!(wait(&calls, Urgency::AtNextPause), Some(LIKELY_PAUSE));
         }
     }
@@ -224,7 +259,7 @@ mod tests {
             calls.client_sent(b"request");
             advance(Duration::from_millis(reply_after)).await;
             calls.backend_sent();
-            assert_eq!(calls.should_hold_reply(), is_held, "{reply_after} ms");
+            assert_eq!(calls.should_hold_reply(Urgency::BetweenCalls), is_held, "{reply_after} ms");
         }
     }
 }

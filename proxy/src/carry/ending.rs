@@ -76,7 +76,7 @@ pub(super) async fn copy_until_pause(
         if let Some(Ok(Some(data))) = &received {
             half.note(data);
             let would_be_cut = hold_until.is_some() && half.calls().may_end_at(urgency) > hold_until;
-            if half.calls().should_hold_reply() && !would_be_cut {
+            if half.calls().should_hold_reply(urgency) && !would_be_cut {
                 held = data.clone();
             } else {
                 ready[1] = data.clone();
@@ -99,7 +99,9 @@ pub(super) async fn copy_until_pause(
 
 async fn of_shutdown(shutdown: Option<&Shutdown>, current: Urgency) -> Urgency {
     match (shutdown, current) {
-        (Some(shutdown), Urgency::None) => shutdown.draining().map(|()| Urgency::BetweenCalls).await,
+        (Some(shutdown), Urgency::None | Urgency::IfHarmless) => {
+            shutdown.draining().map(|()| Urgency::BetweenCalls).await
+        }
         (Some(shutdown), Urgency::BetweenCalls) => shutdown.closing().map(|()| Urgency::AtNextPause).await,
         _ => std::future::pending().await,
     }
