@@ -15,8 +15,8 @@ use crate::pki::Identity;
 /// An HTTPS server that plays every part that an API server calls: `/validate`, `/mutate`, `/add-container`,
 /// `/v1beta1` (which replies in that version's way), `/convert`, and the aggregated API `metrics.lab.test/v1`.
 ///
-/// It keeps connections alive. Below `/validate/`, `quick` answers at once, `slow` after 100 ms, `split` writes its header
-/// and its body 50 ms apart, and `closing` closes the connection after its reply. Each also answers with
+/// It keeps connections alive. Below `/validate/`, `quick` answers at once, `slow` after 100 ms, `split` writes its
+/// header and its body 50 ms apart, and `closing` closes the connection after its reply. Each also answers with
 /// `-large` after its name.
 pub struct Webhook {
     /// Appears in its replies.

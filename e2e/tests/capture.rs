@@ -11,7 +11,8 @@ use crate::support::{SERVICE, ask, assert_has, hosts, proxy, reach, serve_name};
 const SERVICE_V6: &str = "[fd00:96::50]:443";
 const HOST_STATE: &str = "nft list ruleset; ip rule; ip -6 rule; ip route show table all | grep -v fe80::";
 /// Rejects ClusterIPs at kube-proxy's priority, by sending them to a closed port.
-pub(crate) const OTHER_TABLE: &str = "nft 'table ip other { chain out { type nat hook output priority -100; ip daddr 10.96.0.0/16 dnat to 10.0.0.21; }; }'";
+pub(crate) const OTHER_TABLE: &str = "nft 'table ip other { chain out { type nat hook output priority -100; \
+                                      ip daddr 10.96.0.0/16 dnat to 10.0.0.21; }; }'";
 /// For a second Hookway that shares no listener with the first.
 const BESIDE: &str = "--capture-port 616 --admin-listen 127.0.0.1:15030 --egress-socket off --route direct";
 

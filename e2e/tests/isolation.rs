@@ -92,6 +92,25 @@ fn log_lines_that_do_not_fit_the_queue_are_counted_and_reported() {
     });
 }
 
+#[test]
+fn a_thread_that_is_lost_to_a_lasting_error_ends_the_process_without_having_spun() {
+    test(|lab| {
+        let host = lab.control_plane_host(0);
+        let reads = lab.path("reads");
+        let failure = host.try_sh(&format!(
+            "strace -f -qq -o {reads} -e trace=recvmmsg -e inject=recvmmsg:error=ENOMEM {} \
+             --role dns --dns-upstream off --state-dir {} --manifests {}",
+            Hookway::binary().display(),
+            host.folder(),
+            lab.write("world.yaml", ""),
+        ));
+        let log = failure.unwrap_err();
+        assert_has(&log, "still cannot read DNS queries over UDP: ENOMEM");
+        assert_has(&log, "hookway: dns ended");
+        assert_eq!(host.sh(&format!("grep -c ENOMEM {reads}")), "101");
+    });
+}
+
 /// A pipe for Hookway's standard error, whose reader can be stopped as journald or a log shipper can hang.
 pub(crate) struct LogPipe {
     path: String,

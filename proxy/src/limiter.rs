@@ -1,8 +1,8 @@
 //! Sharing a limited resource between targets, so that one that hangs cannot take it from the others.
 //!
 //! A target may take another unit only while it holds less than a fixed multiple of what is still free. Network
-//! switches share their buffers by this rule, as "dynamic thresholds". A target that is alone gets most of the resource,
-//! several busy ones get equal parts, and some is left for a target that holds none.
+//! switches share their buffers by this rule, as "dynamic thresholds". A target that is alone gets most of the
+//! resource, several busy ones get equal parts, and some is left for a target that holds none.
 
 use std::collections::{HashMap, VecDeque};
 use std::hash::Hash;
@@ -306,7 +306,9 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn two_hung_targets_never_shut_out_a_third(steps in prop::collection::vec((0..2u8, 1..9u16, 0..400usize), 0..12)) {
+        fn two_hung_targets_never_shut_out_a_third(
+            steps in prop::collection::vec((0..2u8, 1..9u16, 0..400usize), 0..12),
+        ) {
             let limiter = Limiter::new(Limit::Streams, 1024);
             let mut held = Vec::new();
             for (target, port, freed) in steps {

@@ -12,6 +12,7 @@ mod users;
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use hookway_base::handover::StillRunning;
@@ -43,7 +44,8 @@ pub struct CaptureOptions {
 pub struct Capture {
     options: CaptureOptions,
     listeners: Vec<TcpListener>,
-    monitors: Monitors,
+    /// The wrapper keeps this type `UnwindSafe`, as it was released.
+    monitors: AssertUnwindSafe<Monitors>,
     /// The other port, if any, of a Hookway that was stopping when this one started.
     predecessor_port: Option<u16>,
 }
@@ -82,7 +84,7 @@ impl Capture {
         }
         nft::check(&options).await?;
         let predecessor_port = ownership::claim(options.port).await?;
-        Ok(Self { options, listeners, monitors: Monitors::subscribe()?, predecessor_port })
+        Ok(Self { options, listeners, monitors: AssertUnwindSafe(Monitors::subscribe()?), predecessor_port })
     }
 
     /// Where capture listens.
@@ -102,7 +104,7 @@ impl Capture {
             self.options,
             self.listeners.len() > 1,
             gateway.options.cluster.clone(),
-            self.monitors,
+            self.monitors.0,
             self.predecessor_port,
         );
         let withdrawn = rules.start(self_test.clone(), health, &gateway.options.shutdown);

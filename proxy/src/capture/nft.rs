@@ -163,7 +163,8 @@ fn explain(status: ExitStatus, message: &str) -> CaptureError {
     let first_line = message.lines().next().unwrap_or("it gave no reason");
     CaptureError::Nft(match status.signal().map(Signal::try_from) {
         Some(Ok(signal @ (Signal::SIGSEGV | Signal::SIGABRT | Signal::SIGBUS | Signal::SIGILL))) => format!(
-            "it crashed with {signal}; an nft can crash on rules that a newer one wrote, so upgrade the nftables package"
+            "it crashed with {signal}; an nft can crash on rules that a newer one wrote, so upgrade \
+             the nftables package"
         ),
         Some(signal) => format!("it was killed by {}", signal.map_or("a signal", Signal::as_str)),
         None if message.contains("Operation not permitted") => return CaptureError::Unprivileged,

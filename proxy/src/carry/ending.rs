@@ -21,8 +21,8 @@ pub(crate) struct EndRequests<'a> {
     pub(crate) shutdown: Option<&'a Shutdown>,
     pub(crate) tunnel: Option<&'a watch::Receiver<Urgency>>,
     pub(crate) endpoint: Option<&'a watch::Receiver<Urgency>>,
-    /// Whether the backend serves a webhook. To any other, HTTP/1.1 may be upgraded to a stream, as `kubectl exec` does.
-    /// Its pauses are not between calls, so it is ended only when it would be cut anyway.
+    /// Whether the backend serves a webhook. To any other, HTTP/1.1 may be upgraded to a stream, as `kubectl exec`
+    /// does. Its pauses are not between calls, so it is ended only when it would be cut anyway.
     pub(crate) is_to_webhook: bool,
 }
 
