@@ -40,14 +40,6 @@ impl Api {
         self.runtime.block_on(stream::iter(numbers).for_each_concurrent(16, create));
     }
 
-    /// Makes the Services `svc-N` in `demo`, with no endpoints.
-    pub(crate) fn create_services(&self, numbers: Range<u32>) {
-        let create = async |number| {
-            self.request("POST", "/api/v1/namespaces/demo/services", &service(number)).await.unwrap();
-        };
-        self.runtime.block_on(stream::iter(numbers).for_each_concurrent(16, create));
-    }
-
     async fn request(&self, method: &str, path: &str, object: &Value) -> Result<String, String> {
         let request = Request::builder().method(method).uri(path).header("Content-Type", "application/json");
         let request = request.body(object.to_string().into_bytes()).unwrap();
@@ -73,7 +65,7 @@ fn namespace(number: u32) -> String {
     format!("team-{}", number / 100)
 }
 
-fn service(number: u32) -> Value {
+pub(crate) fn service(number: u32) -> Value {
     let ports = json!([{"name": "https", "port": 443, "targetPort": 9443}]);
     json!({"metadata": {"name": format!("svc-{number}")}, "spec": {"clusterIP": cluster_ip(number), "ports": ports}})
 }

@@ -20,7 +20,7 @@ pub fn full_test(body: impl FnOnce(&Lab)) {
 
 fn run_test(tier: Tier, body: impl FnOnce(&Lab)) {
     if env::var_os(INSIDE).is_some() {
-        body(&enter(TEST_TIME_LIMIT));
+        body(&enter());
         return println!("{FINISHED}");
     }
     let name = thread::current().name().expect("the test harness names each thread after its test").to_owned();
@@ -37,7 +37,7 @@ fn run_test(tier: Tier, body: impl FnOnce(&Lab)) {
 /// Runs `body` in a new lab, as the whole of a `main`.
 pub fn program(body: impl FnOnce(&Lab)) -> ExitCode {
     if env::var_os(INSIDE).is_some() {
-        body(&enter(PROGRAM_TIME_LIMIT));
+        body(&enter());
         return ExitCode::SUCCESS;
     }
     let mut child = match sandboxed(Tier::Demo) {
@@ -85,16 +85,16 @@ fn sandboxed(tier: Tier) -> Result<Command, String> {
 }
 
 /// This is the first process of its PID namespace: when it exits, the kernel ends all the others.
-fn enter(limit: Duration) -> Lab {
+fn enter() -> Lab {
     assert_eq!(std::process::id(), 1, "{INSIDE} is for the lab's own use");
     // Standard input closes when the process outside dies, however it dies.
     thread::spawn(|| {
         let _ = std::io::stdin().read(&mut [0]);
         std::process::exit(1);
     });
-    thread::spawn(move || {
+    thread::spawn(|| {
         let restarts = Duration::from_secs(10) * setting("LAB_RESTARTS").unwrap_or(0);
-        let limit = limit + Duration::from_secs(setting("LAB_SOAK_SECONDS").unwrap_or(0)) + restarts;
+        let limit = TIME_LIMIT + Duration::from_secs(setting("LAB_SOAK_SECONDS").unwrap_or(0)) + restarts;
         thread::sleep(limit);
         eprintln!("the lab was still running after {limit:?}");
         crate::lab::print_logs();
@@ -106,6 +106,4 @@ fn enter(limit: Duration) -> Lab {
 pub(crate) const INSIDE: &str = "INSIDE_HOOKWAY_LAB";
 /// Guards against a name that matches no test, which the harness would call a success.
 const FINISHED: &str = "the lab's test ran to its end";
-const TEST_TIME_LIMIT: Duration = Duration::from_secs(300);
-/// A benchmark spends minutes on filling a large cluster.
-const PROGRAM_TIME_LIMIT: Duration = Duration::from_secs(1200);
+const TIME_LIMIT: Duration = Duration::from_secs(300);
