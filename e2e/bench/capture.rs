@@ -11,8 +11,8 @@ use serde_json::{Value, json};
 
 use crate::api::{Api, cluster_ip, service};
 use crate::client::micros;
-use crate::row::Row;
 use crate::row::Target::AtMost;
+use crate::row::{Row, Target};
 use crate::run::Run;
 use crate::usage::cpu_seconds_with_children;
 
@@ -37,8 +37,13 @@ pub(crate) fn measure(lab: &Lab, run: &Run) {
     run.record(Row::new(format!("Capture of {SERVICES} Services, idle"), "% of a core", &[percent], AtMost(1.0)));
 
     let next = Cell::new(SERVICES);
-    let times = run.rounds(&[()], |()| time_to_capture(&api, &host, next.replace(next.get() + 1)));
-    run.record(Row::new(format!("Capture of one more Service beside {SERVICES}"), "ms", &times[0], AtMost(100.0)));
+    let rounds = run.rounds(&[()], |()| time_to_capture(&api, &host, next.replace(next.get() + 1))).remove(0);
+    let captured: Vec<_> = rounds.iter().map(|times| times.captured).collect();
+    let written: Vec<_> = rounds.iter().map(|times| times.written).collect();
+    let delays: Vec<_> = rounds.iter().map(|times| times.captured - times.written).collect();
+    let row = Row::new("One more Service, from sending its write until it is captured", "ms", &captured, Target::None);
+    run.record(row.beside("the write itself", &written));
+    run.record(Row::new("The same, from the write's answer", "ms", &delays, AtMost(100.0)));
 }
 
 /// Puts the Services straight into etcd. Through the API server, so many would take many minutes.
@@ -78,19 +83,29 @@ fn stored_service(number: u32) -> [Value; 2] {
     [put(format!("/registry/services/specs/demo/{name}"), service), put(format!("/registry/ipaddresses/{ip}"), address)]
 }
 
-/// From sending the write until a connection to the new ClusterIP is accepted.
-fn time_to_capture(api: &Api, host: &Host, number: u32) -> f64 {
+/// Milliseconds since a Service's write was sent.
+struct Times {
+    /// Until the API server answered it.
+    written: f64,
+    /// Until a connection to the new ClusterIP was accepted.
+    captured: f64,
+}
+
+fn time_to_capture(api: &Api, host: &Host, number: u32) -> Times {
     sleep(Duration::from_millis(500));
     let address = format!("{}:443", cluster_ip(number));
     let start = Instant::now();
     scope(|threads| {
-        threads.spawn(|| api.send("POST", "/api/v1/namespaces/demo/services", &service(number)).unwrap());
+        let writing = threads.spawn(|| {
+            api.send("POST", "/api/v1/namespaces/demo/services", &service(number)).unwrap();
+            micros(start) / 1e3
+        });
         // The Service has no endpoints, so a captured connection is reset at once.
         while host.connect(&address).is_err_and(|error| error.kind() != std::io::ErrorKind::ConnectionReset) {
             assert!(start.elapsed().as_secs() < 30, "the Service was never captured");
             sleep(Duration::from_millis(1));
         }
-        micros(start) / 1e3
+        Times { captured: micros(start) / 1e3, written: writing.join().unwrap() }
     })
 }
 
