@@ -94,9 +94,14 @@ impl Bound {
 
     fn listen(&mut self, name: &'static str, listen: &Listen<Address>) -> Result<Option<TcpListener>> {
         let Listen::At(Address(address)) = *listen else { return Ok(None) };
-        let listener = tcp(address).map_err(|error| cannot_listen(&format!("--{name}-listen"), address, &error))?;
+        self.bind(name, address).map(Some).map_err(|error| cannot_listen(&format!("--{name}-listen"), address, &error))
+    }
+
+    /// Listens at `address` and records where, which for port 0 is the port that the kernel chose.
+    fn bind(&mut self, name: &'static str, address: SocketAddr) -> io::Result<TcpListener> {
+        let listener = tcp(address)?;
         self.tcp.push((name, listener.local_addr()?));
-        Ok(Some(listener))
+        Ok(listener)
     }
 }
 
@@ -107,10 +112,12 @@ fn admin(settings: &Settings, bound: &mut Bound) -> Result<AdminListeners> {
     let socket = unix(path).map_err(|error| anyhow!("cannot listen on --admin-socket {}: {error}", path.display()))?;
     let mut listeners = AdminListeners { socket: Some(socket), ..AdminListeners::default() };
     if let Listen::At(Address(address)) = settings.admin_listen {
-        bound.tcp.push(("admin", address));
-        match tcp(address) {
+        match bound.bind("admin", address) {
             Ok(listener) => listeners.tcp = Some(listener),
-            Err(error) if error.kind() == io::ErrorKind::AddrInUse => listeners.awaited = Some(address),
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
+                bound.tcp.push(("admin", address));
+                listeners.awaited = Some(address);
+            }
             Err(error) => return Err(cannot_listen("--admin-listen", address, &error)),
         }
     }
@@ -204,5 +211,15 @@ mod tests {
         assert!(bound("").is_empty());
         assert_eq!(bound("--capture webhooks"), ["tunnel"]);
         assert_eq!(bound("--relay-listen 127.0.0.1:0"), ["relay", "tunnel"]);
+    }
+
+    #[tokio::test]
+    async fn beside_an_admin_socket_the_port_that_the_kernel_chose_is_reported() {
+        let folder = tempfile::tempdir().unwrap();
+        let socket = folder.path().join("admin.sock");
+        let flags = ["hookway", "--admin-listen", "127.0.0.1:0", "--admin-socket", socket.to_str().unwrap()];
+        let mut bound = Bound::default();
+        let listeners = admin(&Settings::parse_from(flags), &mut bound).unwrap();
+        assert_eq!(bound.tcp, [("admin", listeners.tcp.unwrap().local_addr().unwrap())]);
     }
 }
