@@ -1,9 +1,9 @@
 //! The service proxy, and the agent that it reaches workers through.
 //!
-//! A connection comes in by an *entrance* ([`Capture`], [`EgressSocket`], [`serve_egress_listener`], [`RelayEntrance`]), is matched to a
-//! *target* that the cluster vouches for (`route`), and leaves by a *path* (`paths`): a tunnel that an [`Agent`] dialled
-//! to the [`TunnelListener`], or a direct dial. Its bytes are passed on untouched (`carry`), so TLS runs from the API
-//! server to the webhook.
+//! A connection comes in by an *entrance* ([`Capture`], [`EgressSocket`], [`serve_egress_listener`],
+//! [`RelayEntrance`]), is matched to a *target* that the cluster vouches for (`route`), and leaves by a *path*
+//! (`paths`): a tunnel that an [`Agent`] dialled to the [`TunnelListener`], or a direct dial. Its bytes are passed on
+//! untouched (`carry`), so TLS runs from the API server to the webhook.
 
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;

@@ -1,4 +1,5 @@
-//! A webhook of our own, by which a relay proves that the API server can reach it. A managed one's flags cannot be read.
+//! A webhook of our own, by which a relay proves that the API server can reach it. A managed one's flags cannot be
+//! read.
 
 use std::future::{pending, ready};
 use std::net::SocketAddr;
@@ -74,12 +75,15 @@ impl Canary {
                 Some(refusal) if refusal.contains(&self.token) => return Ok(()),
                 _ if Instant::now() < deadline => sleep(SETTLE / 5).await,
                 Some(refusal) if refusal.contains("no endpoints available") || refusal.contains(": endpoints \"") => {
-                    return Err("the API server takes no notice of EndpointSlices, as before Kubernetes 1.34, which the relay needs".into());
+                    return Err("the API server takes no notice of EndpointSlices, as before Kubernetes 1.34, which \
+                                the relay needs"
+                        .into());
                 }
                 Some(refusal) => {
                     return Err(format!(
-                        "the API server cannot call its canary at {relay}. Admit that port in the firewall and in --relay-allow; if it is, this API server \
-                         dials ClusterIPs, and the relay cannot help it ({refusal})"
+                        "the API server cannot call its canary at {relay}. Admit that port in the firewall and in \
+                         --relay-allow; if it is, this API server dials ClusterIPs, and the relay cannot help it \
+                         ({refusal})"
                     ));
                 }
                 None => return Err("the API server does not call mutating webhooks".into()),
@@ -112,8 +116,13 @@ impl Canary {
         let (name, namespace) = (self.service.name(), self.service.namespace());
         let webhook = json!({
             "name": "canary.hookway.dev",
-            "clientConfig": {"service": {"namespace": namespace, "name": name}, "caBundle": ByteString(self.ca_bundle.clone().into())},
-            "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["configmaps"]}],
+            "clientConfig": {
+                "service": {"namespace": namespace, "name": name},
+                "caBundle": ByteString(self.ca_bundle.clone().into()),
+            },
+            "rules": [
+                {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["configmaps"]},
+            ],
             "namespaceSelector": {"matchLabels": {NAMESPACE_NAME: namespace}},
             "objectSelector": {"matchLabels": {LABEL: name}},
             "sideEffects": "None",
@@ -128,7 +137,8 @@ impl Canary {
         ];
         objects.map(|(kind, own_name, mut object)| {
             let labels = json!({LABEL: name, SERVICE_LABEL: name, "app.kubernetes.io/managed-by": "hookway"});
-            object["metadata"] = json!({"name": own_name, "labels": labels, "annotations": {hookway_cluster::relayed::ANNOTATION: "false"}});
+            let annotations = json!({hookway_cluster::relayed::ANNOTATION: "false"});
+            object["metadata"] = json!({"name": own_name, "labels": labels, "annotations": annotations});
             (object["apiVersion"], object["kind"]) = (json!(kind.api_resource().api_version), json!(kind.to_string()));
             (kind, own_name, object)
         })
@@ -145,7 +155,8 @@ impl Canary {
 async fn deny(request: Request, token: String) -> Response {
     let body = http_body_util::Limited::new(request.into_body(), MAX_REVIEW_BYTES).collect().await;
     let review: Value = body.ok().and_then(|body| serde_json::from_slice(&body.to_bytes()).ok()).unwrap_or_default();
-    let response = json!({"uid": review["request"]["uid"], "allowed": false, "status": {"message": format!("the canary {token} was reached")}});
+    let message = format!("the canary {token} was reached");
+    let response = json!({"uid": review["request"]["uid"], "allowed": false, "status": {"message": message}});
     http::json(&json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}))
 }
 

@@ -122,10 +122,11 @@ impl Relay {
                     Ok(()) => {
                         info!("this relay now runs the controller");
                         gauge!("hookway_relay_leader").set(1);
+                        let choice = if *relays_all { Choice::All } else { Choice::Annotated };
                         tokio::select! {
                             error = leadership.hold() => warn!("this relay no longer runs the controller: {error}"),
                             () = remove_abandoned(client, namespace) => {}
-                            () = Controller::start(client, namespace, if *relays_all { Choice::All } else { Choice::Annotated }).run(&writer) => {}
+                            () = Controller::start(client, namespace, choice).run(&writer) => {}
                         }
                     }
                     Err(error) if !error.is_conflict() && complaints.allows(&error.to_string()) => {

@@ -63,7 +63,8 @@ pub(crate) struct Settings {
 
     /// Whether to log one line for each proxied connection, at any --log-level: on or off
     #[arg(long, value_name = "SWITCH", default_value = "off", hide_possible_values = true)]
-    #[arg(action = ArgAction::Set, num_args = 0..=1, default_missing_value = "on", value_parser = BoolishValueParser::new())]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, default_missing_value = "on")]
+    #[arg(value_parser = BoolishValueParser::new())]
     pub(crate) access_log: bool,
 
     /// The cluster [default: KUBECONFIG, then the pod's ServiceAccount, then ~/.kube/config]
@@ -75,7 +76,8 @@ pub(crate) struct Settings {
     pub(crate) manifests: Vec<PathBuf>,
 
     /// Where Hookway's own objects live
-    #[arg(long, global = true, value_name = "NAME", help_heading = "Cluster", default_value = DEFAULT_NAMESPACE, value_parser = namespace)]
+    #[arg(long, global = true, value_name = "NAME", help_heading = "Cluster", default_value = DEFAULT_NAMESPACE)]
+    #[arg(value_parser = namespace)]
     pub(crate) namespace: String,
 
     /// The pod, in --namespace, that this runs in. Its Leases are then deleted with it
@@ -107,7 +109,8 @@ pub(crate) struct Settings {
     pub(crate) tls_key_file: Option<PathBuf>,
 
     /// How long issued certificates last; each is renewed at half of it
-    #[arg(long, value_name = "TIME", help_heading = "Certificates", default_value = "24h", value_parser = values::lifetime)]
+    #[arg(long, value_name = "TIME", help_heading = "Certificates", default_value = "24h")]
+    #[arg(value_parser = values::lifetime)]
     pub(crate) cert_lifetime: Duration,
 
     /// UDP and TCP [default: 127.0.0.153:53, or port 1053 without the privilege]
@@ -132,7 +135,8 @@ pub(crate) struct Settings {
 
     /// Whether 1-2-3-4.NAMESPACE.pod names resolve to the address that they spell: on or off
     #[arg(long, value_name = "SWITCH", help_heading = "DNS", default_value = "off", hide_possible_values = true)]
-    #[arg(action = ArgAction::Set, num_args = 0..=1, default_missing_value = "on", value_parser = BoolishValueParser::new())]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, default_missing_value = "on")]
+    #[arg(value_parser = BoolishValueParser::new())]
     pub(crate) dns_pod_records: bool,
 
     /// Which of this host's connections to take over with nftables
@@ -174,7 +178,8 @@ pub(crate) struct Settings {
 
     /// Whether to relay every called Service that has a selector, annotated or not: on or off
     #[arg(long, value_name = "SWITCH", help_heading = "Proxy", default_value = "off", hide_possible_values = true)]
-    #[arg(action = ArgAction::Set, num_args = 0..=1, default_missing_value = "on", value_parser = BoolishValueParser::new())]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, default_missing_value = "on")]
+    #[arg(value_parser = BoolishValueParser::new())]
     pub(crate) relay_all: bool,
 
     /// How targets are reached

@@ -79,7 +79,8 @@ pub(crate) async fn as_server<S: Transport>(
         .map_err(io::Error::other)
 }
 
-/// Keeps all but two frames of the backlog in h2, which takes turns between streams, and not in the kernel, which does not.
+/// Keeps all but two frames of the backlog in h2, which takes turns between streams, and not in the kernel, which does
+/// not.
 pub(crate) fn prepare(stream: &TcpStream) -> io::Result<()> {
     SockRef::from(stream).set_tcp_notsent_lowat(FRAME * 2)
 }
