@@ -47,7 +47,7 @@ compat-release:
 lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
-	shellcheck .ci/run e2e/*.sh e2e/compat/*.sh packaging/*.sh
+	shellcheck .ci/run e2e/*.sh e2e/compat/*.sh deploy/packaging/*.sh
 	cargo deny --locked check licenses bans sources
 
 SECONDS = 600
@@ -63,8 +63,9 @@ soak:
 # A sanitizer would need nightly Rust, and the code under test has no `unsafe`.
 TARGET = connect
 fuzz:
-	mkdir -p fuzz/corpus/$(TARGET)
-	cargo fuzz run --sanitizer none --dev $(TARGET) fuzz/corpus/$(TARGET) fuzz/seeds/$(TARGET) -- -max_total_time=$(SECONDS)
+	mkdir -p e2e/fuzz/corpus/$(TARGET)
+	cargo fuzz run --fuzz-dir e2e/fuzz --sanitizer none --dev $(TARGET) \
+		e2e/fuzz/corpus/$(TARGET) e2e/fuzz/seeds/$(TARGET) -- -max_total_time=$(SECONDS)
 
 flags:
 	LAB_REWRITE=true cargo test --locked --workspace -- the_flag_reference
@@ -85,13 +86,13 @@ static: static-$(ARCH)
 
 # No such file is ever made, so Cargo decides what is out of date.
 static-%:
-	packaging/static.sh $(PROFILE) $* $(STATIC)/$*/hookway
+	deploy/packaging/static.sh $(PROFILE) $* $(STATIC)/$*/hookway
 
 image: static-$(ARCH)
-	packaging/image.sh $(STATIC)/$(ARCH)/hookway $(ARCH) "$(IMAGE)" "$(DIST)/hookway-image.tar"
+	deploy/packaging/image.sh $(STATIC)/$(ARCH)/hookway $(ARCH) "$(IMAGE)" "$(DIST)/hookway-image.tar"
 
 dist: $(addprefix static-,$(ARCHES))
-	packaging/dist.sh $(STATIC) "$(DIST)" $(ARCHES)
+	deploy/packaging/dist.sh $(STATIC) "$(DIST)" $(ARCHES)
 	$(if $(filter arm64,$(ARCHES)),,@echo "Left out arm64, whose toolchain is not installed.")
 
 # docs/performance.md has the choices: ONLY, ROUNDS, HOOKWAY, KONNECTIVITY_SERVER and KONNECTIVITY_AGENT.
@@ -105,4 +106,4 @@ bench: $(if $(HOOKWAY),,static-$(NATIVE))
 		$(addprefix --konnectivity-server=,$(KONNECTIVITY_SERVER)) $(addprefix --konnectivity-agent=,$(KONNECTIVITY_AGENT))
 
 manifests:
-	packaging/manifests.sh deploy/manifests
+	deploy/packaging/manifests.sh deploy/manifests

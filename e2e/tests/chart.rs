@@ -17,7 +17,7 @@ const REGISTRATION: &str = "mutatingwebhookconfiguration hookway-injector";
 #[test]
 fn the_manifests_are_what_the_chart_renders() {
     test(|lab| {
-        output(Command::new(repository_file("packaging/manifests.sh")).arg(lab.path("rendered"))).unwrap();
+        output(Command::new(repository_file("deploy/packaging/manifests.sh")).arg(lab.path("rendered"))).unwrap();
         let same =
             output(Command::new("diff").args(["-ru", &repository_file("deploy/manifests"), &lab.path("rendered")]));
         same.unwrap_or_else(|difference| panic!("run `make manifests`:\n{difference}"));
@@ -214,7 +214,7 @@ fn a_tarball_matches_its_checksum_and_its_binary_needs_no_other_file() {
              sha256sum --quiet --check SHA256SUMS; tar -xf hookway-{version}-linux-{arch}.tar.gz --strip-components 1
              grep -q doctor completions/hookway.bash; test -s LICENSE; test -s deploy/helm/hookway/Chart.yaml
              chroot . /hookway --version",
-            repository_file("packaging/dist.sh"),
+            repository_file("deploy/packaging/dist.sh"),
         ));
         assert_eq!(printed, format!("hookway {version}"));
     });

@@ -24,13 +24,13 @@ pub(crate) struct Service {
 pub(crate) const HOST: Service = Service {
     name: "hookway",
     state_dir: "/var/lib/hookway",
-    unit: include_str!("../../deploy/hookway.service"),
+    unit: include_str!("../../../deploy/hookway.service"),
     admin_port: 15020,
 };
 pub(crate) const AGENT: Service = Service {
     name: "hookway-agent",
     state_dir: "/var/lib/hookway-agent",
-    unit: include_str!("../../deploy/hookway-agent.service"),
+    unit: include_str!("../../../deploy/hookway-agent.service"),
     admin_port: 15021,
 };
 

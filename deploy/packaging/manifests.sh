@@ -2,7 +2,7 @@
 # Renders each of the chart's uses as a folder for `kubectl apply -k`: manifests.sh OUT.
 set -eu
 [ $# = 1 ] || { echo "usage: $0 OUT" >&2; exit 2; }
-chart=$(dirname "$0")/../deploy/helm/hookway
+chart=$(dirname "$0")/../helm/hookway
 
 for values in "$chart"/uses/*.yaml; do
     use=$(basename "$values" .yaml)

@@ -8,7 +8,7 @@ amd64) cpu=x86_64 ;;
 arm64) cpu=aarch64 ;;
 *) echo "$0: ARCH is amd64 or arm64, not $2" >&2; exit 2 ;;
 esac
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/../.."
 mkdir -p "${out%/*}"
 
 # Flags after `--` reach only the last crate, so the others are shared with ordinary builds.

@@ -102,7 +102,7 @@ impl Host {
         if self.egress && machine.is_edited(EGRESS_FILE) {
             machine.say(format_args!("keep {EGRESS_FILE}, which has been edited"));
         } else if self.egress {
-            machine.write_over_edits(EGRESS_FILE, include_str!("../../../deploy/egress-selector.yaml"))?;
+            machine.write_over_edits(EGRESS_FILE, include_str!("../../../../deploy/egress-selector.yaml"))?;
         }
         if !settings.serves_dns || resolver.nameserver(settings.dns).is_err() {
             resolver::unwire(machine).await?;

@@ -45,6 +45,6 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// For tests: the inputs that fuzzing `target` starts from. There is at least one.
 #[doc(hidden)]
 pub fn fuzz_seeds(target: &str) -> impl Iterator<Item = Vec<u8>> {
-    let folder = std::fs::read_dir(format!("../fuzz/seeds/{target}")).expect("tests run in their crate's folder");
+    let folder = std::fs::read_dir(format!("../e2e/fuzz/seeds/{target}")).expect("tests run in their crate's folder");
     folder.flatten().map(|seed| std::fs::read(seed.path()).expect("a seed is a file"))
 }

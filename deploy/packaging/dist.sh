@@ -3,7 +3,7 @@
 # BINARIES holds ARCH/hookway for each. The first ARCH is this machine's, whose binary writes the completions.
 set -eu
 [ $# -ge 3 ] || { echo "usage: $0 BINARIES OUT ARCH..." >&2; exit 2; }
-binaries=$1 out=$2 native=$1/$3/hookway repository=$(dirname "$0")/..
+binaries=$1 out=$2 native=$1/$3/hookway repository=$(dirname "$0")/../..
 shift 2
 version=$("$native" --version)
 work=$(mktemp -d)
@@ -15,6 +15,7 @@ for arch in "$@"; do
     mkdir -p "$work/$name/completions"
     cp -R "$binaries/$arch/hookway" "$repository/LICENSE" "$repository/README.md" "$repository/deploy" \
         "$repository/docs" "$work/$name"
+    rm -r "$work/$name/deploy/packaging"
     for completion in bash:hookway.bash zsh:_hookway fish:hookway.fish; do
         "$native" completions "${completion%:*}" >"$work/$name/completions/${completion#*:}"
     done

@@ -124,7 +124,8 @@ impl Identity<'_> {
 
     fn shared(&self) -> Vec<Value> {
         // A namespace's name can be all digits.
-        let text = include_str!("../../deploy/rbac.yaml").replace("hookway-system", &json!(self.namespace).to_string());
+        let text =
+            include_str!("../../../deploy/rbac.yaml").replace("hookway-system", &json!(self.namespace).to_string());
         yaml::documents(&text).unwrap_or_default()
     }
 
