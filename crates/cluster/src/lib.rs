@@ -10,6 +10,7 @@ pub mod api;
 pub mod presence;
 pub mod registration;
 pub mod relayed;
+pub mod status;
 
 mod age;
 mod cache;

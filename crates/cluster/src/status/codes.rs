@@ -1,0 +1,170 @@
+//! The kinds by which `/status` tells programs what happened, so that none of them has to read a message.
+
+use std::io;
+
+use serde::{Deserialize, Serialize};
+
+/// Why a gateway refused a connection.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum RefusalCode {
+    /// The gateway has not yet read the cluster's Services.
+    NotSynced,
+    /// There is no such Service.
+    ServiceMissing,
+    /// The Service has no such TCP port.
+    PortMissing,
+    /// The Service port has no endpoints.
+    NoEndpoints,
+    /// The Service port has endpoints, but none is ready.
+    NoneReady,
+    /// Every attempt to dial an endpoint failed.
+    Unreachable,
+    /// The destination has used up its share of a connection limit.
+    Overloaded,
+    /// Only an agent may dial the destination, and none that could is connected.
+    AgentMissing,
+    /// The destination is no Service, endpoint, pod or kubelet of this cluster.
+    NotATarget,
+    /// The destination resolves to an address that Hookway never dials, such as a loopback address.
+    Forbidden,
+    /// The API server could not be asked whether the destination is a pod.
+    LookupFailed,
+    /// A code of a later release. A gateway of this release never gives it.
+    #[default]
+    #[serde(other)]
+    Unknown,
+}
+
+impl RefusalCode {
+    /// The code as it appears in `/status`, in the access log and in metric labels.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::NotSynced => "not-synced",
+            Self::ServiceMissing => "service-missing",
+            Self::PortMissing => "port-missing",
+            Self::NoEndpoints => "no-endpoints",
+            Self::NoneReady => "none-ready",
+            Self::Unreachable => "unreachable",
+            Self::Overloaded => "overloaded",
+            Self::AgentMissing => "agent-missing",
+            Self::NotATarget => "not-a-target",
+            Self::Forbidden => "forbidden",
+            Self::LookupFailed => "lookup-failed",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+/// Why a call to a webhook, or a health check of it, failed.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum FailureCode {
+    /// The health check connected, but the webhook presented no certificate.
+    TlsFailed,
+    /// No connection was made. In JSON, this is the refusal's own code.
+    #[serde(untagged)]
+    Refused(RefusalCode),
+}
+
+impl Default for FailureCode {
+    fn default() -> Self {
+        Self::Refused(RefusalCode::Unknown)
+    }
+}
+
+/// How one attempt to dial an endpoint failed.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum DialFailure {
+    /// The dialling host has no route to the endpoint, or a router said that it has none.
+    NoRoute,
+    /// The endpoint answered with RST.
+    Refused,
+    /// Nothing answered before the deadline.
+    Timeout,
+    /// Any other failure, or a kind of a later release.
+    #[serde(other)]
+    Other,
+}
+
+impl From<io::ErrorKind> for DialFailure {
+    fn from(kind: io::ErrorKind) -> Self {
+        match kind {
+            io::ErrorKind::NetworkUnreachable | io::ErrorKind::HostUnreachable => Self::NoRoute,
+            io::ErrorKind::ConnectionRefused | io::ErrorKind::ConnectionReset => Self::Refused,
+            io::ErrorKind::TimedOut => Self::Timeout,
+            _ => Self::Other,
+        }
+    }
+}
+
+/// The way by which a gateway reached an endpoint.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum PathKind {
+    /// The gateway dialled the endpoint itself.
+    Direct,
+    /// The agent on the endpoint's node dialled it.
+    Agent,
+    /// The agent on some other node dialled it.
+    OtherAgent,
+    /// A path of a later release. A gateway of this release never gives it.
+    #[serde(other)]
+    Unknown,
+}
+
+impl PathKind {
+    /// The path as it appears in `/status`, in the access log and in metric labels.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Direct => "direct",
+            Self::Agent => "agent",
+            Self::OtherAgent => "other-agent",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_refusal_has_the_same_code_in_json_as_in_a_label() {
+        use RefusalCode::*;
+        for code in [
+            NotSynced,
+            ServiceMissing,
+            PortMissing,
+            NoEndpoints,
+            NoneReady,
+            Unreachable,
+            Overloaded,
+            AgentMissing,
+            NotATarget,
+            Forbidden,
+            LookupFailed,
+        ] {
+            assert_eq!(json!(code), code.as_str());
+        }
+    }
+
+    #[test]
+    fn a_path_has_the_same_name_in_json_as_in_a_label() {
+        for path in [PathKind::Direct, PathKind::Agent, PathKind::OtherAgent] {
+            assert_eq!(json!(path), path.as_str());
+        }
+    }
+
+    #[test]
+    fn a_failure_code_is_one_flat_string() {
+        let refused = FailureCode::Refused(RefusalCode::NoneReady);
+        for (code, text) in [(FailureCode::TlsFailed, "tls-failed"), (refused, "none-ready")] {
+            assert_eq!(json!(code), text);
+            assert_eq!(FailureCode::deserialize(json!(text)).unwrap(), code);
+        }
+    }
+}
