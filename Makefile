@@ -26,7 +26,7 @@ test:
 	@$(TEST) --list --ignored $(NOT_COMPAT) 2>/dev/null | sed -n 's/\(.*\): test$$/  \1/p'
 endif
 
-# docs/compatibility.md says what these check and record.
+# docs/reference/compatibility.md says what these check and record.
 RELEASE = b101926
 COMPAT_CACHE = $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/hookway/compat
 WITH_RELEASE = LAB_COMPAT_CACHE="$(COMPAT_CACHE)" LAB_RELEASE=$(RELEASE)
@@ -95,7 +95,7 @@ dist: $(addprefix static-,$(ARCHES))
 	deploy/packaging/dist.sh $(STATIC) "$(DIST)" $(ARCHES)
 	$(if $(filter arm64,$(ARCHES)),,@echo "Left out arm64, whose toolchain is not installed.")
 
-# docs/performance.md has the choices: ONLY, ROUNDS, HOOKWAY, KONNECTIVITY_SERVER and KONNECTIVITY_AGENT.
+# docs/reference/performance.md has the choices: ONLY, ROUNDS, HOOKWAY, KONNECTIVITY_SERVER and KONNECTIVITY_AGENT.
 ONLY =
 ROUNDS = 9
 HOOKWAY =

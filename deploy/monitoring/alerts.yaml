@@ -1,4 +1,4 @@
-# Prometheus alert rules for Hookway. docs/monitoring.md describes them.
+# Prometheus alert rules for Hookway. docs/reference/monitoring.md describes them.
 groups:
   - name: hookway
     rules:

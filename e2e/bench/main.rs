@@ -1,4 +1,5 @@
-//! `make bench`: Hookway beside its peers. Each suite runs in a lab of its own; docs/performance.md has the method.
+//! `make bench`: Hookway beside its peers. Each suite runs in a lab of its own.
+//! docs/reference/performance.md has the method.
 
 #![allow(clippy::unwrap_used, reason = "a measurement that went wrong must stop the run")]
 

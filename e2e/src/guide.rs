@@ -2,7 +2,7 @@
 
 use crate::lab::repository_file;
 
-/// The `index`-th `sh` block, from 0, under `heading` of `page`, such as `docs/in-cluster.md`.
+/// The `index`-th `sh` block, from 0, under `heading` of `page`, such as `docs/guides/in-cluster.md`.
 ///
 /// The heading is given without its `#`s. Its section ends at the next heading of any level.
 #[track_caller]

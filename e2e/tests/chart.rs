@@ -328,7 +328,7 @@ fn answers(result: Result<String, String>, expected: &str) -> Result<(), String>
     holds(result?, |answer| answer == expected).map(drop)
 }
 
-const GUIDE: &str = "docs/in-cluster.md";
+const GUIDE: &str = "docs/guides/in-cluster.md";
 /// Stands in for the repository, which the guide's commands must not write to.
 const WORK: &str = "/run/lab/work";
 const SIDECAR: &str = "name: side\ncontainers: [{name: side, image: side}]";

@@ -120,7 +120,7 @@ fn the_flag_reference_is_what_the_binary_prints() {
             + &String::from_iter(names.map(|name| section(&format!("{command} {name}"))))
     }
     let (path, page) = (
-        repository_file("docs/flags.md"),
+        repository_file("docs/reference/flags.md"),
         format!("# Flags\n\nMade from the binary by `make flags`.\n{}", section("hookway")),
     );
     if hookway_e2e::setting("LAB_REWRITE") == Some(true) {

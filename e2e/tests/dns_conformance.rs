@@ -44,7 +44,7 @@ const AGREED: &[(&str, &str)] = &[
     ("missing.lab.test.", "A"),
 ];
 
-/// Each with Hookway's answer. docs/dns.md gives the reasons.
+/// Each with Hookway's answer. docs/reference/dns.md gives the reasons.
 const DIFFERENT: &[(&str, &str, &str)] = &[
     ("hook.demo.svc.", "A", "NoError 10.96.0.50"),
     ("_tcp.hook.demo.svc", "A", "NoError"),

@@ -1,4 +1,4 @@
-//! Each memory bound of docs/limits.md, under a cgroup limit that is worked out from that page.
+//! Each memory bound of docs/reference/limits.md, under a cgroup limit that is worked out from that page.
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpStream, UdpSocket};

@@ -62,7 +62,7 @@ fn prometheus_fills_the_dashboard_and_alerts_before_any_call_fails() {
         }
         let names = prometheus.labels(r#"{__name__=~"hookway_.*"}"#, &["__name__"]);
         let [rules, manual] =
-            [ALERTS, "docs/monitoring.md"].map(|name| fs::read_to_string(repository_file(name)).unwrap());
+            [ALERTS, "docs/reference/monitoring.md"].map(|name| fs::read_to_string(repository_file(name)).unwrap());
         let words = rules.split(|c: char| c != '_' && !c.is_ascii_lowercase());
         for name in words.filter(|word| word.starts_with("hookway_")) {
             assert!(names.contains(name), "a rule uses {name}, which Hookway does not give");

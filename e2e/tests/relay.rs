@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::support::{containers, mutating, start_webhook, wait_for_failure, wait_for_mutation};
 
-const GUIDE: &str = "docs/relay.md";
+const GUIDE: &str = "docs/guides/relay.md";
 const MANAGED: ApiServerOptions = ApiServerOptions { egress: hookway_e2e::Egress::Direct, aggregator_routing: true };
 
 #[test]

@@ -1,4 +1,4 @@
-//! What docs/security.md says cannot be done, where no other test shows it.
+//! What docs/reference/security.md says cannot be done, where no other test shows it.
 
 use hookway_e2e::{ApiServerOptions, Hookway, eventually, exchange, full_test, repository_file, test};
 
@@ -75,8 +75,10 @@ fn a_local_user_gets_no_way_into_the_cluster_and_no_key() {
 
 #[test]
 fn the_page_names_only_tests_that_exist() {
-    let (page, tests) =
-        (std::fs::read_to_string(repository_file("docs/security.md")).unwrap(), std::env::current_exe().unwrap());
+    let (page, tests) = (
+        std::fs::read_to_string(repository_file("docs/reference/security.md")).unwrap(),
+        std::env::current_exe().unwrap(),
+    );
     let listed = hookway_e2e::output(std::process::Command::new(tests).arg("--list")).unwrap();
     let named = Vec::from_iter(page.split('`').skip(1).step_by(2).filter(|word| word.contains("::")));
     assert!(named.len() > 10);

@@ -173,7 +173,7 @@ impl Case<'_> {
                     &[INSTALL_HOST.into(), INSTALL_AGENT.into()],
                 ),
                 say(
-                    "If it is managed, install the relay (see docs/relay.md), and then:",
+                    "If it is managed, install the relay (see docs/guides/relay.md), and then:",
                     &[self.service("annotate") + " hookway.dev/relay=true"],
                 ),
             ]
@@ -233,7 +233,7 @@ impl Case<'_> {
             Code::AggregationFlags => {
                 let flags = FRONT_PROXY.iter().map(|(flag, value)| format!("#   --{flag}={value}"));
                 let intro = format!(
-                    "# Make a CA and a client certificate for the front proxy (see docs/hard-way.md), and add to {}:",
+                    "# Make a CA and a client certificate for the front proxy (see docs/guides/hard-way.md), and add to {}:",
                     place(scene)
                 );
                 [intro].into_iter().chain(flags).collect()

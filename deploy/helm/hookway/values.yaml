@@ -19,7 +19,8 @@ server:
   # How long a stopping pod goes on serving, while Services stop sending to it.
   stopDelaySeconds: 5
   extraArgs: []
-  # Enough for all three roles with every shared bound reached. docs/limits.md gives the parts, and how to size a limit.
+  # Enough for all three roles with every shared bound reached.
+  # docs/reference/limits.md gives the parts, and how to size a limit.
   resources:
     requests: {cpu: 20m, memory: 288Mi}
   podAnnotations: {}

@@ -1,4 +1,5 @@
-//! The promises of docs/compatibility.md: what is released keeps working, and what a release stored opens whole.
+//! The promises of docs/reference/compatibility.md: what is released keeps working, and what a release stored
+//! opens whole.
 
 mod compare;
 mod fixtures;

@@ -13,7 +13,7 @@ use serde_json::json;
 
 use crate::support::{CREATE, assert_has, closed_worker, containers, mutating, serve, start_webhook};
 
-const HARD_WAY: &str = "docs/hard-way.md";
+const HARD_WAY: &str = "docs/guides/hard-way.md";
 
 #[test]
 #[ignore = "needs root, for systemd"]
@@ -192,7 +192,7 @@ fn restarts_and_upgrades_fail_no_call_and_names_resolve_while_stopped() {
 #[ignore = "needs root, for systemd"]
 fn the_kubeadm_guide_keeps_loopback_from_pods() {
     full_test(|lab| {
-        const GUIDE: &str = "docs/kubeadm.md";
+        const GUIDE: &str = "docs/guides/kubeadm.md";
         let host = Machine::boot(lab, lab.control_plane_host(0));
         let api = ready(host.start_api_server(lab, &[]));
         let worker = worker_with_webhook(lab, &host, &api, "/etc/kubernetes/kubelet.conf");
@@ -216,7 +216,7 @@ fn the_kubeadm_guide_keeps_loopback_from_pods() {
 #[ignore = "needs root, for systemd"]
 fn the_konnectivity_guide_moves_an_api_server_to_the_egress_socket() {
     full_test(|lab| {
-        const GUIDE: &str = "docs/konnectivity.md";
+        const GUIDE: &str = "docs/guides/konnectivity.md";
         let host = Machine::boot(lab, lab.control_plane_host(0));
         let theirs = std::fs::read_to_string(repository_file("deploy/egress-selector.yaml")).unwrap();
         let theirs = lab.write(

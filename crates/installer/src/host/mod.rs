@@ -121,7 +121,7 @@ impl Host {
                 }
             }
             Err(why) => machine.say(format_args!(
-                "The resolver is left alone, since {why}. Only webhooks with a url of *.svc need it; see docs/dns.md."
+                "The resolver is left alone, since {why}. Only webhooks with a url of *.svc need it; see docs/reference/dns.md."
             )),
         }
         if self.egress {
