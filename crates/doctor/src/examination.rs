@@ -17,17 +17,17 @@ use crate::api_server::ApiServer;
 use crate::api_server::egress::Egress;
 use crate::certificate::{self, Chain};
 use crate::checks::{flags, injection, installation};
+use crate::diagnose::{Answer, Scene, walk};
+use crate::dial_plan::{Plan, Routing, plan};
 use crate::finding::{Finding, Severity};
+use crate::host::resolver::Resolver;
+use crate::host::routes::Routes;
 use crate::instance::Instance;
 use crate::inventory::Inventory;
-use crate::network::Network;
-use crate::network::resolver::Resolver;
-use crate::network::routes::Routes;
-use crate::plan::{Plan, Routing, plan};
+use crate::probe::Network;
+use crate::probe::{remote, review};
 use crate::report::Report;
 use crate::source::Source;
-use crate::walk::{Answer, Scene, walk};
-use crate::{remote, review};
 
 pub struct Options {
     pub source: Source,

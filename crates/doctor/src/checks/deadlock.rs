@@ -7,10 +7,10 @@ use hookway_cluster::admission::{Labels, Write};
 use k8s_openapi::api::apps::v1::DaemonSet;
 use kube::ResourceExt;
 
+use crate::diagnose::Problem;
+use crate::dial_plan::Plan;
 use crate::finding::{Code, some_of};
 use crate::inventory::Inventory;
-use crate::plan::Plan;
-use crate::walk::Problem;
 use crate::webhook::Webhook;
 
 /// An error once its pods are gone, and a warning until then.

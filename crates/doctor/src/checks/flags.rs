@@ -1,8 +1,8 @@
 //! Settings that the API server lacks.
 
 use crate::advice;
+use crate::diagnose::{Problem, Scene};
 use crate::finding::{Code, Finding, Severity};
-use crate::walk::{Problem, Scene};
 use crate::webhook::{Purpose, Webhook};
 
 /// The flags that let an aggregated API know who is calling, with their usual values. The last three are optional.

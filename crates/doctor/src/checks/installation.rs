@@ -9,9 +9,9 @@ use hookway_cluster::presence::Peer;
 use hookway_cluster::registration;
 
 use crate::advice::{INSTALL_AGENT, INSTALL_HOST};
+use crate::diagnose::Scene;
 use crate::finding::{Code, Finding, Severity, some_of};
 use crate::inventory::Inventory;
-use crate::walk::Scene;
 use crate::webhook::Webhook;
 
 pub(crate) fn findings(scene: &Scene<'_>) -> Vec<Finding> {

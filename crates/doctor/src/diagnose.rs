@@ -11,17 +11,18 @@ use ipnet::IpNet;
 use crate::api_server::ApiServer;
 use crate::api_server::egress::Egress;
 use crate::certificate::{self, Chain, Expected};
+use crate::dial_plan::{Dial, Plan, Routing};
 use crate::finding::{Code, Severity, some_of};
+use crate::host::resolver::Resolver;
+use crate::host::routes::Routes;
 use crate::instance::{Gateway, Instance};
 use crate::inventory::Inventory;
-use crate::network::resolver::Resolver;
-use crate::network::routes::Routes;
-use crate::network::{Fault, Seen};
-use crate::plan::{Dial, Plan, Routing};
+use crate::probe::review;
+use crate::probe::{Fault, Seen};
 use crate::report::{Step, Walk};
 use crate::symptom::diagnose;
 use crate::webhook::{Purpose, Webhook};
-use crate::{advice, checks, review};
+use crate::{advice, checks};
 
 /// Everything that was learnt.
 pub(crate) struct Scene<'a> {

@@ -9,12 +9,12 @@ use kube::api::PostParams;
 use kube::core::Request;
 use tokio::time::timeout;
 
+use crate::diagnose::{Answer, Problem};
 use crate::finding::Code;
 use crate::inventory::Inventory;
-use crate::sample::Sample;
+use crate::probe::sample::Sample;
 use crate::source::collection_path;
 use crate::symptom::diagnose;
-use crate::walk::{Answer, Problem};
 use crate::webhook::{CrdSpec, Purpose, Target, Webhook};
 
 pub(crate) async fn test(client: &Client, webhook: &Webhook, inventory: &Inventory) -> Answer {

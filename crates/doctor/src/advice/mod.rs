@@ -8,11 +8,11 @@ use serde_json::{Value, json};
 
 use crate::api_server::proxy_env::ProxyEnv;
 use crate::checks::flags::FRONT_PROXY;
+use crate::diagnose::{Problem, Scene};
+use crate::dial_plan::{Dial, Plan};
 use crate::finding::{Code, Finding, Severity, some_of};
 use crate::inventory::Workload;
-use crate::plan::{Dial, Plan};
 use crate::symptom::NO_KONNECTIVITY_AGENT;
-use crate::walk::{Problem, Scene};
 use crate::webhook::{Purpose, Target, Webhook};
 
 pub(crate) fn finding(problem: Problem, webhook: &Webhook, plan: &Plan, scene: &Scene<'_>) -> Finding {

@@ -1,7 +1,8 @@
 //! Making the API server's dials, from this host.
 
-pub(crate) mod resolver;
-pub(crate) mod routes;
+pub(crate) mod remote;
+pub(crate) mod review;
+pub(crate) mod sample;
 
 mod connect;
 
@@ -23,7 +24,7 @@ use tokio_rustls::client::TlsStream;
 pub(crate) use self::connect::Network;
 use self::connect::Stream;
 use crate::certificate::Chain;
-use crate::plan::{Dial, authority};
+use crate::dial_plan::{Dial, authority};
 
 /// What came of a dial.
 #[derive(Clone, Default)]

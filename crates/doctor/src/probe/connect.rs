@@ -19,8 +19,8 @@ use super::Fault;
 use crate::api_server::egress::Egress;
 use crate::api_server::proxy_env::ProxyEnv;
 use crate::certificate::{self, Expected};
+use crate::dial_plan::{Dial, authority};
 use crate::finding::Code;
-use crate::plan::{Dial, authority};
 
 pub(crate) struct Network<'a> {
     /// The API server's user and group, if they are not this process's and it may act as them.

@@ -9,12 +9,12 @@ use hyper::header::{ACCEPT, CONTENT_TYPE, HOST, USER_AGENT};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
+use crate::diagnose::{Answer, Problem};
+use crate::dial_plan::{Dial, authority};
 use crate::finding::Code;
 use crate::inventory::Inventory;
-use crate::network::Network;
-use crate::plan::{Dial, authority};
-use crate::sample::Sample;
-use crate::walk::{Answer, Problem};
+use crate::probe::Network;
+use crate::probe::sample::Sample;
 use crate::webhook::{Purpose, Webhook};
 
 /// `None` for what takes no reviews.
