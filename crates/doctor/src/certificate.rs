@@ -13,7 +13,7 @@ use crate::finding::{Code, some_of};
 
 pub(crate) type Chain = Vec<CertificateDer<'static>>;
 
-pub(crate) struct Expected<'a> {
+pub(crate) struct VerifyOptions<'a> {
     pub(crate) name: &'a str,
     pub(crate) roots: &'a [CertificateDer<'static>],
     pub(crate) now: SystemTime,
@@ -27,7 +27,7 @@ pub(crate) fn roots(pem: &[u8]) -> Chain {
 }
 
 /// Everything that is wrong with `chain`. The API server names only the first, which makes for a long day.
-pub(crate) fn faults(chain: &[CertificateDer<'_>], expected: &Expected<'_>) -> Vec<(Code, String)> {
+pub(crate) fn faults(chain: &[CertificateDer<'_>], expected: &VerifyOptions<'_>) -> Vec<(Code, String)> {
     let Some(leaf) = chain.first().and_then(parse) else {
         return vec![(Code::TlsHandshake, "its certificate cannot be read".into())];
     };
@@ -108,7 +108,7 @@ fn bits(number: &[u8]) -> usize {
     number.iter().skip_while(|byte| **byte == 0).count() * 8
 }
 
-fn wrong_time(what: &str, certificate: &X509Certificate<'_>, expected: &Expected<'_>) -> Option<(Code, String)> {
+fn wrong_time(what: &str, certificate: &X509Certificate<'_>, expected: &VerifyOptions<'_>) -> Option<(Code, String)> {
     let validity = Validity::of(certificate);
     if let Err(problem) = validity.check(expected.now) {
         let code = if expected.now < validity.not_before { Code::TlsNotYetValid } else { Code::TlsExpired };
@@ -195,7 +195,7 @@ mod tests {
     }
 
     fn codes(chain: &[CertificateDer<'static>], root: &CertificateDer<'static>, is_renewed: bool) -> Vec<Code> {
-        let expected = Expected {
+        let expected = VerifyOptions {
             name: NAME,
             roots: std::slice::from_ref(root),
             now: SystemTime::UNIX_EPOCH + DAY * 10_000,

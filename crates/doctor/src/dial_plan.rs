@@ -6,25 +6,25 @@ use std::net::IpAddr;
 use hookway_cluster::{Key, Readiness, ServiceType, Snapshot, relayed};
 
 use crate::api_server::ApiServer;
-use crate::api_server::egress::{Egress, Selections};
+use crate::api_server::egress::{EgressSelections, EgressTransport};
 use crate::api_server::proxy_env::ProxyEnv;
 use crate::finding::{Code, some_of};
-use crate::report::Step;
-use crate::webhook::{Purpose, Target, Webhook};
+use crate::report::CallStage;
+use crate::webhook::{Target, Webhook, WebhookType};
 
 /// The settings that decide an API server's way out.
 #[derive(Default)]
-pub(crate) struct Routing {
+pub(crate) struct DialSettings {
     /// `None` if its flags are unknown.
     pub(crate) dials_endpoints: Option<bool>,
-    pub(crate) egress: Selections,
+    pub(crate) egress: EgressSelections,
     pub(crate) proxy: Option<ProxyEnv>,
 }
 
 #[derive(Default)]
-pub(crate) struct Plan {
+pub(crate) struct DialPlan {
     /// The steps that the objects alone show to be in order.
-    pub(crate) passed: Vec<(Step, String)>,
+    pub(crate) passed: Vec<(CallStage, String)>,
     /// What stops the call before any dial.
     pub(crate) fault: Option<(Code, String)>,
     /// What the API server itself dials.
@@ -38,24 +38,24 @@ pub(crate) struct Dial {
     pub(crate) host: String,
     pub(crate) port: u16,
     pub(crate) server_name: String,
-    pub(crate) egress: Egress,
+    pub(crate) egress: EgressTransport,
     pub(crate) by_proxy_env: bool,
     /// Where an endpoint is.
     pub(crate) node: Option<Key>,
 }
 
-impl Routing {
+impl DialSettings {
     pub(crate) fn of(server: &ApiServer) -> Self {
         Self {
             dials_endpoints: Some(server.dials_endpoints()),
-            egress: Selections::of(server),
+            egress: EgressSelections::of(server),
             proxy: ProxyEnv::of(server),
         }
     }
 }
 
-pub(crate) fn plan(webhook: &Webhook, snapshot: &Snapshot, routing: &Routing) -> Plan {
-    let is_aggregated = matches!(webhook.purpose, Purpose::Aggregation { .. });
+pub(crate) fn plan(webhook: &Webhook, snapshot: &Snapshot, routing: &DialSettings) -> DialPlan {
+    let is_aggregated = matches!(webhook.purpose, WebhookType::Aggregation { .. });
     let is_proxied = |host: &str, port| routing.proxy.as_ref().is_some_and(|proxy| proxy.takes(host, port));
     let dial = |host: String, port, node| Dial {
         // A request to an aggregated API is for the address, and one to a webhook is for the name.
@@ -67,7 +67,7 @@ pub(crate) fn plan(webhook: &Webhook, snapshot: &Snapshot, routing: &Routing) ->
         port,
         node,
     };
-    let mut plan = Plan::default();
+    let mut plan = DialPlan::default();
     match &webhook.target {
         Target::Url { host, port } => plan.dials.push(dial(host.clone(), *port, None)),
         Target::Service { key, port } => {
@@ -83,7 +83,7 @@ pub(crate) fn plan(webhook: &Webhook, snapshot: &Snapshot, routing: &Routing) ->
     plan
 }
 
-impl Plan {
+impl DialPlan {
     pub(crate) fn endpoints(&self) -> &[Dial] {
         if self.behind.is_empty() { &self.dials } else { &self.behind }
     }
@@ -109,13 +109,13 @@ impl Plan {
             (ServiceType::ExternalName(_), Some(true)) => return wrong_type("an ExternalName", "with"),
             (ServiceType::Headless, Some(false)) => return wrong_type("a headless", "without"),
             (ServiceType::ExternalName(host), _) => {
-                self.passed.push((Step::Service, format!("{key} stands for {host}")));
+                self.passed.push((CallStage::Service, format!("{key} stands for {host}")));
                 self.dials.push(dial(host.to_string(), number, None));
                 return Ok(());
             }
             _ => service.cluster_ips().first().map_or("headless".into(), |ip| format!("at {ip}")),
         };
-        self.passed.push((Step::Service, format!("{key} is {kind}")));
+        self.passed.push((CallStage::Service, format!("{key} is {kind}")));
 
         let Some(port) = service.tcp_ports().find(|port| port.number == number) else {
             let ports = some_of(service.tcp_ports().map(|port| port.number), ", ");
@@ -124,7 +124,7 @@ impl Plan {
                 format!("{key} has no TCP port {number}; it has {}", if ports.is_empty() { "none" } else { &ports }),
             ));
         };
-        self.passed.push((Step::Port, number.to_string()));
+        self.passed.push((CallStage::Port, number.to_string()));
 
         // The endpoints of a relayed port are the relays, which are ready even with no pod behind them.
         if let Some(original) = relayed_port(&port.name) {
@@ -164,7 +164,7 @@ impl Plan {
         let endpoints = Vec::from_iter(
             usable.map(|one| dial(one.address.ip().to_string(), one.address.port(), one.endpoint.node.clone())),
         );
-        self.passed.push((Step::Endpoints, some_of(&endpoints, ", ")));
+        self.passed.push((CallStage::Endpoints, some_of(&endpoints, ", ")));
         match service.cluster_ips().first().filter(|_| dials_endpoints != Some(true)) {
             Some(ip) => (self.dials, self.behind) = (vec![dial(ip.to_string(), number, None)], endpoints),
             None => self.dials = endpoints,
@@ -220,13 +220,13 @@ mod tests {
             })
         }));
         let text = relayed::unmarked(&json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string());
-        let (snapshot, mut plan) = (hookway_cluster::snapshot_from_text(&text).unwrap(), Plan::default());
+        let (snapshot, mut plan) = (hookway_cluster::snapshot_from_text(&text).unwrap(), DialPlan::default());
         let dial = |host, port, node| Dial {
             host,
             port,
             node,
             server_name: String::new(),
-            egress: Egress::Direct,
+            egress: EgressTransport::Direct,
             by_proxy_env: false,
         };
         plan.resolve(&Key::namespaced("a", "hook"), port, &snapshot, Some(true), &dial)?;

@@ -14,23 +14,23 @@ use nix::unistd::geteuid;
 use tokio::time::timeout;
 
 use crate::api_server::ApiServer;
-use crate::api_server::egress::Egress;
+use crate::api_server::egress::EgressTransport;
 use crate::certificate::{self, Chain};
 use crate::checks::{flags, injection, installation};
-use crate::diagnose::{Answer, Scene, walk};
-use crate::dial_plan::{Plan, Routing, plan};
+use crate::diagnose::{CallResult, Observations, diagnose};
+use crate::dial_plan::{DialPlan, DialSettings, plan};
 use crate::finding::{Finding, Severity};
 use crate::host::resolver::Resolver;
 use crate::host::routes::Routes;
 use crate::instance::Instance;
 use crate::inventory::Inventory;
-use crate::probe::Network;
+use crate::probe::Dialer;
 use crate::probe::{remote, review};
 use crate::report::Report;
-use crate::source::Source;
+use crate::source::ObjectSource;
 
 pub struct Options {
-    pub source: Source,
+    pub source: ObjectSource,
     /// `None` is the one on this host, if it serves this cluster.
     pub api_server: Option<ApiServer>,
     /// Also send each webhook a dry-run review.
@@ -45,12 +45,12 @@ pub struct Options {
 
 /// How many checks have ended, of how many.
 #[derive(Default)]
-pub struct Progress {
+pub struct ProbeProgress {
     pub done: AtomicUsize,
     pub total: AtomicUsize,
 }
 
-pub async fn examine(mut options: Options, progress: &Progress) -> Report {
+pub async fn examine(mut options: Options, progress: &ProbeProgress) -> Report {
     let inventory = match Inventory::read(&options.source, &options.namespace).await {
         Ok(inventory) => inventory,
         Err(error) => {
@@ -59,22 +59,23 @@ pub async fn examine(mut options: Options, progress: &Progress) -> Report {
             return Report { failure: Some(error.to_string()), others, ..Report::default() };
         }
     };
-    let Vantage { server, is_local, routing, user, mut notes } =
-        Vantage::find(options.api_server.take(), &options.source, &inventory);
+    let ProbeOrigin { server, is_local, routing, user, mut notes } =
+        ProbeOrigin::find(options.api_server.take(), &options.source, &inventory);
     let plans = Vec::from_iter(inventory.webhooks.iter().map(|webhook| plan(webhook, &inventory.snapshot, &routing)));
-    let is_dialled = |plan: &Plan| is_local && plan.dials.iter().all(|dial| !matches!(dial.egress, Egress::Unknown(_)));
+    let is_dialled =
+        |plan: &DialPlan| is_local && plan.dials.iter().all(|dial| !matches!(dial.egress, EgressTransport::Unknown(_)));
     let dials = BTreeSet::from_iter(
         plans.iter().filter(|plan| is_dialled(plan)).flat_map(|plan| plan.dials.iter().chain(&plan.behind)),
     );
     progress.total.store(dials.len() + plans.len(), Ordering::Relaxed);
 
-    let network = Network { user, proxy: routing.proxy.as_ref() };
+    let network = Dialer { user, proxy: routing.proxy.as_ref() };
     let seen = stream::iter(dials).map(async |dial| (dial.clone(), progress.count(network.examine(dial)).await));
-    let answer = async |(webhook, plan): (_, &Plan)| match (plan.dials.first()?, options.source.connection()) {
+    let answer = async |(webhook, plan): (_, &DialPlan)| match (plan.dials.first()?, options.source.connection()) {
         (dial, _) if is_dialled(plan) && options.probe => review::probe(webhook, dial, &network, &inventory).await,
         _ if is_dialled(plan) => None,
         (_, Some(connection)) => Some(remote::test(&connection.client, webhook, &inventory).await),
-        (_, None) => Some(Answer::Unknown("there is no API server to test it through".into())),
+        (_, None) => Some(CallResult::Unknown("there is no API server to test it through".into())),
     };
     let answers = stream::iter(inventory.webhooks.iter().zip(&plans)).map(|both| progress.count(answer(both)));
     let (seen, answers, missed) = tokio::join!(
@@ -83,7 +84,7 @@ pub async fn examine(mut options: Options, progress: &Progress) -> Report {
         missed_injections(&options, &inventory, &mut notes),
     );
 
-    let scene = Scene {
+    let observations = Observations {
         // Asked last, so that it can say why it refused the doctor's dials.
         instance: if let Some(admin) = options.admin.filter(|_| is_local) { Instance::ask(admin).await } else { None },
         routes: Routes::read(),
@@ -96,14 +97,14 @@ pub async fn examine(mut options: Options, progress: &Progress) -> Report {
         domain: &options.domain,
         seen,
     };
-    let walks = inventory
+    let diagnoses = inventory
         .webhooks
         .iter()
         .zip(&plans)
         .zip(answers)
-        .map(|((webhook, plan), answer)| walk(webhook, plan, answer, &scene));
-    let mut others = installation::findings(&scene);
-    others.extend(flags::proxy_env(&scene).into_iter().chain(missed));
+        .map(|((webhook, plan), answer)| diagnose(webhook, plan, answer, &observations));
+    let mut others = installation::findings(&observations);
+    others.extend(flags::proxy_env(&observations).into_iter().chain(missed));
     others.extend(installation::doctor_is_forbidden(&inventory.unread, Severity::Info));
     notes.extend(
         inventory
@@ -112,10 +113,10 @@ pub async fn examine(mut options: Options, progress: &Progress) -> Report {
             .filter(|error| !error.is_forbidden())
             .map(|error| format!("Some checks were left out: {error}.")),
     );
-    Report { notes, walks: walks.collect(), others, failure: None }
+    Report { notes, diagnoses: diagnoses.collect(), others, failure: None }
 }
 
-impl Progress {
+impl ProbeProgress {
     async fn count<T>(&self, work: impl Future<Output = T>) -> T {
         let result = work.await;
         self.done.fetch_add(1, Ordering::Relaxed);
@@ -124,17 +125,17 @@ impl Progress {
 }
 
 /// Where the doctor stands, relative to the API server.
-struct Vantage {
+struct ProbeOrigin {
     server: Option<ApiServer>,
     /// Whether a dial from here goes where the API server's does.
     is_local: bool,
-    routing: Routing,
+    routing: DialSettings,
     user: Option<(u32, u32)>,
     notes: Vec<String>,
 }
 
-impl Vantage {
-    fn find(given: Option<ApiServer>, source: &Source, inventory: &Inventory) -> Self {
+impl ProbeOrigin {
+    fn find(given: Option<ApiServer>, source: &ObjectSource, inventory: &Inventory) -> Self {
         let (here, own) = (host::name(), host::addresses().unwrap_or_default());
         let is_own = |ip: IpAddr| ip.is_loopback() || own.contains(&ip);
         let url = source.connection().and_then(|connection| connection.config.cluster_url.host());
@@ -147,7 +148,7 @@ impl Vantage {
         let is_local = found.is_some() || source.connection().is_none() || (given.is_some() && is_listed);
         let server = given.or(found);
 
-        let mut routing = server.as_ref().map(Routing::of).unwrap_or_default();
+        let mut routing = server.as_ref().map(DialSettings::of).unwrap_or_default();
         let mut notes = vec![match &server {
             Some(server) if is_local => {
                 format!("Dialling from {here} as its API server does ({}, user {}).", server.origin, server.uid)
@@ -166,9 +167,9 @@ impl Vantage {
                 "Without sudo, the doctor cannot dial as that user{}. So testing through the API server.",
                 hidden.unwrap_or_default()
             ));
-            let unknown = Egress::Unknown(String::new());
+            let unknown = EgressTransport::Unknown(String::new());
             (routing.egress.cluster, routing.egress.control_plane) = (unknown.clone(), unknown);
-        } else if let (true, Egress::Unknown(why)) = (is_local, &routing.egress.cluster) {
+        } else if let (true, EgressTransport::Unknown(why)) = (is_local, &routing.egress.cluster) {
             notes.push(format!("Services are tested through the API server, since {why}."));
         }
         let user = other_user.map(|server| (server.uid, server.gid));

@@ -8,6 +8,7 @@ mod advice;
 mod api_server;
 mod certificate;
 mod checks;
+mod deprecated;
 mod diagnose;
 mod dial_plan;
 mod examination;
@@ -22,7 +23,8 @@ mod symptom;
 mod webhook;
 
 pub use api_server::ApiServer;
-pub use examination::{Options, Progress, examine};
+pub use deprecated::*;
+pub use examination::{Options, ProbeProgress, examine};
 pub use finding::{Code, Finding, Severity};
 pub use report::Report;
-pub use source::Source;
+pub use source::ObjectSource;

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-pub enum Source {
+pub enum ObjectSource {
     Cluster(Box<Connection>),
     /// The objects in some files.
     Files(Vec<Value>),
@@ -19,7 +19,7 @@ pub enum Source {
 
 /// Some objects of one kind. Selectors only save work: files are not filtered by them.
 #[derive(Clone, Default)]
-pub(crate) struct Query {
+pub(crate) struct ListQuery {
     group: &'static str,
     kind: &'static str,
     plural: &'static str,
@@ -29,7 +29,7 @@ pub(crate) struct Query {
     metadata_only: bool,
 }
 
-impl Source {
+impl ObjectSource {
     pub fn read_files(roots: &[PathBuf]) -> Result<Self, FileError> {
         let mut objects = Vec::new();
         for path in Listing::of(roots)?.paths() {
@@ -47,7 +47,7 @@ impl Source {
         }
     }
 
-    pub(crate) async fn list<T: DeserializeOwned>(&self, query: Query) -> Result<Vec<T>, ApiError> {
+    pub(crate) async fn list<T: DeserializeOwned>(&self, query: ListQuery) -> Result<Vec<T>, ApiError> {
         let mut all = Vec::new();
         self.pages(query, |page| all.extend(page)).await.map(|()| all)
     }
@@ -55,7 +55,7 @@ impl Source {
     /// Hands over one page at a time, so that a long list need not be held. A query with a limit gets only the first.
     pub(crate) async fn pages<T: DeserializeOwned>(
         &self,
-        query: Query,
+        query: ListQuery,
         mut take: impl FnMut(Vec<T>),
     ) -> Result<(), ApiError> {
         let resource = [query.plural, query.group].join(".").trim_end_matches('.').to_owned();
@@ -82,7 +82,7 @@ impl Source {
     }
 }
 
-impl Query {
+impl ListQuery {
     pub(crate) fn of<K: k8s_openapi::Resource>() -> Self {
         Self { group: K::GROUP, kind: K::KIND, plural: K::URL_PATH_SEGMENT, ..Self::default() }
     }

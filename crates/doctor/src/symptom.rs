@@ -2,7 +2,7 @@
 
 use crate::finding::Code;
 
-pub(crate) fn diagnose(error: &str) -> Option<Code> {
+pub(crate) fn classify(error: &str) -> Option<Code> {
     let error = error.to_lowercase();
     SYMPTOMS.iter().find(|(words, _)| words.iter().all(|word| error.contains(word))).map(|(_, code)| *code)
 }
@@ -69,7 +69,7 @@ mod tests {
             (r#"endpoints "a" not found"#, Some(Code::NoEndpoints)),
             ("something new", None),
         ] {
-            assert_eq!(diagnose(&format!("{call}{cause}")), code, "{cause}");
+            assert_eq!(classify(&format!("{call}{cause}")), code, "{cause}");
         }
     }
 }

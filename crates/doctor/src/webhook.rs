@@ -19,7 +19,7 @@ pub(crate) struct Webhook {
     pub(crate) ca_bundle: Option<Vec<u8>>,
     /// Something is known to renew its certificate, so a short life is no cause for alarm.
     pub(crate) is_renewed: bool,
-    pub(crate) purpose: Purpose,
+    pub(crate) purpose: WebhookType,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -28,7 +28,7 @@ pub(crate) enum Target {
     Url { host: String, port: u16 },
 }
 
-pub(crate) enum Purpose {
+pub(crate) enum WebhookType {
     Admission(Box<Admission>),
     Conversion(CrdSpec),
     /// With what the API servers last said of it, if they find it unavailable.
@@ -43,7 +43,7 @@ impl Webhook {
     }
 
     pub(crate) fn admission(&self) -> Option<&Admission> {
-        if let Purpose::Admission(admission) = &self.purpose { Some(admission) } else { None }
+        if let WebhookType::Admission(admission) = &self.purpose { Some(admission) } else { None }
     }
 
     pub(crate) fn service(&self) -> Option<&Key> {
@@ -66,22 +66,27 @@ impl Webhook {
     /// As the API server's errors name it.
     pub(crate) fn title(&self) -> String {
         match &self.purpose {
-            Purpose::Admission(admission) => format!("webhook \"{}\"", admission.name),
-            Purpose::Conversion(_) => "conversion webhook".into(),
-            Purpose::Aggregation { .. } => "aggregated API".into(),
+            WebhookType::Admission(admission) => format!("webhook \"{}\"", admission.name),
+            WebhookType::Conversion(_) => "conversion webhook".into(),
+            WebhookType::Aggregation { .. } => "aggregated API".into(),
         }
     }
 
     /// Where its `service` and `caBundle` are in its object, as a JSON pointer.
     pub(crate) fn pointer(&self) -> String {
         match &self.purpose {
-            Purpose::Admission(admission) => format!("/webhooks/{}/clientConfig", admission.index),
-            Purpose::Conversion(_) => "/spec/conversion/webhook/clientConfig".into(),
-            Purpose::Aggregation { .. } => "/spec".into(),
+            WebhookType::Admission(admission) => format!("/webhooks/{}/clientConfig", admission.index),
+            WebhookType::Conversion(_) => "/spec/conversion/webhook/clientConfig".into(),
+            WebhookType::Aggregation { .. } => "/spec".into(),
         }
     }
 
-    fn new(kind: &'static str, metadata: &ObjectMeta, config: WebhookClientConfig, purpose: Purpose) -> Option<Self> {
+    fn new(
+        kind: &'static str,
+        metadata: &ObjectMeta,
+        config: WebhookClientConfig,
+        purpose: WebhookType,
+    ) -> Option<Self> {
         let (target, path) = match (config.service, config.url) {
             (Some(service), _) => {
                 let (key, port) = (Key::namespaced(&service.namespace, &service.name), service.port.unwrap_or(443));
@@ -117,7 +122,7 @@ impl Configuration {
         self.webhooks.into_iter().flatten().enumerate().filter_map(move |(index, mut admission)| {
             admission.index = index;
             let config = admission.client_config.clone();
-            Webhook::new(kind, &self.metadata, config, Purpose::Admission(Box::new(admission)))
+            Webhook::new(kind, &self.metadata, config, WebhookType::Admission(Box::new(admission)))
         })
     }
 }
@@ -157,7 +162,7 @@ pub(crate) struct CrdVersion {
 impl Crd {
     pub(crate) fn webhook(&self) -> Option<Webhook> {
         let config = WebhookClientConfig::deserialize(&self.spec.conversion["webhook"]["clientConfig"]).ok()?;
-        Webhook::new("CustomResourceDefinition", &self.metadata, config, Purpose::Conversion(self.spec.clone()))
+        Webhook::new("CustomResourceDefinition", &self.metadata, config, WebhookType::Conversion(self.spec.clone()))
     }
 }
 
@@ -176,7 +181,7 @@ impl ApiService {
         let mut failing = conditions.filter(|one| one["type"] == "Available" && one["status"] == "False");
         let complaint = failing.next().map(|one| one["message"].as_str().unwrap_or_default().into());
         let config = WebhookClientConfig::deserialize(&self.spec).ok()?;
-        let mut webhook = Webhook::new("APIService", &self.metadata, config, Purpose::Aggregation { complaint })?;
+        let mut webhook = Webhook::new("APIService", &self.metadata, config, WebhookType::Aggregation { complaint })?;
         webhook.ca_bundle.take_if(|_| self.spec["insecureSkipTLSVerify"] == true);
         Some(webhook)
     }

@@ -8,16 +8,21 @@ use serde_json::{Value, json};
 
 use crate::api_server::proxy_env::ProxyEnv;
 use crate::checks::flags::FRONT_PROXY;
-use crate::diagnose::{Problem, Scene};
-use crate::dial_plan::{Dial, Plan};
+use crate::diagnose::{Observations, Problem};
+use crate::dial_plan::{Dial, DialPlan};
 use crate::finding::{Code, Finding, Severity, some_of};
 use crate::inventory::Workload;
 use crate::symptom::NO_KONNECTIVITY_AGENT;
-use crate::webhook::{Purpose, Target, Webhook};
+use crate::webhook::{Target, Webhook, WebhookType};
 
-pub(crate) fn finding(problem: Problem, webhook: &Webhook, plan: &Plan, scene: &Scene<'_>) -> Finding {
+pub(crate) fn finding(
+    problem: Problem,
+    webhook: &Webhook,
+    plan: &DialPlan,
+    observations: &Observations<'_>,
+) -> Finding {
     let Problem { code, severity, mut evidence } = problem;
-    let workload = webhook.service().and_then(|key| scene.inventory.workloads.get(key));
+    let workload = webhook.service().and_then(|key| observations.inventory.workloads.get(key));
     let could_be_policy = matches!(code, Code::ConnectTimeout | Code::ConnectRefused | Code::AgentMissing);
     if let Some(Workload { policies, .. }) =
         workload.filter(|workload| could_be_policy && !workload.policies.is_empty())
@@ -29,20 +34,24 @@ pub(crate) fn finding(problem: Problem, webhook: &Webhook, plan: &Plan, scene: &
             "# Konnectivity's server has no agent. See that its agents run, and that they reach it:".into(),
             "kubectl -n kube-system describe pods -l k8s-app=konnectivity-agent".into(),
         ],
-        _ => Case { webhook, plan, scene, workload }.fix(code),
+        _ => Advisor { webhook, plan, observations, workload }.fix(code),
     };
     Finding { code, severity, subject: webhook.subject(), evidence, breaks: breaks(code, severity, webhook), fix }
 }
 
 /// The line that lets Services, pods and `dials` bypass `HTTPS_PROXY`.
-pub(crate) fn no_proxy_fix(scene: &Scene<'_>, dials: &[Dial]) -> Vec<String> {
-    let current =
-        scene.routing.proxy.iter().flat_map(|proxy| proxy.no_proxy.split(',')).map(|entry| entry.trim().to_owned());
-    let services = scene.server.map(|server| server.flag("service-cluster-ip-range").unwrap_or("10.0.0.0/24"));
-    let pods = Vec::from_iter(scene.inventory.pod_ranges.iter().filter_map(|range| range.parse().ok()));
+pub(crate) fn no_proxy_fix(observations: &Observations<'_>, dials: &[Dial]) -> Vec<String> {
+    let current = observations
+        .routing
+        .proxy
+        .iter()
+        .flat_map(|proxy| proxy.no_proxy.split(','))
+        .map(|entry| entry.trim().to_owned());
+    let services = observations.server.map(|server| server.flag("service-cluster-ip-range").unwrap_or("10.0.0.0/24"));
+    let pods = Vec::from_iter(observations.inventory.pod_ranges.iter().filter_map(|range| range.parse().ok()));
     let pods = ipnet::IpNet::aggregate(&pods);
     let mut entries = Vec::from_iter(current.filter(|entry| !entry.is_empty()));
-    let names = [".svc".into(), format!(".svc.{}", scene.domain)];
+    let names = [".svc".into(), format!(".svc.{}", observations.domain)];
     for entry in names
         .into_iter()
         .chain(services.iter().flat_map(|list| list.split(',')).map(Into::into))
@@ -53,14 +62,14 @@ pub(crate) fn no_proxy_fix(scene: &Scene<'_>, dials: &[Dial]) -> Vec<String> {
         }
     }
     // Some CNIs give pods addresses outside the Nodes' ranges.
-    let widened = scene.routing.proxy.clone().map(|proxy| ProxyEnv { no_proxy: entries.join(","), ..proxy });
+    let widened = observations.routing.proxy.clone().map(|proxy| ProxyEnv { no_proxy: entries.join(","), ..proxy });
     let left = dials.iter().filter(|dial| widened.as_ref().is_some_and(|proxy| proxy.takes(&dial.host, dial.port)));
     let left = BTreeSet::from_iter(left.map(|dial| dial.host.clone()));
     let lacks_range = pods.is_empty() || left.iter().any(|host| host.parse::<std::net::IpAddr>().is_ok());
     entries.extend(left);
     let more = if lacks_range { ", with the pod CIDR added," } else { "" };
     vec![
-        format!("# In {}, set this{more} and restart the API server:", place(scene)),
+        format!("# In {}, set this{more} and restart the API server:", place(observations)),
         format!("NO_PROXY={}", shell_word(&entries.join(","))),
     ]
 }
@@ -70,7 +79,7 @@ pub(crate) const INSTALL_AGENT: &str = "sudo hookway install agent";
 
 fn breaks(code: Code, severity: Severity, webhook: &Webhook) -> String {
     let effect = match &webhook.purpose {
-        Purpose::Admission(admission) => {
+        WebhookType::Admission(admission) => {
             let resources = admission.rules.iter().flatten().flat_map(|rule| rule.resources.iter().flatten());
             let resources =
                 BTreeSet::from_iter(resources.map(|name| if name.starts_with('*') { "every resource" } else { name }));
@@ -81,11 +90,11 @@ fn breaks(code: Code, severity: Severity, webhook: &Webhook) -> String {
                 format!("writes of {resources} go through without it, and nobody is told")
             }
         }
-        Purpose::Conversion(crd) => format!(
+        WebhookType::Conversion(crd) => format!(
             "{} cannot be read or written in other versions, garbage collection stops at the controller manager's next start, and namespaces stay Terminating",
             crd.names.plural
         ),
-        Purpose::Aggregation { .. } => {
+        WebhookType::Aggregation { .. } => {
             let top =
                 if webhook.object.ends_with(".metrics.k8s.io") { "kubectl top and autoscaling fail, " } else { "" };
             format!("its API is unavailable: {top}discovery reports errors, and namespaces stay Terminating")
@@ -101,18 +110,18 @@ fn breaks(code: Code, severity: Severity, webhook: &Webhook) -> String {
     }
 }
 
-struct Case<'a> {
+struct Advisor<'a> {
     webhook: &'a Webhook,
-    plan: &'a Plan,
-    scene: &'a Scene<'a>,
+    plan: &'a DialPlan,
+    observations: &'a Observations<'a>,
     workload: Option<&'a Workload>,
 }
 
-impl Case<'_> {
+impl Advisor<'_> {
     /// The usual mistake is to call the pods' port in place of the Service's.
     fn likeliest_port(&self) -> Option<u16> {
         let Target::Service { key, port: called } = &self.webhook.target else { return None };
-        let snapshot = &self.scene.inventory.snapshot;
+        let snapshot = &self.observations.inventory.snapshot;
         let of_pods = || snapshot.slices_of(key.as_str()).iter().flat_map(|slice| slice.tcp_ports());
         let leads_to_it = |name: &str| of_pods().any(|port| *port.name == *name && port.number == *called);
         let ports = snapshot.service(key.as_str())?.tcp_ports();
@@ -120,7 +129,7 @@ impl Case<'_> {
     }
 
     fn fix(&self, code: Code) -> Vec<String> {
-        let (webhook, scene) = (self.webhook, self.scene);
+        let (webhook, observations) = (self.webhook, self.observations);
         let (object, pointer) =
             (shell_word(&webhook.subject().replacen(webhook.kind, &webhook.kind.to_lowercase(), 1)), webhook.pointer());
         let say = |comment: &str, commands: &[String]| [&[format!("# {comment}")], commands].concat();
@@ -135,15 +144,15 @@ impl Case<'_> {
         match code {
             Code::ServiceMissing => {
                 let remove = match &webhook.purpose {
-                    Purpose::Conversion(_) => format!(
+                    WebhookType::Conversion(_) => format!(
                         r#"# Only if its versions have the same fields: kubectl patch {object} --type merge -p '{{"spec":{{"conversion":{{"strategy":"None","webhook":null}}}}}}'"#
                     ),
                     // The object's other webhooks may work. By name, since each removal moves those after it.
-                    Purpose::Admission(admission) => {
+                    WebhookType::Admission(admission) => {
                         let removal = json!({"webhooks": [{"name": admission.name, "$patch": "delete"}]});
                         format!("kubectl patch {object} --type strategic -p {}", shell_word(&removal.to_string()))
                     }
-                    Purpose::Aggregation { .. } => format!("kubectl delete {object}"),
+                    WebhookType::Aggregation { .. } => format!("kubectl delete {object}"),
                 };
                 say(
                     "Install what should serve it. If that was removed for good, remove what it left behind:",
@@ -191,7 +200,7 @@ impl Case<'_> {
                     &[format!("ping -c 1 -M do -s 1472 {host}")],
                 )
             }
-            Code::ProxyEnv => no_proxy_fix(scene, &self.plan.dials),
+            Code::ProxyEnv => no_proxy_fix(observations, &self.plan.dials),
             Code::HostDns => self.resolver(),
             Code::CaBundleEmpty | Code::TlsUnknownCa => {
                 let set = self.patch(&object, &format!("{pointer}/caBundle"), json!("CA_BUNDLE"));
@@ -217,7 +226,7 @@ impl Case<'_> {
             ),
             Code::ReviewVersion => {
                 let versions = match &webhook.purpose {
-                    Purpose::Conversion(_) => "conversionReviewVersions",
+                    WebhookType::Conversion(_) => "conversionReviewVersions",
                     _ => "admissionReviewVersions",
                 };
                 say(
@@ -234,13 +243,14 @@ impl Case<'_> {
                 let flags = FRONT_PROXY.iter().map(|(flag, value)| format!("#   --{flag}={value}"));
                 let intro = format!(
                     "# Make a CA and a client certificate for the front proxy (see docs/guides/hard-way.md), and add to {}:",
-                    place(scene)
+                    place(observations)
                 );
                 [intro].into_iter().chain(flags).collect()
             }
-            Code::AdmissionPluginOff => {
-                say(&format!("In {}, turn that admission plugin on, and restart the API server.", place(scene)), &[])
-            }
+            Code::AdmissionPluginOff => say(
+                &format!("In {}, turn that admission plugin on, and restart the API server.", place(observations)),
+                &[],
+            ),
             Code::RbacMissing | Code::InjectionMissed => Vec::new(),
         }
     }
@@ -249,9 +259,9 @@ impl Case<'_> {
         let ports = some_of(BTreeSet::from_iter(self.plan.endpoints().iter().map(|dial| dial.port)), ", ");
         let open =
             format!("# Let the API server reach TCP port {ports} there: see to routes, firewalls and NetworkPolicies.");
-        match self.scene.gateway() {
-            _ if self.webhook.service().is_none() && !self.scene.is_cluster_name(&self.webhook.server_name()) => vec![open],
-            Some(_) if self.plan.dials.iter().any(|dial| self.scene.seen.get(dial).is_some_and(|seen| seen.was_carried())) => {
+        match self.observations.gateway() {
+            _ if self.webhook.service().is_none() && !self.observations.is_cluster_name(&self.webhook.server_name()) => vec![open],
+            Some(_) if self.plan.dials.iter().any(|dial| self.observations.seen.get(dial).is_some_and(|seen| seen.was_carried())) => {
                 vec![open, format!("# Or, unless it has one, run an agent on {}:", self.nodes()), INSTALL_AGENT.into()]
             }
             Some(_) => vec!["# Hookway runs here, but does not carry this call. Set `capture: webhooks` in its configuration, then:".into(), "sudo systemctl restart hookway".into()],
@@ -260,8 +270,8 @@ impl Case<'_> {
     }
 
     fn resolver(&self) -> Vec<String> {
-        let (scene, dns) = (self.scene, self.scene.dns_address());
-        if !self.plan.dials.iter().any(|dial| scene.is_cluster_name(&dial.host)) {
+        let (observations, dns) = (self.observations, self.observations.dns_address());
+        if !self.plan.dials.iter().any(|dial| observations.is_cluster_name(&dial.host)) {
             let host = self.plan.dials.first().map(|dial| shell_word(&dial.host)).unwrap_or_default();
             return vec![
                 "# Correct the name, or this host's resolver, until this gives an address:".into(),
@@ -269,13 +279,16 @@ impl Case<'_> {
             ];
         }
         let mut fix = vec![
-            format!("# This has the host ask Hookway, at {dns}, for the routing domains ~svc and ~{}:", scene.domain),
+            format!(
+                "# This has the host ask Hookway, at {dns}, for the routing domains ~svc and ~{}:",
+                observations.domain
+            ),
             INSTALL_HOST.into(),
         ];
-        if scene.resolver.stops_at_mdns() {
+        if observations.resolver.stops_at_mdns() {
             fix.push("# In /etc/nsswitch.conf, put dns (or resolve) ahead of mdns on the hosts line.".into());
         }
-        if scene.resolver.other_nameserver().is_some() {
+        if observations.resolver.other_nameserver().is_some() {
             fix.push("# A static pod keeps the resolv.conf that it started with. Restart it, or call the webhook by `service`.".into());
         }
         fix
@@ -284,7 +297,7 @@ impl Case<'_> {
     /// A patch that keeps the webhook's own namespace, and the system's, from being sent to it.
     fn exemption(&self, object: &str) -> Vec<String> {
         let Some(admission) = self.webhook.admission() else { return Vec::new() };
-        let gated = crate::checks::deadlock::namespaces_to_exempt(self.webhook, self.scene.inventory);
+        let gated = crate::checks::deadlock::namespaces_to_exempt(self.webhook, self.observations.inventory);
         let selector = admission.exempting(gated);
         let pointer = format!("/webhooks/{}/namespaceSelector", admission.index);
         vec![
@@ -338,7 +351,7 @@ impl Case<'_> {
     }
 }
 
-fn place(scene: &Scene<'_>) -> String {
-    let definition = scene.server.and_then(|server| server.definition.as_ref());
+fn place(observations: &Observations<'_>) -> String {
+    let definition = observations.server.and_then(|server| server.definition.as_ref());
     definition.map_or("the API server's unit or manifest".into(), |path| path.display().to_string())
 }

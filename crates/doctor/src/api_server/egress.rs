@@ -10,7 +10,7 @@ use super::ApiServer;
 
 /// How one kind of traffic leaves the API server. Paths are as this process finds them.
 #[derive(Clone, Debug, Default, Eq, Ord, PartialEq, PartialOrd)]
-pub(crate) enum Egress {
+pub(crate) enum EgressTransport {
     #[default]
     Direct,
     Socket {
@@ -30,14 +30,14 @@ pub(crate) enum Egress {
 }
 
 #[derive(Default)]
-pub(crate) struct Selections {
+pub(crate) struct EgressSelections {
     /// For Services.
-    pub(crate) cluster: Egress,
+    pub(crate) cluster: EgressTransport,
     /// For webhooks that are given by URL.
-    pub(crate) control_plane: Egress,
+    pub(crate) control_plane: EgressTransport,
 }
 
-impl Selections {
+impl EgressSelections {
     pub(crate) fn of(server: &ApiServer) -> Self {
         let Some(path) = server.flag("egress-selector-config-file").map(|path| server.file(path)) else {
             return Self::default();
@@ -46,19 +46,19 @@ impl Selections {
             .and_then(|text| yaml::documents::<Value>(&text).map_err(|problem| FileError::new(&path, problem)))
             .map(|documents| Vec::from_iter(documents.into_iter().map(with_small_keys)));
         let selection = |names: &[&str]| match &documents {
-            Err(error) => Egress::Unknown(format!("its egress configuration cannot be read ({error})")),
+            Err(error) => EgressTransport::Unknown(format!("its egress configuration cannot be read ({error})")),
             Ok(documents) => {
                 let mut all = documents.iter().filter_map(|document| document["egressselections"].as_array()).flatten();
                 let found =
                     all.find(|one| names.contains(&one["name"].as_str().unwrap_or_default().to_lowercase().as_str()));
-                found.map_or(Egress::Direct, |found| Egress::of(&found["connection"], server))
+                found.map_or(EgressTransport::Direct, |found| EgressTransport::of(&found["connection"], server))
             }
         };
         Self { cluster: selection(&["cluster"]), control_plane: selection(&["controlplane", "master"]) }
     }
 }
 
-impl Egress {
+impl EgressTransport {
     fn of(connection: &Value, server: &ApiServer) -> Self {
         let (uds, tcp) = (&connection["transport"]["uds"], &connection["transport"]["tcp"]);
         let file = |name: &str| server.file(tcp["tlsconfig"][name].as_str().unwrap_or_default());
@@ -114,6 +114,6 @@ mod tests {
         std::fs::write(&file, text).unwrap();
         let flag = format!("--egress-selector-config-file={}", file.path().display());
         let server = ApiServer { arguments: vec![flag], ..ApiServer::default() };
-        assert_eq!(Selections::of(&server).cluster.place().unwrap(), "the egress proxy at 127.0.0.1:9345");
+        assert_eq!(EgressSelections::of(&server).cluster.place().unwrap(), "the egress proxy at 127.0.0.1:9345");
     }
 }

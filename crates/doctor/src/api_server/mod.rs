@@ -61,7 +61,7 @@ impl ApiServer {
     }
 
     pub fn uses_hookways_socket(&self) -> bool {
-        egress::Selections::of(self).cluster.is_hookways()
+        egress::EgressSelections::of(self).cluster.is_hookways()
     }
 
     /// Every item of a flag that takes a list, which may also be repeated.

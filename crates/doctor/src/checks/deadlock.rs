@@ -8,17 +8,17 @@ use k8s_openapi::api::apps::v1::DaemonSet;
 use kube::ResourceExt;
 
 use crate::diagnose::Problem;
-use crate::dial_plan::Plan;
+use crate::dial_plan::DialPlan;
 use crate::finding::{Code, some_of};
 use crate::inventory::Inventory;
 use crate::webhook::Webhook;
 
 /// An error once its pods are gone, and a warning until then.
-pub(crate) fn of(webhook: &Webhook, plan: &Plan, inventory: &Inventory) -> Option<Problem> {
+pub(crate) fn of(webhook: &Webhook, plan: &DialPlan, inventory: &Inventory) -> Option<Problem> {
     let needed = Vec::from_iter(gated_needs(webhook, inventory).into_iter().map(|(_, what)| what));
     let problem = Problem::new(Code::SelfDeadlock, format!("it fails closed, and gates {}", some_of(&needed, ", ")));
     let is_down = matches!(plan.fault, Some((Code::NoEndpoints | Code::NoneReady, _)));
-    (!needed.is_empty()).then(|| if is_down { problem } else { problem.doubtful() })
+    (!needed.is_empty()).then(|| if is_down { problem } else { problem.as_warning() })
 }
 
 pub(crate) fn namespaces_to_exempt(webhook: &Webhook, inventory: &Inventory) -> BTreeSet<String> {

@@ -10,11 +10,11 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use crate::finding::{Code, Finding, Severity};
-use crate::source::{Query, Source};
+use crate::source::{ListQuery, ObjectSource};
 
 /// Adds findings page by page, so that those found so far count if time runs out.
 pub(crate) async fn audit(
-    source: &Source,
+    source: &ObjectSource,
     namespaces: &[Namespace],
     policy: &Policy,
     findings: &mut Vec<Finding>,
@@ -22,7 +22,7 @@ pub(crate) async fn audit(
     let defaults = BTreeMap::from_iter(
         namespaces.iter().filter_map(|one| Some((one.name_any(), namespace_default(&json!(one))?))),
     );
-    let running = Query::of::<Pod>().metadata_only().with_fields("status.phase!=Succeeded,status.phase!=Failed");
+    let running = ListQuery::of::<Pod>().metadata_only().with_fields("status.phase!=Succeeded,status.phase!=Failed");
     let check = |pod: &Value| {
         let (name, namespace) =
             (pod["metadata"]["name"].as_str()?, pod["metadata"]["namespace"].as_str().unwrap_or("default"));

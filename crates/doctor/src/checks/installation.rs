@@ -9,15 +9,15 @@ use hookway_cluster::presence::Peer;
 use hookway_cluster::registration;
 
 use crate::advice::{INSTALL_AGENT, INSTALL_HOST};
-use crate::diagnose::Scene;
+use crate::diagnose::Observations;
 use crate::finding::{Code, Finding, Severity, some_of};
 use crate::inventory::Inventory;
 use crate::webhook::Webhook;
 
-pub(crate) fn findings(scene: &Scene<'_>) -> Vec<Finding> {
-    let mut findings = gateways_missing(scene.inventory);
-    findings.extend(agents_missing(scene));
-    findings.extend(hookway_is_forbidden(scene));
+pub(crate) fn findings(observations: &Observations<'_>) -> Vec<Finding> {
+    let mut findings = gateways_missing(observations.inventory);
+    findings.extend(agents_missing(observations));
+    findings.extend(hookway_is_forbidden(observations));
     findings
 }
 
@@ -60,9 +60,10 @@ fn gateways_missing(inventory: &Inventory) -> Vec<Finding> {
     running.filter(|host| !peers.iter().any(|peer| peer.is_live() && peer.host == *host)).map(finding).collect()
 }
 
-fn agents_missing(scene: &Scene<'_>) -> Option<Finding> {
-    let servers = scene.inventory.api_server_hosts();
-    let nodes = Vec::from_iter(scene.gateway()?.nodes_left_out().iter().filter(|node| !servers.contains_key(*node)));
+fn agents_missing(observations: &Observations<'_>) -> Option<Finding> {
+    let servers = observations.inventory.api_server_hosts();
+    let nodes =
+        Vec::from_iter(observations.gateway()?.nodes_left_out().iter().filter(|node| !servers.contains_key(*node)));
     Some(Finding {
         code: Code::AgentMissing,
         severity: Severity::Warning,
@@ -75,8 +76,9 @@ fn agents_missing(scene: &Scene<'_>) -> Option<Finding> {
     })
 }
 
-fn hookway_is_forbidden(scene: &Scene<'_>) -> Option<Finding> {
-    let refused = Vec::from_iter(scene.instance.as_ref()?.missing.iter().filter(|line| line.contains(ApiError::GRANT)));
+fn hookway_is_forbidden(observations: &Observations<'_>) -> Option<Finding> {
+    let refused =
+        Vec::from_iter(observations.instance.as_ref()?.missing.iter().filter(|line| line.contains(ApiError::GRANT)));
     (!refused.is_empty()).then(|| Finding {
         code: Code::RbacMissing,
         severity: Severity::Error,

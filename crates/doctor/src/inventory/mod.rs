@@ -26,7 +26,7 @@ use kube::ResourceExt;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use crate::source::{Query, Source};
+use crate::source::{ListQuery, ObjectSource};
 use crate::webhook::{ApiService, Configuration, Crd, CrdSpec, Webhook};
 
 #[derive(Default)]
@@ -63,15 +63,15 @@ pub(crate) struct Workload {
 
 impl Inventory {
     /// An error is a read without which no webhook can be examined.
-    pub(crate) async fn read(source: &Source, own_namespace: &str) -> Result<Self, ApiError> {
+    pub(crate) async fn read(source: &ObjectSource, own_namespace: &str) -> Result<Self, ApiError> {
         let reader = Reader { source, unread: Mutex::default() };
-        let authentication = Query::of::<ConfigMap>().in_namespace("kube-system");
-        let leases = |namespace, label| Query::of::<Lease>().in_namespace(namespace).labelled(label);
+        let authentication = ListQuery::of::<ConfigMap>().in_namespace("kube-system");
+        let leases = |namespace, label| ListQuery::of::<Lease>().in_namespace(namespace).labelled(label);
         let (called, nodes, namespaces, daemon_sets, api_server_leases, hookway_leases, authentication) = tokio::join!(
             reader.called(),
-            reader.optional::<Node>(Query::of::<Node>()),
-            reader.optional(Query::of::<Namespace>()),
-            reader.optional(Query::of::<DaemonSet>()),
+            reader.optional::<Node>(ListQuery::of::<Node>()),
+            reader.optional(ListQuery::of::<Namespace>()),
+            reader.optional(ListQuery::of::<DaemonSet>()),
             reader.optional(leases("kube-system", API_SERVER_LEASES)),
             reader.optional(leases(own_namespace, ROLE_LABEL)),
             reader.optional::<ConfigMap>(authentication.with_fields(&format!("metadata.name={AUTHENTICATION}"))),
@@ -140,7 +140,7 @@ impl Workload {
 pub(crate) const KUBERNETES: &str = "default/kubernetes";
 
 struct Reader<'a> {
-    source: &'a Source,
+    source: &'a ObjectSource,
     unread: Mutex<Vec<ApiError>>,
 }
 
@@ -154,10 +154,10 @@ struct Called {
 impl Reader<'_> {
     async fn called(&self) -> Result<Called, ApiError> {
         let (mutating, validating, crds, api_services) = tokio::try_join!(
-            self.source.list::<Configuration>(Query::of::<MutatingWebhookConfiguration>()),
-            self.source.list::<Configuration>(Query::of::<ValidatingWebhookConfiguration>()),
-            self.source.list::<Crd>(Query::of::<CustomResourceDefinition>().in_pages_of(CRD_PAGE)),
-            self.source.list::<ApiService>(Query::of::<APIService>()),
+            self.source.list::<Configuration>(ListQuery::of::<MutatingWebhookConfiguration>()),
+            self.source.list::<Configuration>(ListQuery::of::<ValidatingWebhookConfiguration>()),
+            self.source.list::<Crd>(ListQuery::of::<CustomResourceDefinition>().in_pages_of(CRD_PAGE)),
+            self.source.list::<ApiService>(ListQuery::of::<APIService>()),
         )?;
         let mut webhooks =
             Vec::from_iter(mutating.into_iter().flat_map(|one| one.webhooks(MutatingWebhookConfiguration::KIND)));
@@ -172,10 +172,10 @@ impl Reader<'_> {
             .filter(|key| is_label(key.namespace()) && is_label(key.name()));
         let keys: BTreeSet<_> = named.cloned().chain([Key::global(KUBERNETES)]).collect();
         let names = Vec::from_iter(BTreeSet::from_iter(keys.iter().map(Key::name))).join(",");
-        let slices = Query::of::<EndpointSlice>().labelled(&format!("{SERVICE_LABEL} in ({names})"));
+        let slices = ListQuery::of::<EndpointSlice>().labelled(&format!("{SERVICE_LABEL} in ({names})"));
         let namespaces = BTreeSet::from_iter(keys.iter().map(Key::namespace));
-        let lists =
-            stream::iter(namespaces).map(|name| self.source.list::<Service>(Query::of::<Service>().in_namespace(name)));
+        let lists = stream::iter(namespaces)
+            .map(|name| self.source.list::<Service>(ListQuery::of::<Service>().in_namespace(name)));
         let (slices, lists) =
             tokio::join!(self.source.list(slices), lists.buffered(PARALLEL_READS).collect::<Vec<_>>());
         let mut services = lists.into_iter().collect::<Result<Vec<_>, _>>()?.concat();
@@ -208,8 +208,8 @@ impl Reader<'_> {
 
     async fn workloads_in(&self, namespace: String, services: Vec<&Service>) -> Vec<(Key, Workload)> {
         let (deployments, policies) = tokio::join!(
-            self.optional::<Deployment>(Query::of::<Deployment>().in_namespace(&namespace)),
-            self.optional::<NetworkPolicy>(Query::of::<NetworkPolicy>().in_namespace(&namespace)),
+            self.optional::<Deployment>(ListQuery::of::<Deployment>().in_namespace(&namespace)),
+            self.optional::<NetworkPolicy>(ListQuery::of::<NetworkPolicy>().in_namespace(&namespace)),
         );
         let templates = Vec::from_iter(
             deployments.into_iter().filter_map(|deployment| Some((deployment.name_any(), deployment.spec?.template))),
@@ -243,11 +243,11 @@ impl Reader<'_> {
         if let Some(template) = known.first() {
             return Some(template.clone());
         }
-        let pods = Query::of::<Pod>().in_namespace(namespace).labelled(&workload.selector_text()).first();
+        let pods = ListQuery::of::<Pod>().in_namespace(namespace).labelled(&workload.selector_text()).first();
         self.optional::<PodTemplateSpec>(pods).await.into_iter().find(|template| workload.selects(template))
     }
 
-    async fn optional<T: DeserializeOwned>(&self, query: Query) -> Vec<T> {
+    async fn optional<T: DeserializeOwned>(&self, query: ListQuery) -> Vec<T> {
         self.source.list(query).await.unwrap_or_else(|error| {
             lock(&self.unread).push(error);
             Vec::new()

@@ -21,21 +21,21 @@ use tokio::time::{Instant, sleep, timeout_at};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-pub(crate) use self::connect::Network;
+pub(crate) use self::connect::Dialer;
 use self::connect::Stream;
 use crate::certificate::Chain;
 use crate::dial_plan::{Dial, authority};
 
 /// What came of a dial.
 #[derive(Clone, Default)]
-pub(crate) struct Seen {
+pub(crate) struct ProbeResult {
     /// Empty unless the handshake ended.
     pub(crate) chain: Chain,
-    pub(crate) fault: Option<Fault>,
+    pub(crate) fault: Option<ProbeError>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Fault {
+pub(crate) enum ProbeError {
     Lookup(String),
     NoRoute(String),
     Timeout(Duration),
@@ -43,7 +43,7 @@ pub(crate) enum Fault {
     /// The egress proxy itself cannot be used.
     EgressDown(String),
     /// A proxy said why it cannot connect.
-    Told(String),
+    ProxyRefused(String),
     /// It was connected, and then closed without a word.
     Closed,
     /// It was connected, and then nothing came.
@@ -55,14 +55,14 @@ pub(crate) enum Fault {
     Untestable(String),
 }
 
-impl Seen {
+impl ProbeResult {
     /// Whether a proxy took the dial, and the fault lies beyond it.
     pub(crate) fn was_carried(&self) -> bool {
-        matches!(self.fault, Some(Fault::Told(_) | Fault::Closed))
+        matches!(self.fault, Some(ProbeError::ProxyRefused(_) | ProbeError::Closed))
     }
 }
 
-impl fmt::Display for Fault {
+impl fmt::Display for ProbeError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Timeout(limit) => write!(f, "no answer in {} s", limit.as_secs()),
@@ -75,32 +75,32 @@ impl fmt::Display for Fault {
             Self::Lookup(text)
             | Self::NoRoute(text)
             | Self::EgressDown(text)
-            | Self::Told(text)
+            | Self::ProxyRefused(text)
             | Self::Handshake(text)
             | Self::Untestable(text) => f.write_str(text),
         }
     }
 }
 
-impl Network<'_> {
+impl Dialer<'_> {
     /// Connects, shakes hands, and sends a request that fills several packets.
-    pub(crate) async fn examine(&self, dial: &Dial) -> Seen {
+    pub(crate) async fn examine(&self, dial: &Dial) -> ProbeResult {
         let deadline = Instant::now() + LIMIT;
-        let stream = match timeout_at(deadline, self.connect(dial)).await.unwrap_or(Err(Fault::Timeout(LIMIT))) {
+        let stream = match timeout_at(deadline, self.connect(dial)).await.unwrap_or(Err(ProbeError::Timeout(LIMIT))) {
             Ok(stream) => stream,
-            Err(fault) => return Seen { chain: Vec::new(), fault: Some(fault) },
+            Err(fault) => return ProbeResult { chain: Vec::new(), fault: Some(fault) },
         };
         let stream = match unless_stalled(deadline, handshake(stream, dial), self.answers_small_hello(dial)).await {
             Ok(stream) => stream,
-            Err(fault) => return Seen { chain: Vec::new(), fault: Some(fault) },
+            Err(fault) => return ProbeResult { chain: Vec::new(), fault: Some(fault) },
         };
         let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
         let small = async { options(self.open(dial).await.ok()?, dial, 0).map(Some).await };
         let large = options(stream, dial, PADDING_HEADERS).map(Ok);
-        Seen { chain, fault: unless_stalled(deadline, large, small).await.err() }
+        ProbeResult { chain, fault: unless_stalled(deadline, large, small).await.err() }
     }
 
-    pub(crate) async fn open(&self, dial: &Dial) -> Result<TlsStream<Stream>, Fault> {
+    pub(crate) async fn open(&self, dial: &Dial) -> Result<TlsStream<Stream>, ProbeError> {
         handshake(self.connect(dial).await?, dial).await
     }
 
@@ -116,14 +116,14 @@ impl Network<'_> {
 /// Waits for `work`. If that is slow, `small` is tried beside it, to tell a dead peer from a path that drops large packets.
 async fn unless_stalled<T>(
     deadline: Instant,
-    work: impl Future<Output = Result<T, Fault>>,
+    work: impl Future<Output = Result<T, ProbeError>>,
     small: impl Future<Output = Option<()>>,
-) -> Result<T, Fault> {
-    let mut stall = Fault::Silent;
+) -> Result<T, ProbeError> {
+    let mut stall = ProbeError::Silent;
     let trying_small = async {
         sleep(HEDGE).await;
         if small.await.is_some() {
-            stall = Fault::LargeStalls;
+            stall = ProbeError::LargeStalls;
         }
         std::future::pending().await
     };
@@ -134,21 +134,21 @@ async fn unless_stalled<T>(
     finished.unwrap_or(Err(stall))
 }
 
-async fn handshake(stream: Stream, dial: &Dial) -> Result<TlsStream<Stream>, Fault> {
+async fn handshake(stream: Stream, dial: &Dial) -> Result<TlsStream<Stream>, ProbeError> {
     let name = ServerName::try_from(dial.server_name.clone())
-        .map_err(|_| Fault::Lookup(format!("{:?} is not a host name", dial.server_name)))?;
-    let config = hookway_certs::unverified_client(None).map_err(|error| Fault::Untestable(error.to_string()))?;
+        .map_err(|_| ProbeError::Lookup(format!("{:?} is not a host name", dial.server_name)))?;
+    let config = hookway_certs::unverified_client(None).map_err(|error| ProbeError::Untestable(error.to_string()))?;
     TlsConnector::from(config).connect(name, stream).await.map_err(|error| handshake_fault(&error))
 }
 
-fn handshake_fault(error: &io::Error) -> Fault {
+fn handshake_fault(error: &io::Error) -> ProbeError {
     match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-        None => Fault::Closed,
-        Some(rustls::Error::InvalidMessage(_)) => Fault::Handshake("what answers there does not speak TLS".into()),
+        None => ProbeError::Closed,
+        Some(rustls::Error::InvalidMessage(_)) => ProbeError::Handshake("what answers there does not speak TLS".into()),
         Some(rustls::Error::AlertReceived(
             AlertDescription::BadCertificate | AlertDescription::CertificateRequired,
-        )) => Fault::Untestable("it asks for the API server's client certificate".into()),
-        Some(_) => Fault::Handshake(plain_words(error)),
+        )) => ProbeError::Untestable("it asks for the API server's client certificate".into()),
+        Some(_) => ProbeError::Handshake(plain_words(error)),
     }
 }
 

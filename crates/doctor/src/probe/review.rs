@@ -9,23 +9,23 @@ use hyper::header::{ACCEPT, CONTENT_TYPE, HOST, USER_AGENT};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use crate::diagnose::{Answer, Problem};
+use crate::diagnose::{CallResult, Problem};
 use crate::dial_plan::{Dial, authority};
 use crate::finding::Code;
 use crate::inventory::Inventory;
-use crate::probe::Network;
-use crate::probe::sample::Sample;
-use crate::webhook::{Purpose, Webhook};
+use crate::probe::Dialer;
+use crate::probe::sample::SampleObject;
+use crate::webhook::{Webhook, WebhookType};
 
 /// `None` for what takes no reviews.
 pub(crate) async fn probe(
     webhook: &Webhook,
     dial: &Dial,
-    network: &Network<'_>,
+    network: &Dialer<'_>,
     inventory: &Inventory,
-) -> Option<Answer> {
+) -> Option<CallResult> {
     if webhook.admission().is_some_and(|admission| !admission.allows_dry_run()) {
-        return Some(Answer::Unknown("it has side effects, so it was sent no review".into()));
+        return Some(CallResult::Unknown("it has side effects, so it was sent no review".into()));
     }
     let review = review(webhook, inventory)?;
     let patience = webhook.admission().map_or(LIMIT, |admission| admission.timeout());
@@ -40,19 +40,19 @@ pub(crate) async fn probe(
     };
     Some(match timeout(patience.min(LIMIT), sending).await {
         Ok(Ok(reply)) => check(webhook, &review, reply.status(), reply.body())
-            .map_or_else(Answer::Bad, |()| Answer::Good("it answers a dry-run review".into())),
+            .map_or_else(CallResult::Bad, |()| CallResult::Good("it answers a dry-run review".into())),
         Ok(Err(error)) if error.contains("CertificateRequired") => {
-            Answer::Unknown("it asks for the API server's client certificate".into())
+            CallResult::Unknown("it asks for the API server's client certificate".into())
         }
-        Ok(Err(error)) => {
-            Answer::Bad(Problem::new(Code::BadReply, format!("a dry-run review got no reply: {error}")).doubtful())
-        }
+        Ok(Err(error)) => CallResult::Bad(
+            Problem::new(Code::BadReply, format!("a dry-run review got no reply: {error}")).as_warning(),
+        ),
         Err(_) => {
             let problem = Problem::new(
                 Code::BadReply,
                 format!("a dry-run review got no reply in {} s", patience.min(LIMIT).as_secs()),
             );
-            Answer::Bad(if patience > LIMIT { problem.doubtful() } else { problem })
+            CallResult::Bad(if patience > LIMIT { problem.as_warning() } else { problem })
         }
     })
 }
@@ -60,11 +60,11 @@ pub(crate) async fn probe(
 /// The version that the API server would send: the first that it knows. An error is what was offered instead.
 pub(crate) fn version(webhook: &Webhook) -> Result<String, Vec<String>> {
     let offered = match &webhook.purpose {
-        Purpose::Admission(admission) => admission.admission_review_versions.clone(),
-        Purpose::Conversion(crd) => {
+        WebhookType::Admission(admission) => admission.admission_review_versions.clone(),
+        WebhookType::Conversion(crd) => {
             serde_json::from_value(crd.conversion["webhook"]["conversionReviewVersions"].clone()).ok()
         }
-        Purpose::Aggregation { .. } => None,
+        WebhookType::Aggregation { .. } => None,
     };
     let offered = offered.unwrap_or_else(|| vec!["v1".into()]);
     offered.iter().find(|version| ["v1", "v1beta1"].contains(&version.as_str())).cloned().ok_or(offered)
@@ -73,14 +73,14 @@ pub(crate) fn version(webhook: &Webhook) -> Result<String, Vec<String>> {
 fn review(webhook: &Webhook, inventory: &Inventory) -> Option<Value> {
     let (version, uid) = (version(webhook).ok()?, format!("hookway-doctor-{:016x}", fastrand::u64(..)));
     match &webhook.purpose {
-        Purpose::Aggregation { .. } => None,
-        Purpose::Conversion(crd) => Some(json!({
+        WebhookType::Aggregation { .. } => None,
+        WebhookType::Conversion(crd) => Some(json!({
             "apiVersion": format!("apiextensions.k8s.io/{version}"),
             "kind": "ConversionReview",
             "request": {"uid": uid, "desiredAPIVersion": format!("{}/{}", crd.group, crd.versions.first()?.name), "objects": []},
         })),
-        Purpose::Admission(admission) => {
-            let sample = Sample::seen_by(admission, inventory).unwrap_or_else(Sample::any);
+        WebhookType::Admission(admission) => {
+            let sample = SampleObject::seen_by(admission, inventory).unwrap_or_else(SampleObject::any);
             let kind = json!({"group": sample.group, "version": sample.version, "kind": sample.kind});
             let resource = json!({"group": sample.group, "version": sample.version, "resource": sample.plural});
             let request = json!({
@@ -89,7 +89,7 @@ fn review(webhook: &Webhook, inventory: &Inventory) -> Option<Value> {
                 "resource": resource,
                 "requestKind": kind,
                 "requestResource": resource,
-                "name": Sample::NAME,
+                "name": SampleObject::NAME,
                 "namespace": sample.namespace,
                 "operation": "CREATE",
                 "userInfo": {"username": "hookway-doctor"},
@@ -111,7 +111,7 @@ fn check(webhook: &Webhook, review: &Value, status: StatusCode, body: &[u8]) -> 
         200..=206 => {}
         404 | 405 => return Err(bad(&status.to_string())),
         // It may be the made-up request, or the made-up caller, that it objects to.
-        _ => return Err(bad(&status.to_string()).doubtful()),
+        _ => return Err(bad(&status.to_string()).as_warning()),
     }
     let reply: Value = serde_json::from_slice(body).map_err(|_| bad("a reply that is not JSON"))?;
     let response = reply

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::inventory::Inventory;
 
 #[derive(Clone, Default)]
-pub(crate) struct Sample {
+pub(crate) struct SampleObject {
     pub(crate) group: String,
     pub(crate) version: String,
     pub(crate) kind: String,
@@ -16,7 +16,7 @@ pub(crate) struct Sample {
     labels: Labels,
 }
 
-impl Sample {
+impl SampleObject {
     pub(crate) const NAME: &str = "hookway-doctor";
 
     /// `None` if the webhook sees no creation of a kind that can be made up.

@@ -10,24 +10,24 @@ pub struct Report {
     pub failure: Option<String>,
     /// Where it looked from, and what it left out.
     pub(crate) notes: Vec<String>,
-    pub(crate) walks: Vec<Walk>,
+    pub(crate) diagnoses: Vec<Diagnosis>,
     /// Findings that are about no one webhook.
     pub(crate) others: Vec<Finding>,
 }
 
 /// One webhook's way, as far as it went.
-pub(crate) struct Walk {
+pub(crate) struct Diagnosis {
     pub(crate) subject: String,
     pub(crate) title: String,
     pub(crate) address: String,
-    pub(crate) passed: Vec<(Step, String)>,
+    pub(crate) passed: Vec<(CallStage, String)>,
     pub(crate) findings: Vec<Finding>,
     /// Why the rest of the way is unknown.
     pub(crate) untested: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub(crate) enum Step {
+pub(crate) enum CallStage {
     Admission,
     Service,
     Port,
@@ -40,7 +40,7 @@ pub(crate) enum Step {
 
 impl Report {
     pub fn findings(&self) -> impl Iterator<Item = &Finding> {
-        self.walks.iter().flat_map(|walk| &walk.findings).chain(&self.others)
+        self.diagnoses.iter().flat_map(|walk| &walk.findings).chain(&self.others)
     }
 
     pub fn has_errors(&self) -> bool {
@@ -49,23 +49,23 @@ impl Report {
 
     /// Whether the API server reaches the Services that it calls. `None` if no call shows it.
     pub fn reaches_services(&self) -> Option<bool> {
-        let has = |walk: &Walk, step| walk.passed.iter().any(|(passed, _)| *passed == step);
-        let mut to_services = self.walks.iter().filter(|walk| has(walk, Step::Service));
+        let has = |walk: &Diagnosis, step| walk.passed.iter().any(|(passed, _)| *passed == step);
+        let mut to_services = self.diagnoses.iter().filter(|walk| has(walk, CallStage::Service));
         if to_services.clone().flat_map(|walk| &walk.findings).any(|finding| finding.code.is_unreachable()) {
             return Some(false);
         }
-        to_services.any(|walk| has(walk, Step::Tls)).then_some(true)
+        to_services.any(|walk| has(walk, CallStage::Tls)).then_some(true)
     }
 
     pub fn json(&self) -> Value {
         let of_webhooks =
-            self.walks.iter().flat_map(|walk| walk.findings.iter().map(|one| one.json(Some(&walk.title))));
+            self.diagnoses.iter().flat_map(|walk| walk.findings.iter().map(|one| one.json(Some(&walk.title))));
         json!({"findings": Value::from_iter(of_webhooks.chain(self.others.iter().map(|one| one.json(None))))})
     }
 
     /// What the JSON leaves out: where the doctor looked from, and what it could not test.
     pub fn remarks(&self) -> Vec<String> {
-        let untested = self.walks.iter().filter_map(|walk| {
+        let untested = self.diagnoses.iter().filter_map(|walk| {
             Some(format!("Not fully tested: {}, {}: {}.", walk.subject, walk.title, walk.untested.as_ref()?))
         });
         self.notes.iter().cloned().chain(untested).map(|line| safe(&line)).collect()
@@ -74,7 +74,7 @@ impl Report {
     pub fn text(&self, colour: bool) -> String {
         let mut page = Page { text: String::new(), colour };
         self.notes.iter().for_each(|note| page.line(0, None, note));
-        let (healthy, ailing): (Vec<_>, Vec<_>) = self.walks.iter().partition(|walk| walk.findings.is_empty());
+        let (healthy, ailing): (Vec<_>, Vec<_>) = self.diagnoses.iter().partition(|walk| walk.findings.is_empty());
         page.gap();
         healthy.iter().for_each(|walk| page.healthy(walk));
         ailing.iter().for_each(|walk| page.ailing(walk));
@@ -88,7 +88,11 @@ impl Report {
             let (errors, warnings) =
                 (counted(count(Severity::Error), "error"), counted(count(Severity::Warning), "warning"));
             page.gap();
-            page.line(0, None, &format!("{} examined: {errors}, {warnings}.", counted(self.walks.len(), "webhook")));
+            page.line(
+                0,
+                None,
+                &format!("{} examined: {errors}, {warnings}.", counted(self.diagnoses.len(), "webhook")),
+            );
         }
         page.text
     }
@@ -103,21 +107,21 @@ struct Page {
 type Mark<'a> = (&'a str, u8);
 
 impl Page {
-    fn healthy(&mut self, walk: &Walk) {
+    fn healthy(&mut self, walk: &Diagnosis) {
         let last = walk.passed.last().map(|(_, detail)| detail);
         let mark = if walk.untested.is_some() { ("?   ", YELLOW) } else { ("ok  ", GREEN) };
         let detail = walk.untested.as_ref().or(last).map(|detail| format!(": {detail}")).unwrap_or_default();
         self.line(0, Some(mark), &format!("{}, {} at {}{detail}", walk.subject, walk.title, walk.address));
     }
 
-    fn ailing(&mut self, walk: &Walk) {
+    fn ailing(&mut self, walk: &Diagnosis) {
         let worst = walk.findings.iter().map(|finding| finding.severity).min().unwrap_or(Severity::Info);
         self.gap();
         self.line(0, Some(verdict(worst)), &format!("{}, {} at {}", walk.subject, walk.title, walk.address));
         let errors = walk.findings.iter().filter(|finding| finding.severity == Severity::Error);
         let failed =
             errors.filter_map(|finding| Some((step_of(finding.code)?, finding.code))).min_by_key(|(step, _)| *step);
-        let name = |step: Step| format!("{step:?}").to_lowercase();
+        let name = |step: CallStage| format!("{step:?}").to_lowercase();
         for (step, detail) in walk.passed.iter().filter(|(step, _)| failed.is_none_or(|(failed, _)| *step < failed)) {
             self.line(5, Some(("✓", GREEN)), &format!("{:10} {detail}", name(*step)));
         }
@@ -159,18 +163,18 @@ fn verdict(severity: Severity) -> Mark<'static> {
 }
 
 /// `None` for what is wrong beside the way, and not on it.
-fn step_of(code: Code) -> Option<Step> {
+fn step_of(code: Code) -> Option<CallStage> {
     use Code::*;
     Some(match code {
-        AdmissionPluginOff => Step::Admission,
-        ServiceMissing | ServiceType => Step::Service,
-        PortMissing => Step::Port,
-        NoEndpoints | NoneReady => Step::Endpoints,
-        NoRoute | OutsideNodeNetwork | ProxyEnv | HostDns | GatewayMissing | AgentMissing => Step::Route,
-        ConnectTimeout | ConnectRefused => Step::Connect,
+        AdmissionPluginOff => CallStage::Admission,
+        ServiceMissing | ServiceType => CallStage::Service,
+        PortMissing => CallStage::Port,
+        NoEndpoints | NoneReady => CallStage::Endpoints,
+        NoRoute | OutsideNodeNetwork | ProxyEnv | HostDns | GatewayMissing | AgentMissing => CallStage::Route,
+        ConnectTimeout | ConnectRefused => CallStage::Connect,
         MtuBlackHole | CaBundleEmpty | TlsHandshake | TlsUnknownCa | TlsWrongName | TlsExpired | TlsNotYetValid
-        | TlsExpiring => Step::Tls,
-        ReviewVersion | BadReply | ApiUnavailable | AggregationFlags => Step::Review,
+        | TlsExpiring => CallStage::Tls,
+        ReviewVersion | BadReply | ApiUnavailable | AggregationFlags => CallStage::Review,
         SelfDeadlock | RbacMissing | InjectionMissed => return None,
     })
 }
