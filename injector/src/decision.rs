@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::INJECT_ANNOTATION;
 use crate::catalog::Catalog;
 use crate::definition::{Context, Definition, Name};
-use crate::editor::{Editor, PatchText};
+use crate::patch::editor::{Editor, PatchText};
 use crate::patch::{self, ANNOTATIONS};
 
 /// The settings that bear on every pod.

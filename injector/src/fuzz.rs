@@ -5,11 +5,11 @@ use std::sync::LazyLock;
 
 use serde_json::{Value, json};
 
+use crate::admission::review::Review;
 use crate::catalog::Entry;
 use crate::decision::decide_on;
 use crate::definition::{Definition, with_deep_stack};
-use crate::editor::PatchText;
-use crate::review::Review;
+use crate::patch::editor::PatchText;
 use crate::{Catalog, Decision, Outcome, Place, Policy};
 
 /// A definition that is taken can be applied, or says why not.

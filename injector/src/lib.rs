@@ -9,29 +9,21 @@ pub mod fuzz;
 
 pub mod offline;
 
-mod body;
+mod admission;
 mod catalog;
-mod conform;
 mod decision;
 mod definition;
-mod editor;
-mod namespaces;
-mod outline;
 mod patch;
 mod registration;
-mod review;
-mod room;
-mod server;
 mod sources;
-mod tumblr_metrics;
 
+pub use admission::namespaces::default_in as namespace_default;
+pub use admission::server::Injector;
+pub use admission::tumblr_metrics::{TUMBLR_BUCKETS, TumblrMetrics};
 pub use catalog::Catalog;
 pub use decision::{Decision, Outcome, Place, Policy, Skip, decide, lacks_sidecar};
-pub use namespaces::default_in as namespace_default;
 pub use registration::{DEFINITIONS_FACT, InjectorService, ROLE as INJECTOR_ROLE, Registration};
-pub use server::Injector;
 pub use sources::{ConfigMapScope, Definitions, Teams};
-pub use tumblr_metrics::{TUMBLR_BUCKETS, TumblrMetrics};
 
 /// On a pod, or as a namespace's default: the definitions to inject, separated by commas, or `false`.
 const INJECT_ANNOTATION: &str = "hookway.dev/inject";

@@ -20,11 +20,11 @@ use metrics::gauge;
 use tokio::time::sleep;
 use tracing::warn;
 
-use crate::gate::{self, Own};
-use crate::instance;
+use crate::deadlock::{self, Own};
 use crate::objects::{Caller, OwnSlice, Reference, Service};
 use crate::plan::{Case, Step, plan};
-use crate::turns::Turns;
+use crate::replica;
+use crate::work_queue::Turns;
 use crate::writer::{Change, SETTLE, Writer};
 
 /// Which Services to relay.
@@ -65,7 +65,7 @@ impl Controller {
             callers: Kind::CALLERS.into_iter().map(|kind| (kind, Mirror::start(client, of(kind)))).collect(),
             slices: watch_own_slices(client),
             namespaces: Mirror::start(client, Collection::of::<Namespace>()),
-            relays: instance::watch_relays(client, namespace),
+            relays: replica::watch_relays(client, namespace),
             told: BTreeSet::new(),
         }
     }
@@ -111,7 +111,7 @@ impl Controller {
 
     async fn next_steps<'a>(&mut self, writer: &'a Writer) -> Result<Vec<(Key, Work<'a>)>, ApiError> {
         let (services, namespaces) = (self.services.objects().await?, self.namespaces.objects().await?);
-        let relays = instance::proven(&*self.relays.objects().await?);
+        let relays = replica::proven(&*self.relays.objects().await?);
         let mut callers = Vec::new();
         for (kind, mirror) in &mut self.callers {
             callers.push((*kind, mirror.objects().await?));
@@ -150,7 +150,7 @@ impl Controller {
             let (service, is_wanted) = (services.get(key.as_str()), is_wanted(key));
             let references = references
                 .iter()
-                .map(|one| (one.clone(), is_wanted.then(|| gate::objection(one, &own)).flatten()))
+                .map(|one| (one.clone(), is_wanted.then(|| deadlock::objection(one, &own)).flatten()))
                 .collect();
             let case =
                 Case { service, is_wanted, references, slices, relays: relays.as_deref().map_err(String::as_str) };

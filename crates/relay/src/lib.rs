@@ -13,14 +13,14 @@
 
 mod canary;
 mod controller;
-mod gate;
-mod instance;
+mod deadlock;
 mod leader;
 mod objects;
 mod plan;
-mod turns;
+mod replica;
 mod uninstall;
+mod work_queue;
 mod writer;
 
-pub use instance::{Relay, RelayOptions};
+pub use replica::{Relay, RelayOptions};
 pub use uninstall::restore;

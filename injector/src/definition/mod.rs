@@ -1,5 +1,6 @@
 //! One sidecar definition: tumblr's format, with more keys and optional templates.
 
+pub(crate) mod coerce;
 mod sidecar;
 mod template;
 

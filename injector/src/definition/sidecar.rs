@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::conform::conform;
+use crate::definition::coerce::conform;
 
 /// The parts stay JSON, so that fields newer than this program reach the pod.
 #[derive(Clone, Debug, Default, Deserialize)]

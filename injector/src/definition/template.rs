@@ -140,7 +140,7 @@ impl<'a> Context<'a> {
                 ("labels", map(&metadata["labels"])),
                 ("ports", Serde(ports).into()),
                 ("namespace", self.namespace.into()),
-                ("serviceAccountName", crate::outline::service_account(spec).into()),
+                ("serviceAccountName", crate::admission::partial_pod::service_account(spec).into()),
                 ("values", self.values.clone()),
             ];
             (variables.map(|(name, value)| (name.to_owned(), value)).into(), Instant::now())

@@ -9,8 +9,9 @@ use k8s_openapi::api::core::v1::PodTemplateSpec;
 use serde_json::Value;
 
 pub use self::lint::lint;
-use crate::conform::conform;
-use crate::{Catalog, Decision, Outcome, Place, Policy, decide, namespaces};
+use crate::admission::namespaces;
+use crate::definition::coerce::conform;
+use crate::{Catalog, Decision, Outcome, Place, Policy, decide};
 
 pub struct Injected {
     /// Every document, with its keys in their order.

@@ -1,13 +1,15 @@
 //! Adding sidecars to a pod. The server passes only its `outline`, so a field that is read here must be listed there.
 
+pub(crate) mod editor;
+
 use std::borrow::Cow;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
 
+use crate::admission::partial_pod::{self, name_of};
 use crate::definition::{Name, Position, Sidecar};
-use crate::editor::Editor;
-use crate::outline::{self, name_of};
+use crate::patch::editor::Editor;
 
 pub(crate) const ANNOTATIONS: &str = "/metadata/annotations";
 
@@ -48,7 +50,7 @@ pub(crate) fn apply(
                 ));
             }
             let (list, front) = if is_init { (INIT_CONTAINERS, &mut fronts[0]) } else { (CONTAINERS, &mut fronts[1]) };
-            pod.insert(list, first.then_some(*front), &container, outline::of_container);
+            pod.insert(list, first.then_some(*front), &container, partial_pod::of_container);
             *front += usize::from(first);
         }
     }
@@ -151,7 +153,7 @@ fn add_the_rest(pod: &mut Editor, sidecar: &Sidecar) {
 
 /// The old account's token is already mounted. With the mounts gone, the API server mounts the new account's.
 fn use_service_account(pod: &mut Editor, sidecar: &Sidecar) {
-    let has_none = || outline::service_account(pod.get("/spec")) == "default";
+    let has_none = || partial_pod::service_account(pod.get("/spec")) == "default";
     let Some(account) = sidecar.service_account_name.as_ref().filter(|_| has_none()) else {
         return;
     };

@@ -4,8 +4,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Map, Value, json};
 
+use crate::admission::review::Review;
 use crate::decision::decide_on;
-use crate::review::Review;
 use crate::{Catalog, Decision, Outcome, Place, Policy, Skip, decide};
 
 const TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount";

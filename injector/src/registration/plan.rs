@@ -12,8 +12,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelecto
 use kube::ResourceExt;
 
 use super::service::InjectorService;
+use crate::admission::server::DEFAULT_PATH;
 use crate::decision::Policy;
-use crate::server::DEFAULT_PATH;
 use crate::{INJECT_ANNOTATION, NAMESPACE_LABEL};
 
 /// How this host's injector can be called.

@@ -1,7 +1,7 @@
 //! Keeping the catalog in step with a folder, a values file and ConfigMaps.
 
 mod config_maps;
-mod folder;
+mod directory;
 
 use std::path::Path;
 use std::sync::{Arc, Mutex};
@@ -15,7 +15,7 @@ use tokio::sync::watch;
 use tracing::{info, warn};
 
 pub use self::config_maps::{ConfigMapScope, Teams};
-use self::folder::Folder;
+use self::directory::Folder;
 use crate::catalog::{Catalog, Entry};
 
 /// A handle on the latest [`Catalog`]. A broken definition keeps its last good version, and blocks no other.

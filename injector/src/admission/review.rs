@@ -4,9 +4,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::admission::partial_pod::Outline;
 use crate::decision::{Decision, Outcome};
-use crate::editor::PatchText;
-use crate::outline::Outline;
+use crate::patch::editor::PatchText;
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -21,15 +21,15 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tracing::{debug, info};
 
-use crate::body::{Body, Refusal};
+use super::body::{Body, Refusal};
+use super::memory::{Arrival, Permit, Room};
+use crate::admission::namespaces::Namespaces;
+use crate::admission::review::Review;
+use crate::admission::tumblr_metrics::TumblrMetrics;
 use crate::decision::{Decision, Outcome, Place, Policy, Skip, asks_for_the_default, decide_on, needs_templates};
 use crate::definition::with_deep_stack;
-use crate::editor::PatchText;
-use crate::namespaces::Namespaces;
-use crate::review::Review;
-use crate::room::{Arrival, Permit, Room};
+use crate::patch::editor::PatchText;
 use crate::sources::Definitions;
-use crate::tumblr_metrics::TumblrMetrics;
 
 pub struct Injector {
     pub definitions: Definitions,

@@ -10,7 +10,7 @@ use hyper::{StatusCode, Version};
 use memmap2::MmapMut;
 use tokio::time::{Instant, timeout_at};
 
-use crate::room::{Arrival, Permit, Room};
+use super::memory::{Arrival, Permit, Room};
 
 pub(crate) type Refusal = (StatusCode, String);
 

@@ -8,7 +8,7 @@ use hyper::body::Body;
 use metrics::{Gauge, counter, gauge, histogram};
 
 use crate::decision::{Outcome, Skip};
-use crate::editor::PatchText;
+use crate::patch::editor::PatchText;
 
 /// The buckets of each histogram.
 pub const TUMBLR_BUCKETS: [(&str, &[f64]); 2] =
