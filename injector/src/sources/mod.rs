@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 use arc_swap::ArcSwap;
 use hookway_base::files::{self, FileError, Listing};
 use hookway_base::{lock, yaml};
+use hookway_cluster::status::InjectorStatus;
 use minijinja::value::Serde;
 use serde_json::Value;
 use tokio::sync::watch;
@@ -79,6 +80,13 @@ impl Definitions {
     /// The catalog's fingerprint, once every source has been read.
     pub fn fingerprint(&self) -> Option<String> {
         self.is_complete().then(|| self.catalog().fingerprint())
+    }
+
+    /// Describes the loaded definitions for `/status`.
+    pub fn status(&self) -> InjectorStatus {
+        let fingerprint = self.fingerprint();
+        let catalog = self.catalog();
+        InjectorStatus { definitions: catalog.names(), problems: catalog.problems().to_vec(), fingerprint }
     }
 
     /// Completes when the API server has been asked for the ConfigMaps once, whether or not it gave them.
