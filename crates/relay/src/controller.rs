@@ -14,6 +14,7 @@ use hookway_cluster::{Collection, Key, Kind, Mirror};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::Namespace;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
+use kube::core::PartialObjectMeta;
 use kube::runtime::events::EventType;
 use kube::{Client, ResourceExt};
 use metrics::gauge;
@@ -42,7 +43,7 @@ pub(crate) struct Controller {
     services: Mirror<Service>,
     callers: Vec<(Kind, Mirror<Caller>)>,
     slices: Mirror<EndpointSlice>,
-    namespaces: Mirror<Namespace>,
+    namespaces: Mirror<PartialObjectMeta<Namespace>>,
     relays: Mirror<Lease>,
     /// The obstacles that have been reported, and still stand.
     told: BTreeSet<(Key, String)>,

@@ -20,8 +20,8 @@ pub async fn restore(client: &Client, namespace: &str, is_dry_run: bool) -> Resu
     let (leases, deployments) =
         (Api::<Lease>::namespaced(client.clone(), namespace), Api::<Deployment>::namespaced(client.clone(), namespace));
     let found = async {
-        let is_charts = api::call("get", "deployments.apps", deployments.get_opt(DEPLOYMENT)).await?.is_some();
-        let has_lease = api::call("get", presence::RESOURCE, leases.get_opt(leader::NAME)).await?.is_some();
+        let is_charts = api::call("get", "deployments.apps", deployments.get_metadata_opt(DEPLOYMENT)).await?.is_some();
+        let has_lease = api::call("get", presence::RESOURCE, leases.get_metadata_opt(leader::NAME)).await?.is_some();
         Ok::<_, ApiError>((
             is_charts,
             has_lease,
@@ -37,7 +37,9 @@ pub async fn restore(client: &Client, namespace: &str, is_dry_run: bool) -> Resu
             Api::<Lease>::all(client.clone()),
             ListParams::default().fields(&format!("metadata.name={}", leader::NAME)),
         );
-        let found = api::call("list", presence::RESOURCE, all.list(&named)).await.map_err(|error| error.to_string())?;
+        let found = api::call("list", presence::RESOURCE, all.list_metadata(&named))
+            .await
+            .map_err(|error| error.to_string())?;
         if let Some(other) = found.iter().find_map(|lease| lease.metadata.namespace.as_ref()) {
             return Err(format!(
                 "the relay runs in the namespace {other}, and would undo this; give --namespace {other}"

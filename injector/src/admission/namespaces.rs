@@ -2,7 +2,7 @@
 
 use hookway_cluster::{Collection, Mirror, api};
 use k8s_openapi::api::core::v1::Namespace;
-use kube::{Api, Client};
+use kube::{Api, Client, ResourceExt};
 use serde_json::Value;
 
 use crate::{INJECT_ANNOTATION, NAMESPACE_LABEL};
@@ -24,14 +24,20 @@ impl Namespaces {
         if !is_labelled || watched.as_ref().is_some_and(|names| !names.is_empty()) {
             return Ok(watched);
         }
-        let namespace = api::call("get", "namespaces", self.api.get(name)).await.map_err(|error| error.to_string())?;
-        Ok(default_in(&serde_json::to_value(namespace).unwrap_or_default()))
+        let namespace =
+            api::call("get", "namespaces", self.api.get_metadata(name)).await.map_err(|error| error.to_string())?;
+        let label = namespace.labels().get(NAMESPACE_LABEL).map(String::as_str);
+        let annotation = namespace.annotations().get(INJECT_ANNOTATION).map(String::as_str);
+        Ok(default_from(label, annotation))
     }
 }
 
 /// `None` unless the Namespace is labelled for injection, and empty if it then names nothing.
 pub fn default_in(namespace: &Value) -> Option<String> {
     let metadata = &namespace["metadata"];
-    (metadata["labels"][NAMESPACE_LABEL] == "enabled")
-        .then(|| metadata["annotations"][INJECT_ANNOTATION].as_str().unwrap_or_default().into())
+    default_from(metadata["labels"][NAMESPACE_LABEL].as_str(), metadata["annotations"][INJECT_ANNOTATION].as_str())
+}
+
+fn default_from(label: Option<&str>, annotation: Option<&str>) -> Option<String> {
+    if label == Some("enabled") { Some(annotation.unwrap_or_default().into()) } else { None }
 }

@@ -15,7 +15,6 @@ use hookway_cluster::registration::{NAME, RESOURCE};
 use hookway_cluster::{Collection, Mirror, api};
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use k8s_openapi::api::coordination::v1::Lease;
-use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::api::PostParams;
 use kube::{Api, Client};
 use tokio::sync::watch;
@@ -188,7 +187,7 @@ struct Watched {
     /// On a host.
     api_servers: Option<Mirror<Lease>>,
     /// Behind a Service.
-    slices: Option<Mirror<EndpointSlice>>,
+    slices: Option<Mirror<service::SliceReadiness>>,
     /// Creating it failed. That makes this pod unready and may empty the Service, which must not pass for a cure.
     is_overdue: bool,
 }
