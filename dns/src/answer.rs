@@ -8,7 +8,7 @@ use hookway_cluster::Snapshot;
 use crate::forward::Question;
 use crate::network::MAX_UDP_PAYLOAD;
 use crate::records::{Lookup, TTL, ZoneOptions, Zones};
-use crate::shortcut::Shortcut;
+use crate::fast_path::Shortcut;
 
 /// Answers queries for one cluster.
 pub struct Responder {

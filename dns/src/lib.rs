@@ -7,11 +7,11 @@
 pub mod fuzz;
 
 mod answer;
+mod fast_path;
 mod forward;
 mod network;
 mod records;
 mod server;
-mod shortcut;
 
 pub use answer::{Answer, Client, Pending, Responder, Transport};
 pub use forward::{Forwarder, Upstream, Upstreams};
