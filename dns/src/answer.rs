@@ -5,15 +5,15 @@ use hickory_proto::rr::{DNSClass, RData, Record, RecordType};
 use hickory_proto::serialize::binary::{BinDecodable, BinEncodable, BinEncoder};
 use hookway_cluster::Snapshot;
 
+use crate::fast_path::FastPath;
 use crate::forward::Question;
 use crate::network::MAX_UDP_PAYLOAD;
-use crate::records::{Lookup, TTL, ZoneOptions, Zones};
-use crate::fast_path::Shortcut;
+use crate::records::{TTL, ZoneLookup, ZoneOptions, Zones};
 
 /// Answers queries for one cluster.
 pub struct Responder {
     zones: Zones,
-    shortcut: Shortcut,
+    fast_path: FastPath,
 }
 
 /// Who is asking.
@@ -49,18 +49,18 @@ pub struct Pending {
 
 impl Responder {
     pub fn new(options: ZoneOptions) -> Self {
-        Self { shortcut: Shortcut::new(&options.domain), zones: Zones::new(options) }
+        Self { fast_path: FastPath::new(&options.domain), zones: Zones::new(options) }
     }
 
     /// Writes the reply to `query` over `reply`, if that can be done from the snapshot alone.
     pub fn answer(&self, snapshot: &Snapshot, query: &[u8], client: Client, reply: &mut Vec<u8>) -> Answer {
-        match self.shortcut.answer(snapshot, query, client.may_recurse, reply) {
+        match self.fast_path.answer(snapshot, query, client.may_recurse, reply) {
             Some(code) => Answer::Written(code),
-            None => self.answer_in_full(snapshot, query, client, reply),
+            None => self.answer_on_slow_path(snapshot, query, client, reply),
         }
     }
 
-    pub(crate) fn answer_in_full(
+    pub(crate) fn answer_on_slow_path(
         &self,
         snapshot: &Snapshot,
         query: &[u8],
@@ -98,13 +98,16 @@ impl Responder {
 
     /// Follows CNAMEs for as long as they stay in the cluster. An `Err` is what is left to ask elsewhere.
     fn resolve(&self, snapshot: &Snapshot, mut query: Query, response: &mut Message) -> Result<ResponseCode, Query> {
-        for _ in 0..MAX_ALIASES {
-            let (code, mut records, extras, zone) = match self.zones.lookup(snapshot, &query.name, query.query_type) {
-                Lookup::Found { records, extras, zone } => (ResponseCode::NoError, records, extras, zone),
-                Lookup::NoSuchName { zone } => (ResponseCode::NXDomain, Vec::new(), Vec::new(), zone),
-                Lookup::Unknown => return Ok(ResponseCode::ServFail),
-                Lookup::Foreign => return Err(query),
-            };
+        for _ in 0..MAX_CNAME_CHAIN {
+            let (code, mut records, additionals, zone) =
+                match self.zones.lookup(snapshot, &query.name, query.query_type) {
+                    ZoneLookup::Found { records, additionals, zone } => {
+                        (ResponseCode::NoError, records, additionals, zone)
+                    }
+                    ZoneLookup::NxDomain { zone } => (ResponseCode::NXDomain, Vec::new(), Vec::new(), zone),
+                    ZoneLookup::NotSynced => return Ok(ResponseCode::ServFail),
+                    ZoneLookup::NotAuthoritative => return Err(query),
+                };
             response.metadata.authoritative = true;
             let alias = match records.first() {
                 Some(RData::CNAME(target)) if !matches!(query.query_type, RecordType::CNAME | RecordType::ANY) => {
@@ -120,7 +123,7 @@ impl Responder {
             let turn = usize::from(response.metadata.id) % records.len();
             records.rotate_left(turn);
             response.answers.extend(records.into_iter().map(|data| Record::from_rdata(query.name.clone(), TTL, data)));
-            response.additionals = extras;
+            response.additionals = additionals;
             let Some(target) = alias else { return Ok(code) };
             query.name = target;
         }
@@ -183,7 +186,7 @@ fn encode(mut response: Message, limit: u16, reply: &mut Vec<u8>) -> Option<Resp
     }
 }
 
-const MAX_ALIASES: usize = 8;
+const MAX_CNAME_CHAIN: usize = 8;
 const TRUNCATED: u8 = 0b10;
 
 #[cfg(test)]
@@ -218,9 +221,9 @@ mod tests {
         snapshot_from_text(&documents.join("\n---\n")).unwrap()
     }
 
-    fn query(name: &str, wanted: RecordType) -> Message {
+    fn query(name: &str, qtype: RecordType) -> Message {
         let mut message = Message::query();
-        message.add_query(Query::query(Name::from_ascii(name).unwrap(), wanted));
+        message.add_query(Query::query(Name::from_ascii(name).unwrap(), qtype));
         message
     }
 
@@ -240,8 +243,8 @@ mod tests {
         (Message::from_vec(&reply).unwrap(), reply.len())
     }
 
-    fn summary(name: &str, wanted: RecordType) -> String {
-        let (reply, _) = ask(&query(name, wanted), Transport::Udp);
+    fn summary(name: &str, qtype: RecordType) -> String {
+        let (reply, _) = ask(&query(name, qtype), Transport::Udp);
         let answers = reply.answers.iter().map(|record| format!(" {}", record.data));
         let authorities = reply.authorities.iter().map(|record| format!(" {} {}", record.record_type(), record.name));
         format!("{:?}{}", reply.metadata.response_code, answers.chain(authorities).collect::<String>())
@@ -250,7 +253,7 @@ mod tests {
     #[test]
     fn names_have_the_records_of_their_service() {
         use RecordType::{A, AAAA, AXFR, OPT, TXT};
-        for (name, wanted, expected) in [
+        for (name, qtype, expected) in [
             ("hook.demo.svc.", A, "NoError 10.96.0.50"),
             ("Hook.DEMO.svc.Cluster.Local.", AAAA, "NoError fd00:96::50"),
             ("away.demo.svc.", A, "NoError hooks.example.com."),
@@ -270,7 +273,7 @@ mod tests {
             ("hook.demo.svc.other.domain.", A, "Refused"),
             ("svc.", AXFR, "Refused"),
         ] {
-            assert_eq!(summary(name, wanted), expected, "{name} {wanted}");
+            assert_eq!(summary(name, qtype), expected, "{name} {qtype}");
         }
     }
 

@@ -11,13 +11,13 @@ use crate::network::MAX_UDP_PAYLOAD;
 use crate::records::{SOA_NUMBERS, TTL};
 
 /// Names are in wire form, with their final zero.
-pub(crate) struct Shortcut {
+pub(crate) struct FastPath {
     domain: Vec<u8>,
     server: Vec<u8>,
     mailbox: Vec<u8>,
 }
 
-impl Shortcut {
+impl FastPath {
     pub(crate) fn new(domain: &ClusterDomain) -> Self {
         let wire = |prefix: &str| {
             let name = format!("{prefix}{domain}.");
@@ -36,7 +36,7 @@ impl Shortcut {
     ) -> Option<ResponseCode> {
         let query = Query::read(query).filter(|_| snapshot.knows(&Kind::SERVICES))?;
         let (zone, found) = self.look_up(snapshot, &query)?;
-        let code = if matches!(found, Found::NoSuchName) { ResponseCode::NXDomain } else { ResponseCode::NoError };
+        let code = if matches!(found, Found::NxDomain) { ResponseCode::NXDomain } else { ResponseCode::NoError };
         let is_denial = !matches!(found, Found::Address(_));
 
         reply.clear();
@@ -46,13 +46,13 @@ impl Shortcut {
         (reply[7], reply[9]) = ((!is_denial).into(), is_denial.into());
         match found {
             Found::Address(ip) => {
-                reply.extend_from_slice(&pointer(HEADER));
-                write_record(reply, query.wanted, |reply| match ip {
+                reply.extend_from_slice(&pointer(HEADER_LEN));
+                write_record(reply, query.qtype, |reply| match ip {
                     IpAddr::V4(ip) => reply.extend_from_slice(&ip.octets()),
                     IpAddr::V6(ip) => reply.extend_from_slice(&ip.octets()),
                 });
             }
-            Found::Nothing | Found::NoSuchName => {
+            Found::NoData | Found::NxDomain => {
                 let mut written = query.suffixes;
                 write_name(reply, zone, &mut written);
                 write_record(reply, SOA, |reply| {
@@ -73,16 +73,16 @@ impl Shortcut {
 
     /// With what was found comes its zone.
     fn look_up(&self, snapshot: &Snapshot, query: &Query<'_>) -> Option<(&[u8], Found)> {
-        let (zone, depth) = [self.domain.as_slice(), BARE].into_iter().find_map(|zone| {
+        let (zone, depth) = [self.domain.as_slice(), BARE_SVC].into_iter().find_map(|zone| {
             Some((zone, query.suffixes.iter().position(|(_, suffix)| suffix.eq_ignore_ascii_case(zone))?))
         })?;
         // From the zone downwards.
         let mut labels = query.suffixes[..depth].iter().rev().map(|(_, suffix)| &suffix[1..=usize::from(suffix[0])]);
-        if zone != BARE {
+        if zone != BARE_SVC {
             let top = labels.next()?;
             let is = |name: &str| top.eq_ignore_ascii_case(name.as_bytes());
             if !is("svc") {
-                return (!["dns", "dns-version", "pod"].into_iter().any(is)).then_some((zone, Found::NoSuchName));
+                return (!["dns", "dns-version", "pod"].into_iter().any(is)).then_some((zone, Found::NxDomain));
             }
         }
         let (mut key, name) = (SmallVec::<[u8; 128]>::from_slice(labels.next()?), labels.next());
@@ -93,12 +93,12 @@ impl Shortcut {
         key.make_ascii_lowercase();
         let key = str::from_utf8(&key).ok()?;
         if name.is_none() {
-            return Some((zone, if snapshot.has_services_in(key) { Found::Nothing } else { Found::NoSuchName }));
+            return Some((zone, if snapshot.has_services_in(key) { Found::NoData } else { Found::NxDomain }));
         }
-        let Some(service) = snapshot.service(key) else { return Some((zone, Found::NoSuchName)) };
+        let Some(service) = snapshot.service(key) else { return Some((zone, Found::NxDomain)) };
         let (ServiceType::ClusterIp(ips), None) = (&service.service_type, labels.next()) else { return None };
-        let mut ips = ips.iter().filter(|ip| ip.is_ipv4() == (query.wanted == A));
-        let found = ips.next().map_or(Found::Nothing, |ip| Found::Address(*ip));
+        let mut ips = ips.iter().filter(|ip| ip.is_ipv4() == (query.qtype == A));
+        let found = ips.next().map_or(Found::NoData, |ip| Found::Address(*ip));
         ips.next().is_none().then_some((zone, found))
     }
 }
@@ -106,8 +106,8 @@ impl Shortcut {
 enum Found {
     Address(IpAddr),
     /// The name exists, with no record of this type.
-    Nothing,
-    NoSuchName,
+    NoData,
+    NxDomain,
 }
 
 /// A plain question for A or AAAA.
@@ -115,7 +115,7 @@ struct Query<'a> {
     /// The header and the question.
     head: &'a [u8],
     suffixes: Suffixes<'a>,
-    wanted: u8,
+    qtype: u8,
     edns_flags: Option<u8>,
 }
 
@@ -129,23 +129,23 @@ impl<'a> Query<'a> {
         let (mut suffixes, mut at) = (Suffixes::new(), 0);
         while at + 1 != name.len() {
             let length = usize::from(*name.get(at).filter(|length| **length <= MAX_LABEL)?);
-            suffixes.push((HEADER + at, &name[at..]));
+            suffixes.push((HEADER_LEN + at, &name[at..]));
             at += 1 + length;
         }
-        let [0, wanted @ (A | AAAA), 0, INTERNET, ref tail @ ..] = rest[name.len()..] else { return None };
+        let [0, wanted @ (A | AAAA), 0, CLASS_IN, ref tail @ ..] = rest[name.len()..] else { return None };
         let edns_flags = match (additionals, tail) {
             (0, []) => None,
             (1, [0, 0, OPT, _, _, 0, 0, flags, _, 0, 0]) => Some(*flags),
             _ => return None,
         };
-        Some(Self { head: &bytes[..bytes.len() - tail.len()], suffixes, wanted, edns_flags })
+        Some(Self { head: &bytes[..bytes.len() - tail.len()], suffixes, qtype, edns_flags })
     }
 }
 
 /// All of a record but its name.
 fn write_record(reply: &mut Vec<u8>, record_type: u8, write_data: impl FnOnce(&mut Vec<u8>)) {
     let [a, b, c, d] = TTL.to_be_bytes();
-    reply.extend_from_slice(&[0, record_type, 0, INTERNET, a, b, c, d, 0, 0]);
+    reply.extend_from_slice(&[0, record_type, 0, CLASS_IN, a, b, c, d, 0, 0]);
     let start = reply.len();
     write_data(reply);
     let length = (reply.len() - start) as u16;
@@ -170,8 +170,8 @@ fn pointer(at: usize) -> [u8; 2] {
     (0xc000 | at as u16).to_be_bytes()
 }
 
-const BARE: &[u8] = b"\x03svc\0";
-const HEADER: usize = 12;
+const BARE_SVC: &[u8] = b"\x03svc\0";
+const HEADER_LEN: usize = 12;
 const MAX_LABEL: u8 = 63;
 const MAX_NAME: usize = 250;
 /// hickory stops remembering names some way past this.
@@ -182,7 +182,7 @@ const A: u8 = 1;
 const SOA: u8 = 6;
 const AAAA: u8 = 28;
 const OPT: u8 = 41;
-const INTERNET: u8 = 1;
+const CLASS_IN: u8 = 1;
 
 const RESPONSE: u8 = 0x80;
 const AUTHORITATIVE: u8 = 0x04;
@@ -220,21 +220,21 @@ mod tests {
         });
         let options = ZoneOptions { domain: domain.parse().unwrap(), pod_records: true, ..ZoneOptions::default() };
         let (mut short, mut full, client) = (vec![7], Vec::new(), Client { transport: Transport::Udp, may_recurse });
-        let Some(code) = Shortcut::new(&options.domain).answer(&WORLD, query, may_recurse, &mut short) else {
+        let Some(code) = FastPath::new(&options.domain).answer(&WORLD, query, may_recurse, &mut short) else {
             return false;
         };
-        let answer = Responder::new(options).answer_in_full(&WORLD, query, client, &mut full);
+        let answer = Responder::new(options).answer_on_slow_path(&WORLD, query, client, &mut full);
         assert!(matches!(answer, Answer::Written(expected) if expected == code));
         assert_eq!(short, full);
         true
     }
 
-    fn query(name: &str, wanted: u8, edns: Option<[u8; 4]>) -> Vec<u8> {
+    fn query(name: &str, qtype: u8, edns: Option<[u8; 4]>) -> Vec<u8> {
         let mut bytes = vec![7, 9, 1, 0, 0, 1, 0, 0, 0, 0, 0, edns.is_some().into()];
         for label in name.split('.').filter(|label| !label.is_empty()) {
             bytes.extend([label.len() as u8].into_iter().chain(label.bytes()));
         }
-        bytes.extend([0, 0, wanted, 0, INTERNET]);
+        bytes.extend([0, 0, qtype, 0, CLASS_IN]);
         bytes.extend(edns.into_iter().flat_map(|[a, b, c, d]| [0, 0, OPT, a, b, 0, 0, c, d, 0, 0]));
         bytes
     }
@@ -242,11 +242,8 @@ mod tests {
     #[test]
     fn what_a_pods_resolver_asks_is_taken() {
         for name in ["v4.demo.svc", "Both.demo.SVC", "v4.demo.demo.svc", "example.com", "example.svc"] {
-            for (wanted, edns) in [(A, None), (AAAA, Some([4, 0, 0, 0]))] {
-                assert!(
-                    agrees("cluster.local", &query(&format!("{name}.cluster.local"), wanted, edns), true),
-                    "{name}"
-                );
+            for (qtype, edns) in [(A, None), (AAAA, Some([4, 0, 0, 0]))] {
+                assert!(agrees("cluster.local", &query(&format!("{name}.cluster.local"), qtype, edns), true), "{name}");
             }
         }
     }
@@ -263,13 +260,13 @@ mod tests {
             name in "(|||x|(x\\.){1,70}|([a-z]{63}\\.){1,3})\\.(both|v4|two|unset|none|away|gone|ns|é|)\\.(demo|demo|other|demo/v4|)\
                      \\.(svc|svc|svc|svc|pod|dns|dns-version|hostmaster|)",
             (is_bare, capitals) in (prop::bool::weighted(0.2), prop_oneof![Just(0), any::<u64>(), (0..64u32).prop_map(|bit| 1u64 << bit)]),
-            (wanted, edns, may_recurse) in (select(&[A, A, AAAA, AAAA, SOA][..]), any::<Option<[u8; 4]>>(), any::<bool>()),
+            (qtype, edns, may_recurse) in (select(&[A, A, AAAA, AAAA, SOA][..]), any::<Option<[u8; 4]>>(), any::<bool>()),
             flags in any::<u8>(),
             damage in prop::option::weighted(0.3, any::<(Index, u8, bool)>()),
         ) {
             let name = if is_bare { name } else { format!("{name}.{domain}") };
             let cased = |(at, letter): (usize, char)| if capitals >> (at % 64) & 1 == 1 { letter.to_ascii_uppercase() } else { letter };
-            let mut bytes = query(&String::from_iter(name.char_indices().map(cased)), wanted, edns);
+            let mut bytes = query(&String::from_iter(name.char_indices().map(cased)), qtype, edns);
             bytes[3] = flags;
             match damage.map(|(at, byte, cuts)| (at.index(bytes.len()), byte, cuts)) {
                 Some((at, _, true)) => bytes.truncate(at),

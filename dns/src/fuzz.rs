@@ -30,7 +30,7 @@ pub fn dns(query: &[u8]) {
             (Client { transport: Transport::Udp, may_recurse }, Vec::new(), Vec::new());
         match (
             responder.answer(snapshot, query, client, &mut usual),
-            responder.answer_in_full(snapshot, query, client, &mut general),
+            responder.answer_on_slow_path(snapshot, query, client, &mut general),
         ) {
             (Answer::Written(code), Answer::Written(expected)) => assert_eq!((code, usual), (expected, general)),
             (answer, expected) => assert_eq!(std::mem::discriminant(&answer), std::mem::discriminant(&expected)),

@@ -27,20 +27,20 @@ pub(crate) struct Zones {
     bare: Name,
 }
 
-pub(crate) enum Lookup {
+pub(crate) enum ZoneLookup {
     /// The name exists. `records` are of the wanted type, or are its CNAME. `zone` is for a negative answer.
     Found {
         records: Vec<RData>,
-        extras: Vec<Record>,
+        additionals: Vec<Record>,
         zone: Name,
     },
-    NoSuchName {
+    NxDomain {
         zone: Name,
     },
     /// The cluster has not been read yet. A denial now would be cached as the truth.
-    Unknown,
+    NotSynced,
     /// Not the cluster's to answer.
-    Foreign,
+    NotAuthoritative,
 }
 
 /// Short, because a new Service must not stay missing for long in a cache.
@@ -53,7 +53,7 @@ pub(crate) const SOA_NUMBERS: [i32; 4] = [1, 7200, 1800, 86400];
 struct Node {
     records: Vec<RData>,
     /// The addresses of its records' targets.
-    extras: Vec<Record>,
+    additionals: Vec<Record>,
 }
 
 impl Zones {
@@ -62,12 +62,12 @@ impl Zones {
         Self { services: under(&["svc"], &domain), options, domain, bare }
     }
 
-    pub(crate) fn lookup(&self, snapshot: &Snapshot, name: &Name, wanted: RecordType) -> Lookup {
+    pub(crate) fn lookup(&self, snapshot: &Snapshot, name: &Name, qtype: RecordType) -> ZoneLookup {
         let Some(zone) = [&self.domain, &self.bare].into_iter().find(|zone| zone.zone_of(name)) else {
-            return self.reverse(snapshot, name, wanted);
+            return self.reverse(snapshot, name, qtype);
         };
         if !snapshot.knows(&Kind::SERVICES) {
-            return Lookup::Unknown;
+            return ZoneLookup::NotSynced;
         }
         // From the zone downwards. A label that holds a dot or a slash matches no object's name.
         let labels = name.iter().rev().skip(zone.iter().len());
@@ -75,8 +75,8 @@ impl Zones {
         let labels: Vec<_> = labels.iter().map(String::as_str).collect();
         let node = match (*zone == self.bare, labels.as_slice()) {
             (_, []) => Some(self.apex(zone)),
-            (true, below) => in_svc(snapshot, below, &self.bare, wanted),
-            (false, ["svc", below @ ..]) => in_svc(snapshot, below, &self.services, wanted),
+            (true, below) => in_svc(snapshot, below, &self.bare, qtype),
+            (false, ["svc", below @ ..]) => in_svc(snapshot, below, &self.services, qtype),
             (false, ["dns-version"]) => Some(Node::of(TXT::try_new(std::iter::once(*b"1.1.0")).map(RData::TXT))),
             (false, ["dns"]) => Some(Node::default()),
             (false, ["dns", "ns"]) => Some(Node::at(self.options.own_addresses.iter().copied())),
@@ -89,7 +89,7 @@ impl Zones {
             },
             _ => None,
         };
-        node.map_or_else(|| Lookup::NoSuchName { zone: zone.clone() }, |node| node.select(wanted, zone.clone()))
+        node.map_or_else(|| ZoneLookup::NxDomain { zone: zone.clone() }, |node| node.select(qtype, zone.clone()))
     }
 
     /// Goes with each negative answer, and tells caches how long to keep it.
@@ -104,22 +104,25 @@ impl Zones {
     }
 
     fn apex(&self, zone: &Name) -> Node {
-        let extras =
+        let additionals =
             self.options.own_addresses.iter().map(|ip| Record::from_rdata(self.server_name(), TTL, (*ip).into()));
-        Node { records: vec![self.soa(zone).data, RData::NS(NS(self.server_name()))], extras: extras.collect() }
+        Node {
+            records: vec![self.soa(zone).data, RData::NS(NS(self.server_name()))],
+            additionals: additionals.collect(),
+        }
     }
 
     /// Only an address that the cluster has is ours. The rest of its range may be the site's.
-    fn reverse(&self, snapshot: &Snapshot, name: &Name, wanted: RecordType) -> Lookup {
+    fn reverse(&self, snapshot: &Snapshot, name: &Name, qtype: RecordType) -> ZoneLookup {
         let is_arpa = name.iter().next_back().is_some_and(|top| top.eq_ignore_ascii_case(b"arpa"));
         let network = is_arpa.then(|| name.parse_arpa_name().ok()).flatten();
         let Some(ip) =
             network.filter(|network| network.prefix_len() == network.max_prefix_len()).map(|network| network.addr())
         else {
-            return Lookup::Foreign;
+            return ZoneLookup::NotAuthoritative;
         };
         if !snapshot.knows(&Kind::SERVICES) {
-            return if is_private(ip) { Lookup::Unknown } else { Lookup::Foreign };
+            return if is_private(ip) { ZoneLookup::NotSynced } else { ZoneLookup::NotAuthoritative };
         }
         let mut targets = Vec::from_iter(snapshot.service_at(ip).map(|service| name_of(&service.key, &self.services)));
         for slice in
@@ -133,33 +136,33 @@ impl Zones {
             );
         }
         if targets.is_empty() {
-            return Lookup::Foreign;
+            return ZoneLookup::NotAuthoritative;
         }
-        Node::of(sorted(targets).into_iter().map(|target| RData::PTR(PTR(target)))).select(wanted, name.trim_to(2))
+        Node::of(sorted(targets).into_iter().map(|target| RData::PTR(PTR(target)))).select(qtype, name.trim_to(2))
     }
 }
 
 impl Node {
     fn of(records: impl IntoIterator<Item = RData>) -> Self {
-        Self { records: records.into_iter().collect(), extras: Vec::new() }
+        Self { records: records.into_iter().collect(), additionals: Vec::new() }
     }
 
     fn at(ips: impl IntoIterator<Item = IpAddr>) -> Self {
         Self::of(ips.into_iter().map(RData::from))
     }
 
-    fn select(mut self, wanted: RecordType, zone: Name) -> Lookup {
+    fn select(mut self, qtype: RecordType, zone: Name) -> ZoneLookup {
         self.records
-            .retain(|data| wanted == RecordType::ANY || [wanted, RecordType::CNAME].contains(&data.record_type()));
-        if self.records.is_empty() || !matches!(wanted, RecordType::SRV | RecordType::NS) {
-            self.extras.clear();
+            .retain(|data| qtype == RecordType::ANY || [qtype, RecordType::CNAME].contains(&data.record_type()));
+        if self.records.is_empty() || !matches!(qtype, RecordType::SRV | RecordType::NS) {
+            self.additionals.clear();
         }
-        Lookup::Found { records: self.records, extras: self.extras, zone }
+        ZoneLookup::Found { records: self.records, additionals: self.additionals, zone }
     }
 }
 
 /// `labels` are those below `svc`, from the top. Every name that has one below it exists, since denying it denies those.
-fn in_svc(snapshot: &Snapshot, labels: &[&str], svc: &Name, wanted: RecordType) -> Option<Node> {
+fn in_svc(snapshot: &Snapshot, labels: &[&str], svc: &Name, qtype: RecordType) -> Option<Node> {
     let (key, below) = match labels {
         [] => return Some(Node::default()),
         [namespace] => return snapshot.has_services_in(namespace).then(Node::default),
@@ -178,7 +181,7 @@ fn in_svc(snapshot: &Snapshot, labels: &[&str], svc: &Name, wanted: RecordType) 
                 ServiceType::Headless => addresses(endpoints().map(|endpoint| endpoint.ip).collect())?,
                 _ => Node::at(service.cluster_ips().iter().copied()),
             };
-            Some(if wanted == RecordType::SRV { srv(&|_| true).unwrap_or_default() } else { own })
+            Some(if qtype == RecordType::SRV { srv(&|_| true).unwrap_or_default() } else { own })
         }
         (_, [protocol]) if protocol.starts_with('_') => srv(&|port| is_over(port, protocol)).map(|_| Node::default()),
         (_, [protocol, name]) => srv(&|port| is_over(port, protocol) && name.strip_prefix('_') == Some(&port.name)),
@@ -206,7 +209,7 @@ fn srv_records(snapshot: &Snapshot, service: &Service, svc: &Name, chosen: &dyn 
     }
     (!targets.is_empty()).then(|| Node {
         records: sorted(targets).into_iter().map(|(target, port)| RData::SRV(SRV::new(0, 100, port, target))).collect(),
-        extras: sorted(addresses).into_iter().map(|(host, ip)| Record::from_rdata(host, TTL, ip.into())).collect(),
+        additionals: sorted(addresses).into_iter().map(|(host, ip)| Record::from_rdata(host, TTL, ip.into())).collect(),
     })
 }
 

@@ -18,7 +18,7 @@ use super::Question;
 use crate::network::MAX_UDP_PAYLOAD;
 
 /// For all upstreams together. Resolvers give up after 5 s.
-pub(super) const DEADLINE: Duration = Duration::from_secs(3);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(3);
 
 /// From a random port with a random ID, and again over TCP if the reply is cut short. A refusal is an error, so that
 /// the next upstream is tried.

@@ -20,11 +20,11 @@ use tokio::time::{Instant, timeout};
 use tracing::warn;
 
 use self::cache::{Cache, Cached};
-use self::upstreams::{Quota, Table};
 pub use self::upstreams::{Upstream, Upstreams};
+use self::upstreams::{UpstreamTable, ZoneLimiter};
 
 pub struct Forwarder {
-    table: ArcSwap<Table>,
+    table: ArcSwap<UpstreamTable>,
     cache: Cache,
     /// All who ask one question wait for one exchange. That also ends a loop at its first turn.
     in_flight: Mutex<HashMap<Question, watch::Receiver<Outcome>>>,
@@ -40,13 +40,13 @@ pub(crate) struct Question {
     checking_disabled: bool,
 }
 
-pub(crate) enum Lookup {
+pub(crate) enum ForwardLookup {
     /// `None` is a failure.
     Now(Option<Message>),
-    Later(Waiting),
+    Later(Waiter),
 }
 
-pub(crate) struct Waiting {
+pub(crate) struct Waiter {
     outcome: watch::Receiver<Outcome>,
     /// A stale answer stays in the cache until it is needed: parsed for each client, it could take a megabyte each.
     forwarder: Arc<Forwarder>,
@@ -83,7 +83,7 @@ impl Forwarder {
         });
         let (follower, runtime) = (forwarder.clone(), tokio::runtime::Handle::current());
         upstreams.follow(move |list| {
-            let table = Arc::new(Table::new(list, &own));
+            let table = Arc::new(UpstreamTable::new(list, &own));
             follower.table.store(table.clone());
             table.probe_for_loops(&runtime);
         });
@@ -95,35 +95,35 @@ impl Forwarder {
     }
 
     pub(crate) fn serves(&self, question: &Question) -> bool {
-        self.table.load().quota_for(&question.name).is_some()
+        self.table.load().limiter_for(&question.name).is_some()
     }
 
     /// Never waits, so that it can be called between other queries.
-    pub(crate) fn look_up(self: &Arc<Self>, question: &Question) -> Lookup {
+    pub(crate) fn look_up(self: &Arc<Self>, question: &Question) -> ForwardLookup {
         if self.table.load().note_returned_probe(&question.name) {
-            return Lookup::Now(None);
+            return ForwardLookup::Now(None);
         }
         let stale = match self.cache.get(question) {
-            Some(Cached::Fresh(message)) => return Lookup::Now(counted("cached", Some(message))),
+            Some(Cached::Fresh(message)) => return ForwardLookup::Now(counted("cached", Some(message))),
             Some(Cached::Stale(message)) => Some(message),
             None => None,
         };
         let admit =
-            |quota: &Quota| Some((quota.waiters.clone().try_acquire_owned().ok()?, self.join(question, quota)?));
-        match self.table.load().quota_for(&question.name).and_then(admit) {
-            Some((place, outcome)) => Lookup::Later(Waiting {
+            |quota: &ZoneLimiter| Some((quota.waiters.clone().try_acquire_owned().ok()?, self.join(question, quota)?));
+        match self.table.load().limiter_for(&question.name).and_then(admit) {
+            Some((place, outcome)) => ForwardLookup::Later(Waiter {
                 outcome,
                 forwarder: self.clone(),
                 question: question.clone(),
                 has_stale_records: stale.is_some_and(|stale| !stale.answers.is_empty()),
                 _place: place,
             }),
-            None => Lookup::Now(counted("overloaded", stale)),
+            None => ForwardLookup::Now(counted("overloaded", stale)),
         }
     }
 
     /// `None` if too many other questions are out.
-    fn join(self: &Arc<Self>, question: &Question, quota: &Quota) -> Option<watch::Receiver<Outcome>> {
+    fn join(self: &Arc<Self>, question: &Question, quota: &ZoneLimiter) -> Option<watch::Receiver<Outcome>> {
         let mut in_flight = lock(&self.in_flight);
         if let Some(outcome) = in_flight.get(question) {
             return Some(outcome.clone());
@@ -144,7 +144,7 @@ impl Forwarder {
     async fn ask(&self, question: &Question) -> Option<Message> {
         let table = self.table.load_full();
         let servers = table.servers_for(&question.name);
-        match race(&servers, Instant::now() + exchange::DEADLINE, |index| {
+        match race(&servers, Instant::now() + exchange::TIMEOUT, |index| {
             exchange::ask(servers[index].address, question)
         })
         .await
@@ -168,11 +168,11 @@ impl Forwarder {
     }
 }
 
-impl Waiting {
+impl Waiter {
     /// With a stale answer in hand, the client is kept waiting only briefly (RFC 8767). The exchange goes on.
     pub(crate) async fn answer(mut self) -> Option<Message> {
         // A stale denial could hide a new name, so it is the last resort.
-        let patience = if self.has_stale_records { STALE_PATIENCE } else { exchange::DEADLINE * 2 };
+        let patience = if self.has_stale_records { STALE_ANSWER_TIMEOUT } else { exchange::TIMEOUT * 2 };
         let fresh =
             timeout(patience, self.outcome.wait_for(Option::is_some)).await.ok().and_then(|seen| seen.ok()?.clone());
         if fresh.is_some() {
@@ -192,4 +192,4 @@ fn counted(result: &'static str, message: Option<Message>) -> Option<Message> {
 }
 
 const FORWARDS: &str = "hookway_dns_forwards_total";
-const STALE_PATIENCE: Duration = Duration::from_secs(1);
+const STALE_ANSWER_TIMEOUT: Duration = Duration::from_secs(1);

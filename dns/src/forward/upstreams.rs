@@ -32,26 +32,26 @@ pub struct Upstreams {
 }
 
 #[derive(Default)]
-pub(super) struct Table(Vec<Arc<Server>>);
+pub(super) struct UpstreamTable(Vec<Arc<UpstreamServer>>);
 
-pub(super) struct Server {
+pub(super) struct UpstreamServer {
     pub(super) address: SocketAddr,
     zone: Name,
-    quota: Quota,
+    quota: ZoneLimiter,
     /// A name that nobody else would ask for. If it reaches us, this upstream forwards to us.
     probe: Name,
-    state: Mutex<State>,
+    state: Mutex<UpstreamHealth>,
 }
 
 /// Shared by a zone's upstreams, so that a zone whose upstreams are silent starves no other.
 #[derive(Clone)]
-pub(super) struct Quota {
+pub(super) struct ZoneLimiter {
     pub(super) questions: Arc<Semaphore>,
     pub(super) waiters: Arc<Semaphore>,
 }
 
 #[derive(Default)]
-struct State {
+struct UpstreamHealth {
     failed: Option<Instant>,
     probed: Option<Instant>,
     looped: Option<Instant>,
@@ -87,7 +87,7 @@ impl Upstreams {
     }
 }
 
-impl Table {
+impl UpstreamTable {
     pub(super) fn new(mut upstreams: Vec<Upstream>, own: &[SocketAddr]) -> Self {
         upstreams.retain(|Upstream { address, .. }| {
             let is_own = host::is_served_by(own, *address);
@@ -96,13 +96,15 @@ impl Table {
             }
             !is_own
         });
-        let mut quotas = HashMap::<Name, Quota>::new();
-        let new_quota =
-            || Quota { questions: Semaphore::new(MAX_QUESTIONS).into(), waiters: Semaphore::new(MAX_WAITERS).into() };
+        let mut quotas = HashMap::<Name, ZoneLimiter>::new();
+        let new_quota = || ZoneLimiter {
+            questions: Semaphore::new(MAX_QUESTIONS).into(),
+            waiters: Semaphore::new(MAX_WAITERS).into(),
+        };
         let server = |Upstream { zone, address }| {
             let quota = quotas.entry(zone.clone()).or_insert_with(new_quota).clone();
             let probe = zone.prepend_label(format!("hookway-loop-{:016x}", fastrand::u64(..))).unwrap_or_default();
-            Arc::new(Server { address, zone, quota, probe, state: Mutex::default() })
+            Arc::new(UpstreamServer { address, zone, quota, probe, state: Mutex::default() })
         };
         let table = Self(upstreams.into_iter().map(server).collect());
         info!(
@@ -117,14 +119,14 @@ impl Table {
     }
 
     /// `None` if no zone holds `name`.
-    pub(super) fn quota_for(&self, name: &Name) -> Option<&Quota> {
+    pub(super) fn limiter_for(&self, name: &Name) -> Option<&ZoneLimiter> {
         self.closest(name).map(|server| &server.quota)
     }
 
     /// Those of the closest zone, in the order given but with recent failures last. A zone's names go nowhere else.
-    pub(super) fn servers_for(&self, name: &Name) -> Vec<&Server> {
+    pub(super) fn servers_for(&self, name: &Name) -> Vec<&UpstreamServer> {
         let closest = self.closest(name).map(|server| &server.zone);
-        let usable = |server: &&Server| Some(&server.zone) == closest && !is_recent(lock(&server.state).looped);
+        let usable = |server: &&UpstreamServer| Some(&server.zone) == closest && !is_recent(lock(&server.state).looped);
         let mut servers: Vec<_> = self.0.iter().map(Arc::as_ref).filter(usable).collect();
         servers.sort_by_cached_key(|server| is_recent(lock(&server.state).failed));
         servers
@@ -138,7 +140,7 @@ impl Table {
     pub(super) fn probe_for_loops(&self, runtime: &Handle) {
         for server in &self.0 {
             let mut state = lock(&server.state);
-            if state.probed.is_some_and(|at| at.elapsed() < MEMORY / 2) {
+            if state.probed.is_some_and(|at| at.elapsed() < PENALTY_PERIOD / 2) {
                 continue;
             }
             state.probed = Some(Instant::now());
@@ -149,38 +151,38 @@ impl Table {
                 checking_disabled: false,
             };
             let address = server.address;
-            runtime.spawn(async move { drop(timeout(exchange::DEADLINE, exchange::ask(address, &question)).await) });
+            runtime.spawn(async move { drop(timeout(exchange::TIMEOUT, exchange::ask(address, &question)).await) });
         }
     }
 
     /// Returns whether `name` is one of our own probes.
     pub(super) fn note_returned_probe(&self, name: &Name) -> bool {
         let Some(server) = self.0.iter().find(|server| server.probe == *name) else { return false };
-        if lock(&server.state).looped.replace(Instant::now()).is_none_or(|at| at.elapsed() > MEMORY) {
+        if lock(&server.state).looped.replace(Instant::now()).is_none_or(|at| at.elapsed() > PENALTY_PERIOD) {
             warn!("not forwarding to {server}, which forwards back to Hookway; give another --dns-upstream");
         }
         true
     }
 
-    fn closest(&self, name: &Name) -> Option<&Arc<Server>> {
+    fn closest(&self, name: &Name) -> Option<&Arc<UpstreamServer>> {
         self.0.iter().filter(|server| server.zone.zone_of(name)).max_by_key(|server| server.zone.num_labels())
     }
 }
 
-impl Server {
+impl UpstreamServer {
     pub(super) fn note_failure(&self) {
         lock(&self.state).failed = Some(Instant::now());
     }
 }
 
-impl fmt::Display for Server {
+impl fmt::Display for UpstreamServer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.address.fmt(f)
     }
 }
 
 fn is_recent(at: Option<Instant>) -> bool {
-    at.is_some_and(|at| at.elapsed() < MEMORY)
+    at.is_some_and(|at| at.elapsed() < PENALTY_PERIOD)
 }
 
 /// `None` if the file cannot be read, which must not take away the upstreams in use.
@@ -194,7 +196,7 @@ fn nameservers(path: &Path) -> Option<Vec<Upstream>> {
 const MAX_QUESTIONS: usize = 1024;
 const MAX_WAITERS: usize = 4096;
 /// How long an upstream's failure, or its loop, counts against it.
-const MEMORY: Duration = Duration::from_secs(30);
+const PENALTY_PERIOD: Duration = Duration::from_secs(30);
 
 #[cfg(test)]
 mod tests {
@@ -204,7 +206,7 @@ mod tests {
     fn the_closest_zone_is_asked_with_failures_last_and_loops_not_at_all() {
         let given =
             ["192.0.2.1", "192.0.2.2:5353", "Corp.Test.=192.0.2.3", "127.0.0.153"].map(|text| text.parse().unwrap());
-        let table = Table::new(given.into(), &["127.0.0.153:53".parse().unwrap()]);
+        let table = UpstreamTable::new(given.into(), &["127.0.0.153:53".parse().unwrap()]);
         let order = |name: &str| {
             Vec::from_iter(table.servers_for(&Name::from_ascii(name).unwrap()).iter().map(ToString::to_string))
                 .join(" ")

@@ -16,7 +16,7 @@ use metrics::{Counter, counter};
 use tokio::net::{TcpListener, UdpSocket};
 
 use crate::answer::{Answer, Client, Pending, Responder, Transport};
-use crate::forward::{Forwarder, Lookup, Waiting};
+use crate::forward::{ForwardLookup, Forwarder, Waiter};
 use crate::network::is_private;
 
 /// UDP and TCP, bound to one address.
@@ -41,18 +41,18 @@ impl Server {
 
     /// After the drain, it answers the UDP queries that it has read, and leaves the rest to a successor.
     pub fn serve_until_cut(self: &Arc<Self>, Sockets { udp, tcp }: Sockets, shutdown: &Shutdown) -> io::Result<()> {
-        udp::start(udp, Service::new(self, Transport::Udp), shutdown)?;
-        stream::start(tcp, None, Service::new(self, Transport::Tcp));
+        udp::start(udp, QueryHandler::new(self, Transport::Udp), shutdown)?;
+        stream::start(tcp, None, QueryHandler::new(self, Transport::Tcp));
         Ok(())
     }
 
     pub fn serve_tls(self: &Arc<Self>, listener: TcpListener, certs: Certs) {
-        stream::start(listener, Some(certs), Service::new(self, Transport::Tls));
+        stream::start(listener, Some(certs), QueryHandler::new(self, Transport::Tls));
     }
 }
 
 /// The server as one transport uses it.
-struct Service {
+struct QueryHandler {
     server: Arc<Server>,
     transport: Transport,
     replies: [(ResponseCode, Counter); CODES.len()],
@@ -64,9 +64,9 @@ enum Handled {
     Silence,
 }
 
-struct Later(Box<Pending>, Box<Waiting>);
+struct Later(Box<Pending>, Box<Waiter>);
 
-impl Service {
+impl QueryHandler {
     fn new(server: &Arc<Server>, transport: Transport) -> Arc<Self> {
         let name = match transport {
             Transport::Udp => "udp",
@@ -93,8 +93,8 @@ impl Service {
             Answer::Written(code) => Some(code),
             Answer::Silence => None,
             Answer::Forward(pending) => match forwarder.look_up(&pending.question) {
-                Lookup::Now(message) => pending.finish(message, reply),
-                Lookup::Later(waiting) => return Handled::Later(Later(pending, waiting.into())),
+                ForwardLookup::Now(message) => pending.finish(message, reply),
+                ForwardLookup::Later(waiting) => return Handled::Later(Later(pending, waiting.into())),
             },
         };
         if self.count(code) { Handled::Written } else { Handled::Silence }

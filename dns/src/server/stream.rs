@@ -24,10 +24,10 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tracing::debug;
 
-use super::{Handled, Service};
+use super::{Handled, QueryHandler};
 
 /// With `certs`, it serves TLS.
-pub(super) fn start(listener: TcpListener, certs: Option<Certs>, service: Arc<Service>) {
+pub(super) fn start(listener: TcpListener, certs: Option<Certs>, service: Arc<QueryHandler>) {
     let seats = Arc::new(Seats::<IpAddr>::per_key(MAX_CONNECTIONS_PER_CLIENT));
     let listener = Limited::new("dns", listener, MAX_CONNECTIONS);
     let serving = listener.serve(handover::successor_serving(), move |stream, slot| {
@@ -49,7 +49,7 @@ pub(super) fn start(listener: TcpListener, certs: Option<Certs>, service: Arc<Se
     supervisor::spawn("the DNS listener", serving);
 }
 
-async fn accept(stream: TcpStream, client: SocketAddr, certs: Option<Certs>, service: &Service) -> io::Result<()> {
+async fn accept(stream: TcpStream, client: SocketAddr, certs: Option<Certs>, service: &QueryHandler) -> io::Result<()> {
     let Some(certs) = certs else { return serve(stream, client, service).await };
     let config = certs.state().and_then(|state| state.dns.clone()).ok_or(io::ErrorKind::NotConnected)?;
     serve(timeout(IDLE_TIMEOUT, TlsAcceptor::from(config).accept(stream)).await??, client, service).await
@@ -59,7 +59,7 @@ async fn accept(stream: TcpStream, client: SocketAddr, certs: Option<Certs>, ser
 async fn serve(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + Sync + 'static,
     client: SocketAddr,
-    service: &Service,
+    service: &QueryHandler,
 ) -> io::Result<()> {
     // Polling for a query first writes the replies, so a client that does not read is not read from either.
     let (framed, mut replies) =

@@ -18,10 +18,10 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 use tracing::warn;
 
-use super::{Handled, Service};
+use super::{Handled, QueryHandler};
 
 /// The socket gets a thread that waits in the read itself, which is half the system calls of an event loop.
-pub(super) fn start(socket: tokio::net::UdpSocket, service: Arc<Service>, shutdown: &Shutdown) -> io::Result<()> {
+pub(super) fn start(socket: tokio::net::UdpSocket, service: Arc<QueryHandler>, shutdown: &Shutdown) -> io::Result<()> {
     let socket = Arc::new(socket.into_std()?);
     socket.set_nonblocking(false)?;
     match socket.local_addr()?.ip() {
@@ -47,9 +47,9 @@ pub(super) fn start(socket: tokio::net::UdpSocket, service: Arc<Service>, shutdo
 
 /// Answers inline, a batch at a time: one snapshot for each batch, and a task only for a query that must wait.
 /// Whatever has an answer still to send holds a copy of `stop`.
-fn serve(socket: &Arc<UdpSocket>, service: &Arc<Service>, stop: &watch::Receiver<bool>) -> io::Result<()> {
+fn serve(socket: &Arc<UdpSocket>, service: &Arc<QueryHandler>, stop: &watch::Receiver<bool>) -> io::Result<()> {
     let mut errors = ReadErrors::default();
-    let (mut space, mut outbox) = (vec![0; MAX_QUERY * BATCH], Outbox::new());
+    let (mut space, mut outbox) = (vec![0; MAX_QUERY * BATCH], ReplyBatch::new());
     // The kernel shrinks each header to what it wrote there, which on one socket is the same every time.
     let mut headers = MultiHeaders::<SockaddrStorage>::preallocate(BATCH, Some(nix::cmsg_space!(in6_pktinfo)));
     while !*stop.borrow() {
@@ -67,7 +67,7 @@ fn serve(socket: &Arc<UdpSocket>, service: &Arc<Service>, stop: &watch::Receiver
         errors = ReadErrors::default();
         let snapshot = service.server.cluster.load();
         for received in batch {
-            let (Some(query), Some(from)) = (received.iovs().next(), Sender::of(&received)) else { continue };
+            let (Some(query), Some(from)) = (received.iovs().next(), ReplyAddress::of(&received)) else { continue };
             match service.handle(&snapshot, query, from.ip, outbox.next()) {
                 // One batch cannot have several sources.
                 Handled::Written if from.asked.is_some() => from.send(socket, outbox.next()),
@@ -111,14 +111,14 @@ impl ReadErrors {
 }
 
 /// The replies to one batch, which leave in one system call.
-struct Outbox {
+struct ReplyBatch {
     replies: [Vec<u8>; BATCH],
     /// For each reply that is ready.
     addresses: Vec<Option<SockaddrStorage>>,
     headers: MultiHeaders<SockaddrStorage>,
 }
 
-impl Outbox {
+impl ReplyBatch {
     fn new() -> Self {
         Self { replies: Default::default(), addresses: Vec::new(), headers: MultiHeaders::preallocate(BATCH, None) }
     }
@@ -141,23 +141,23 @@ impl Outbox {
 }
 
 /// A query's two ends. On a wildcard the kernel would pick the reply's source, and the client would drop it.
-struct Sender {
+struct ReplyAddress {
     address: SockaddrStorage,
     ip: IpAddr,
-    asked: Option<Asked>,
+    asked: Option<PacketInfo>,
 }
 
-enum Asked {
+enum PacketInfo {
     V4(in_pktinfo),
     V6(in6_pktinfo),
 }
 
-impl Sender {
+impl ReplyAddress {
     fn of(received: &RecvMsg<'_, '_, SockaddrStorage>) -> Option<Self> {
         // With no interface named, the reply is routed like any other packet.
         let asked = received.cmsgs().into_iter().flatten().find_map(|message| match message {
-            ControlMessageOwned::Ipv4PacketInfo(info) => Some(Asked::V4(in_pktinfo { ipi_ifindex: 0, ..info })),
-            ControlMessageOwned::Ipv6PacketInfo(info) => Some(Asked::V6(in6_pktinfo { ipi6_ifindex: 0, ..info })),
+            ControlMessageOwned::Ipv4PacketInfo(info) => Some(PacketInfo::V4(in_pktinfo { ipi_ifindex: 0, ..info })),
+            ControlMessageOwned::Ipv6PacketInfo(info) => Some(PacketInfo::V6(in6_pktinfo { ipi6_ifindex: 0, ..info })),
             _ => None,
         });
         let address = received.address?;
@@ -167,8 +167,8 @@ impl Sender {
     /// A full socket loses the reply, as the network could, and the client asks again.
     fn send(&self, socket: &UdpSocket, reply: &[u8]) {
         let source = self.asked.as_ref().map(|asked| match asked {
-            Asked::V4(info) => ControlMessage::Ipv4PacketInfo(info),
-            Asked::V6(info) => ControlMessage::Ipv6PacketInfo(info),
+            PacketInfo::V4(info) => ControlMessage::Ipv4PacketInfo(info),
+            PacketInfo::V6(info) => ControlMessage::Ipv6PacketInfo(info),
         });
         let _ = sendmsg(
             socket.as_raw_fd(),
@@ -206,7 +206,7 @@ mod tests {
     #[test]
     fn a_reply_that_the_kernel_refuses_costs_no_other() {
         let [server, client] = [(); 2].map(|()| UdpSocket::bind("127.0.0.1:0").unwrap());
-        let (good, mut outbox) = (client.local_addr().unwrap(), Outbox::new());
+        let (good, mut outbox) = (client.local_addr().unwrap(), ReplyBatch::new());
         let bad = (good.ip(), 0).into();
         for (number, address) in (0..).zip([bad, good, bad, bad, good]) {
             *outbox.next() = vec![number];
