@@ -1,29 +1,30 @@
-//! From the bytes of a query to the bytes of its reply.
+//! Turns the bytes of a query into the bytes of its reply, with no I/O.
 
 use hickory_proto::op::{Edns, Header, Message, MessageType, Metadata, OpCode, Query, ResponseCode};
-use hickory_proto::rr::{DNSClass, RData, Record, RecordType};
+use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
 use hickory_proto::serialize::binary::{BinDecodable, BinEncodable, BinEncoder};
 use hookway_cluster::Snapshot;
 
 use crate::fast_path::FastPath;
-use crate::forward::Question;
-use crate::network::MAX_UDP_PAYLOAD;
+use crate::network::{MAX_UDP_PAYLOAD, MAX_UDP_PAYLOAD_WITHOUT_EDNS};
+use crate::question::Question;
 use crate::records::{TTL, ZoneLookup, ZoneOptions, Zones};
 
-/// Answers queries for one cluster.
+/// Answers queries for one cluster's names, and picks out the queries that must be forwarded.
 pub struct Responder {
     zones: Zones,
     fast_path: FastPath,
 }
 
-/// Who is asking.
+/// The facts about a query's sender that affect the reply.
 #[derive(Clone, Copy)]
 pub struct Client {
     pub transport: Transport,
-    /// Whether other names than the cluster's are looked up for it.
+    /// Whether names outside the cluster are forwarded for this client. It is the reply's RA bit.
     pub may_recurse: bool,
 }
 
+/// The protocol that a query came over, which limits the size of its reply.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Transport {
     Udp,
@@ -31,19 +32,22 @@ pub enum Transport {
     Tls,
 }
 
+/// What [`Responder::answer`] did with a query.
 pub enum Answer {
-    /// The reply has been written, with this code.
+    /// The reply is in the caller's buffer, and has this response code.
     Written(ResponseCode),
+    /// The name is outside the cluster, so an upstream must be asked.
     Forward(Box<Pending>),
+    /// No reply must be sent, because the message is not a query or its reply cannot be encoded.
     Silence,
 }
 
-/// A reply that waits for an upstream. It may already hold the CNAMEs that led out of the cluster.
+/// A reply that waits for an upstream's answer. It may already hold the CNAME records that led out of the cluster.
 pub struct Pending {
     pub(crate) question: Question,
     response: Message,
-    limit: u16,
-    /// Either of two bits asks whether the upstream validated the answer (RFC 6840, 5.8).
+    max_size: u16,
+    /// Whether the client set DO or AD. Either asks whether the answer was validated (RFC 6840, section 5.8).
     wants_validation: bool,
 }
 
@@ -52,7 +56,7 @@ impl Responder {
         Self { fast_path: FastPath::new(&options.domain), zones: Zones::new(options) }
     }
 
-    /// Writes the reply to `query` over `reply`, if that can be done from the snapshot alone.
+    /// Overwrites `reply` with the reply to `query`, if the snapshot alone is enough to answer it.
     pub fn answer(&self, snapshot: &Snapshot, query: &[u8], client: Client, reply: &mut Vec<u8>) -> Answer {
         match self.fast_path.answer(snapshot, query, client.may_recurse, reply) {
             Some(code) => Answer::Written(code),
@@ -60,6 +64,7 @@ impl Responder {
         }
     }
 
+    /// Answers any query, by parsing it in full and encoding the reply with hickory.
     pub(crate) fn answer_on_slow_path(
         &self,
         snapshot: &Snapshot,
@@ -67,126 +72,157 @@ impl Responder {
         client: Client,
         reply: &mut Vec<u8>,
     ) -> Answer {
+        let Ok(header) = Header::from_bytes(query) else { return Answer::Silence };
         // Replying to a reply would let two servers bounce a packet for ever.
-        let Some(header) =
-            Header::from_bytes(query).ok().filter(|header| header.metadata.message_type == MessageType::Query)
-        else {
+        if header.metadata.message_type != MessageType::Query {
             return Answer::Silence;
-        };
+        }
         let mut response = Message::response(header.metadata.id, header.metadata.op_code);
         response.metadata = Metadata::response_from_request(&header.metadata);
         response.metadata.recursion_available = client.may_recurse;
+
         let request = Message::from_vec(query);
-        let limit = match client.transport {
-            Transport::Udp => request.as_ref().map_or(512, |request| request.max_payload().min(MAX_UDP_PAYLOAD)),
-            Transport::Tcp | Transport::Tls => u16::MAX,
+        let max_size = match (client.transport, &request) {
+            (Transport::Udp, Ok(request)) => request.max_payload().min(MAX_UDP_PAYLOAD),
+            (Transport::Udp, Err(_)) => MAX_UDP_PAYLOAD_WITHOUT_EDNS,
+            (Transport::Tcp | Transport::Tls, _) => u16::MAX,
         };
-        let checked = request.map_err(|_| ResponseCode::FormErr).and_then(|request| check(request, &mut response));
-        response.metadata.response_code = match checked.map(|query| self.resolve(snapshot, query, &mut response)) {
-            Ok(Err(foreign)) if client.may_recurse => {
-                let question = Question::new(foreign, &response);
+        let validated = match request {
+            Ok(request) => validate(request, &mut response),
+            Err(_) => Err(ResponseCode::FormErr),
+        };
+        let resolution = match validated {
+            Ok(query) => self.resolve(snapshot, query, &mut response),
+            Err(code) => Resolution::Complete(code),
+        };
+        response.metadata.response_code = match resolution {
+            Resolution::Complete(code) => code,
+            Resolution::Forward(query) if client.may_recurse => {
+                let question = Question::new(query, &response);
                 let wants_validation = question.dnssec_ok || header.metadata.authentic_data;
-                return Answer::Forward(Box::new(Pending { question, response, limit, wants_validation }));
+                return Answer::Forward(Box::new(Pending { question, response, max_size, wants_validation }));
             }
             // The client can follow our CNAME through its own resolver.
-            Ok(Err(_)) if !response.answers.is_empty() => ResponseCode::NoError,
-            Ok(Err(_)) => ResponseCode::Refused,
-            Ok(Ok(code)) | Err(code) => code,
+            Resolution::Forward(_) if !response.answers.is_empty() => ResponseCode::NoError,
+            Resolution::Forward(_) => ResponseCode::Refused,
         };
-        encode(response, limit, reply).map_or(Answer::Silence, Answer::Written)
+        encode(response, max_size, reply).map_or(Answer::Silence, Answer::Written)
     }
 
-    /// Follows CNAMEs for as long as they stay in the cluster. An `Err` is what is left to ask elsewhere.
-    fn resolve(&self, snapshot: &Snapshot, mut query: Query, response: &mut Message) -> Result<ResponseCode, Query> {
+    /// Adds the cluster's records for `query` to `response`, and follows CNAMEs while they stay in the cluster.
+    fn resolve(&self, snapshot: &Snapshot, mut query: Query, response: &mut Message) -> Resolution {
         for _ in 0..MAX_CNAME_CHAIN {
-            let (code, mut records, additionals, zone) =
-                match self.zones.lookup(snapshot, &query.name, query.query_type) {
-                    ZoneLookup::Found { records, additionals, zone } => {
-                        (ResponseCode::NoError, records, additionals, zone)
-                    }
-                    ZoneLookup::NxDomain { zone } => (ResponseCode::NXDomain, Vec::new(), Vec::new(), zone),
-                    ZoneLookup::NotSynced => return Ok(ResponseCode::ServFail),
-                    ZoneLookup::NotAuthoritative => return Err(query),
-                };
-            response.metadata.authoritative = true;
-            let alias = match records.first() {
-                Some(RData::CNAME(target)) if !matches!(query.query_type, RecordType::CNAME | RecordType::ANY) => {
-                    Some(target.0.clone())
-                }
-                Some(_) => None,
-                None => {
-                    response.authorities.push(self.zones.soa(&zone));
-                    return Ok(code);
-                }
+            let (mut records, additionals) = match self.zones.lookup(snapshot, &query.name, query.query_type) {
+                ZoneLookup::Found { records, additionals } => (records, additionals),
+                ZoneLookup::NoData { zone } => return self.negative_answer(ResponseCode::NoError, &zone, response),
+                ZoneLookup::NxDomain { zone } => return self.negative_answer(ResponseCode::NXDomain, &zone, response),
+                ZoneLookup::NotSynced => return Resolution::Complete(ResponseCode::ServFail),
+                ZoneLookup::NotAuthoritative => return Resolution::Forward(query),
             };
-            // Most clients take the first address, and the query's ID is as good as a die.
-            let turn = usize::from(response.metadata.id) % records.len();
-            records.rotate_left(turn);
+            response.metadata.authoritative = true;
+            let follows_cnames = !matches!(query.query_type, RecordType::CNAME | RecordType::ANY);
+            let canonical_name = match records.first() {
+                Some(RData::CNAME(name)) if follows_cnames => Some(name.0.clone()),
+                _ => None,
+            };
+            // Most clients take the first address, so rotate the records by the query's random ID, for round robin.
+            let rotation = usize::from(response.metadata.id) % records.len();
+            records.rotate_left(rotation);
             response.answers.extend(records.into_iter().map(|data| Record::from_rdata(query.name.clone(), TTL, data)));
             response.additionals = additionals;
-            let Some(target) = alias else { return Ok(code) };
-            query.name = target;
+            match canonical_name {
+                Some(name) => query.name = name,
+                None => return Resolution::Complete(ResponseCode::NoError),
+            }
         }
         response.answers.clear();
-        Ok(ResponseCode::ServFail)
+        Resolution::Complete(ResponseCode::ServFail)
+    }
+
+    /// Completes `response` as NODATA or NXDOMAIN, with the SOA of `zone` in its authority section (RFC 2308).
+    fn negative_answer(&self, code: ResponseCode, zone: &Name, response: &mut Message) -> Resolution {
+        response.metadata.authoritative = true;
+        response.authorities.push(self.zones.soa(zone));
+        Resolution::Complete(code)
     }
 }
 
 impl Pending {
-    /// Writes the reply over `reply`, and returns its code. `None` for `upstream` is a failure to get an answer.
+    /// Completes the reply with the upstream's message, or as SERVFAIL if there is none, and overwrites `reply` with
+    /// it. Returns the response code, or `None` if the reply cannot be encoded.
     pub(crate) fn finish(self, upstream: Option<Message>, reply: &mut Vec<u8>) -> Option<ResponseCode> {
-        let Self { mut response, limit, wants_validation, .. } = self;
+        let Self { mut response, max_size, wants_validation, .. } = self;
         match upstream {
             Some(mut upstream) => {
                 response.metadata.response_code = upstream.metadata.response_code;
+                // Our own CNAME records are not signed, so a reply that has one is never marked as validated.
                 response.metadata.authentic_data =
                     upstream.metadata.authentic_data && wants_validation && response.answers.is_empty();
                 response.answers.append(&mut upstream.answers);
-                (response.authorities, response.additionals) = (upstream.authorities, upstream.additionals);
+                response.authorities = upstream.authorities;
+                response.additionals = upstream.additionals;
             }
             None => {
                 response.answers.clear();
                 response.metadata.response_code = ResponseCode::ServFail;
             }
         }
-        encode(response, limit, reply)
+        encode(response, max_size, reply)
     }
 }
 
-/// The one question of a request that we serve, or the code that says why we do not.
-fn check(request: Message, response: &mut Message) -> Result<Query, ResponseCode> {
+/// How far a query could be resolved from the cluster's own records.
+enum Resolution {
+    /// The response is complete, and gets this code.
+    Complete(ResponseCode),
+    /// The name, or the end of its CNAME chain, is outside the cluster. This query is left for an upstream.
+    Forward(Query),
+}
+
+/// Returns the single question of `request`, or the code with which to reject the request. In either case the question
+/// and the EDNS settings are echoed in `response`.
+fn validate(request: Message, response: &mut Message) -> Result<Query, ResponseCode> {
     if let Some(edns) = &request.edns {
         response.edns.insert(Edns::new()).set_max_payload(MAX_UDP_PAYLOAD).set_dnssec_ok(edns.flags().dnssec_ok);
     }
-    let (version, op_code) = (request.version(), request.metadata.op_code);
+    let edns_version = request.version();
     let query = <[Query; 1]>::try_from(request.queries).ok().map(|[query]| query);
     response.queries.extend(query.clone());
-    match query {
-        _ if version > 0 => Err(ResponseCode::BADVERS),
-        _ if op_code != OpCode::Query => Err(ResponseCode::NotImp),
-        None => Err(ResponseCode::FormErr),
-        Some(query) if query.query_type == RecordType::OPT => Err(ResponseCode::FormErr),
-        Some(query) if matches!(query.query_type, RecordType::AXFR | RecordType::IXFR) => Err(ResponseCode::Refused),
-        Some(query) if !matches!(query.query_class, DNSClass::IN | DNSClass::ANY) => Err(ResponseCode::Refused),
-        Some(query) => Ok(query),
+    if edns_version > 0 {
+        return Err(ResponseCode::BADVERS);
+    }
+    if request.metadata.op_code != OpCode::Query {
+        return Err(ResponseCode::NotImp);
+    }
+    let query = query.ok_or(ResponseCode::FormErr)?;
+    match (query.query_type, query.query_class) {
+        (RecordType::OPT, _) => Err(ResponseCode::FormErr),
+        (RecordType::AXFR | RecordType::IXFR, _) => Err(ResponseCode::Refused),
+        (_, DNSClass::IN | DNSClass::ANY) => Ok(query),
+        _ => Err(ResponseCode::Refused),
     }
 }
 
-/// The encoder stops at the last whole record that fits, and sets TC.
-fn encode(mut response: Message, limit: u16, reply: &mut Vec<u8>) -> Option<ResponseCode> {
+/// Overwrites `reply` with at most `max_size` bytes of `response`, and returns its code. If the response is too long,
+/// the encoder stops at the last whole record that fits, and sets TC.
+fn encode(mut response: Message, max_size: u16, reply: &mut Vec<u8>) -> Option<ResponseCode> {
     loop {
         reply.clear();
         let mut encoder = BinEncoder::new(reply);
-        encoder.set_max_size(limit);
+        encoder.set_max_size(max_size);
         response.emit(&mut encoder).ok()?;
-        // Extras that do not fit are no reason to make the client ask again (RFC 2181, section 9).
-        if reply[2] & TRUNCATED == 0 || std::mem::take(&mut response.additionals).is_empty() {
+        let is_truncated = reply[2] & TRUNCATED != 0;
+        if !is_truncated || response.additionals.is_empty() {
             return Some(response.metadata.response_code);
         }
+        // Additional records that do not fit are no reason to make the client ask again (RFC 2181, section 9).
+        response.additionals.clear();
     }
 }
 
+/// The most names that are looked up for one query. A longer chain of CNAMEs is taken for a loop.
 const MAX_CNAME_CHAIN: usize = 8;
+/// The TC flag, in byte 2 of the header.
 const TRUNCATED: u8 = 0b10;
 
 #[cfg(test)]

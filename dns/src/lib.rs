@@ -1,15 +1,18 @@
-//! DNS: the cluster's own names, and forwarding for all others.
+//! Hookway's DNS server. It is authoritative for the cluster's names, and forwards all others to upstream resolvers.
 //!
-//! [`Responder::answer`] turns a query and a snapshot into a reply, or into a question for an upstream. The UDP, TCP
-//! and TLS servers only move bytes to and from it, so they cannot disagree, and a cluster name never waits for another.
+//! [`Responder::answer`] turns a query and a snapshot of the cluster into a reply, or into a question for the
+//! [`Forwarder`]. The UDP, TCP and TLS listeners of a [`Server`] only move bytes to and from those two. All transports
+//! therefore give the same answers, and a query for a cluster name never waits behind a forwarded one.
 
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 
 mod answer;
+mod deprecated;
 mod fast_path;
 mod forward;
 mod network;
+mod question;
 mod records;
 mod server;
 

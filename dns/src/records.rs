@@ -1,4 +1,4 @@
-//! Which records a name has, by version 1.1.0 of the Kubernetes DNS schema.
+//! The records of the cluster's names, according to version 1.1.0 of the Kubernetes DNS schema.
 
 use std::net::IpAddr;
 
@@ -10,221 +10,281 @@ use hookway_cluster::{
 
 use crate::network::is_private;
 
+/// The settings of the zones for which the server is authoritative.
 #[derive(Clone, Default)]
 pub struct ZoneOptions {
     pub domain: ClusterDomain,
-    /// What the zone's NS record leads to.
+    /// This server's addresses. They are the A and AAAA records of `ns.dns.<domain>`, which the NS records name.
     pub own_addresses: Vec<IpAddr>,
-    /// Answer `1-2-3-4.namespace.pod` with the address that it spells, whether or not a pod has it.
+    /// Whether to answer `1-2-3-4.<namespace>.pod.<domain>` with the address that it spells, even if no pod has it.
     pub pod_records: bool,
 }
 
-/// The cluster domain, bare `svc`, and the reverse names of the cluster's addresses.
+/// The zones for which the server is authoritative: the cluster domain, bare `svc.`, and the reverse names of the
+/// cluster's addresses.
 pub(crate) struct Zones {
     options: ZoneOptions,
+    /// The cluster domain, such as `cluster.local.`.
     domain: Name,
-    services: Name,
-    bare: Name,
+    /// `svc.<domain>.`
+    svc: Name,
+    /// `svc.`, in which the API server names webhooks.
+    bare_svc: Name,
 }
 
+/// The result of looking up one name and record type. A negative result names the zone whose SOA goes with it.
 pub(crate) enum ZoneLookup {
-    /// The name exists. `records` are of the wanted type, or are its CNAME. `zone` is for a negative answer.
-    Found {
-        records: Vec<RData>,
-        additionals: Vec<Record>,
-        zone: Name,
-    },
-    NxDomain {
-        zone: Name,
-    },
-    /// The cluster has not been read yet. A denial now would be cached as the truth.
+    /// The name has at least one record of the requested type, or a CNAME.
+    Found { records: Vec<RData>, additionals: Vec<Record> },
+    /// The name exists, but has no record of the requested type.
+    NoData { zone: Name },
+    /// The name does not exist.
+    NxDomain { zone: Name },
+    /// The cluster's Services have not been read yet. A negative answer now would be cached as the truth.
     NotSynced,
-    /// Not the cluster's to answer.
+    /// The name is outside the cluster's zones.
     NotAuthoritative,
 }
 
-/// Short, because a new Service must not stay missing for long in a cache.
+/// The TTL of every record and negative answer, in seconds. It is short, so that caches soon see a new Service.
 pub(crate) const TTL: u32 = 5;
-/// The serial, and the times to refresh, retry and expire.
+/// The SERIAL, REFRESH, RETRY and EXPIRE fields of the SOA record.
 pub(crate) const SOA_NUMBERS: [i32; 4] = [1, 7200, 1800, 86400];
-
-/// What one name holds. `None` stands for a name that does not exist.
-#[derive(Default)]
-struct Node {
-    records: Vec<RData>,
-    /// The addresses of its records' targets.
-    additionals: Vec<Record>,
-}
 
 impl Zones {
     pub(crate) fn new(options: ZoneOptions) -> Self {
-        let (domain, bare) = (under(&[options.domain.as_str()], &Name::root()), under(&["svc"], &Name::root()));
-        Self { services: under(&["svc"], &domain), options, domain, bare }
+        let domain = subdomain(&[options.domain.as_str()], &Name::root());
+        let svc = subdomain(&["svc"], &domain);
+        let bare_svc = subdomain(&["svc"], &Name::root());
+        Self { options, domain, svc, bare_svc }
     }
 
+    /// Looks up the records of type `qtype` that `name` has. CNAMEs are returned, not followed.
     pub(crate) fn lookup(&self, snapshot: &Snapshot, name: &Name, qtype: RecordType) -> ZoneLookup {
-        let Some(zone) = [&self.domain, &self.bare].into_iter().find(|zone| zone.zone_of(name)) else {
-            return self.reverse(snapshot, name, qtype);
+        let Some(zone) = [&self.domain, &self.bare_svc].into_iter().find(|zone| zone.zone_of(name)) else {
+            return self.reverse_lookup(snapshot, name, qtype);
         };
         if !snapshot.knows(&Kind::SERVICES) {
             return ZoneLookup::NotSynced;
         }
-        // From the zone downwards. A label that holds a dot or a slash matches no object's name.
+        // The labels from the zone downwards. One that holds a dot or a slash matches no object's name.
         let labels = name.iter().rev().skip(zone.iter().len());
         let labels: Vec<_> = labels.map(|label| String::from_utf8_lossy(label).to_ascii_lowercase()).collect();
         let labels: Vec<_> = labels.iter().map(String::as_str).collect();
-        let node = match (*zone == self.bare, labels.as_slice()) {
-            (_, []) => Some(self.apex(zone)),
-            (true, below) => in_svc(snapshot, below, &self.bare, qtype),
-            (false, ["svc", below @ ..]) => in_svc(snapshot, below, &self.services, qtype),
-            (false, ["dns-version"]) => Some(Node::of(TXT::try_new(std::iter::once(*b"1.1.0")).map(RData::TXT))),
-            (false, ["dns"]) => Some(Node::default()),
-            (false, ["dns", "ns"]) => Some(Node::at(self.options.own_addresses.iter().copied())),
-            (false, ["pod", below @ ..]) if self.options.pod_records => match below {
-                [] | [_] => Some(Node::default()),
-                [_, dashed] => {
-                    [".", ":"].iter().find_map(|mark| dashed.replace('-', mark).parse().ok()).map(|ip| Node::at([ip]))
-                }
-                _ => None,
-            },
+        let node = match labels.as_slice() {
+            [] => Some(self.apex(zone)),
+            below if *zone == self.bare_svc => service_node(snapshot, below, &self.bare_svc, qtype),
+            ["svc", below @ ..] => service_node(snapshot, below, &self.svc, qtype),
+            ["dns-version"] => Some(ZoneNode::with_records(TXT::try_new(std::iter::once(*b"1.1.0")).map(RData::TXT))),
+            ["dns"] => Some(ZoneNode::default()),
+            ["dns", "ns"] => Some(ZoneNode::with_addresses(self.options.own_addresses.iter().copied())),
+            ["pod", below @ ..] if self.options.pod_records => pod_node(below),
             _ => None,
         };
-        node.map_or_else(|| ZoneLookup::NxDomain { zone: zone.clone() }, |node| node.select(qtype, zone.clone()))
+        match node {
+            Some(node) => node.select(qtype, zone),
+            None => ZoneLookup::NxDomain { zone: zone.clone() },
+        }
     }
 
-    /// Goes with each negative answer, and tells caches how long to keep it.
+    /// Returns the SOA record of `zone`. It goes with each negative answer, and tells caches how long to keep that.
     pub(crate) fn soa(&self, zone: &Name) -> Record {
-        let ([serial, refresh, retry, expire], mailbox) = (SOA_NUMBERS, under(&["hostmaster"], &self.domain));
+        let [serial, refresh, retry, expire] = SOA_NUMBERS;
+        let mailbox = subdomain(&["hostmaster"], &self.domain);
         let soa = SOA::new(self.server_name(), mailbox, serial.cast_unsigned(), refresh, retry, expire, TTL);
         Record::from_rdata(zone.clone(), TTL, RData::SOA(soa))
     }
 
     fn server_name(&self) -> Name {
-        under(&["ns", "dns"], &self.domain)
+        subdomain(&["ns", "dns"], &self.domain)
     }
 
-    fn apex(&self, zone: &Name) -> Node {
-        let additionals =
-            self.options.own_addresses.iter().map(|ip| Record::from_rdata(self.server_name(), TTL, (*ip).into()));
-        Node {
+    /// Returns the node at the top of `zone`, which has the SOA and NS records.
+    fn apex(&self, zone: &Name) -> ZoneNode {
+        let glue = |ip: &IpAddr| Record::from_rdata(self.server_name(), TTL, (*ip).into());
+        ZoneNode {
             records: vec![self.soa(zone).data, RData::NS(NS(self.server_name()))],
-            additionals: additionals.collect(),
+            additionals: self.options.own_addresses.iter().map(glue).collect(),
         }
     }
 
-    /// Only an address that the cluster has is ours. The rest of its range may be the site's.
-    fn reverse(&self, snapshot: &Snapshot, name: &Name, qtype: RecordType) -> ZoneLookup {
-        let is_arpa = name.iter().next_back().is_some_and(|top| top.eq_ignore_ascii_case(b"arpa"));
-        let network = is_arpa.then(|| name.parse_arpa_name().ok()).flatten();
-        let Some(ip) =
-            network.filter(|network| network.prefix_len() == network.max_prefix_len()).map(|network| network.addr())
-        else {
-            return ZoneLookup::NotAuthoritative;
-        };
+    /// Looks up a name under `in-addr.arpa` or `ip6.arpa`. The server is authoritative only for the addresses of
+    /// Services and of ready endpoints, because the rest of their ranges may belong to the site's own DNS.
+    fn reverse_lookup(&self, snapshot: &Snapshot, name: &Name, qtype: RecordType) -> ZoneLookup {
+        let Some(ip) = address_of_reverse_name(name) else { return ZoneLookup::NotAuthoritative };
         if !snapshot.knows(&Kind::SERVICES) {
             return if is_private(ip) { ZoneLookup::NotSynced } else { ZoneLookup::NotAuthoritative };
         }
-        let mut targets = Vec::from_iter(snapshot.service_at(ip).map(|service| name_of(&service.key, &self.services)));
-        for slice in
-            snapshot.slices_listing(ip).iter().filter(|slice| snapshot.service(slice.service.as_str()).is_some())
-        {
-            let service = name_of(&slice.service, &self.services);
-            targets.extend(
-                ready(slice)
-                    .filter(|endpoint| endpoint.ip == ip)
-                    .map(|endpoint| under(&[&label_of(endpoint)], &service)),
-            );
+        let mut names = Vec::new();
+        if let Some(service) = snapshot.service_at(ip) {
+            names.push(service_name(&service.key, &self.svc));
         }
-        if targets.is_empty() {
+        for slice in snapshot.slices_listing(ip).iter() {
+            if snapshot.service(slice.service.as_str()).is_none() {
+                continue;
+            }
+            let service = service_name(&slice.service, &self.svc);
+            for endpoint in ready_endpoints(slice).filter(|endpoint| endpoint.ip == ip) {
+                names.push(subdomain(&[&endpoint_label(endpoint)], &service));
+            }
+        }
+        if names.is_empty() {
             return ZoneLookup::NotAuthoritative;
         }
-        Node::of(sorted(targets).into_iter().map(|target| RData::PTR(PTR(target)))).select(qtype, name.trim_to(2))
+        let records = sorted_unique(names).into_iter().map(|name| RData::PTR(PTR(name)));
+        ZoneNode::with_records(records).select(qtype, &name.trim_to(2))
     }
 }
 
-impl Node {
-    fn of(records: impl IntoIterator<Item = RData>) -> Self {
+/// The records of one name that exists. With none, it is an empty non-terminal: a name that only has names below it.
+#[derive(Default)]
+struct ZoneNode {
+    records: Vec<RData>,
+    /// The addresses of the names that its SRV or NS records point to.
+    additionals: Vec<Record>,
+}
+
+impl ZoneNode {
+    fn with_records(records: impl IntoIterator<Item = RData>) -> Self {
         Self { records: records.into_iter().collect(), additionals: Vec::new() }
     }
 
-    fn at(ips: impl IntoIterator<Item = IpAddr>) -> Self {
-        Self::of(ips.into_iter().map(RData::from))
+    fn with_addresses(ips: impl IntoIterator<Item = IpAddr>) -> Self {
+        Self::with_records(ips.into_iter().map(RData::from))
     }
 
-    fn select(mut self, qtype: RecordType, zone: Name) -> ZoneLookup {
-        self.records
-            .retain(|data| qtype == RecordType::ANY || [qtype, RecordType::CNAME].contains(&data.record_type()));
-        if self.records.is_empty() || !matches!(qtype, RecordType::SRV | RecordType::NS) {
+    /// Keeps the records that answer a query of type `qtype`.
+    fn select(mut self, qtype: RecordType, zone: &Name) -> ZoneLookup {
+        if qtype != RecordType::ANY {
+            self.records.retain(|data| [qtype, RecordType::CNAME].contains(&data.record_type()));
+        }
+        if self.records.is_empty() {
+            return ZoneLookup::NoData { zone: zone.clone() };
+        }
+        if !matches!(qtype, RecordType::SRV | RecordType::NS) {
             self.additionals.clear();
         }
-        ZoneLookup::Found { records: self.records, additionals: self.additionals, zone }
+        ZoneLookup::Found { records: self.records, additionals: self.additionals }
     }
 }
 
-/// `labels` are those below `svc`, from the top. Every name that has one below it exists, since denying it denies those.
-fn in_svc(snapshot: &Snapshot, labels: &[&str], svc: &Name, qtype: RecordType) -> Option<Node> {
+/// Returns the node of the name that has `labels` below `svc`, from the top down, or `None` if it does not exist.
+///
+/// A name with names below it must exist, because NXDOMAIN would deny those too (RFC 8020).
+fn service_node(snapshot: &Snapshot, labels: &[&str], svc: &Name, qtype: RecordType) -> Option<ZoneNode> {
     let (key, below) = match labels {
-        [] => return Some(Node::default()),
-        [namespace] => return snapshot.has_services_in(namespace).then(Node::default),
+        [] => return Some(ZoneNode::default()),
+        [namespace] => return snapshot.has_services_in(namespace).then(ZoneNode::default),
         [namespace, name, below @ ..] => (format!("{namespace}/{name}"), below),
     };
     let service = snapshot.service(&key)?;
-    let endpoints = || snapshot.slices_of(&key).iter().flat_map(|slice| ready(slice));
-    let addresses = |ips: Vec<IpAddr>| (!ips.is_empty()).then(|| Node::at(sorted(ips)));
-    let srv = |chosen: &dyn Fn(&Port) -> bool| srv_records(snapshot, service, svc, chosen);
-    let is_over = |port: &Port, protocol: &str| !port.name.is_empty() && protocol == label_of_protocol(port.protocol);
+    let endpoints = || snapshot.slices_of(&key).iter().flat_map(|slice| ready_endpoints(slice));
+    let srv_node_of = |is_selected: &dyn Fn(&Port) -> bool| srv_node(snapshot, service, svc, is_selected);
+    let is_named_port_of = |port: &Port, label: &str| !port.name.is_empty() && label == protocol_label(port.protocol);
     match (&service.service_type, below) {
-        (ServiceType::ExternalName(host), []) => Some(Node::of([RData::CNAME(CNAME(under(&[host], &Name::root())))])),
-        (ServiceType::ExternalName(_), _) => None,
-        (service_type, []) => {
-            let own = match service_type {
-                ServiceType::Headless => addresses(endpoints().map(|endpoint| endpoint.ip).collect())?,
-                _ => Node::at(service.cluster_ips().iter().copied()),
-            };
-            Some(if qtype == RecordType::SRV { srv(&|_| true).unwrap_or_default() } else { own })
+        (ServiceType::ExternalName(host), []) => {
+            let canonical_name = subdomain(&[host], &Name::root());
+            Some(ZoneNode::with_records([RData::CNAME(CNAME(canonical_name))]))
         }
-        (_, [protocol]) if protocol.starts_with('_') => srv(&|port| is_over(port, protocol)).map(|_| Node::default()),
-        (_, [protocol, name]) => srv(&|port| is_over(port, protocol) && name.strip_prefix('_') == Some(&port.name)),
-        (_, [host]) => {
-            addresses(endpoints().filter(|endpoint| label_of(endpoint) == *host).map(|endpoint| endpoint.ip).collect())
+        (ServiceType::ExternalName(_), _) => None,
+        // `<service>`
+        (service_type, []) => {
+            let addresses = match service_type {
+                ServiceType::Headless => endpoints_node(endpoints())?,
+                _ => ZoneNode::with_addresses(service.cluster_ips().iter().copied()),
+            };
+            Some(if qtype == RecordType::SRV { srv_node_of(&|_| true).unwrap_or_default() } else { addresses })
+        }
+        // `_tcp.<service>`, which exists if an SRV name below it does.
+        (_, [protocol]) if protocol.starts_with('_') => {
+            srv_node_of(&|port| is_named_port_of(port, protocol)).map(|_| ZoneNode::default())
+        }
+        // `_<port>._tcp.<service>`
+        (_, [protocol, name]) => {
+            srv_node_of(&|port| is_named_port_of(port, protocol) && name.strip_prefix('_') == Some(&port.name))
+        }
+        // `<hostname>.<service>`
+        (_, [hostname]) => endpoints_node(endpoints().filter(|endpoint| endpoint_label(endpoint) == *hostname)),
+        _ => None,
+    }
+}
+
+/// Returns a node with the addresses of `endpoints`, or `None` if there are none.
+fn endpoints_node<'a>(endpoints: impl Iterator<Item = &'a Endpoint>) -> Option<ZoneNode> {
+    let ips: Vec<_> = endpoints.map(|endpoint| endpoint.ip).collect();
+    if ips.is_empty() { None } else { Some(ZoneNode::with_addresses(sorted_unique(ips))) }
+}
+
+/// Returns a node with the SRV records of the selected ports, or `None` if there are none. A headless Service has a
+/// record for each ready endpoint, with the port that the endpoint listens on.
+fn srv_node(
+    snapshot: &Snapshot,
+    service: &Service,
+    svc: &Name,
+    is_selected: &dyn Fn(&Port) -> bool,
+) -> Option<ZoneNode> {
+    let name = service_name(&service.key, svc);
+    let mut targets = Vec::new();
+    let mut addresses = Vec::new();
+    if service.service_type == ServiceType::Headless {
+        let slices = snapshot.slices_of(service.key.as_str());
+        for slice in slices.iter().filter(|slice| slice.ports.iter().any(is_selected)) {
+            for endpoint in ready_endpoints(slice).take(MAX_SRV_TARGETS.saturating_sub(addresses.len())) {
+                let host = subdomain(&[&endpoint_label(endpoint)], &name);
+                let ports = slice.ports.iter().filter(|port| is_selected(port));
+                targets.extend(ports.map(|port| (host.clone(), port.number)));
+                addresses.push((host, endpoint.ip));
+            }
+        }
+    } else {
+        let ports = service.ports.iter().filter(|port| is_selected(port));
+        targets.extend(ports.map(|port| (name.clone(), port.number)));
+        addresses.extend(service.cluster_ips().iter().map(|ip| (name.clone(), *ip)));
+    }
+    if targets.is_empty() {
+        return None;
+    }
+    let records = sorted_unique(targets).into_iter().map(|(host, port)| RData::SRV(SRV::new(0, 100, port, host)));
+    let additionals = sorted_unique(addresses).into_iter().map(|(host, ip)| Record::from_rdata(host, TTL, ip.into()));
+    Some(ZoneNode { records: records.collect(), additionals: additionals.collect() })
+}
+
+/// Returns the node of the name that has `labels` below `pod.<domain>`, or `None` if it does not exist.
+fn pod_node(labels: &[&str]) -> Option<ZoneNode> {
+    match labels {
+        [] | [_] => Some(ZoneNode::default()),
+        [_namespace, dashed_ip] => {
+            let ip = [".", ":"].iter().find_map(|separator| dashed_ip.replace('-', separator).parse().ok())?;
+            Some(ZoneNode::with_addresses([ip]))
         }
         _ => None,
     }
 }
 
-/// A headless Service has one for each ready endpoint, on the port that the endpoint listens on.
-fn srv_records(snapshot: &Snapshot, service: &Service, svc: &Name, chosen: &dyn Fn(&Port) -> bool) -> Option<Node> {
-    let (name, mut targets, mut addresses) = (name_of(&service.key, svc), Vec::new(), Vec::new());
-    if service.service_type == ServiceType::Headless {
-        for slice in snapshot.slices_of(service.key.as_str()).iter().filter(|slice| slice.ports.iter().any(chosen)) {
-            for endpoint in ready(slice).take(MAX_TARGETS.saturating_sub(addresses.len())) {
-                let host = under(&[&label_of(endpoint)], &name);
-                targets.extend(slice.ports.iter().filter(|port| chosen(port)).map(|port| (host.clone(), port.number)));
-                addresses.push((host, endpoint.ip));
-            }
-        }
-    } else {
-        targets.extend(service.ports.iter().filter(|port| chosen(port)).map(|port| (name.clone(), port.number)));
-        addresses.extend(service.cluster_ips().iter().map(|ip| (name.clone(), *ip)));
+/// Returns the address that a reverse name spells. A name with too few labels is a network, and gives `None`.
+fn address_of_reverse_name(name: &Name) -> Option<IpAddr> {
+    if !name.iter().next_back()?.eq_ignore_ascii_case(b"arpa") {
+        return None;
     }
-    (!targets.is_empty()).then(|| Node {
-        records: sorted(targets).into_iter().map(|(target, port)| RData::SRV(SRV::new(0, 100, port, target))).collect(),
-        additionals: sorted(addresses).into_iter().map(|(host, ip)| Record::from_rdata(host, TTL, ip.into())).collect(),
-    })
+    let network = name.parse_arpa_name().ok()?;
+    (network.prefix_len() == network.max_prefix_len()).then_some(network.addr())
 }
 
-fn ready(slice: &Slice) -> impl Iterator<Item = &Endpoint> {
+fn ready_endpoints(slice: &Slice) -> impl Iterator<Item = &Endpoint> {
     slice.endpoints.iter().filter(|endpoint| endpoint.readiness == Readiness::Ready)
 }
 
-/// Its hostname, else its address with dashes. A label may not end in one.
-fn label_of(endpoint: &Endpoint) -> String {
-    let dashed = || endpoint.ip.to_string().replace(['.', ':'], "-");
-    let label = endpoint.hostname.as_deref().map_or_else(dashed, Into::into);
+/// Returns the label of an endpoint below its Service: its hostname, or else its address with dashes.
+fn endpoint_label(endpoint: &Endpoint) -> String {
+    let label: String = match endpoint.hostname.as_deref() {
+        Some(hostname) => hostname.into(),
+        None => endpoint.ip.to_string().replace(['.', ':'], "-"),
+    };
+    // An IPv6 address can end in `::`, but a label may not end in a dash.
     if label.ends_with('-') { label + "0" } else { label }
 }
 
-fn label_of_protocol(protocol: Protocol) -> &'static str {
+fn protocol_label(protocol: Protocol) -> &'static str {
     match protocol {
         Protocol::Tcp => "_tcp",
         Protocol::Udp => "_udp",
@@ -232,21 +292,22 @@ fn label_of_protocol(protocol: Protocol) -> &'static str {
     }
 }
 
-fn name_of(service: &Key, svc: &Name) -> Name {
-    under(&[service.name(), service.namespace()], svc)
+fn service_name(service: &Key, svc: &Name) -> Name {
+    subdomain(&[service.name(), service.namespace()], svc)
 }
 
-/// A name that would be too long comes out as the root, which in an SRV record means that there is no target.
-fn under(parts: &[&str], parent: &Name) -> Name {
+/// Prepends `parts`, which may hold dots, to `parent`. If the name would be too long, this returns the root, which in
+/// an SRV record means that there is no target.
+fn subdomain(parts: &[&str], parent: &Name) -> Name {
     let labels = parts.iter().flat_map(|part| part.split('.')).map(str::as_bytes);
     Name::from_labels(labels.chain(parent.iter())).unwrap_or_else(|_| Name::root())
 }
 
-fn sorted<T: Ord>(mut items: Vec<T>) -> Vec<T> {
+fn sorted_unique<T: Ord>(mut items: Vec<T>) -> Vec<T> {
     items.sort_unstable();
     items.dedup();
     items
 }
 
-/// More than fit in the largest message.
-const MAX_TARGETS: usize = 2000;
+/// The most endpoints that get SRV records. It bounds the work for a query, and is more than fit in any message.
+const MAX_SRV_TARGETS: usize = 2000;

@@ -6,7 +6,7 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 
-fn world() -> Snapshot {
+fn snapshot() -> Snapshot {
     let service = |name: &str, spec: &str| {
         format!("{{apiVersion: v1, kind: Service, metadata: {{name: {name}, namespace: demo}}, spec: {{{spec}}}}}")
     };
@@ -46,10 +46,11 @@ fn exchange(snapshot: &Snapshot, query: &[u8], transport: Transport) -> Option<V
 }
 
 fn ask(query: &Message, transport: Transport) -> (Message, usize) {
-    let reply = exchange(&world(), &query.to_vec().unwrap(), transport).unwrap();
+    let reply = exchange(&snapshot(), &query.to_vec().unwrap(), transport).unwrap();
     (Message::from_vec(&reply).unwrap(), reply.len())
 }
 
+/// Returns the response code, the answers and the authorities of the reply, on one line.
 fn summary(name: &str, qtype: RecordType) -> String {
     let (reply, _) = ask(&query(name, qtype), Transport::Udp);
     let answers = reply.answers.iter().map(|record| format!(" {}", record.data));
@@ -92,14 +93,14 @@ fn the_question_comes_back_in_its_own_case() {
 }
 
 #[test]
-fn an_unread_cluster_is_a_failure_not_a_denial() {
+fn an_unsynced_cluster_gives_servfail_not_nxdomain() {
     let query = query("hook.demo.svc.", RecordType::A).to_vec().unwrap();
     let reply = exchange(&Snapshot::default(), &query, Transport::Udp).unwrap();
     assert_eq!(Message::from_vec(&reply).unwrap().metadata.response_code, ResponseCode::ServFail);
 }
 
 #[test]
-fn large_answers_are_cut_to_what_the_client_can_take() {
+fn large_answers_are_truncated_to_the_size_that_the_client_accepts() {
     let mut many = query("many.demo.svc.", RecordType::A);
     let (plain, size) = ask(&many, Transport::Udp);
     assert!(plain.metadata.truncation && plain.edns.is_none() && (490..=512).contains(&size));
@@ -110,11 +111,12 @@ fn large_answers_are_cut_to_what_the_client_can_take() {
     assert!(extended.metadata.truncation && extended.edns.is_some() && (1200..=1232).contains(&size));
 
     let (whole, _) = ask(&many, Transport::Tcp);
-    assert_eq!((whole.metadata.truncation, whole.answers.len()), (false, 100));
+    assert!(!whole.metadata.truncation);
+    assert_eq!(whole.answers.len(), 100);
 }
 
 #[test]
-fn what_is_not_served_gets_its_own_code() {
+fn each_unsupported_query_gets_its_own_response_code() {
     let code = |change: &dyn Fn(&mut Message)| {
         let mut query = query("hook.demo.svc.", RecordType::A);
         change(&mut query);
@@ -127,13 +129,14 @@ fn what_is_not_served_gets_its_own_code() {
 }
 
 #[test]
-fn an_upstreams_validation_reaches_only_clients_that_ask_and_never_covers_our_alias() {
+fn an_upstreams_validation_reaches_only_clients_that_ask_and_never_covers_our_cname() {
     let is_validated = |name: &str, change: &dyn Fn(&mut Message), upstream_validated: Option<bool>| {
-        let (mut query, mut reply) = (query(name, RecordType::A), Vec::new());
+        let mut query = query(name, RecordType::A);
+        let mut reply = Vec::new();
         change(&mut query);
         let client = Client { transport: Transport::Udp, may_recurse: true };
         let answer =
-            Responder::new(ZoneOptions::default()).answer(&world(), &query.to_vec().unwrap(), client, &mut reply);
+            Responder::new(ZoneOptions::default()).answer(&snapshot(), &query.to_vec().unwrap(), client, &mut reply);
         let Answer::Forward(pending) = answer else { panic!("{name} is not forwarded") };
         let upstream = upstream_validated.map(|is_validated| {
             let mut message = Message::response(0, OpCode::Query);
@@ -149,7 +152,7 @@ fn an_upstreams_validation_reaches_only_clients_that_ask_and_never_covers_our_al
     assert!(!is_validated("example.com.", &|_| (), Some(true)), "the client did not ask");
     assert!(!is_validated("example.com.", &by_ad, Some(false)), "the upstream did not validate");
     assert!(!is_validated("example.com.", &by_ad, None), "no upstream answered");
-    assert!(!is_validated("away.demo.svc.", &by_ad, Some(true)), "the alias is not signed");
+    assert!(!is_validated("away.demo.svc.", &by_ad, Some(true)), "the CNAME is not signed");
 }
 
 proptest! {
@@ -165,7 +168,7 @@ proptest! {
             bytes[at] = byte;
         }
         bytes.truncate(length);
-        match exchange(&world(), &bytes, Transport::Udp) {
+        match exchange(&snapshot(), &bytes, Transport::Udp) {
             Some(reply) => prop_assert!(reply[..2] == bytes[..2] && Message::from_vec(&reply).is_ok()),
             None => prop_assert!(bytes.len() < 12 || bytes[2] & 0x80 != 0),
         }

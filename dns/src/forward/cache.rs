@@ -1,91 +1,112 @@
-//! Upstreams' answers, for as long as they said, and for longer when there is nothing better.
+//! The cache of upstreams' answers. An answer is fresh for its TTL, and is then kept as a stale fallback (RFC 8767).
 
 use std::sync::Arc;
 
 use hickory_proto::op::{Message, ResponseCode};
 use hickory_proto::rr::{RData, Record, RecordType};
 use quick_cache::Weighter;
+use quick_cache::sync::Cache;
 use tokio::time::Instant;
 
-use super::Question;
+use crate::question::Question;
 
-pub(super) struct Cache(quick_cache::sync::Cache<Question, Entry, BySize>);
+/// A cache of positive and negative answers, bounded in bytes. When it is full, little-used entries are evicted.
+pub(super) struct AnswerCache {
+    entries: Cache<Question, CacheEntry, SizeWeighter>,
+}
 
-pub(super) enum Cached {
+/// An answer that was found in the cache.
+pub(super) enum CachedAnswer {
+    /// Its TTL has not run out.
     Fresh(Message),
+    /// It has expired, and may be served only when no upstream gives a better one.
     Stale(Message),
 }
 
-/// In wire form, whose size is known and small.
 #[derive(Clone)]
-struct Entry {
+struct CacheEntry {
+    /// The message in wire format, whose size is small and known, unlike that of a parsed one.
     bytes: Arc<[u8]>,
-    stored: Instant,
-    lifetime: u32,
+    stored_at: Instant,
+    /// The lowest TTL of its records, in seconds.
+    ttl: u32,
 }
 
 #[derive(Clone)]
-struct BySize;
+struct SizeWeighter;
 
-impl Weighter<Question, Entry> for BySize {
-    fn weight(&self, _: &Question, entry: &Entry) -> u64 {
+impl Weighter<Question, CacheEntry> for SizeWeighter {
+    fn weight(&self, _: &Question, entry: &CacheEntry) -> u64 {
         entry.bytes.len() as u64 + ENTRY_OVERHEAD
     }
 }
 
-impl Default for Cache {
+impl Default for AnswerCache {
     fn default() -> Self {
-        Self(quick_cache::sync::Cache::with_weighter((MAX_BYTES / ENTRY_OVERHEAD) as usize, MAX_BYTES, BySize))
+        let max_entries = (MAX_BYTES / ENTRY_OVERHEAD) as usize;
+        Self { entries: Cache::with_weighter(max_entries, MAX_BYTES, SizeWeighter) }
     }
 }
 
-impl Cache {
-    /// With its TTLs counted down.
-    pub(super) fn get(&self, question: &Question) -> Option<Cached> {
-        let Entry { bytes, stored, lifetime } = self.0.get(question)?;
-        let age = u32::try_from(stored.elapsed().as_secs()).ok().filter(|age| *age < lifetime + MAX_STALE)?;
-        let mut message = Message::from_vec(&bytes).ok()?;
-        records(&mut message)
-            .for_each(|record| record.ttl = if age < lifetime { record.ttl.saturating_sub(age) } else { STALE_TTL });
-        Some(if age < lifetime { Cached::Fresh(message) } else { Cached::Stale(message) })
+impl AnswerCache {
+    /// Returns the cached answer to `question`, with its TTLs reduced by the time that it has spent in the cache.
+    pub(super) fn get(&self, question: &Question) -> Option<CachedAnswer> {
+        let entry = self.entries.get(question)?;
+        let age = u32::try_from(entry.stored_at.elapsed().as_secs()).ok()?;
+        if age >= entry.ttl + MAX_STALE {
+            return None;
+        }
+        let is_fresh = age < entry.ttl;
+        let mut message = Message::from_vec(&entry.bytes).ok()?;
+        for record in records(&mut message) {
+            record.ttl = if is_fresh { record.ttl.saturating_sub(age) } else { STALE_TTL };
+        }
+        Some(if is_fresh { CachedAnswer::Fresh(message) } else { CachedAnswer::Stale(message) })
     }
 
-    /// Returns the message as clients should get it.
+    /// Stores an upstream's answer, or removes the previous one if this one may not be cached. Returns the message as
+    /// clients should get it: with its TTLs capped, and without the upstream's OPT record.
     pub(super) fn put(&self, question: &Question, mut message: Message) -> Message {
         message.edns = None;
-        let is_wanted = |record: &Record| [record.record_type(), RecordType::ANY].contains(&question.record_type);
-        let is_denial =
-            message.metadata.response_code == ResponseCode::NXDomain || !message.answers.iter().any(is_wanted);
-        // Only an SOA says how long a denial holds (RFC 2308).
-        let mut may_keep = !is_denial;
+        let has_qtype = |record: &Record| [record.record_type(), RecordType::ANY].contains(&question.record_type);
+        let is_negative =
+            message.metadata.response_code == ResponseCode::NXDomain || !message.answers.iter().any(has_qtype);
+        let mut has_soa = false;
         for record in &mut message.authorities {
             if let RData::SOA(soa) = &record.data {
-                (record.ttl, may_keep) = (record.ttl.min(soa.minimum).min(MAX_NEGATIVE_TTL), true);
+                record.ttl = record.ttl.min(soa.minimum).min(MAX_NEGATIVE_TTL);
+                has_soa = true;
             }
         }
-        // A TTL with its top bit set means zero (RFC 2181).
-        records(&mut message)
-            .for_each(|record| record.ttl = if record.ttl >> 31 == 1 { 0 } else { record.ttl.min(MAX_TTL) });
-        let lifetime = records(&mut message).map(|record| record.ttl).min().filter(|ttl| may_keep && *ttl > 0);
-        match lifetime.zip(message.to_vec().ok()) {
-            Some((lifetime, bytes)) => {
-                self.0.insert(question.clone(), Entry { bytes: bytes.into(), stored: Instant::now(), lifetime })
-            }
-            None => drop(self.0.remove(question)),
+        for record in records(&mut message) {
+            // A TTL with its top bit set means zero (RFC 2181, section 8).
+            record.ttl = if record.ttl >> 31 == 1 { 0 } else { record.ttl.min(MAX_TTL) };
+        }
+        let ttl = records(&mut message).map(|record| record.ttl).min().unwrap_or(0);
+        // Only an SOA says how long a negative answer may be cached (RFC 2308).
+        let is_cacheable = ttl > 0 && (!is_negative || has_soa);
+        if is_cacheable && let Ok(bytes) = message.to_vec() {
+            self.entries.insert(question.clone(), CacheEntry { bytes: bytes.into(), stored_at: Instant::now(), ttl });
+        } else {
+            self.entries.remove(question);
         }
         message
     }
 }
 
+/// Iterates over the records of the answer, authority and additional sections.
 fn records(message: &mut Message) -> impl Iterator<Item = &mut Record> {
     message.answers.iter_mut().chain(&mut message.authorities).chain(&mut message.additionals)
 }
 
 const MAX_BYTES: u64 = 8 << 20;
+/// The bytes that are charged for each entry's key and bookkeeping.
 const ENTRY_OVERHEAD: u64 = 256;
 const MAX_TTL: u32 = 3600;
 const MAX_NEGATIVE_TTL: u32 = 5;
+/// For how many seconds after it expires an answer may still be served.
 const MAX_STALE: u32 = 24 * 3600;
+/// The TTL that clients see in a stale answer.
 const STALE_TTL: u32 = 5;
 
 #[cfg(test)]
@@ -108,17 +129,18 @@ mod tests {
         message
     }
 
-    fn state(cache: &Cache, name: &str) -> Option<(bool, u32)> {
+    /// Returns whether the cached answer for `name` is fresh, and its TTL.
+    fn state(cache: &AnswerCache, name: &str) -> Option<(bool, u32)> {
         let (is_fresh, mut message) = match cache.get(&question(name))? {
-            Cached::Fresh(message) => (true, message),
-            Cached::Stale(message) => (false, message),
+            CachedAnswer::Fresh(message) => (true, message),
+            CachedAnswer::Stale(message) => (false, message),
         };
         Some((is_fresh, records(&mut message).next()?.ttl))
     }
 
     #[tokio::test(start_paused = true)]
-    async fn an_answer_counts_down_goes_stale_and_at_last_goes() {
-        let cache = Cache::default();
+    async fn an_answer_counts_down_then_goes_stale_and_then_is_dropped() {
+        let cache = AnswerCache::default();
         cache.put(&question("a."), answer(60));
         for (seconds, expected) in [(20, Some((true, 40))), (40, Some((false, STALE_TTL))), (MAX_STALE.into(), None)] {
             tokio::time::advance(Duration::from_secs(seconds)).await;
@@ -127,13 +149,14 @@ mod tests {
     }
 
     #[test]
-    fn only_what_may_be_kept_is_and_denials_briefly() {
-        let (cache, mut denial) = (Cache::default(), Message::query());
-        cache.put(&question("bare."), denial.clone());
+    fn ttls_are_capped_and_uncacheable_answers_are_not_stored() {
+        let cache = AnswerCache::default();
+        let mut negative = Message::query();
+        cache.put(&question("bare."), negative.clone());
         let soa = SOA::new(Name::root(), Name::root(), 1, 1, 1, 1, 900);
-        denial.add_authority(Record::from_rdata(Name::root(), 900, RData::SOA(soa)));
+        negative.add_authority(Record::from_rdata(Name::root(), 900, RData::SOA(soa)));
         for (name, message) in
-            [("denied.", denial), ("zero.", answer(60)), ("zero.", answer(0)), ("long.", answer(1 << 30))]
+            [("denied.", negative), ("zero.", answer(60)), ("zero.", answer(0)), ("long.", answer(1 << 30))]
         {
             cache.put(&question(name), message);
         }
@@ -143,16 +166,20 @@ mod tests {
 
     #[test]
     fn an_answer_stays_validated() {
-        let (cache, mut validated) = (Cache::default(), answer(60));
+        let cache = AnswerCache::default();
+        let mut validated = answer(60);
         validated.metadata.authentic_data = true;
         assert!(cache.put(&question("a."), validated).metadata.authentic_data);
-        assert!(matches!(cache.get(&question("a.")), Some(Cached::Fresh(kept)) if kept.metadata.authentic_data));
+        let cached = cache.get(&question("a."));
+        assert!(matches!(cached, Some(CachedAnswer::Fresh(kept)) if kept.metadata.authentic_data));
     }
 
     #[test]
     fn its_size_is_bounded() {
-        let cache = Cache::default();
-        (0..50_000).for_each(|number| drop(cache.put(&question(&format!("n{number}.")), answer(60))));
-        assert!((MAX_BYTES / 2..=MAX_BYTES).contains(&cache.0.weight()));
+        let cache = AnswerCache::default();
+        for number in 0..50_000 {
+            cache.put(&question(&format!("n{number}.")), answer(60));
+        }
+        assert!((MAX_BYTES / 2..=MAX_BYTES).contains(&cache.entries.weight()));
     }
 }

@@ -1,7 +1,8 @@
-//! Asking upstreams for the names that are not the cluster's.
+//! Forwards queries for names outside the cluster to upstream resolvers, and caches their answers.
 
 mod cache;
 mod exchange;
+mod table;
 mod upstreams;
 
 use std::collections::HashMap;
@@ -10,158 +11,163 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use hickory_proto::op::{Message, Query};
-use hickory_proto::rr::{Name, RecordType};
+use hickory_proto::op::Message;
 use hookway_base::race::race;
 use hookway_base::{Throttle, lock};
 use metrics::counter;
+use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, watch};
 use tokio::time::{Instant, timeout};
 use tracing::warn;
 
-use self::cache::{Cache, Cached};
+use self::cache::{AnswerCache, CachedAnswer};
+use self::table::{UpstreamTable, ZoneLimiter};
 pub use self::upstreams::{Upstream, Upstreams};
-use self::upstreams::{UpstreamTable, ZoneLimiter};
+use crate::question::Question;
 
+/// A caching forwarder, which all transports share.
 pub struct Forwarder {
     table: ArcSwap<UpstreamTable>,
-    cache: Cache,
-    /// All who ask one question wait for one exchange. That also ends a loop at its first turn.
-    in_flight: Mutex<HashMap<Question, watch::Receiver<Outcome>>>,
-    complaints: Throttle,
+    cache: AnswerCache,
+    /// The exchanges in progress. Clients that ask the same question wait for the same exchange, which also stops a
+    /// forwarding loop the first time that it comes round.
+    in_flight: Mutex<HashMap<Question, ExchangeReceiver>>,
+    warning_throttle: Throttle,
 }
 
-/// All that an upstream's answer depends on.
-#[derive(Clone, Eq, Hash, PartialEq)]
-pub(crate) struct Question {
-    name: Name,
-    record_type: RecordType,
-    pub(crate) dnssec_ok: bool,
-    checking_disabled: bool,
-}
-
+/// The result of [`Forwarder::look_up`].
 pub(crate) enum ForwardLookup {
-    /// `None` is a failure.
-    Now(Option<Message>),
-    Later(Waiter),
+    /// The answer was in the cache.
+    Cached(Message),
+    /// There is no answer and no upstream will be asked, so the client gets SERVFAIL.
+    Failed,
+    /// An upstream is being asked.
+    InFlight(Waiter),
 }
 
+/// One client's wait for an exchange with the upstreams.
 pub(crate) struct Waiter {
-    outcome: watch::Receiver<Outcome>,
-    /// A stale answer stays in the cache until it is needed: parsed for each client, it could take a megabyte each.
+    exchange: ExchangeReceiver,
     forwarder: Arc<Forwarder>,
     question: Question,
+    /// Whether the cache has an expired answer with records. The answer itself stays in the cache until it is needed,
+    /// because a parsed copy could take a megabyte for each client.
     has_stale_records: bool,
-    _place: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
-/// `None` until there is an answer. A failure closes the channel.
-type Outcome = Option<Message>;
-
-impl Question {
-    pub(crate) fn new(query: Query, response: &Message) -> Self {
-        Self {
-            name: query.name.to_lowercase(),
-            record_type: query.query_type,
-            dnssec_ok: response.edns.as_ref().is_some_and(|edns| edns.flags().dnssec_ok),
-            checking_disabled: response.metadata.checking_disabled,
-        }
-    }
-}
+/// Receives the answer of one exchange. It holds `None` until there is one, and is closed if the exchange fails.
+type ExchangeReceiver = watch::Receiver<Option<Message>>;
 
 impl Forwarder {
-    /// `own` are this process's DNS listeners, which are dropped from the upstreams.
-    pub fn start(upstreams: Upstreams, own: Vec<SocketAddr>) -> Arc<Self> {
+    /// Creates a forwarder, and keeps its upstreams up to date. `own_listeners` are this process's DNS listeners, which
+    /// are never used as upstreams.
+    pub fn start(upstreams: Upstreams, own_listeners: Vec<SocketAddr>) -> Arc<Self> {
         for result in ["cached", "fetched", "stale", "failed", "overloaded"] {
-            counter!(FORWARDS, "result" => result).increment(0);
+            counter!(FORWARDS_METRIC, "result" => result).increment(0);
         }
         let forwarder = Arc::new(Self {
             table: ArcSwap::default(),
-            cache: Cache::default(),
+            cache: AnswerCache::default(),
             in_flight: Mutex::default(),
-            complaints: Throttle::once_in(Duration::from_secs(60)),
+            warning_throttle: Throttle::once_in(Duration::from_secs(60)),
         });
-        let (follower, runtime) = (forwarder.clone(), tokio::runtime::Handle::current());
-        upstreams.follow(move |list| {
-            let table = Arc::new(UpstreamTable::new(list, &own));
-            follower.table.store(table.clone());
+        let updated = forwarder.clone();
+        let runtime = Handle::current();
+        upstreams.watch(move |list| {
+            let table = Arc::new(UpstreamTable::new(list, &own_listeners));
+            updated.table.store(table.clone());
             table.probe_for_loops(&runtime);
         });
         forwarder
     }
 
+    /// Whether any zone has an upstream.
     pub(crate) fn has_upstreams(&self) -> bool {
         !self.table.load().is_empty()
     }
 
-    pub(crate) fn serves(&self, question: &Question) -> bool {
+    /// Whether the question's name is in a zone that has an upstream.
+    pub(crate) fn has_upstream_for(&self, question: &Question) -> bool {
         self.table.load().limiter_for(&question.name).is_some()
     }
 
-    /// Never waits, so that it can be called between other queries.
+    /// Answers from the cache, or else starts or joins an exchange. It never blocks, so the UDP thread can call it in
+    /// the middle of a batch.
     pub(crate) fn look_up(self: &Arc<Self>, question: &Question) -> ForwardLookup {
         if self.table.load().note_returned_probe(&question.name) {
-            return ForwardLookup::Now(None);
+            return ForwardLookup::Failed;
         }
         let stale = match self.cache.get(question) {
-            Some(Cached::Fresh(message)) => return ForwardLookup::Now(counted("cached", Some(message))),
-            Some(Cached::Stale(message)) => Some(message),
+            Some(CachedAnswer::Fresh(message)) => {
+                count_forward("cached");
+                return ForwardLookup::Cached(message);
+            }
+            Some(CachedAnswer::Stale(message)) => Some(message),
             None => None,
         };
-        let admit =
-            |quota: &ZoneLimiter| Some((quota.waiters.clone().try_acquire_owned().ok()?, self.join(question, quota)?));
-        match self.table.load().limiter_for(&question.name).and_then(admit) {
-            Some((place, outcome)) => ForwardLookup::Later(Waiter {
-                outcome,
+        if let Some(limiter) = self.table.load().limiter_for(&question.name)
+            && let Ok(permit) = limiter.waiters.clone().try_acquire_owned()
+            && let Some(exchange) = self.join_or_start_exchange(question, limiter)
+        {
+            return ForwardLookup::InFlight(Waiter {
+                exchange,
                 forwarder: self.clone(),
                 question: question.clone(),
                 has_stale_records: stale.is_some_and(|stale| !stale.answers.is_empty()),
-                _place: place,
-            }),
-            None => ForwardLookup::Now(counted("overloaded", stale)),
+                _permit: permit,
+            });
         }
+        count_forward("overloaded");
+        stale.map_or(ForwardLookup::Failed, ForwardLookup::Cached)
     }
 
-    /// `None` if too many other questions are out.
-    fn join(self: &Arc<Self>, question: &Question, quota: &ZoneLimiter) -> Option<watch::Receiver<Outcome>> {
+    /// Returns `None` if a new exchange is needed and the zone already has too many in flight.
+    fn join_or_start_exchange(
+        self: &Arc<Self>,
+        question: &Question,
+        limiter: &ZoneLimiter,
+    ) -> Option<ExchangeReceiver> {
         let mut in_flight = lock(&self.in_flight);
-        if let Some(outcome) = in_flight.get(question) {
-            return Some(outcome.clone());
+        if let Some(receiver) = in_flight.get(question) {
+            return Some(receiver.clone());
         }
-        let place = quota.questions.clone().try_acquire_owned().ok()?;
-        let ((sender, outcome), forwarder, question) = (watch::channel(None), self.clone(), question.clone());
-        in_flight.insert(question.clone(), outcome.clone());
+        let permit = limiter.exchanges.clone().try_acquire_owned().ok()?;
+        let (sender, receiver) = watch::channel(None);
+        in_flight.insert(question.clone(), receiver.clone());
+        let forwarder = self.clone();
+        let question = question.clone();
         tokio::spawn(async move {
-            if let Some(message) = forwarder.ask(&question).await {
+            if let Some(message) = forwarder.query_upstreams(&question).await {
                 sender.send_replace(Some(forwarder.cache.put(&question, message)));
             }
             lock(&forwarder.in_flight).remove(&question);
-            drop(place);
+            drop(permit);
         });
-        Some(outcome)
+        Some(receiver)
     }
 
-    async fn ask(&self, question: &Question) -> Option<Message> {
+    /// Asks the zone's upstreams with staggered starts, and returns the first answer.
+    async fn query_upstreams(&self, question: &Question) -> Option<Message> {
         let table = self.table.load_full();
         let servers = table.servers_for(&question.name);
-        match race(&servers, Instant::now() + exchange::TIMEOUT, |index| {
-            exchange::ask(servers[index].address, question)
-        })
-        .await
-        {
-            Ok((index, message)) => {
-                servers[..index].iter().for_each(|server| server.note_failure());
-                // A good upstream would otherwise hide a loop through one before it.
-                if index > 0 || table.has_loop() {
-                    table.probe_for_loops(&tokio::runtime::Handle::current());
+        let deadline = Instant::now() + exchange::TIMEOUT;
+        match race(&servers, deadline, |index| exchange::query(servers[index].address, question)).await {
+            Ok((winner, message)) => {
+                for server in &servers[..winner] {
+                    server.note_failure();
+                }
+                // Without a probe, a working upstream would hide a loop through one that is listed before it.
+                if winner > 0 || table.has_loop() {
+                    table.probe_for_loops(&Handle::current());
                 }
                 Some(message)
             }
             Err(attempts) => {
-                if !servers.is_empty() && self.complaints.allows(&attempts) {
+                if !servers.is_empty() && self.warning_throttle.allows(&attempts) {
                     warn!("no DNS upstream answered ({attempts})");
                 }
-                table.probe_for_loops(&tokio::runtime::Handle::current());
+                table.probe_for_loops(&Handle::current());
                 None
             }
         }
@@ -169,27 +175,30 @@ impl Forwarder {
 }
 
 impl Waiter {
-    /// With a stale answer in hand, the client is kept waiting only briefly (RFC 8767). The exchange goes on.
+    /// Waits for the exchange, and falls back on the cache if that fails or is slow. Returns `None` if neither has an
+    /// answer. The exchange goes on in any case, and refreshes the cache.
     pub(crate) async fn answer(mut self) -> Option<Message> {
-        // A stale denial could hide a new name, so it is the last resort.
-        let patience = if self.has_stale_records { STALE_ANSWER_TIMEOUT } else { exchange::TIMEOUT * 2 };
-        let fresh =
-            timeout(patience, self.outcome.wait_for(Option::is_some)).await.ok().and_then(|seen| seen.ok()?.clone());
-        if fresh.is_some() {
-            return counted("fetched", fresh);
+        // With stale records to serve, the client is kept waiting only briefly (RFC 8767). A stale negative answer
+        // could hide a new name, so it is served only when the exchange has failed.
+        let limit = if self.has_stale_records { STALE_ANSWER_TIMEOUT } else { exchange::TIMEOUT * 2 };
+        if let Ok(Ok(fetched)) = timeout(limit, self.exchange.wait_for(Option::is_some)).await {
+            count_forward("fetched");
+            return fetched.clone();
         }
-        match self.forwarder.cache.get(&self.question) {
-            Some(Cached::Fresh(message)) => counted("cached", Some(message)),
-            Some(Cached::Stale(message)) => counted("stale", Some(message)),
-            None => counted("failed", None),
-        }
+        let (result, message) = match self.forwarder.cache.get(&self.question) {
+            Some(CachedAnswer::Fresh(message)) => ("cached", Some(message)),
+            Some(CachedAnswer::Stale(message)) => ("stale", Some(message)),
+            None => ("failed", None),
+        };
+        count_forward(result);
+        message
     }
 }
 
-fn counted(result: &'static str, message: Option<Message>) -> Option<Message> {
-    counter!(FORWARDS, "result" => result).increment(1);
-    message
+fn count_forward(result: &'static str) {
+    counter!(FORWARDS_METRIC, "result" => result).increment(1);
 }
 
-const FORWARDS: &str = "hookway_dns_forwards_total";
+const FORWARDS_METRIC: &str = "hookway_dns_forwards_total";
+/// How long a client waits for an upstream before it gets stale records: the client response timer of RFC 8767.
 const STALE_ANSWER_TIMEOUT: Duration = Duration::from_secs(1);

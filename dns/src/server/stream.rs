@@ -1,7 +1,7 @@
 //! DNS over TCP and TLS.
 //!
-//! hickory's own server has no limit on connections, answers each one's queries in turn, and keeps one certificate.
-//! So its framing and its timer run here under our accept loop.
+//! hickory's own server has no limit on connections, answers each connection's queries one at a time, and cannot change
+//! its certificate. So only its framing and its idle timer are used, under our own accept loop.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -24,70 +24,83 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tracing::debug;
 
-use super::{Handled, QueryHandler};
+use super::handler::{Handled, QueryHandler};
 
-/// With `certs`, it serves TLS.
-pub(super) fn start(listener: TcpListener, certs: Option<Certs>, service: Arc<QueryHandler>) {
-    let seats = Arc::new(Seats::<IpAddr>::per_key(MAX_CONNECTIONS_PER_CLIENT));
+/// Starts accepting connections in the background, until a successor takes over. With `certs`, it serves TLS.
+pub(super) fn start(listener: TcpListener, certs: Option<Certs>, handler: Arc<QueryHandler>) {
+    let client_limiter = Arc::new(Seats::<IpAddr>::per_key(MAX_CONNECTIONS_PER_CLIENT));
     let listener = Limited::new("dns", listener, MAX_CONNECTIONS);
-    let serving = listener.serve(handover::successor_serving(), move |stream, slot| {
-        let (service, certs, seats) = (service.clone(), certs.clone(), seats.clone());
+    let accept_loop = listener.serve(handover::successor_serving(), move |stream, listener_permit| {
+        let handler = handler.clone();
+        let certs = certs.clone();
+        let client_limiter = client_limiter.clone();
         tokio::spawn(async move {
             let Ok(client) = stream.peer_addr() else { return };
-            let seat = seats.take(client.ip());
+            let client_permit = client_limiter.take(client.ip());
             tokio::select! {
-                result = accept(stream, client, certs, &service) => {
+                result = serve_connection(stream, client, certs, &handler) => {
                     if let Err(error) = result {
                         debug!("a DNS connection ended: {error}");
                     }
                 }
-                () = seat.lost() => {}
+                () = client_permit.lost() => {}
             }
-            drop(slot);
+            drop(listener_permit);
         });
     });
-    supervisor::spawn("the DNS listener", serving);
+    supervisor::spawn("the DNS listener", accept_loop);
 }
 
-async fn accept(stream: TcpStream, client: SocketAddr, certs: Option<Certs>, service: &QueryHandler) -> io::Result<()> {
-    let Some(certs) = certs else { return serve(stream, client, service).await };
+/// Does the TLS handshake if there are `certs`, and then serves the connection's queries.
+async fn serve_connection(
+    stream: TcpStream,
+    client: SocketAddr,
+    certs: Option<Certs>,
+    handler: &QueryHandler,
+) -> io::Result<()> {
+    let Some(certs) = certs else { return serve_queries(stream, client, handler).await };
     let config = certs.state().and_then(|state| state.dns.clone()).ok_or(io::ErrorKind::NotConnected)?;
-    serve(timeout(IDLE_TIMEOUT, TlsAcceptor::from(config).accept(stream)).await??, client, service).await
+    let stream = timeout(IDLE_TIMEOUT, TlsAcceptor::from(config).accept(stream)).await??;
+    serve_queries(stream, client, handler).await
 }
 
-/// Replies leave as they are ready, so a query for an upstream never holds up the next (RFC 7766).
-async fn serve(
+/// Answers pipelined queries. Each reply is sent as soon as it is ready, so a forwarded query never holds up the next
+/// one (RFC 7766).
+async fn serve_queries(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + Sync + 'static,
     client: SocketAddr,
-    service: &QueryHandler,
+    handler: &QueryHandler,
 ) -> io::Result<()> {
-    // Polling for a query first writes the replies, so a client that does not read is not read from either.
+    // Polling `queries` first writes the queued replies, so a client that does not read is not read from either.
     let (framed, mut replies) =
-        Framed::from_stream_with_buffer_size(AsyncIoTokioAsStd(stream), client, MAX_WAITING * 2);
-    let (mut queries, mut waiting, mut is_open) =
-        (TimeoutStream::new(framed, IDLE_TIMEOUT), FuturesUnordered::new(), true);
-    while is_open || !waiting.is_empty() {
+        Framed::from_stream_with_buffer_size(AsyncIoTokioAsStd(stream), client, MAX_FORWARDED_QUERIES * 2);
+    let mut queries = TimeoutStream::new(framed, IDLE_TIMEOUT);
+    let mut forwarded = FuturesUnordered::new();
+    let mut is_half_closed = false;
+    while !is_half_closed || !forwarded.is_empty() {
         let reply = tokio::select! {
-            Some(reply) = waiting.next() => reply,
-            query = queries.next(), if is_open => {
-                let (Some(query), mut reply) = (query.transpose()?, Vec::new()) else {
-                    is_open = false;
+            Some(reply) = forwarded.next() => reply,
+            query = queries.next(), if !is_half_closed => {
+                let Some(query) = query.transpose()? else {
+                    is_half_closed = true;
                     continue;
                 };
-                match service.handle(&service.server.cluster.load(), query.bytes(), client.ip(), &mut reply) {
-                    Handled::Written => Some(reply),
-                    Handled::Later(later) if waiting.len() >= MAX_WAITING => service.give_up(later),
-                    Handled::Later(later) => {
-                        waiting.push(service.finish(later));
+                let mut reply = Vec::new();
+                match handler.handle(&handler.server.cluster.load(), query.bytes(), client.ip(), &mut reply) {
+                    Handled::Reply => Some(reply),
+                    Handled::Forwarded(query) if forwarded.len() >= MAX_FORWARDED_QUERIES => handler.fail(query),
+                    Handled::Forwarded(query) => {
+                        forwarded.push(handler.finish(query));
                         continue;
                     }
-                    Handled::Silence => return Ok(()),
+                    Handled::NoReply => return Ok(()),
                 }
             }
         };
-        replies.send(SerialMessage::new(reply.ok_or(io::ErrorKind::InvalidData)?, client)).map_err(io::Error::other)?;
-        // A client that has closed its half still gets its replies.
-        if !is_open {
+        let reply = reply.ok_or(io::ErrorKind::InvalidData)?;
+        replies.send(SerialMessage::new(reply, client)).map_err(io::Error::other)?;
+        // A client that has sent FIN still gets its replies, and only polling `queries` writes them.
+        if is_half_closed {
             queries.next().await.transpose()?;
         }
     }
@@ -95,6 +108,8 @@ async fn serve(
 }
 
 const MAX_CONNECTIONS: usize = 4096;
+/// The most connections from one IP address. A further one evicts that client's oldest.
 const MAX_CONNECTIONS_PER_CLIENT: usize = 256;
-const MAX_WAITING: usize = 128;
+/// The most queries on one connection that may wait for an upstream. Further ones get SERVFAIL.
+const MAX_FORWARDED_QUERIES: usize = 128;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
