@@ -68,7 +68,7 @@ fn read_nameservers(path: &Path) -> Option<Vec<Upstream>> {
     for word in host::nameserver_words(&String::from_utf8_lossy(&bytes)) {
         match word.parse() {
             Ok(nameserver) => nameservers.push(nameserver),
-            Err(_) => warn!("{}: passing over the nameserver {word}", path.display()),
+            Err(_) => warn!("{}: ignoring the nameserver {word}, which Hookway cannot parse", path.display()),
         }
     }
     Some(nameservers)
