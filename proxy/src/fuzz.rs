@@ -5,16 +5,16 @@ use std::sync::LazyLock;
 use futures_util::FutureExt;
 use hookway_certs::Authority;
 
-use crate::egress::request;
-use crate::relay::Hello;
-use crate::tunnel::message::{self, Echo, Enrolment, Probe};
+use crate::inbound::egress::request;
+use crate::inbound::sni::Hello;
+use crate::tunnel::protocol::{self, Echo, Enrolment, Probe};
 
 /// A request that is taken names a destination that reads back the same, and no refusal can end its status line early.
 pub fn connect(bytes: &[u8]) {
     if let Ok(Some(request)) = request::parse(bytes) {
         assert!(bytes.ends_with(&request.early));
         assert_eq!(
-            request.destination.to_string().parse::<crate::destination::Destination>().map(|again| again.port),
+            request.destination.to_string().parse::<crate::io::destination::Destination>().map(|again| again.port),
             Ok(request.destination.port)
         );
     }
@@ -34,8 +34,8 @@ pub fn client_hello(bytes: &[u8]) {
 /// Every message that a peer may send, and the certificate request in an enrolment.
 pub fn enrolment(bytes: &[u8]) {
     static AUTHORITY: LazyLock<Authority> = LazyLock::new(|| Authority::in_memory().expect("a key can be made"));
-    let _ = (message::read::<Probe>(&mut &*bytes).now_or_never(), message::read::<Echo>(&mut &*bytes).now_or_never());
-    if let Some(Ok(Enrolment { request, .. })) = message::read(&mut &*bytes).now_or_never() {
+    let _ = (protocol::read::<Probe>(&mut &*bytes).now_or_never(), protocol::read::<Echo>(&mut &*bytes).now_or_never());
+    if let Some(Ok(Enrolment { request, .. })) = protocol::read(&mut &*bytes).now_or_never() {
         let _ = AUTHORITY.issue_agent(&request, "spiffe://cluster.local/node/node-1", AUTHORITY.root.validity);
     }
 }

@@ -11,10 +11,10 @@ use tokio::time::{Instant, timeout};
 use tokio_rustls::client::TlsStream;
 
 use super::Agent;
-use crate::dial;
-use crate::tunnel::Buffered;
-use crate::tunnel::message::{self, Enrolment, Verdict};
-use crate::tunnel::wire::{self, Transport};
+use crate::io::dial;
+use crate::tunnel::protocol::{self, Enrolment, Verdict};
+use crate::tunnel::transport::Buffered;
+use crate::tunnel::transport::{self, Transport};
 
 /// The way to one gateway. Tests replace it with streams in memory.
 pub(super) trait Connector: Send + Sync {
@@ -47,7 +47,7 @@ impl Connector for TlsConnector {
     async fn open(&self, identity: &Pair) -> Result<(Self::Stream, Verdict), String> {
         let (mut stream, verdict) = self.ask(Some(identity), None).await?;
         let (buffered, tls) = stream.get_mut();
-        wire::move_to_data_path(buffered, tls, &self.agent.data_path).map_err(|error| error.to_string())?;
+        transport::move_to_data_path(buffered, tls, &self.agent.data_path).map_err(|error| error.to_string())?;
         Ok((stream, verdict))
     }
 }
@@ -64,16 +64,16 @@ impl TlsConnector {
         let name = ServerName::try_from(tls::GATEWAY_NAME).map_err(|error| error.to_string())?;
         let stream = self.connect().await?;
         let exchange = async {
-            wire::prepare(&stream)?;
+            transport::prepare(&stream)?;
             let mut stream = tokio_rustls::TlsConnector::from(config).connect(name, Buffered::new(stream)).await?;
             if let Some(enrolment) = enrolment {
-                message::write(&mut stream, enrolment).await?;
+                protocol::write(&mut stream, enrolment).await?;
             }
-            let verdict = message::read(&mut stream).await?;
+            let verdict = protocol::read(&mut stream).await?;
             Ok((stream, verdict))
         };
         let stalled = "it accepts connections, but the handshake stalls; suspect the MTU, or a gateway with no CA yet";
-        timeout(wire::HANDSHAKE_TIMEOUT, exchange)
+        timeout(transport::HANDSHAKE_TIMEOUT, exchange)
             .await
             .map_err(|_| stalled)?
             .map_err(|error| tls::handshake_failure(&error))

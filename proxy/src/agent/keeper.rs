@@ -14,8 +14,8 @@ use super::Agent;
 use super::connector::Connector;
 use super::credentials::Evidence;
 use super::tunnel::Tunnel;
-use crate::tunnel::message::{Enrolment, Verdict};
-use crate::tunnel::wire;
+use crate::tunnel::protocol::{Enrolment, Verdict};
+use crate::tunnel::transport;
 
 /// Runs until the drain, or until the gateway is no longer `wanted` and has no tunnel.
 pub(super) async fn run(
@@ -30,7 +30,7 @@ pub(super) async fn run(
     while !shutdown.is_stopping() {
         if let Some(ended) = keeper.current.take_if(|tunnel| tunnel.has_ended()) {
             // Only a tunnel that lasted, or that its gateway ended in order, shows that the path works.
-            if ended.since.elapsed() > wire::SILENCE_LIMIT * 2 || ended.heard().draining {
+            if ended.since.elapsed() > transport::SILENCE_LIMIT * 2 || ended.heard().draining {
                 backoff.reset();
             }
             backoff.wait().await;

@@ -25,11 +25,11 @@ use tokio::sync::watch;
 use self::credentials::Credentials;
 pub use self::credentials::Proof;
 pub use self::memory::introduce_gateways;
-use crate::access::Totals;
-use crate::dial::Mark;
-use crate::guard::Guard;
-use crate::limiter::Limiter;
-use crate::stream::Budget;
+use crate::io::access_log::Totals;
+use crate::io::deny_list::Guard;
+use crate::io::dial::Mark;
+use crate::io::limiter::Limiter;
+use crate::io::stream::Budget;
 
 pub struct AgentOptions {
     /// For finding gateways and their roots. `None` if `servers` and `ca_file` are all there is.

@@ -23,14 +23,14 @@ use tracing::{debug, info};
 
 use super::Agent;
 use super::memory::Teller;
-use crate::access::{Access, Traffic};
-use crate::carry::{EndRequests, Outcome, Relay, Urgency};
-use crate::dial;
-use crate::limiter::Holder;
-use crate::paths::{Path, Taken};
-use crate::stream::{Tcp, Tunnelled};
-use crate::tunnel::message::{CHECK_HEADER, Control, Echo, Probe, REASON_HEADER};
-use crate::tunnel::wire::{self, Transport};
+use crate::gateway::attempts::{Path, Taken};
+use crate::io::access_log::{Access, Traffic};
+use crate::io::copy::{EndRequests, Outcome, Relay, Urgency};
+use crate::io::dial;
+use crate::io::limiter::Holder;
+use crate::io::stream::{Tcp, Tunnelled};
+use crate::tunnel::protocol::{CHECK_HEADER, Control, Echo, Probe, REASON_HEADER};
+use crate::tunnel::transport::{self, Transport};
 
 /// A tunnel that the gateway is using. Dropping this retires it: it takes nothing new, and ends with its connections.
 pub(super) struct Tunnel {
@@ -82,7 +82,8 @@ impl Tunnel {
             agent.options.shutdown.spawn_support(serving);
         }
         let in_use =
-            timeout(wire::HANDSHAKE_TIMEOUT * 2, heard.wait_for(|heard| heard.in_use).map(|seen| seen.is_ok())).await;
+            timeout(transport::HANDSHAKE_TIMEOUT * 2, heard.wait_for(|heard| heard.in_use).map(|seen| seen.is_ok()))
+                .await;
         match in_use {
             Ok(true) => Ok(Self { pair, since: Instant::now(), heard, _wanted: wanted }),
             Ok(false) => Err(outcome.await.unwrap_or_default()),
@@ -118,7 +119,7 @@ struct End {
 impl End {
     async fn serve(&self, stream: impl Transport) -> io::Result<()> {
         let options = &self.agent.options;
-        let mut connection = wire::as_server(stream, options.streams, self.arrivals.clone()).await?;
+        let mut connection = transport::as_server(stream, options.streams, self.arrivals.clone()).await?;
         let first = connection.accept().await.ok_or(io::ErrorKind::UnexpectedEof)?;
         let (request, mut respond) = first.map_err(io::Error::other)?;
         let send = respond.send_response(Response::new(()), false).map_err(io::Error::other)?;
@@ -156,7 +157,7 @@ impl End {
                     echo.pad = self.hear(probe);
                 }
                 // On a slow link a probe waits behind data, and the gateway would hear nothing meanwhile.
-                _ = join(sleep(wire::PROBE_INTERVAL * 3 / 2), self.arrivals.notified()) => {}
+                _ = join(sleep(transport::PROBE_INTERVAL * 3 / 2), self.arrivals.notified()) => {}
             }
             if echo.closing && !gateway_ends_connections {
                 self.urgency.send_replace(Urgency::AtNextPause);

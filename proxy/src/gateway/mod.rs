@@ -1,6 +1,13 @@
 //! What all entrances share: from a destination to an open backend, and on to the connection's end.
 
-mod reach;
+pub(crate) mod attempts;
+mod diagnostics;
+mod dialer;
+mod eviction;
+pub(crate) mod health_check;
+mod pod_lookup;
+pub(crate) mod refusal;
+mod route;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -18,22 +25,22 @@ use tokio::runtime::Handle;
 use tokio::time::Instant;
 use tracing::debug;
 
-pub(crate) use self::reach::Reached;
-use crate::access::{Access, Totals};
-use crate::carry::{EndRequests, Outcome, Relay};
-use crate::data_path::Movable;
-use crate::destination::Destination;
-use crate::dial::{LOOKUPS, Mark};
-use crate::guard::Guard;
-use crate::holds::{Hold, Holds};
-use crate::limiter::{Limit, Limiter, Permit};
-use crate::paths::{Path, RouteMode};
-use crate::pods::Pods;
-use crate::refusal::{Refusal, Subject};
-use crate::report::{DirectDials, Events, Refusals};
-use crate::stream::{Budget, Stream, Tcp, Tunnelled};
-use crate::tunnel::{Links, Place};
-use crate::webhooks::{self, WebhookCheck, Webhooks};
+pub(crate) use self::dialer::Reached;
+use crate::gateway::attempts::{Path, RouteMode};
+use crate::gateway::diagnostics::{DirectDials, Events, Refusals};
+use crate::gateway::eviction::{Hold, Holds};
+use crate::gateway::health_check::{WebhookCheck, Webhooks};
+use crate::gateway::pod_lookup::Pods;
+use crate::gateway::refusal::{Refusal, Subject};
+use crate::io::access_log::{Access, Totals};
+use crate::io::copy::{EndRequests, Outcome, Relay};
+use crate::io::data_path::Movable;
+use crate::io::deny_list::Guard;
+use crate::io::destination::Destination;
+use crate::io::dial::{LOOKUPS, Mark};
+use crate::io::limiter::{Limit, Limiter, Permit};
+use crate::io::stream::{Budget, Stream, Tcp, Tunnelled};
+use crate::tunnel::server::{Links, Place};
 
 pub struct GatewayOptions {
     pub cluster: Cluster,
@@ -145,7 +152,7 @@ impl Gateway {
 
     /// Starts to keep a record of each Service port that the API server calls, and to check it once in `interval`.
     pub fn watch_webhooks(self: &Arc<Self>, interval: Option<Duration>) {
-        supervisor::spawn("the checks of webhooks", webhooks::run(self.clone(), interval));
+        supervisor::spawn("the checks of webhooks", health_check::run(self.clone(), interval));
     }
 
     /// Those that have been checked, and are still called.

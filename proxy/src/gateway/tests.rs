@@ -8,9 +8,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
 use tokio::time::{sleep, timeout};
 
 use super::*;
-use crate::carry::client_hello;
-use crate::stream::in_memory;
-use crate::tunnel::FakeAgent;
+use crate::io::copy::client_hello;
+use crate::io::stream::in_memory;
+use crate::tunnel::server::FakeAgent;
 
 pub(crate) const HOOK: &str = "10.96.0.50:443";
 const HUNG: &str = "10.96.0.51:443";
@@ -164,7 +164,7 @@ async fn a_connection_that_waits_at_the_limit_gets_the_next_free_stream() {
 async fn a_target_that_has_its_share_of_the_descriptors_keeps_no_other_out() {
     let gateway = gateway();
     let _agent = FakeAgent::connect(&gateway, 16).await;
-    let hung = crate::limiter::Holder { target: Key::namespaced("default", "hung"), endpoint: None };
+    let hung = crate::io::limiter::Holder { target: Key::namespaced("default", "hung"), endpoint: None };
     let _held: Vec<_> = std::iter::from_fn(|| gateway.connections.try_acquire(hung.clone()).ok()).collect();
     assert!(matches!(dial(&gateway, HUNG).await, Err(Refusal::Overloaded { limit: Limit::Connections, .. })));
     dial(&gateway, HOOK).await.unwrap();

@@ -4,24 +4,9 @@
 //! certificate. For a tunnel it gets one verdict, and then the roles turn: the gateway is the HTTP/2 client. Its first
 //! stream carries probes and their echoes, and each further one is a CONNECT that carries one connection.
 
-pub(crate) mod message;
-pub(crate) mod wire;
-
-mod announce;
-mod buffered;
-mod enrol;
-mod link;
-mod links;
-mod listener;
-mod session;
-mod token;
-
-pub(crate) use self::buffered::Buffered;
-pub(crate) use self::link::{Place, StreamRequest};
-pub(crate) use self::links::{Links, Present};
-pub use self::listener::TunnelListener;
-#[cfg(test)]
-pub(crate) use self::session::tests::FakeAgent;
+pub(crate) mod protocol;
+pub(crate) mod server;
+pub(crate) mod transport;
 
 /// The most connections that one tunnel carries at once. One endpoint's share of them is 1,024.
 pub const MAX_STREAMS: u32 = 1365;
