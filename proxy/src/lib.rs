@@ -9,12 +9,14 @@
 pub mod fuzz;
 
 mod agent;
+mod deprecated;
 mod gateway;
 mod inbound;
 mod io;
 mod tunnel;
 
 pub use agent::{Agent, AgentOptions, Proof, introduce_gateways};
+pub use deprecated::*;
 pub use gateway::attempts::RouteMode;
 pub use gateway::health_check::WebhookCheck;
 pub use gateway::{Gateway, GatewayOptions};
@@ -22,8 +24,8 @@ pub use inbound::capture::{Capture, CaptureError, CaptureOptions, CaptureScope, 
 pub use inbound::egress::{EgressSocket, serve_egress_listener};
 pub use inbound::sni::RelayEntrance;
 pub use io::access_log::ACCESS_LOG;
-pub use io::deny_list::Guard;
+pub use io::deny_list::DenyList;
 pub use io::dial::Mark;
-pub use io::stream::Budget;
+pub use io::stream::TunnelBudget;
 pub use tunnel::server::TunnelListener;
-pub use tunnel::{ADDRESS_FACT, MAX_STREAMS, ROLE as GATEWAY_ROLE};
+pub use tunnel::{ADDRESS_ANNOTATION, GATEWAY_ROLE, MAX_STREAMS};

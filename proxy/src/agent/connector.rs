@@ -13,12 +13,12 @@ use tokio_rustls::client::TlsStream;
 use super::Agent;
 use crate::io::dial;
 use crate::tunnel::protocol::{self, Enrolment, Verdict};
-use crate::tunnel::transport::Buffered;
-use crate::tunnel::transport::{self, Transport};
+use crate::tunnel::transport::BufferedSocket;
+use crate::tunnel::transport::{self, TunnelTransport};
 
 /// The way to one gateway. Tests replace it with streams in memory.
 pub(super) trait Connector: Send + Sync {
-    type Stream: Transport;
+    type Stream: TunnelTransport;
 
     /// Asks for a certificate.
     fn enrol(
@@ -38,7 +38,7 @@ pub(super) struct TlsConnector {
 }
 
 impl Connector for TlsConnector {
-    type Stream = TlsStream<Buffered>;
+    type Stream = TlsStream<BufferedSocket>;
 
     async fn enrol(&self, identity: Option<&Pair>, enrolment: &Enrolment) -> Result<Verdict, String> {
         Ok(self.ask(identity, Some(enrolment)).await?.1)
@@ -58,14 +58,15 @@ impl TlsConnector {
         &self,
         identity: Option<&Pair>,
         enrolment: Option<&Enrolment>,
-    ) -> Result<(TlsStream<Buffered>, Verdict), String> {
+    ) -> Result<(TlsStream<BufferedSocket>, Verdict), String> {
         let protocol = if enrolment.is_some() { tls::ENROLMENT } else { tls::TUNNEL };
         let config = tls::agent(&self.agent.credentials.trust(), identity, protocol)?;
         let name = ServerName::try_from(tls::GATEWAY_NAME).map_err(|error| error.to_string())?;
         let stream = self.connect().await?;
         let exchange = async {
-            transport::prepare(&stream)?;
-            let mut stream = tokio_rustls::TlsConnector::from(config).connect(name, Buffered::new(stream)).await?;
+            transport::limit_unsent_bytes(&stream)?;
+            let mut stream =
+                tokio_rustls::TlsConnector::from(config).connect(name, BufferedSocket::new(stream)).await?;
             if let Some(enrolment) = enrolment {
                 protocol::write(&mut stream, enrolment).await?;
             }

@@ -18,7 +18,7 @@ use tracing::warn;
 use super::connector::TlsConnector;
 use super::memory::Teller;
 use super::{Agent, keeper};
-use crate::tunnel::{ADDRESS_FACT, ROLE};
+use crate::tunnel::{ADDRESS_ANNOTATION, GATEWAY_ROLE};
 
 pub(super) async fn run(agent: Arc<Agent>) {
     let options = &agent.options;
@@ -48,7 +48,8 @@ pub(super) async fn run(agent: Arc<Agent>) {
 async fn follow_cluster(agent: Arc<Agent>, api: Connection, wanted: watch::Sender<BTreeSet<String>>) {
     let (options, mut last_error) = (&agent.options, None);
     let mut roots = published::watch(&api.client, &options.namespace);
-    let mut gateways = options.servers.is_empty().then(|| presence::watch_peers(&api.client, &options.namespace, ROLE));
+    let mut gateways =
+        options.servers.is_empty().then(|| presence::watch_peers(&api.client, &options.namespace, GATEWAY_ROLE));
     loop {
         let read = async {
             if let Some(trust) = roots.object().await?.as_ref().and_then(published::read) {
@@ -83,7 +84,7 @@ async fn follow_cluster(agent: Arc<Agent>, api: Connection, wanted: watch::Sende
 /// An expired Lease still counts: a gateway may be unable to renew it until an agent has connected.
 fn addresses(mut gateways: Vec<Peer>) -> BTreeSet<String> {
     gateways.sort_by_key(|gateway| gateway.age);
-    gateways.iter().filter_map(|gateway| gateway.fact(ADDRESS_FACT)).take(MAX_GATEWAYS).map(Into::into).collect()
+    gateways.iter().filter_map(|gateway| gateway.fact(ADDRESS_ANNOTATION)).take(MAX_GATEWAYS).map(Into::into).collect()
 }
 
 pub(super) const MAX_GATEWAYS: usize = 64;

@@ -30,7 +30,7 @@ pub(super) async fn run(
     while !shutdown.is_stopping() {
         if let Some(ended) = keeper.current.take_if(|tunnel| tunnel.has_ended()) {
             // Only a tunnel that lasted, or that its gateway ended in order, shows that the path works.
-            if ended.since.elapsed() > transport::SILENCE_LIMIT * 2 || ended.heard().draining {
+            if ended.since.elapsed() > transport::READ_TIMEOUT * 2 || ended.heard().draining {
                 backoff.reset();
             }
             backoff.wait().await;

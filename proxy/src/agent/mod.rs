@@ -25,11 +25,11 @@ use tokio::sync::watch;
 use self::credentials::Credentials;
 pub use self::credentials::Proof;
 pub use self::memory::introduce_gateways;
-use crate::io::access_log::Totals;
-use crate::io::deny_list::Guard;
+use crate::io::access_log::ConnectionMetrics;
+use crate::io::deny_list::DenyList;
 use crate::io::dial::Mark;
-use crate::io::limiter::Limiter;
-use crate::io::stream::Budget;
+use crate::io::limiter::FairLimiter;
+use crate::io::stream::TunnelBudget;
 
 pub struct AgentOptions {
     /// For finding gateways and their roots. `None` if `servers` and `ca_file` are all there is.
@@ -45,10 +45,10 @@ pub struct AgentOptions {
     /// The one port that may be dialled on loopback.
     pub kubelet_port: u16,
     pub streams: u32,
-    pub guard: Guard,
+    pub guard: DenyList,
     pub mark: Mark,
     pub half_close_timeout: Duration,
-    pub budget: Arc<Budget>,
+    pub budget: Arc<TunnelBudget>,
     pub shutdown: Shutdown,
 }
 
@@ -57,11 +57,11 @@ pub struct Agent {
     credentials: Credentials,
     /// The runtime that carries tunnels and connections.
     data_path: Handle,
-    connections: Arc<Limiter>,
+    connections: Arc<FairLimiter>,
     gateways: Mutex<BTreeMap<String, Standing>>,
     is_connected: watch::Sender<bool>,
     check: Check,
-    totals: Totals,
+    totals: ConnectionMetrics,
     connected: Counter,
     failed: Counter,
 }
@@ -83,14 +83,14 @@ impl Agent {
     pub async fn start_on(options: AgentOptions, health: &Health, data_path: Handle) -> Result<Arc<Self>, String> {
         let credentials = Credentials::open(&options).await?;
         let check = health.check("tunnel", "a gateway to connect to");
-        let totals = Totals::named("hookway_agent_open_connections", "hookway_agent_bytes_total");
+        let totals = ConnectionMetrics::named("hookway_agent_open_connections", "hookway_agent_bytes_total");
         let [connected, failed] =
             ["connected", "failed"].map(|result| counter!("hookway_agent_connections_total", "result" => result));
         let agent = Arc::new(Self {
             options,
             credentials,
             data_path,
-            connections: Limiter::of_connections(MAX_CONNECTIONS),
+            connections: FairLimiter::for_connections(MAX_CONNECTIONS),
             gateways: Mutex::default(),
             is_connected: watch::Sender::default(),
             check,

@@ -13,7 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::connector::Connector;
 use super::*;
-use crate::tunnel::protocol::{CONTROL_URI, Control, Echo, Enrolment, Probe, REASON_HEADER, Verdict};
+use crate::tunnel::protocol::{CONTROL_URI, ControlStream, Echo, Enrolment, Probe, REASON_HEADER, Verdict};
 use crate::tunnel::transport;
 
 /// An agent, and what arrives at its one gateway.
@@ -37,7 +37,7 @@ struct FakeGateway {
 /// The gateway's end of a tunnel.
 struct GatewayEnd {
     requests: SendRequest<Bytes>,
-    control: Control,
+    control: ControlStream,
     _connection: AbortOnDropHandle<Result<(), h2::Error>>,
 }
 
@@ -75,10 +75,10 @@ impl Fixture {
             state_dir: state.path().into(),
             kubelet_port: 10250,
             streams: 16,
-            guard: Guard::default(),
+            guard: DenyList::default(),
             mark: "0x40".parse().unwrap(),
             half_close_timeout: Duration::from_secs(300),
-            budget: Budget::of_bytes(1 << 20),
+            budget: TunnelBudget::of_bytes(1 << 20),
             shutdown: Shutdown::default(),
         };
         let health = Health::default();
@@ -97,10 +97,10 @@ impl Fixture {
 
     /// Accepts the agent's next tunnel, and tells the agent that it is in use.
     async fn accept(&mut self) -> GatewayEnd {
-        let (mut requests, connection) = transport::as_client(self.tunnels.recv().await.unwrap()).await.unwrap();
+        let (mut requests, connection) = transport::client_handshake(self.tunnels.recv().await.unwrap()).await.unwrap();
         let connection = AbortOnDropHandle::new(tokio::spawn(connection));
         let (response, send) = requests.send_request(Request::post(CONTROL_URI).body(()).unwrap(), false).unwrap();
-        let control = Control::new(send, response.await.unwrap().into_body(), &self.agent.options.budget);
+        let control = ControlStream::new(send, response.await.unwrap().into_body(), &self.agent.options.budget);
         let mut end = GatewayEnd { requests, control, _connection: connection };
         end.control.send(&Probe { in_use: true, ends_connections: true, ..Probe::default() }).await.unwrap();
         end.next_echo().await;
@@ -153,7 +153,7 @@ async fn a_tunnel_that_falls_silent_is_replaced() {
     let _silent = fixture.accept().await;
     let started = Instant::now();
     fixture.accept().await;
-    assert!((transport::SILENCE_LIMIT..transport::SILENCE_LIMIT * 2).contains(&started.elapsed()));
+    assert!((transport::READ_TIMEOUT..transport::READ_TIMEOUT * 2).contains(&started.elapsed()));
 }
 
 #[tokio::test(start_paused = true)]
@@ -190,7 +190,7 @@ async fn an_agent_does_not_dial_its_own_loopback_for_a_gateway() {
 async fn an_address_that_has_its_share_of_the_agents_connections_is_refused_as_overloaded() {
     let mut fixture = Fixture::start([]).await;
     let mut tunnel = fixture.accept().await;
-    let holder = crate::io::limiter::Holder { target: hookway_cluster::Key::global("127.0.0.1:22"), endpoint: None };
+    let holder = crate::io::limiter::LimitKey { target: hookway_cluster::Key::global("127.0.0.1:22"), endpoint: None };
     let _held: Vec<_> = std::iter::from_fn(|| fixture.agent.connections.try_acquire(holder.clone()).ok()).collect();
     assert_eq!(tunnel.refusal_of("127.0.0.1:22").await.0, StatusCode::SERVICE_UNAVAILABLE);
     assert_eq!(tunnel.refusal_of("127.0.0.1:23").await.0, StatusCode::BAD_GATEWAY);

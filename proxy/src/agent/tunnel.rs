@@ -23,14 +23,14 @@ use tracing::{debug, info};
 
 use super::Agent;
 use super::memory::Teller;
-use crate::gateway::attempts::{Path, Taken};
-use crate::io::access_log::{Access, Traffic};
-use crate::io::copy::{EndRequests, Outcome, Relay, Urgency};
+use crate::gateway::attempts::{DialPath, UpstreamInfo};
+use crate::io::access_log::{AccessRecord, Traffic};
+use crate::io::copy::{CloseSignals, Copier, CopyOutcome, Urgency};
 use crate::io::dial;
-use crate::io::limiter::Holder;
-use crate::io::stream::{Tcp, Tunnelled};
-use crate::tunnel::protocol::{CHECK_HEADER, Control, Echo, Probe, REASON_HEADER};
-use crate::tunnel::transport::{self, Transport};
+use crate::io::limiter::LimitKey;
+use crate::io::stream::{TcpConnection, TunnelStream};
+use crate::tunnel::protocol::{CHECK_HEADER, ControlStream, Echo, Probe, REASON_HEADER};
+use crate::tunnel::transport::{self, TunnelTransport};
 
 /// A tunnel that the gateway is using. Dropping this retires it: it takes nothing new, and ends with its connections.
 pub(super) struct Tunnel {
@@ -53,7 +53,7 @@ impl Tunnel {
     pub(super) async fn start(
         agent: &Arc<Agent>,
         address: &str,
-        stream: impl Transport,
+        stream: impl TunnelTransport,
         pair: Pair,
     ) -> Result<Self, String> {
         let ((sender, mut heard), retired) = (watch::channel(Heard::default()), CancellationToken::new());
@@ -117,14 +117,14 @@ struct End {
 }
 
 impl End {
-    async fn serve(&self, stream: impl Transport) -> io::Result<()> {
+    async fn serve(&self, stream: impl TunnelTransport) -> io::Result<()> {
         let options = &self.agent.options;
-        let mut connection = transport::as_server(stream, options.streams, self.arrivals.clone()).await?;
+        let mut connection = transport::server_handshake(stream, options.streams, self.arrivals.clone()).await?;
         let first = connection.accept().await.ok_or(io::ErrorKind::UnexpectedEof)?;
         let (request, mut respond) = first.map_err(io::Error::other)?;
         let send = respond.send_response(Response::new(()), false).map_err(io::Error::other)?;
         drop(respond);
-        let mut echoing = Box::pin(self.echo(Control::new(send, request.into_body(), &options.budget)).fuse());
+        let mut echoing = Box::pin(self.echo(ControlStream::new(send, request.into_body(), &options.budget)).fuse());
         loop {
             tokio::select! {
                 biased;
@@ -139,7 +139,7 @@ impl End {
     }
 
     /// Returns when the gateway has no connection left here, and will send no more.
-    async fn echo(&self, mut control: Control) -> io::Result<()> {
+    async fn echo(&self, mut control: ControlStream) -> io::Result<()> {
         let Agent { options, credentials, .. } = &*self.agent;
         let mut echo = Echo { streams: options.streams, ..Echo::default() };
         let mut gateway_ends_connections = false;
@@ -207,10 +207,10 @@ async fn carry(
         return refuse(respond, StatusCode::BAD_GATEWAY, "expected CONNECT ip:port");
     };
     let is_check = request.headers().contains_key(CHECK_HEADER);
-    let mut access = (!is_check).then(|| agent.totals.begin("tunnel", address.into()));
+    let mut access = (!is_check).then(|| agent.totals.start_record("tunnel", address.into()));
     let target = Key::global(&address.to_string());
     let budget = agent.options.budget.account(target.as_str());
-    let _permit = match agent.connections.try_acquire(Holder { target, endpoint: None }) {
+    let _permit = match agent.connections.try_acquire(LimitKey { target, endpoint: None }) {
         Ok(permit) => permit,
         Err(reached) => {
             refuse(respond, StatusCode::SERVICE_UNAVAILABLE, &reached.to_string());
@@ -234,20 +234,20 @@ async fn carry(
     };
     let Ok(send) = respond.send_response(Response::new(()), false) else { return conclude(access, "abandoned") };
     if let Some(access) = &mut access {
-        access.connected(Taken { address, path: Path::Direct.name(), node: None });
+        access.connected(UpstreamInfo { address, path: DialPath::Direct.name(), node: None });
     }
-    let mut client = Tunnelled::new(send, request.into_body(), budget);
+    let mut client = TunnelStream::new(send, request.into_body(), budget);
     let uncounted = Traffic::default();
     let traffic = access.as_ref().map_or(&uncounted, |access| &access.traffic);
-    let relay = Relay {
+    let relay = Copier {
         traffic,
         half_close_timeout: agent.options.half_close_timeout,
-        end_requests: EndRequests { tunnel: Some(&urgency), ..EndRequests::default() },
+        close_signals: CloseSignals { tunnel: Some(&urgency), ..CloseSignals::default() },
     };
     let relayed = relay.run(&mut client, None, &mut backend).await;
     let result = match relayed {
-        Ok(Outcome::Closed) => "closed",
-        Ok(Outcome::EndedBetweenCalls) => "cut",
+        Ok(CopyOutcome::Closed) => "closed",
+        Ok(CopyOutcome::ClosedBetweenCalls) => "cut",
         Err(_) => "broken",
     };
     conclude(access, result);
@@ -259,7 +259,7 @@ async fn carry(
     }
 }
 
-fn conclude(access: Option<Access>, result: &'static str) {
+fn conclude(access: Option<AccessRecord>, result: &'static str) {
     if let Some(mut access) = access {
         access.result = result;
     }
@@ -271,11 +271,11 @@ fn refuse(mut respond: SendResponse<Bytes>, status: StatusCode, reason: &str) {
 }
 
 /// The agent keeps its own guard: its host's loopback and link-local addresses are not the gateway's to give away.
-async fn connect(agent: &Agent, address: SocketAddr) -> Result<Tcp, String> {
+async fn connect(agent: &Agent, address: SocketAddr) -> Result<TcpConnection, String> {
     let options = &agent.options;
     if !(address.ip().is_loopback() && address.port() == options.kubelet_port) {
         options.guard.check(address, false)?;
     }
     let connected = timeout(dial::DEADLINE, dial::connect(address, options.mark)).await.map_err(|_| "no answer")?;
-    connected.and_then(Tcp::new).map_err(|error| plain_words(&error))
+    connected.and_then(TcpConnection::new).map_err(|error| plain_words(&error))
 }

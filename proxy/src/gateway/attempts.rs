@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 
 use hookway_cluster::{Key, PodId};
 
-use crate::gateway::route::Candidate;
-use crate::io::deny_list::Guard;
+use crate::gateway::route::RouteEndpoint;
+use crate::io::deny_list::DenyList;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum RouteMode {
@@ -17,14 +17,14 @@ pub enum RouteMode {
 }
 
 #[derive(Debug, PartialEq)]
-pub(crate) struct Way {
+pub(crate) struct Attempt {
     pub(crate) address: SocketAddr,
     pub(crate) pod: Option<PodId>,
-    pub(crate) path: Path,
+    pub(crate) path: DialPath,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Path {
+pub(crate) enum DialPath {
     /// Rank 0 is the node's newest agent. During a rollout there is an older one.
     Agent {
         node: Key,
@@ -38,9 +38,9 @@ pub(crate) enum Path {
 
 /// The way that a connection took.
 #[derive(Clone)]
-pub(crate) struct Taken {
+pub(crate) struct UpstreamInfo {
     pub(crate) address: SocketAddr,
-    /// A [`Path::name`].
+    /// A [`DialPath::name`].
     pub(crate) path: &'static str,
     /// Where the agent is, if there was one.
     pub(crate) node: Option<Key>,
@@ -58,14 +58,14 @@ pub(crate) trait Agents {
 ///
 /// An error says why no candidate may be dialled. An empty list means that they may, but by agents that are absent.
 pub(crate) fn ways(
-    candidates: &[Candidate],
+    candidates: &[RouteEndpoint],
     is_kubelet: bool,
     mode: RouteMode,
-    guard: &Guard,
+    guard: &DenyList,
     agents: &impl Agents,
-) -> Result<Vec<Way>, String> {
+) -> Result<Vec<Attempt>, String> {
     let (mut ranked, mut forbidden, mut any_allowed) = (Vec::new(), None, false);
-    for &Candidate { address, ref node, pod } in candidates {
+    for &RouteEndpoint { address, ref node, pod } in candidates {
         let objection = guard.check(address, pod.is_some()).err();
         let allowed = objection.is_none();
         forbidden = forbidden.or(objection);
@@ -73,13 +73,13 @@ pub(crate) fn ways(
         let agent_may = mode != RouteMode::Direct && if address.ip().is_loopback() { is_kubelet } else { allowed };
         let own = node
             .iter()
-            .flat_map(|node| (0..agents.on(node).min(2)).map(|rank| Path::Agent { node: node.clone(), rank }));
+            .flat_map(|node| (0..agents.on(node).min(2)).map(|rank| DialPath::Agent { node: node.clone(), rank }));
         // Another node's agent could pose as the kubelet, whose certificate the API server seldom checks.
         let other =
-            (!is_kubelet && agents.any_besides(node.as_ref())).then(|| Path::OtherAgent { not_on: node.clone() });
-        let direct = (allowed && mode != RouteMode::Tunnel).then_some(Path::Direct);
+            (!is_kubelet && agents.any_besides(node.as_ref())).then(|| DialPath::OtherAgent { not_on: node.clone() });
+        let direct = (allowed && mode != RouteMode::Tunnel).then_some(DialPath::Direct);
         let paths = own.chain(other).filter(|_| agent_may).chain(direct);
-        ranked.extend(paths.enumerate().map(|(rank, path)| (rank, Way { address, pod, path })));
+        ranked.extend(paths.enumerate().map(|(rank, path)| (rank, Attempt { address, pod, path })));
         any_allowed |= allowed || agent_may;
     }
     if !any_allowed {
@@ -89,7 +89,7 @@ pub(crate) fn ways(
     Ok(ranked.into_iter().map(|(_, way)| way).collect())
 }
 
-impl Path {
+impl DialPath {
     pub(crate) const NAMES: [&str; 3] = ["agent", "other-agent", "direct"];
 
     /// For metrics, `/status` and the access log.
@@ -107,12 +107,12 @@ impl Path {
     }
 }
 
-impl fmt::Display for Way {
+impl fmt::Display for Attempt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.path {
-            Path::Agent { node, .. } => write!(f, "{} by the agent on {node}", self.address),
-            Path::OtherAgent { .. } => write!(f, "{} by another agent", self.address),
-            Path::Direct => self.address.fmt(f),
+            DialPath::Agent { node, .. } => write!(f, "{} by the agent on {node}", self.address),
+            DialPath::OtherAgent { .. } => write!(f, "{} by another agent", self.address),
+            DialPath::Direct => self.address.fmt(f),
         }
     }
 }
@@ -133,8 +133,9 @@ mod tests {
     }
 
     fn plan(targets: &[(&str, &str)], is_kubelet: bool, mode: RouteMode, agents: &[&str]) -> String {
-        let at = |(ip, node): &(&str, &str)| Candidate::at(format!("{ip}:1").parse().unwrap(), Some(Key::global(node)));
-        match ways(&targets.iter().map(at).collect::<Vec<_>>(), is_kubelet, mode, &Guard::default(), &agents) {
+        let at =
+            |(ip, node): &(&str, &str)| RouteEndpoint::at(format!("{ip}:1").parse().unwrap(), Some(Key::global(node)));
+        match ways(&targets.iter().map(at).collect::<Vec<_>>(), is_kubelet, mode, &DenyList::default(), &agents) {
             Ok(ways) => {
                 Vec::from_iter(ways.iter().map(|way| format!("{} {}", way.address.ip(), way.path.name()))).join(", ")
             }

@@ -14,12 +14,12 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 use tracing::warn;
 
-use crate::gateway::refusal::{Refusal, Subject};
+use crate::gateway::refusal::{Refusal, ResolvedDestination};
 use crate::io::destination::Destination;
 
 /// The latest refusal for each destination. Each is logged now and then, however often it happens.
 #[derive(Default)]
-pub(crate) struct Refusals(Mutex<HashMap<String, Entry>>);
+pub(crate) struct RecentRefusals(Mutex<HashMap<String, Entry>>);
 
 struct Entry {
     refusal: Refusal,
@@ -28,7 +28,7 @@ struct Entry {
     logged: Option<Instant>,
 }
 
-impl Refusals {
+impl RecentRefusals {
     pub(crate) fn record(&self, entrance: &str, destination: &Destination, refusal: &Refusal) {
         let (mut entries, destination) = (lock(&self.0), destination.to_string());
         if entries.len() >= MAX_REMEMBERED && !entries.contains_key(&destination) {
@@ -66,10 +66,10 @@ impl Refusals {
 
 /// What has lately been reached by a direct dial, and so outside the tunnel's TLS.
 #[derive(Default)]
-pub(crate) struct DirectDials(Mutex<VecDeque<Subject>>);
+pub(crate) struct DirectDials(Mutex<VecDeque<ResolvedDestination>>);
 
 impl DirectDials {
-    pub(crate) fn record(&self, subject: &Subject) {
+    pub(crate) fn record(&self, subject: &ResolvedDestination) {
         let mut recent = lock(&self.0);
         if !recent.contains(subject) {
             recent.truncate(MAX_REMEMBERED - 1);

@@ -13,20 +13,20 @@ use crate::io::copy::Urgency;
 
 /// The endpoints that have open connections. A sweep costs one look-up for each, however many connections it has.
 #[derive(Default)]
-pub(crate) struct Holds(Mutex<HashMap<(PodId, IpAddr), Held>>);
+pub(crate) struct EndpointTracker(Mutex<HashMap<(PodId, IpAddr), TrackedEndpoint>>);
 
 /// What one connection is told of its endpoint.
-pub(crate) struct Hold(pub(crate) watch::Receiver<Urgency>);
+pub(crate) struct EndpointWatch(pub(crate) watch::Receiver<Urgency>);
 
 #[derive(Default)]
-struct Held {
+struct TrackedEndpoint {
     /// Dropped to reset the connections at once.
     signal: watch::Sender<Urgency>,
     was_missing: bool,
     was_terminating: bool,
 }
 
-impl Holds {
+impl EndpointTracker {
     pub(crate) fn start(cluster: Cluster) -> Arc<Self> {
         let holds = Arc::new(Self::default());
         let swept = holds.clone();
@@ -39,12 +39,12 @@ impl Holds {
         holds
     }
 
-    pub(crate) fn hold(&self, pod: PodId, ip: IpAddr) -> Hold {
+    pub(crate) fn hold(&self, pod: PodId, ip: IpAddr) -> EndpointWatch {
         let mut all = lock(&self.0);
         let held = all.entry((pod, ip)).or_default();
         // It has just been dialled, so if it had left, it is back.
         held.ask(Urgency::None);
-        Hold(held.signal.subscribe())
+        EndpointWatch(held.signal.subscribe())
     }
 
     fn sweep(&self, snapshot: &Snapshot) {
@@ -52,7 +52,7 @@ impl Holds {
     }
 }
 
-impl Held {
+impl TrackedEndpoint {
     /// Returns false if the address has passed to another pod.
     fn update(&mut self, snapshot: &Snapshot, pod: PodId, ip: IpAddr) -> bool {
         if snapshot.pod_holds(pod, ip) {
@@ -77,7 +77,7 @@ impl Held {
     }
 }
 
-impl Hold {
+impl EndpointWatch {
     /// Completes when the address has passed to another pod.
     pub(crate) async fn lost(&self) {
         let _ = self.0.clone().wait_for(|_| false).await;
@@ -113,7 +113,7 @@ mod tests {
 
     /// What a connection to the pod `a` is told after each snapshot. `None` is a reset.
     fn told(snapshots: &[Snapshot]) -> Vec<Option<Urgency>> {
-        let holds = Holds::default();
+        let holds = EndpointTracker::default();
         let hold = holds.hold(listing("a", false).endpoints_at(IP).next().unwrap().pod, IP);
         let after_sweep = |snapshot| {
             holds.sweep(snapshot);

@@ -25,31 +25,31 @@ use tokio::runtime::Handle;
 use tokio::time::Instant;
 use tracing::debug;
 
-pub(crate) use self::dialer::Reached;
-use crate::gateway::attempts::{Path, RouteMode};
-use crate::gateway::diagnostics::{DirectDials, Events, Refusals};
-use crate::gateway::eviction::{Hold, Holds};
-use crate::gateway::health_check::{WebhookCheck, Webhooks};
-use crate::gateway::pod_lookup::Pods;
-use crate::gateway::refusal::{Refusal, Subject};
-use crate::io::access_log::{Access, Totals};
-use crate::io::copy::{EndRequests, Outcome, Relay};
-use crate::io::data_path::Movable;
-use crate::io::deny_list::Guard;
+pub(crate) use self::dialer::Upstream;
+use crate::gateway::attempts::{DialPath, RouteMode};
+use crate::gateway::diagnostics::{DirectDials, Events, RecentRefusals};
+use crate::gateway::eviction::{EndpointTracker, EndpointWatch};
+use crate::gateway::health_check::{WebhookCheck, WebhookHealth};
+use crate::gateway::pod_lookup::PodLookup;
+use crate::gateway::refusal::{Refusal, ResolvedDestination};
+use crate::io::access_log::{AccessRecord, ConnectionMetrics};
+use crate::io::copy::{CloseSignals, Copier, CopyOutcome};
+use crate::io::data_path::MovableListener;
+use crate::io::deny_list::DenyList;
 use crate::io::destination::Destination;
 use crate::io::dial::{LOOKUPS, Mark};
-use crate::io::limiter::{Limit, Limiter, Permit};
-use crate::io::stream::{Budget, Stream, Tcp, Tunnelled};
-use crate::tunnel::server::{Links, Place};
+use crate::io::limiter::{FairLimiter, FairPermit, LimitKind};
+use crate::io::stream::{Stream, TcpConnection, TunnelBudget, TunnelStream};
+use crate::tunnel::server::{StreamPermit, TunnelRegistry};
 
 pub struct GatewayOptions {
     pub cluster: Cluster,
     /// For looking up pods and writing Events. `None` when there is no API server.
     pub client: Option<kube::Client>,
     pub domain: ClusterDomain,
-    pub guard: Guard,
+    pub guard: DenyList,
     pub route: RouteMode,
-    pub budget: Arc<Budget>,
+    pub budget: Arc<TunnelBudget>,
     pub mark: Mark,
     pub half_close_timeout: Duration,
     pub shutdown: Shutdown,
@@ -58,57 +58,57 @@ pub struct GatewayOptions {
 /// A process in the proxy role.
 pub struct Gateway {
     pub(crate) options: GatewayOptions,
-    pub(crate) links: Arc<Links>,
-    pub(crate) webhooks: Webhooks,
+    pub(crate) links: Arc<TunnelRegistry>,
+    pub(crate) webhooks: WebhookHealth,
     /// The runtime that carries connections.
     pub(crate) data_path: Handle,
     /// The runtime for what must not delay them, such as TLS handshakes and API calls.
     pub(crate) background: Handle,
-    connections: Arc<Limiter>,
+    connections: Arc<FairLimiter>,
     meters: Meters,
     direct: DirectDials,
-    holds: Arc<Holds>,
-    pods: Option<Arc<Pods>>,
+    holds: Arc<EndpointTracker>,
+    pods: Option<Arc<PodLookup>>,
     events: Option<Events>,
-    refusals: Refusals,
+    refusals: RecentRefusals,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Entrance {
+pub(crate) enum ListenerKind {
     Capture,
     EgressSocket,
     EgressListener,
-    Relay,
+    Sni,
 }
 
 /// Why a backend is dialled.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Purpose {
-    Client(Entrance),
+pub(crate) enum DialPurpose {
+    Client(ListenerKind),
     /// The gateway's own check of a webhook, which counts as a connection nowhere.
     Check,
 }
 
 /// A backend that has answered, and has been sent nothing yet.
-pub(crate) struct Opened {
-    backend: Backend,
-    subject: Subject,
-    hold: Option<Hold>,
-    access: Access,
-    _permit: Permit,
+pub(crate) struct ProxiedConnection {
+    backend: UpstreamStream,
+    subject: ResolvedDestination,
+    hold: Option<EndpointWatch>,
+    access: AccessRecord,
+    _permit: FairPermit,
 }
 
-pub(crate) enum Backend {
-    Direct(Tcp),
-    Tunnelled { stream: Box<Tunnelled>, place: Place },
+pub(crate) enum UpstreamStream {
+    Direct(TcpConnection),
+    Tunnel { stream: Box<TunnelStream>, place: StreamPermit },
 }
 
 /// Looked up once. That also makes each series start at zero, so that its first increase is seen.
 struct Meters {
-    totals: Totals,
-    /// By [`Entrance`].
+    totals: ConnectionMetrics,
+    /// By [`ListenerKind`].
     connected: [Counter; 4],
-    /// By [`Path::index`].
+    /// By [`DialPath::index`].
     paths: [(Counter, Histogram); 3],
     evicted: Counter,
 }
@@ -127,13 +127,13 @@ impl Gateway {
         Arc::new(Self {
             data_path,
             background: Handle::current(),
-            connections: Limiter::of_connections(MAX_CONNECTIONS),
-            holds: Holds::start(options.cluster.clone()),
-            pods: options.client.clone().map(|client| Arc::new(Pods::new(client))),
+            connections: FairLimiter::for_connections(MAX_CONNECTIONS),
+            holds: EndpointTracker::start(options.cluster.clone()),
+            pods: options.client.clone().map(|client| Arc::new(PodLookup::new(client))),
             events: options.client.clone().map(Events::start),
-            refusals: Refusals::default(),
+            refusals: RecentRefusals::default(),
             links: Arc::default(),
-            webhooks: Webhooks::default(),
+            webhooks: WebhookHealth::default(),
             meters: Meters::new(),
             direct: DirectDials::default(),
             options,
@@ -164,8 +164,24 @@ impl Gateway {
         self.links.nodes_without_agent(&self.options.cluster.load()).len()
     }
 
+    pub(crate) fn cluster(&self) -> &Cluster {
+        &self.options.cluster
+    }
+
+    pub(crate) fn domain(&self) -> &ClusterDomain {
+        &self.options.domain
+    }
+
+    pub(crate) fn shutdown(&self) -> &Shutdown {
+        &self.options.shutdown
+    }
+
+    pub(crate) fn background(&self) -> &Handle {
+        &self.background
+    }
+
     /// Accepts an entrance's connections on the data path until `stop` completes, and runs `serve` there for each.
-    pub(crate) fn serve_entrance<L: Movable, F: Future<Output = ()> + Send + 'static>(
+    pub(crate) fn serve_listener<L: MovableListener, F: Future<Output = ()> + Send + 'static>(
         self: &Arc<Self>,
         name: &'static str,
         listener: L,
@@ -184,11 +200,16 @@ impl Gateway {
         });
     }
 
-    pub(crate) async fn open(&self, entrance: Entrance, destination: &Destination) -> Result<Opened, Refusal> {
-        let (started, mut access) = (Instant::now(), self.meters.totals.begin(entrance.name(), destination.clone()));
+    pub(crate) async fn connect(
+        &self,
+        entrance: ListenerKind,
+        destination: &Destination,
+    ) -> Result<ProxiedConnection, Refusal> {
+        let (started, mut access) =
+            (Instant::now(), self.meters.totals.start_record(entrance.name(), destination.clone()));
         // Boxed, so that an open connection does not carry the memory of its dial.
-        let reached = Box::pin(self.reach(Purpose::Client(entrance), destination)).await;
-        let Reached { backend, subject, path, taken, pod, permit } = reached.inspect_err(|refusal| {
+        let reached = Box::pin(self.dial(DialPurpose::Client(entrance), destination)).await;
+        let Upstream { backend, subject, path, taken, pod, permit } = reached.inspect_err(|refusal| {
             (access.subject, access.result) = (refusal.subject(), refusal.code());
             self.report(entrance, destination, refusal);
         })?;
@@ -196,7 +217,7 @@ impl Gateway {
         let (dials, dial_time) = &self.meters.paths[path.index()];
         dials.increment(1);
         dial_time.record(started.elapsed());
-        if path == Path::Direct {
+        if path == DialPath::Direct {
             self.direct.record(&subject);
         }
         if let Some(target) = subject.target() {
@@ -206,11 +227,11 @@ impl Gateway {
         // Until it is carried, only a client that leaves can end it.
         (access.subject, access.result) = (Some(subject.clone()), "broken");
         access.connected(taken);
-        Ok(Opened { backend, subject, hold, access, _permit: permit })
+        Ok(ProxiedConnection { backend, subject, hold, access, _permit: permit })
     }
 
     /// `first` is what has already been read from the client.
-    pub(crate) async fn carry(&self, mut client: impl Stream, first: Option<Bytes>, mut opened: Opened) {
+    pub(crate) async fn forward(&self, mut client: impl Stream, first: Option<Bytes>, mut opened: ProxiedConnection) {
         opened.access.result = "cut";
         let hold = opened.hold.as_ref();
         let service = opened.subject.target().map(|(service, _)| service);
@@ -221,10 +242,10 @@ impl Gateway {
                 None => std::future::pending().await,
             }
         };
-        let relay = |tunnel| Relay {
+        let relay = |tunnel| Copier {
             traffic: &opened.access.traffic,
             half_close_timeout: self.options.half_close_timeout,
-            end_requests: EndRequests {
+            close_signals: CloseSignals {
                 shutdown: Some(&self.options.shutdown),
                 tunnel,
                 endpoint: hold.map(|hold| &hold.0),
@@ -233,8 +254,8 @@ impl Gateway {
         };
         let relaying = async {
             match &mut opened.backend {
-                Backend::Direct(stream) => relay(None).run(&mut client, first, stream).await,
-                Backend::Tunnelled { stream, place } => {
+                UpstreamStream::Direct(stream) => relay(None).run(&mut client, first, stream).await,
+                UpstreamStream::Tunnel { stream, place } => {
                     relay(Some(place.urgency())).run(&mut client, first, &mut **stream).await
                 }
             }
@@ -244,9 +265,9 @@ impl Gateway {
             () = address_reused => None,
         };
         opened.access.result = match result {
-            Some(Ok(Outcome::Closed)) => "closed",
-            Some(Ok(Outcome::EndedBetweenCalls)) if !hold.is_some_and(Hold::has_left) => "cut",
-            Some(Ok(Outcome::EndedBetweenCalls)) | None => {
+            Some(Ok(CopyOutcome::Closed)) => "closed",
+            Some(Ok(CopyOutcome::ClosedBetweenCalls)) if !hold.is_some_and(EndpointWatch::has_left) => "cut",
+            Some(Ok(CopyOutcome::ClosedBetweenCalls)) | None => {
                 self.meters.evicted.increment(1);
                 debug!("reset a connection to {}: its pod has gone", opened.subject);
                 "evicted"
@@ -258,7 +279,7 @@ impl Gateway {
         };
     }
 
-    fn report(&self, entrance: Entrance, destination: &Destination, refusal: &Refusal) {
+    fn report(&self, entrance: ListenerKind, destination: &Destination, refusal: &Refusal) {
         counter!(CONNECTIONS, "entrance" => entrance.name(), "result" => refusal.code()).increment(1);
         if let Refusal::Overloaded { limit, .. } = refusal {
             limit_refusals(*limit).increment(1);
@@ -266,7 +287,7 @@ impl Gateway {
         self.refusals.record(entrance.name(), destination, refusal);
         let Some((key, port)) = refusal.target() else { return };
         self.webhooks.note((key, port), Err(refusal));
-        if let (Entrance::Capture | Entrance::Relay, Some(events)) = (entrance, &self.events)
+        if let (ListenerKind::Capture | ListenerKind::Sni, Some(events)) = (entrance, &self.events)
             && let Some(service) = self.options.cluster.load().service(key.as_str())
         {
             events.record(service, refusal);
@@ -277,38 +298,43 @@ impl Gateway {
 impl Meters {
     fn new() -> Self {
         let connected =
-            |entrance: Entrance| counter!(CONNECTIONS, "entrance" => entrance.name(), "result" => "connected");
+            |entrance: ListenerKind| counter!(CONNECTIONS, "entrance" => entrance.name(), "result" => "connected");
         let by_path = |path: &'static str| {
             (
                 counter!("hookway_proxy_paths_total", "path" => path),
                 histogram!("hookway_proxy_dial_duration_seconds", "path" => path),
             )
         };
-        for limit in Limit::ALL {
+        for limit in LimitKind::ALL {
             limit_refusals(limit).increment(0);
         }
         Self {
-            totals: Totals::named("hookway_proxy_open_connections", "hookway_proxy_bytes_total"),
-            connected: [Entrance::Capture, Entrance::EgressSocket, Entrance::EgressListener, Entrance::Relay]
-                .map(connected),
-            paths: Path::NAMES.map(by_path),
+            totals: ConnectionMetrics::named("hookway_proxy_open_connections", "hookway_proxy_bytes_total"),
+            connected: [
+                ListenerKind::Capture,
+                ListenerKind::EgressSocket,
+                ListenerKind::EgressListener,
+                ListenerKind::Sni,
+            ]
+            .map(connected),
+            paths: DialPath::NAMES.map(by_path),
             evicted: counter!("hookway_proxy_evicted_connections_total"),
         }
     }
 }
 
-impl Entrance {
+impl ListenerKind {
     fn name(self) -> &'static str {
         match self {
             Self::Capture => "capture",
             Self::EgressSocket => "egress-socket",
             Self::EgressListener => "egress-listener",
-            Self::Relay => "relay",
+            Self::Sni => "relay",
         }
     }
 }
 
-fn limit_refusals(limit: Limit) -> Counter {
+fn limit_refusals(limit: LimitKind) -> Counter {
     counter!("hookway_proxy_limit_refusals_total", "limit" => limit.to_string())
 }
 

@@ -13,10 +13,10 @@ use kube::{Api, Client};
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
-use crate::gateway::route::Candidate;
+use crate::gateway::route::RouteEndpoint;
 
 /// Answers are kept briefly, and at most [`MAX_CACHED`] at once. That one bound also limits the rate of look-ups.
-pub(crate) struct Pods {
+pub(crate) struct PodLookup {
     api: Api<Pod>,
     cache: Mutex<HashMap<IpAddr, Lookup>>,
 }
@@ -31,12 +31,12 @@ struct Found {
     only_ports: Option<Vec<i32>>,
 }
 
-impl Pods {
+impl PodLookup {
     pub(crate) fn new(client: Client) -> Self {
         Self { api: Api::all(client), cache: Mutex::default() }
     }
 
-    pub(crate) async fn find(&self, address: SocketAddr) -> Result<Option<Candidate>, String> {
+    pub(crate) async fn find(&self, address: SocketAddr) -> Result<Option<RouteEndpoint>, String> {
         let answer = {
             let mut cache = lock(&self.cache);
             cache.retain(|_, (asked, _)| asked.elapsed() < LIFETIME);
@@ -47,7 +47,7 @@ impl Pods {
         };
         let pods = answer.get_or_init(|| self.ask(address.ip())).await.as_ref()?;
         let listens = |pod: &&Found| pod.only_ports.as_ref().is_none_or(|ports| ports.contains(&address.port().into()));
-        Ok(pods.iter().find(listens).map(|pod| Candidate::at(address, pod.node.clone())))
+        Ok(pods.iter().find(listens).map(|pod| RouteEndpoint::at(address, pod.node.clone())))
     }
 
     async fn ask(&self, ip: IpAddr) -> Answer {

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use hookway_cluster::Key;
 
 use crate::io::destination::Destination;
-use crate::io::limiter::Limit;
+use crate::io::limiter::LimitKind;
 
 /// Why a connection is not made. The API server shows this text to whoever ran kubectl.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -20,22 +20,22 @@ pub(crate) enum Refusal {
     #[error("{target} has no ready endpoint ({count} not ready)")]
     NoneReady { target: ServicePort, count: usize },
     #[error("{subject} is unreachable ({attempts})")]
-    Unreachable { subject: Subject, attempts: String },
+    Unreachable { subject: ResolvedDestination, attempts: String },
     #[error("{subject} has too many connections open ({why})")]
-    Overloaded { subject: Subject, limit: Limit, why: String },
+    Overloaded { subject: ResolvedDestination, limit: LimitKind, why: String },
     #[error("{subject} needs an agent{place}, and none is connected")]
-    NoAgent { subject: Subject, place: String },
+    NoAgent { subject: ResolvedDestination, place: String },
     #[error("{0} is no Service, endpoint, pod or kubelet of this cluster")]
     NotATarget(Destination),
     #[error("{subject} is not allowed: {why}")]
-    Forbidden { subject: Subject, why: String },
+    Forbidden { subject: ResolvedDestination, why: String },
     #[error("cannot tell whether {destination} is a pod: {why}")]
     LookupFailed { destination: Destination, why: String },
 }
 
 impl Refusal {
     /// For a dial whose every attempt failed. If a limit stopped one of them, the target is not to blame.
-    pub(crate) fn after_attempts(subject: Subject, attempts: String, limit: Option<Limit>) -> Self {
+    pub(crate) fn after_attempts(subject: ResolvedDestination, attempts: String, limit: Option<LimitKind>) -> Self {
         match limit {
             Some(limit) => Self::Overloaded { subject, limit, why: attempts },
             None => Self::Unreachable { subject, attempts },
@@ -89,14 +89,14 @@ impl Refusal {
     }
 
     /// What the destination turned out to be, if it got that far.
-    pub(crate) fn subject(&self) -> Option<Subject> {
+    pub(crate) fn subject(&self) -> Option<ResolvedDestination> {
         match self {
             Self::Unreachable { subject, .. }
             | Self::Overloaded { subject, .. }
             | Self::NoAgent { subject, .. }
             | Self::Forbidden { subject, .. } => Some(subject.clone()),
             _ => self.target().and_then(|(service, port)| {
-                Some(Subject::Service(ServicePort { service: service.clone(), port: port? }))
+                Some(ResolvedDestination::Service(ServicePort { service: service.clone(), port: port? }))
             }),
         }
     }
@@ -104,14 +104,14 @@ impl Refusal {
 
 /// What a destination turned out to be.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Subject {
+pub(crate) enum ResolvedDestination {
     Service(ServicePort),
     Endpoint { service: Key, address: SocketAddr },
     Kubelet(Key),
     Other(Destination),
 }
 
-impl Subject {
+impl ResolvedDestination {
     /// The name under which its connections share a limit: its Service, its node, or else its address.
     pub(crate) fn owner(&self) -> Key {
         match self {
@@ -131,7 +131,7 @@ impl Subject {
     }
 }
 
-impl fmt::Display for Subject {
+impl fmt::Display for ResolvedDestination {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Service(target) => target.fmt(f),

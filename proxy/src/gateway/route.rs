@@ -5,19 +5,19 @@ use std::sync::Arc;
 
 use hookway_cluster::{ClusterDomain, Endpoint, Key, Kind, Node, PodId, Service, ServiceType, Snapshot};
 
-use crate::gateway::refusal::{Refusal, ServicePort, Subject};
+use crate::gateway::refusal::{Refusal, ResolvedDestination, ServicePort};
 use crate::io::destination::{Destination, Host};
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Route {
-    pub(crate) subject: Subject,
-    pub(crate) target: Target,
+    pub(crate) subject: ResolvedDestination,
+    pub(crate) target: RouteEndpoints,
 }
 
 #[derive(Debug, PartialEq)]
-pub(crate) enum Target {
+pub(crate) enum RouteEndpoints {
     /// In the order to try them.
-    Addresses(Vec<Candidate>),
+    Addresses(Vec<RouteEndpoint>),
     /// `host:port`, for a host that the cluster knows only by name.
     Named(String),
     /// Pods are not watched, so only the API server can say.
@@ -25,14 +25,14 @@ pub(crate) enum Target {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Candidate {
+pub(crate) struct RouteEndpoint {
     pub(crate) address: SocketAddr,
     pub(crate) node: Option<Key>,
     /// For an endpoint: the connection lasts only while this pod holds the address.
     pub(crate) pod: Option<PodId>,
 }
 
-impl Candidate {
+impl RouteEndpoint {
     pub(crate) fn at(address: SocketAddr, node: Option<Key>) -> Self {
         Self { address, node, pod: None }
     }
@@ -75,8 +75,8 @@ pub(crate) fn route(
         (Some(route), _) => Ok(route),
         (None, _) if !snapshot.knows(&[Kind::Node]) => Err(Refusal::NotSynced),
         (None, Host::Ip(ip)) => Ok(Route {
-            subject: Subject::Other(destination.clone()),
-            target: Target::PerhapsPod(SocketAddr::new(*ip, port)),
+            subject: ResolvedDestination::Other(destination.clone()),
+            target: RouteEndpoints::PerhapsPod(SocketAddr::new(*ip, port)),
         }),
         (None, Host::Name(_)) => Err(Refusal::NotATarget(destination.clone())),
     }
@@ -109,8 +109,8 @@ fn to_service(
     if let Some(preferred) = asked_ip.or(service.cluster_ips().first().copied()) {
         backends.usable.sort_by_key(|backend| backend.address.is_ipv4() != preferred.is_ipv4());
     }
-    let candidates = backends.usable.iter().map(|backend| Candidate::endpoint(backend.address, backend.endpoint));
-    Ok(Route { subject: Subject::Service(target), target: Target::Addresses(candidates.collect()) })
+    let candidates = backends.usable.iter().map(|backend| RouteEndpoint::endpoint(backend.address, backend.endpoint));
+    Ok(Route { subject: ResolvedDestination::Service(target), target: RouteEndpoints::Addresses(candidates.collect()) })
 }
 
 /// An ExternalName Service, asked for by its own name. It may stand for one other Service, but not for a chain.
@@ -127,7 +127,7 @@ fn to_alias(
         return to_service(snapshot, service, port, None, random);
     }
     to_external(snapshot, host, port).ok_or_else(|| Refusal::Forbidden {
-        subject: Subject::Service(ServicePort { service: alias.key.clone(), port }),
+        subject: ResolvedDestination::Service(ServicePort { service: alias.key.clone(), port }),
         why: "it is an ExternalName that no webhook or APIService calls on that port".into(),
     })
 }
@@ -154,13 +154,13 @@ fn to_address(snapshot: &Snapshot, address: SocketAddr) -> Result<Option<Route>,
         }
         [first, second, ..] => {
             let why = format!("both {} and {} claim that address", first.name, second.name);
-            return Err(Refusal::Forbidden { subject: Subject::Other(address.into()), why });
+            return Err(Refusal::Forbidden { subject: ResolvedDestination::Other(address.into()), why });
         }
         _ => {}
     }
     let Some((service, endpoint)) = endpoint else { return Ok(None) };
-    let subject = Subject::Endpoint { service: service.clone(), address };
-    Ok(Some(Route { subject, target: Target::Addresses(vec![Candidate::endpoint(address, endpoint)]) }))
+    let subject = ResolvedDestination::Endpoint { service: service.clone(), address };
+    Ok(Some(Route { subject, target: RouteEndpoints::Addresses(vec![RouteEndpoint::endpoint(address, endpoint)]) }))
 }
 
 fn to_node_name(snapshot: &Snapshot, name: &str, port: u16) -> Option<Route> {
@@ -171,8 +171,11 @@ fn to_node_name(snapshot: &Snapshot, name: &str, port: u16) -> Option<Route> {
 /// Its own agent may also find it on loopback, where some kubelets listen alone.
 fn to_kubelet(node: &Node, ips: &[IpAddr]) -> Route {
     let ips = ips.iter().copied().chain([Ipv4Addr::LOCALHOST.into()]);
-    let candidates = ips.map(|ip| Candidate::at(SocketAddr::new(ip, node.kubelet_port), Some(node.name.clone())));
-    Route { subject: Subject::Kubelet(node.name.clone()), target: Target::Addresses(candidates.collect()) }
+    let candidates = ips.map(|ip| RouteEndpoint::at(SocketAddr::new(ip, node.kubelet_port), Some(node.name.clone())));
+    Route {
+        subject: ResolvedDestination::Kubelet(node.name.clone()),
+        target: RouteEndpoints::Addresses(candidates.collect()),
+    }
 }
 
 /// A host name that two Nodes claim is given to neither.
@@ -185,8 +188,8 @@ fn only_kubelet(nodes: &[Arc<Node>], port: u16) -> Option<&Node> {
 fn to_external(snapshot: &Snapshot, host: &str, port: u16) -> Option<Route> {
     let is_called = |service: &&Arc<Service>| snapshot.calls_to(&service.key).any(|call| call.port == port);
     let service = snapshot.services_pointing_at(host).iter().find(is_called)?;
-    let subject = Subject::Service(ServicePort { service: service.key.clone(), port });
-    Some(Route { subject, target: Target::Named(format!("{host}:{port}")) })
+    let subject = ResolvedDestination::Service(ServicePort { service: service.key.clone(), port });
+    Some(Route { subject, target: RouteEndpoints::Named(format!("{host}:{port}")) })
 }
 
 const KUBELET_PORT: u16 = 10250;
@@ -241,11 +244,11 @@ spec: {service: {namespace: demo, name: called, port: 8443}}";
     fn outcome(snapshot: &Snapshot, destination: &str) -> String {
         let destination = destination.parse().unwrap();
         match route(snapshot, &ClusterDomain::default(), &destination, &mut fastrand::Rng::with_seed(1)) {
-            Ok(Route { subject, target: Target::Addresses(candidates) }) => {
+            Ok(Route { subject, target: RouteEndpoints::Addresses(candidates) }) => {
                 format!("{subject} -> {:?}", candidates.iter().map(|one| one.address).collect::<Vec<_>>())
             }
-            Ok(Route { subject, target: Target::Named(name) }) => format!("{subject} -> {name}"),
-            Ok(Route { target: Target::PerhapsPod(_), .. }) => "look up".into(),
+            Ok(Route { subject, target: RouteEndpoints::Named(name) }) => format!("{subject} -> {name}"),
+            Ok(Route { target: RouteEndpoints::PerhapsPod(_), .. }) => "look up".into(),
             Err(refusal) => format!("{} {refusal}", refusal.status()),
         }
     }

@@ -52,9 +52,9 @@ pub(crate) fn gateway() -> Arc<Gateway> {
         cluster: Cluster::from_manifests(&[manifests.path().into()]).unwrap(),
         client: None,
         domain: "cluster.local".parse().unwrap(),
-        guard: Guard::default(),
+        guard: DenyList::default(),
         route: RouteMode::Tunnel,
-        budget: Budget::of_bytes(1 << 20),
+        budget: TunnelBudget::of_bytes(1 << 20),
         mark: "0x40".parse().unwrap(),
         half_close_timeout: Duration::from_secs(300),
         shutdown: Shutdown::default(),
@@ -63,10 +63,10 @@ pub(crate) fn gateway() -> Arc<Gateway> {
 
 /// Connects as an entrance would, and returns the client's end.
 pub(crate) async fn dial(gateway: &Arc<Gateway>, destination: &str) -> Result<DuplexStream, Refusal> {
-    let opened = gateway.open(Entrance::EgressSocket, &destination.parse().unwrap()).await?;
+    let opened = gateway.connect(ListenerKind::EgressSocket, &destination.parse().unwrap()).await?;
     let (stream, client) = in_memory();
     let carrier = gateway.clone();
-    gateway.options.shutdown.spawn_until_cut(async move { carrier.carry(stream, None, opened).await });
+    gateway.options.shutdown.spawn_until_cut(async move { carrier.forward(stream, None, opened).await });
     Ok(client)
 }
 
@@ -164,9 +164,9 @@ async fn a_connection_that_waits_at_the_limit_gets_the_next_free_stream() {
 async fn a_target_that_has_its_share_of_the_descriptors_keeps_no_other_out() {
     let gateway = gateway();
     let _agent = FakeAgent::connect(&gateway, 16).await;
-    let hung = crate::io::limiter::Holder { target: Key::namespaced("default", "hung"), endpoint: None };
+    let hung = crate::io::limiter::LimitKey { target: Key::namespaced("default", "hung"), endpoint: None };
     let _held: Vec<_> = std::iter::from_fn(|| gateway.connections.try_acquire(hung.clone()).ok()).collect();
-    assert!(matches!(dial(&gateway, HUNG).await, Err(Refusal::Overloaded { limit: Limit::Connections, .. })));
+    assert!(matches!(dial(&gateway, HUNG).await, Err(Refusal::Overloaded { limit: LimitKind::Connections, .. })));
     dial(&gateway, HOOK).await.unwrap();
 }
 

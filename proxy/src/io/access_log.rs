@@ -7,29 +7,29 @@ use metrics::{Counter, Gauge, counter, gauge};
 use tokio::time::Instant;
 use tracing::info;
 
-use crate::gateway::attempts::Taken;
-use crate::gateway::refusal::Subject;
+use crate::gateway::attempts::UpstreamInfo;
+use crate::gateway::refusal::ResolvedDestination;
 use crate::io::destination::Destination;
 
 /// The `tracing` target of the access log. Its lines cost nothing unless the subscriber lets it through.
 pub const ACCESS_LOG: &str = "access";
 
 /// The metrics that all connections of a gateway, or of an agent, add to. They are looked up once.
-pub(crate) struct Totals {
+pub(crate) struct ConnectionMetrics {
     open: Gauge,
     sent: Counter,
     received: Counter,
 }
 
-impl Totals {
+impl ConnectionMetrics {
     pub(crate) fn named(open: &'static str, bytes: &'static str) -> Self {
         let [sent, received] = ["sent", "received"].map(|direction| counter!(bytes, "direction" => direction));
         Self { open: gauge!(open), sent, received }
     }
 
-    pub(crate) fn begin(&self, entrance: &'static str, destination: Destination) -> Access {
-        let meter = |total: &Counter| Meter { bytes: AtomicU64::new(0), total: Some(total.clone()) };
-        Access {
+    pub(crate) fn start_record(&self, entrance: &'static str, destination: Destination) -> AccessRecord {
+        let meter = |total: &Counter| ByteCounter { bytes: AtomicU64::new(0), total: Some(total.clone()) };
+        AccessRecord {
             entrance,
             destination,
             subject: None,
@@ -43,11 +43,11 @@ impl Totals {
 }
 
 /// One connection. Its line is written on drop, so that one which a stop cuts has a line too.
-pub(crate) struct Access {
+pub(crate) struct AccessRecord {
     entrance: &'static str,
     destination: Destination,
-    pub(crate) subject: Option<Subject>,
-    taken: Option<Taken>,
+    pub(crate) subject: Option<ResolvedDestination>,
+    taken: Option<UpstreamInfo>,
     /// What to log if it ends now.
     pub(crate) result: &'static str,
     pub(crate) traffic: Traffic,
@@ -55,16 +55,16 @@ pub(crate) struct Access {
     open: Gauge,
 }
 
-impl Access {
+impl AccessRecord {
     /// From here on it counts as open.
-    pub(crate) fn connected(&mut self, taken: Taken) {
+    pub(crate) fn connected(&mut self, taken: UpstreamInfo) {
         if self.taken.replace(taken).is_none() {
             self.open.increment(1);
         }
     }
 }
 
-impl Drop for Access {
+impl Drop for AccessRecord {
     fn drop(&mut self) {
         if self.taken.is_some() {
             self.open.decrement(1);
@@ -90,17 +90,17 @@ impl Drop for Access {
 /// The bytes sent to a backend, and received from it. The default adds to no metric.
 #[derive(Default)]
 pub(crate) struct Traffic {
-    pub(crate) sent: Meter,
-    pub(crate) received: Meter,
+    pub(crate) sent: ByteCounter,
+    pub(crate) received: ByteCounter,
 }
 
 #[derive(Default)]
-pub(crate) struct Meter {
+pub(crate) struct ByteCounter {
     bytes: AtomicU64,
     total: Option<Counter>,
 }
 
-impl Meter {
+impl ByteCounter {
     /// The total grows as bytes pass, since a connection can last for days.
     pub(crate) fn add(&self, bytes: usize) {
         self.bytes.fetch_add(bytes as u64, Relaxed);

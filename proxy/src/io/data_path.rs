@@ -11,17 +11,17 @@ use tokio::net::{TcpListener, TcpStream, UnixListener};
 use tokio::runtime::Handle;
 
 /// A listener that can change its runtime.
-pub(crate) trait Movable: Listener + Sized {
+pub(crate) trait MovableListener: Listener + Sized {
     fn move_to_current_runtime(self) -> io::Result<Self>;
 }
 
-impl Movable for TcpListener {
+impl MovableListener for TcpListener {
     fn move_to_current_runtime(self) -> io::Result<Self> {
         Self::from_std(self.into_std()?)
     }
 }
 
-impl Movable for UnixListener {
+impl MovableListener for UnixListener {
     fn move_to_current_runtime(self) -> io::Result<Self> {
         Self::from_std(self.into_std()?)
     }

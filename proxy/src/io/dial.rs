@@ -13,7 +13,7 @@ use socket2::SockRef;
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::time::{Instant, timeout_at};
 
-use crate::io::limiter::{Holder, Limit, Limiter};
+use crate::io::limiter::{FairLimiter, LimitKey, LimitKind};
 
 /// The packet mark on Hookway's own dials, by which capture leaves them alone.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -59,7 +59,7 @@ pub(crate) async fn resolve(name: &str, deadline: Instant) -> io::Result<Vec<Soc
     if let Ok(address) = name.parse() {
         return Ok(vec![address]);
     }
-    let holder = Holder { target: Key::global(name), endpoint: None };
+    let holder = LimitKey { target: Key::global(name), endpoint: None };
     let permit = LOOKUPS.acquire(holder, deadline - LIMIT_MARGIN).await.map_err(io::Error::other)?;
     let name = name.to_owned();
     // A look-up cannot be cancelled, so its permit is held until its thread is done.
@@ -71,4 +71,4 @@ pub(crate) async fn resolve(name: &str, deadline: Instant) -> io::Result<Vec<Soc
 }
 
 /// The threads that the process may have in the system's resolver.
-pub(crate) static LOOKUPS: LazyLock<Arc<Limiter>> = LazyLock::new(|| Limiter::new(Limit::Lookups, 64));
+pub(crate) static LOOKUPS: LazyLock<Arc<FairLimiter>> = LazyLock::new(|| FairLimiter::new(LimitKind::Lookups, 64));

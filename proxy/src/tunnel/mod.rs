@@ -12,5 +12,5 @@ pub(crate) mod transport;
 pub const MAX_STREAMS: u32 = 1365;
 
 /// Each gateway keeps a Lease of this role, with this annotation.
-pub const ROLE: &str = "gateway";
-pub const ADDRESS_FACT: &str = "hookway.dev/address";
+pub const GATEWAY_ROLE: &str = "gateway";
+pub const ADDRESS_ANNOTATION: &str = "hookway.dev/address";

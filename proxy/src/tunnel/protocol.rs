@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::io::stream::{Budget, Sink, Source, Stream, Tunnelled};
+use crate::io::stream::{Stream, StreamReader, StreamWriter, TunnelBudget, TunnelStream};
 
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Enrolment {
@@ -83,14 +83,14 @@ pub(crate) async fn write(stream: &mut (impl AsyncWrite + Unpin), message: &impl
 }
 
 /// The tunnel's first stream.
-pub(crate) struct Control {
-    stream: Tunnelled,
+pub(crate) struct ControlStream {
+    stream: TunnelStream,
     received: BytesMut,
 }
 
-impl Control {
-    pub(crate) fn new(send: SendStream<Bytes>, frames: RecvStream, budget: &Arc<Budget>) -> Self {
-        Self { stream: Tunnelled::new(send, frames, budget.account(CONTROL_URI)), received: BytesMut::new() }
+impl ControlStream {
+    pub(crate) fn new(send: SendStream<Bytes>, frames: RecvStream, budget: &Arc<TunnelBudget>) -> Self {
+        Self { stream: TunnelStream::new(send, frames, budget.account(CONTROL_URI)), received: BytesMut::new() }
     }
 
     /// `None` at a clean end. Cancelling it loses nothing.
@@ -109,7 +109,7 @@ impl Control {
 
     /// A peer that has left a whole window of messages unread is broken, so this does not wait for long.
     pub(crate) async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
-        tokio::time::timeout(super::transport::SILENCE_LIMIT, self.stream.split().1.send(encode(message)?.into()))
+        tokio::time::timeout(super::transport::READ_TIMEOUT, self.stream.split().1.send(encode(message)?.into()))
             .await?
     }
 

@@ -17,9 +17,9 @@ use tracing::{info, warn};
 
 use super::Failure;
 use crate::gateway::refusal::ServicePort;
-use crate::gateway::{Backend, Gateway, Purpose, Reached};
+use crate::gateway::{DialPurpose, Gateway, Upstream, UpstreamStream};
 use crate::io::destination::{Destination, Host};
-use crate::io::stream::{Sink, Source, Stream};
+use crate::io::stream::{Stream, StreamReader, StreamWriter};
 
 /// Follows which Service ports are called and, given an interval, checks them. It ends with the drain.
 pub(crate) async fn run(gateway: Arc<Gateway>, interval: Option<Duration>) {
@@ -57,9 +57,9 @@ pub(crate) async fn run(gateway: Arc<Gateway>, interval: Option<Duration>) {
 async fn check(gateway: &Gateway, target: ServicePort) {
     let name = format!("{}.{}.svc", target.service.name(), target.service.namespace());
     let destination = Destination { host: Host::Name(name.clone()), port: target.port };
-    let (taken, found) = match gateway.reach(Purpose::Check, &destination).await {
-        Ok(Reached { mut backend, taken, .. }) => {
-            let found = certificate_of(&mut backend, name).await;
+    let (taken, found) = match gateway.dial(DialPurpose::Check, &destination).await {
+        Ok(Upstream { mut backend, taken, .. }) => {
+            let found = read_certificate(&mut backend, name).await;
             let failed = |error| Failure {
                 code: "tls-failed",
                 reason: format!("{target} showed no certificate at {}: {}", taken.address, plain_words(&error)),
@@ -77,10 +77,10 @@ async fn check(gateway: &Gateway, target: ServicePort) {
     }
 }
 
-pub(crate) async fn certificate_of(backend: &mut Backend, name: String) -> io::Result<Validity> {
+pub(crate) async fn read_certificate(backend: &mut UpstreamStream, name: String) -> io::Result<Validity> {
     match backend {
-        Backend::Direct(stream) => certificate(stream, name).await,
-        Backend::Tunnelled { stream, .. } => certificate(&mut **stream, name).await,
+        UpstreamStream::Direct(stream) => certificate(stream, name).await,
+        UpstreamStream::Tunnel { stream, .. } => certificate(&mut **stream, name).await,
     }
 }
 
@@ -111,7 +111,11 @@ async fn certificate(stream: &mut impl Stream, name: String) -> io::Result<Valid
     }
 }
 
-async fn handshake(tls: &mut ClientConnection, source: &mut impl Source, sink: &mut impl Sink) -> io::Result<()> {
+async fn handshake(
+    tls: &mut ClientConnection,
+    source: &mut impl StreamReader,
+    sink: &mut impl StreamWriter,
+) -> io::Result<()> {
     while tls.is_handshaking() {
         flush(tls, sink).await?;
         let data = source.recv().await?.ok_or_else(|| io::Error::other("it closed the connection"))?;
@@ -124,7 +128,7 @@ async fn handshake(tls: &mut ClientConnection, source: &mut impl Source, sink: &
     Ok(())
 }
 
-async fn flush(tls: &mut ClientConnection, sink: &mut impl Sink) -> io::Result<()> {
+async fn flush(tls: &mut ClientConnection, sink: &mut impl StreamWriter) -> io::Result<()> {
     let mut records = Vec::new();
     while tls.wants_write() {
         tls.write_tls(&mut records)?;

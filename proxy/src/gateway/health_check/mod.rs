@@ -14,9 +14,9 @@ use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-pub(crate) use self::check::certificate_of;
+pub(crate) use self::check::read_certificate;
 pub(crate) use self::check::run;
-use crate::gateway::attempts::Taken;
+use crate::gateway::attempts::UpstreamInfo;
 use crate::gateway::refusal::{Refusal, ServicePort};
 
 /// What the latest check of one Service port found.
@@ -30,13 +30,13 @@ pub struct WebhookCheck {
 }
 
 #[derive(Default)]
-pub(crate) struct Webhooks(Mutex<BTreeMap<ServicePort, Record>>);
+pub(crate) struct WebhookHealth(Mutex<BTreeMap<ServicePort, Record>>);
 
 #[derive(Default)]
 struct Record {
     /// When it was registered, if that was after the gateway started.
     registered: Option<Instant>,
-    taken: Option<Taken>,
+    taken: Option<UpstreamInfo>,
     certificate: Option<Validity>,
     checked: Option<Checked>,
     /// Kept after a recovery, for whoever comes to look later.
@@ -55,9 +55,9 @@ pub(crate) struct Failure {
     at: Timestamp,
 }
 
-impl Webhooks {
+impl WebhookHealth {
     /// Notes a real connection. One to an endpoint names no Service port, and so counts for each of its Service's.
-    pub(crate) fn note(&self, (service, port): (&Key, Option<u16>), outcome: Result<&Taken, &Refusal>) {
+    pub(crate) fn note(&self, (service, port): (&Key, Option<u16>), outcome: Result<&UpstreamInfo, &Refusal>) {
         let at = |port| ServicePort { service: service.clone(), port };
         for (_, record) in lock(&self.0).range_mut(at(port.unwrap_or(0))..=at(port.unwrap_or(u16::MAX))) {
             match outcome {
@@ -120,7 +120,12 @@ impl Webhooks {
     }
 
     /// Returns whether it was up before.
-    fn note_check(&self, target: &ServicePort, taken: Option<Taken>, found: Result<Validity, Failure>) -> Option<bool> {
+    fn note_check(
+        &self,
+        target: &ServicePort,
+        taken: Option<UpstreamInfo>,
+        found: Result<Validity, Failure>,
+    ) -> Option<bool> {
         let mut records = lock(&self.0);
         let record = records.get_mut(target)?;
         let before = record.checked.replace(Checked { at: Instant::now(), is_up: found.is_ok() });
@@ -180,7 +185,7 @@ mod tests {
 
     #[test]
     fn records_are_bounded_and_a_late_check_does_not_bring_a_deleted_one_back() {
-        let webhooks = Webhooks::default();
+        let webhooks = WebhookHealth::default();
         assert_eq!(webhooks.follow(&calling(1..=503), true), 3);
         assert_eq!(webhooks.follow(&calling([503, 503]), false), 0);
         for number in [1, 503] {
@@ -191,7 +196,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn those_found_at_the_start_are_due_first_then_one_that_is_down_then_the_others() {
-        let (webhooks, interval) = (Webhooks::default(), Duration::from_secs(60));
+        let (webhooks, interval) = (WebhookHealth::default(), Duration::from_secs(60));
         webhooks.follow(&calling(1..=3), true);
         webhooks.follow(&calling(1..=4), false);
         webhooks.note_check(&port(1), None, passed());
@@ -204,7 +209,7 @@ mod tests {
 
     #[test]
     fn a_refusal_is_noted_for_its_own_port_and_is_no_check() {
-        let (webhooks, refusal) = (Webhooks::default(), Refusal::NoEndpoints(port(2)));
+        let (webhooks, refusal) = (WebhookHealth::default(), Refusal::NoEndpoints(port(2)));
         webhooks.follow(&calling(1..=2), true);
         webhooks.note(refusal.target().unwrap(), Err(&refusal));
         let status = webhooks.status();

@@ -25,9 +25,9 @@ pub use self::plan::CaptureScope;
 use self::rules::{Monitors, Rules};
 use self::self_test::SelfTest;
 pub use self::users::CaptureUsers;
-use crate::gateway::{Entrance, Gateway};
+use crate::gateway::{Gateway, ListenerKind};
 use crate::io::dial::Mark;
-use crate::io::stream::Tcp;
+use crate::io::stream::TcpConnection;
 
 pub struct CaptureOptions {
     pub scope: CaptureScope,
@@ -103,14 +103,14 @@ impl Capture {
         let rules = Rules::new(
             self.options,
             self.listeners.len() > 1,
-            gateway.options.cluster.clone(),
+            gateway.cluster().clone(),
             self.monitors.0,
             self.predecessor_port,
         );
-        let withdrawn = rules.start(self_test.clone(), health, &gateway.options.shutdown);
+        let withdrawn = rules.start(self_test.clone(), health, gateway.shutdown());
         for listener in self.listeners {
             let self_test = self_test.clone();
-            gateway.serve_entrance("capture", listener, withdrawn.clone().cancelled_owned(), move |gateway, stream| {
+            gateway.serve_listener("capture", listener, withdrawn.clone().cancelled_owned(), move |gateway, stream| {
                 let self_test = self_test.clone();
                 async move {
                     if let Err(error) = serve(&gateway, &self_test, stream).await {
@@ -141,9 +141,9 @@ async fn serve(gateway: &Gateway, self_test: &SelfTest, stream: TcpStream) -> io
     if self_test.claims(&stream, SocketAddr::new(original.ip(), original.port())) {
         return Ok(());
     }
-    let client = Tcp::new(stream)?;
-    if let Ok(opened) = gateway.open(Entrance::Capture, &original.into()).await {
-        gateway.carry(client, None, opened).await;
+    let client = TcpConnection::new(stream)?;
+    if let Ok(opened) = gateway.connect(ListenerKind::Capture, &original.into()).await {
+        gateway.forward(client, None, opened).await;
     }
     Ok(())
 }

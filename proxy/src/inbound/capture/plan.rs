@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use hookway_cluster::{Endpoint, Key, Readiness, Service, Snapshot};
 
-use crate::io::deny_list::Guard;
+use crate::io::deny_list::DenyList;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum CaptureScope {
     /// The Services that the API server calls or that ask for it, and their endpoints.
-    Webhooks,
+    WebhookHealth,
     /// Every ClusterIP too.
     All,
 }
@@ -131,7 +131,7 @@ impl Plan {
             && !self.host.addresses.contains(&address.ip())
             && self.host.api_server != Some(address)
             && (address.is_ipv4() || self.host.has_ipv6)
-            && Guard::default().check(address, false).is_ok()
+            && DenyList::default().check(address, false).is_ok()
     }
 }
 
@@ -271,7 +271,10 @@ webhooks:
     #[test]
     fn it_takes_webhooks_and_spares_the_host_its_pods_and_the_api() {
         let planned = |scope| format!("{:?}", plan_of(WORLD, scope).targets());
-        assert_eq!(planned(CaptureScope::Webhooks), "{10.0.0.12:22, 10.96.0.2:443, 10.244.1.7:6443, [fd00::3]:80}");
+        assert_eq!(
+            planned(CaptureScope::WebhookHealth),
+            "{10.0.0.12:22, 10.96.0.2:443, 10.244.1.7:6443, [fd00::3]:80}"
+        );
         assert_eq!(
             planned(CaptureScope::All),
             "{10.0.0.12:22, 10.96.0.2:443, 10.96.0.4:80, 10.244.1.7:6443, [fd00::3]:80}"

@@ -15,23 +15,23 @@ use tracing::debug;
 pub use self::listener::serve_egress_listener;
 use self::request::{Connect, Rejection};
 pub use self::socket::EgressSocket;
-use crate::gateway::{Entrance, Gateway};
-use crate::io::stream::{Sink, Source, Stream};
+use crate::gateway::{Gateway, ListenerKind};
+use crate::io::stream::{Stream, StreamReader, StreamWriter};
 
-async fn serve(gateway: &Gateway, entrance: Entrance, client: impl Stream) {
+async fn serve(gateway: &Gateway, entrance: ListenerKind, client: impl Stream) {
     if let Err(error) = try_serve(gateway, entrance, client).await {
         debug!("an egress client left early: {error}");
     }
 }
 
-async fn try_serve(gateway: &Gateway, entrance: Entrance, mut client: impl Stream) -> io::Result<()> {
+async fn try_serve(gateway: &Gateway, entrance: ListenerKind, mut client: impl Stream) -> io::Result<()> {
     let request =
         timeout(REQUEST_TIMEOUT, read_request(client.split().0)).await.unwrap_or(Ok(Err(Rejection::TOO_SLOW)))?;
     let (destination, early) = match request {
         Ok(Connect { destination, early }) => (destination, early),
         Err(Rejection(status, reason)) => return refuse(client, status, reason).await,
     };
-    let opened = match gateway.open(entrance, &destination).await {
+    let opened = match gateway.connect(entrance, &destination).await {
         Ok(opened) => opened,
         Err(refusal) => return refuse(client, refusal.status(), &refusal.to_string()).await,
     };
@@ -42,11 +42,11 @@ async fn try_serve(gateway: &Gateway, entrance: Entrance, mut client: impl Strea
         early if !early.is_empty() => Some(early),
         _ => timeout(CLIENT_FIRST, client.split().0.recv()).await.unwrap_or(Ok(None))?,
     };
-    gateway.carry(client, first, opened).await;
+    gateway.forward(client, first, opened).await;
     Ok(())
 }
 
-async fn read_request(mut source: impl Source) -> io::Result<Result<Connect, Rejection>> {
+async fn read_request(mut source: impl StreamReader) -> io::Result<Result<Connect, Rejection>> {
     let mut received = BytesMut::new();
     loop {
         received.extend_from_slice(&source.recv().await?.ok_or(io::ErrorKind::UnexpectedEof)?);

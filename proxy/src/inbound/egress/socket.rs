@@ -6,8 +6,8 @@ use hookway_base::{handover, sockets};
 use socket2::SockAddr;
 use tokio::net::UnixListener;
 
-use crate::gateway::{Entrance, Gateway};
-use crate::io::stream::Unix;
+use crate::gateway::{Gateway, ListenerKind};
+use crate::io::stream::UnixConnection;
 
 /// The Unix socket for the API server's `cluster` egress selection. Its mode is all that guards it.
 pub struct EgressSocket {
@@ -23,14 +23,14 @@ impl EgressSocket {
 
     /// Serves until the drain.
     pub fn start(self, gateway: &Arc<Gateway>) {
-        let shutdown = gateway.options.shutdown.clone();
+        let shutdown = gateway.shutdown().clone();
         let stop = async move { shutdown.draining().await };
-        gateway.serve_entrance("egress socket", self.listener, stop, async |gateway, stream| {
-            super::serve(&gateway, Entrance::EgressSocket, Unix::new(stream)).await;
+        gateway.serve_listener("egress socket", self.listener, stop, async |gateway, stream| {
+            super::serve(&gateway, ListenerKind::EgressSocket, UnixConnection::new(stream)).await;
         });
         // Until the very end, clients queue on the socket for a successor that may still come.
-        let shutdown = gateway.options.shutdown.clone();
-        gateway.options.shutdown.spawn_with_cleanup(async move {
+        let shutdown = gateway.shutdown().clone();
+        gateway.shutdown().spawn_with_cleanup(async move {
             shutdown.cut().await;
             handover::stop_offering();
             // A successor needs the file as well as the socket.

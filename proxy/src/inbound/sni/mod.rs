@@ -19,9 +19,9 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::warn;
 
 pub(crate) use self::hello::Hello;
-use crate::gateway::{Entrance, Gateway};
+use crate::gateway::{Gateway, ListenerKind};
 use crate::io::destination::{Destination, Host};
-use crate::io::stream::Tcp;
+use crate::io::stream::TcpConnection;
 
 pub struct RelayEntrance {
     /// Empty is every source.
@@ -41,12 +41,12 @@ impl RelayEntrance {
         let (complaints, strangers) =
             (Throttle::once_in(Duration::from_secs(10)), Seats::per_key(MAX_HELLOS_PER_ADDRESS));
         let relay = Arc::new(Relay { entrance: self, gateway: gateway.clone(), own_tls, complaints, strangers });
-        let shutdown = gateway.options.shutdown.clone();
+        let shutdown = gateway.shutdown().clone();
         let stop = async move {
             shutdown.draining().await;
             let _ = timeout(STOP_DELAY, shutdown.closing()).await;
         };
-        gateway.serve_entrance("relay", listener, stop, move |_, stream| relay.clone().serve(stream));
+        gateway.serve_listener("relay", listener, stop, move |_, stream| relay.clone().serve(stream));
         Ok(())
     }
 }
@@ -84,15 +84,14 @@ impl Relay {
         if name.is_empty() {
             let probe = probe::serve(stream, first, self.own_tls.clone(), self.gateway.clone());
             return tokio::select! {
-                served = AbortOnDropHandle::new(self.gateway.background.spawn(probe)) => served.unwrap_or(Ok(())),
+                served = AbortOnDropHandle::new(self.gateway.background().spawn(probe)) => served.unwrap_or(Ok(())),
                 () = stranger.lost() => Ok(()),
             };
         }
         drop(stranger);
         let key = self
             .gateway
-            .options
-            .domain
+            .domain()
             .service_named(&name)
             .ok_or_else(|| format!("{name:?} is not the name of a Service"))?;
         if let Some((_, address)) = canary.as_ref().filter(|(own, _)| *own == key) {
@@ -105,10 +104,10 @@ impl Relay {
             return Ok(());
         }
         let destination = Destination { port: self.port_of(&key).await?, host: Host::Name(name) };
-        let client = Tcp::new(stream).map_err(|error| error.to_string())?;
+        let client = TcpConnection::new(stream).map_err(|error| error.to_string())?;
         // The gateway reports its own refusals.
-        if let Ok(opened) = self.gateway.open(Entrance::Relay, &destination).await {
-            self.gateway.carry(client, Some(first.into()), opened).await;
+        if let Ok(opened) = self.gateway.connect(ListenerKind::Sni, &destination).await {
+            self.gateway.forward(client, Some(first.into()), opened).await;
         }
         Ok(())
     }
@@ -117,7 +116,7 @@ impl Relay {
     async fn port_of(&self, key: &Key) -> Result<u16, String> {
         let deadline = Instant::now() + ASSIGNMENT_PATIENCE;
         loop {
-            let snapshot = self.gateway.options.cluster.snapshot();
+            let snapshot = self.gateway.cluster().snapshot();
             let port = (self.entrance.assigned_port)(key)
                 .map_or_else(|| only_port(&snapshot, key, self.entrance.canary.is_some()), Ok);
             if port.is_ok()

@@ -18,7 +18,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use crate::gateway::health_check;
-use crate::gateway::{Gateway, Purpose};
+use crate::gateway::{DialPurpose, Gateway};
 use crate::io::destination::{Destination, Host};
 
 /// `hello` is what has been read from `stream` already.
@@ -44,7 +44,7 @@ pub(super) async fn serve(
 
 /// An API is available if one of its pods completes a handshake. Only the API server could make it a real request.
 async fn respond(gateway: Arc<Gateway>, request: Request) -> Response {
-    let snapshot = gateway.options.cluster.snapshot();
+    let snapshot = gateway.cluster().snapshot();
     let api = request.uri().path().strip_prefix("/apis/").and_then(|rest| rest.split_once('/'));
     let call = api.and_then(|(group, version)| snapshot.call_of_api(&format!("{version}.{group}")));
     let is_relayed = |call: &&hookway_cluster::Call| {
@@ -54,13 +54,15 @@ async fn respond(gateway: Arc<Gateway>, request: Request) -> Response {
         return http::text(StatusCode::NOT_FOUND, "no such API is relayed\n");
     };
     let name = format!("{}.{}.svc", call.service.name(), call.service.namespace());
-    let checked =
-        match gateway.reach(Purpose::Check, &Destination { host: Host::Name(name.clone()), port: call.port }).await {
-            Ok(mut reached) => {
-                health_check::certificate_of(&mut reached.backend, name).await.map_err(|error| plain_words(&error))
-            }
-            Err(refusal) => Err(refusal.to_string()),
-        };
+    let checked = match gateway
+        .dial(DialPurpose::Check, &Destination { host: Host::Name(name.clone()), port: call.port })
+        .await
+    {
+        Ok(mut reached) => {
+            health_check::read_certificate(&mut reached.backend, name).await.map_err(|error| plain_words(&error))
+        }
+        Err(refusal) => Err(refusal.to_string()),
+    };
     checked.map_or_else(
         |problem| http::text(StatusCode::SERVICE_UNAVAILABLE, problem),
         |_| http::text(StatusCode::OK, "ok\n"),

@@ -13,11 +13,11 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::calls::{QUIET, Urgency};
 use super::{Copied, Half, deliver};
-use crate::io::stream::{Sink, Source};
+use crate::io::stream::{StreamReader, StreamWriter};
 
 /// Everything that can ask one connection to end.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct EndRequests<'a> {
+pub(crate) struct CloseSignals<'a> {
     pub(crate) shutdown: Option<&'a Shutdown>,
     pub(crate) tunnel: Option<&'a watch::Receiver<Urgency>>,
     pub(crate) endpoint: Option<&'a watch::Receiver<Urgency>>,
@@ -26,7 +26,7 @@ pub(crate) struct EndRequests<'a> {
     pub(crate) is_to_webhook: bool,
 }
 
-impl EndRequests<'_> {
+impl CloseSignals<'_> {
     /// Completes when any of them asks for more than `current`.
     pub(super) async fn above(self, current: Urgency) -> Urgency {
         let current = if self.is_to_webhook { current } else { current.max(Urgency::BetweenCalls) };
@@ -44,8 +44,8 @@ impl EndRequests<'_> {
 /// The newest piece of a reply is kept back until the backend has gone quiet, and is then delivered together with the
 /// end. So the client finds the connection closed before it can write another request, and dials a new one.
 pub(super) async fn copy_until_pause(
-    source: &mut impl Source,
-    sink: &mut impl Sink,
+    source: &mut impl StreamReader,
+    sink: &mut impl StreamWriter,
     half: &Half<'_>,
     urgency: Urgency,
     interrupt: impl Future<Output = Urgency>,
@@ -66,7 +66,7 @@ pub(super) async fn copy_until_pause(
             half.meter().add(held.len());
             let is_idle = || half.calls().may_end_at(urgency).is_some();
             match deliver(source, sink.send_last(std::mem::take(&mut held), is_idle), half.patience).await? {
-                Ok(true) => return Ok(Copied::EndedBetweenCalls),
+                Ok(true) => return Ok(Copied::ClosedBetweenCalls),
                 Ok(false) => continue,
                 Err(error) => return Ok(Copied::SinkFailed(error)),
             }
@@ -128,7 +128,7 @@ mod tests {
     use tokio::time::timeout;
 
     use super::super::calls::client_hello;
-    use super::super::{Outcome, Relay};
+    use super::super::{Copier, CopyOutcome};
     use super::*;
     use crate::io::access_log::Traffic;
     use crate::io::stream::in_memory;
@@ -138,7 +138,7 @@ mod tests {
         client: DuplexStream,
         backend: DuplexStream,
         urgency: watch::Sender<Urgency>,
-        relaying: JoinHandle<io::Result<Outcome>>,
+        relaying: JoinHandle<io::Result<CopyOutcome>>,
     }
 
     impl Pooled {
@@ -146,10 +146,14 @@ mod tests {
             let ((mut near, client), (mut far, backend)) = (in_memory(), in_memory());
             let (urgency, asked) = watch::channel(Urgency::None);
             let relaying = tokio::spawn(async move {
-                let relay = Relay {
+                let relay = Copier {
                     traffic: &Traffic::default(),
                     half_close_timeout: Duration::from_secs(300),
-                    end_requests: EndRequests { endpoint: Some(&asked), is_to_webhook: true, ..EndRequests::default() },
+                    close_signals: CloseSignals {
+                        endpoint: Some(&asked),
+                        is_to_webhook: true,
+                        ..CloseSignals::default()
+                    },
                 };
                 relay.run(&mut near, None, &mut far).await
             });
@@ -184,7 +188,7 @@ mod tests {
         sleep(Duration::from_millis(50)).await;
         pooled.backend.write_all(b"body").await.unwrap();
         assert_eq!(pooled.rest_of_reply().await, "header body");
-        assert_eq!(pooled.relaying.await.unwrap().unwrap(), Outcome::EndedBetweenCalls);
+        assert_eq!(pooled.relaying.await.unwrap().unwrap(), CopyOutcome::ClosedBetweenCalls);
     }
 
     #[tokio::test(start_paused = true)]
@@ -221,7 +225,10 @@ mod tests {
     async fn an_idle_connection_is_ended_without_waiting_for_a_call() {
         let pooled = Pooled::offering(&["http/1.1"]).await;
         pooled.urgency.send_replace(Urgency::BetweenCalls);
-        assert_eq!(timeout(QUIET * 2, pooled.relaying).await.unwrap().unwrap().unwrap(), Outcome::EndedBetweenCalls);
+        assert_eq!(
+            timeout(QUIET * 2, pooled.relaying).await.unwrap().unwrap().unwrap(),
+            CopyOutcome::ClosedBetweenCalls
+        );
     }
 
     #[tokio::test(start_paused = true)]
@@ -230,7 +237,7 @@ mod tests {
         pooled.urgency.send_replace(Urgency::BetweenCalls);
         timeout(Duration::from_secs(3600), &mut pooled.relaying).await.unwrap_err();
         pooled.urgency.send_replace(Urgency::AtNextPause);
-        assert_eq!(pooled.relaying.await.unwrap().unwrap(), Outcome::EndedBetweenCalls);
+        assert_eq!(pooled.relaying.await.unwrap().unwrap(), CopyOutcome::ClosedBetweenCalls);
     }
 
     #[tokio::test(start_paused = true)]

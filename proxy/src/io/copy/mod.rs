@@ -23,28 +23,28 @@ use self::calls::CallTracker;
 pub(crate) use self::calls::Urgency;
 #[cfg(test)]
 pub(crate) use self::calls::client_hello;
-pub(crate) use self::ending::EndRequests;
-use crate::io::access_log::{Meter, Traffic};
-use crate::io::stream::{Pipe, Sink, Source, Stream};
+pub(crate) use self::ending::CloseSignals;
+use crate::io::access_log::{ByteCounter, Traffic};
+use crate::io::stream::{Pipe, Stream, StreamReader, StreamWriter};
 
 /// How one connection is carried.
-pub(crate) struct Relay<'a> {
+pub(crate) struct Copier<'a> {
     pub(crate) traffic: &'a Traffic,
     /// A half-closed connection is ended once nothing has moved for this long.
     pub(crate) half_close_timeout: Duration,
-    pub(crate) end_requests: EndRequests<'a>,
+    pub(crate) close_signals: CloseSignals<'a>,
 }
 
 /// How a connection ended, if it did not break.
 #[derive(Debug, PartialEq)]
-pub(crate) enum Outcome {
+pub(crate) enum CopyOutcome {
     /// Both peers closed it.
     Closed,
-    /// One of the [`EndRequests`] asked for its end.
-    EndedBetweenCalls,
+    /// One of the [`CloseSignals`] asked for its end.
+    ClosedBetweenCalls,
 }
 
-impl Relay<'_> {
+impl Copier<'_> {
     /// Runs until both halves have ended. After an error, dropping the streams resets whichever was cut short.
     ///
     /// `first` is what has already been read from the client.
@@ -53,14 +53,14 @@ impl Relay<'_> {
         client: &mut impl Stream,
         first: Option<Bytes>,
         backend: &mut impl Stream,
-    ) -> io::Result<Outcome> {
+    ) -> io::Result<CopyOutcome> {
         let ((mut from_client, to_client), (mut from_backend, to_backend)) = (client.split(), backend.split());
         let calls = Mutex::default();
         let up = Half::new(Sender::Client, self, &calls);
         let down = Half::new(Sender::Backend, self, &calls);
         let result = {
             let upward = pin!(forward_requests(&mut from_client, first, to_backend, &up));
-            let downward = pin!(forward_replies(&mut from_backend, to_client, &down, self.end_requests));
+            let downward = pin!(forward_replies(&mut from_backend, to_client, &down, self.close_signals));
             match select(upward, downward).await {
                 Either::Left((first, rest)) => {
                     let limit = if up.calls().is_https() { DEPARTED_CLIENT_TIMEOUT } else { self.half_close_timeout };
@@ -72,7 +72,7 @@ impl Relay<'_> {
         // A peer that was sent everything may still be writing. Closing on unread data would reset it, and lose
         // the rest.
         match (up.finished.load(Relaxed), down.finished.load(Relaxed)) {
-            _ if matches!(result, Ok(Outcome::EndedBetweenCalls)) => {}
+            _ if matches!(result, Ok(CopyOutcome::ClosedBetweenCalls)) => {}
             (false, true) => discard(from_client).await,
             (true, false) => discard(from_backend).await,
             _ => {}
@@ -100,7 +100,7 @@ enum Sender {
 }
 
 impl<'a> Half<'a> {
-    fn new(sender: Sender, relay: &Relay<'a>, calls: &'a Mutex<CallTracker>) -> Self {
+    fn new(sender: Sender, relay: &Copier<'a>, calls: &'a Mutex<CallTracker>) -> Self {
         Self {
             sender,
             traffic: relay.traffic,
@@ -111,7 +111,7 @@ impl<'a> Half<'a> {
         }
     }
 
-    fn meter(&self) -> &Meter {
+    fn meter(&self) -> &ByteCounter {
         match self.sender {
             Sender::Client => &self.traffic.sent,
             Sender::Backend => &self.traffic.received,
@@ -136,20 +136,20 @@ enum Copied {
     SourceEnded,
     SinkFailed(io::Error),
     Interrupted(Urgency),
-    EndedBetweenCalls,
+    ClosedBetweenCalls,
 }
 
 /// A half that has stopped without its source failing.
 struct Stopped<'a, S> {
     source: &'a mut S,
     /// An error is the sink's.
-    result: io::Result<Outcome>,
+    result: io::Result<CopyOutcome>,
 }
 
-async fn forward_requests<'a, S: Source>(
+async fn forward_requests<'a, S: StreamReader>(
     source: &'a mut S,
     first: Option<Bytes>,
-    mut sink: impl Sink,
+    mut sink: impl StreamWriter,
     half: &Half<'_>,
 ) -> io::Result<Stopped<'a, S>> {
     let first = match first {
@@ -169,15 +169,15 @@ async fn forward_requests<'a, S: Source>(
     conclude(copied, source, sink, half).await
 }
 
-async fn forward_replies<'a, S: Source>(
+async fn forward_replies<'a, S: StreamReader>(
     source: &'a mut S,
-    mut sink: impl Sink,
+    mut sink: impl StreamWriter,
     half: &Half<'_>,
-    end_requests: EndRequests<'_>,
+    close_signals: CloseSignals<'_>,
 ) -> io::Result<Stopped<'a, S>> {
     let mut urgency = Urgency::None;
     loop {
-        let interrupt = end_requests.above(urgency);
+        let interrupt = close_signals.above(urgency);
         let copied = if half.calls().can_end(urgency) {
             // Boxed, so that a connection does not carry this memory all its life.
             Box::pin(ending::copy_until_pause(source, &mut sink, half, urgency, interrupt)).await?
@@ -193,8 +193,8 @@ async fn forward_replies<'a, S: Source>(
 
 /// Copies until the source ends or the sink fails. `interrupt` is heeded only where no byte would be lost.
 async fn copy(
-    source: &mut impl Source,
-    sink: &mut impl Sink,
+    source: &mut impl StreamReader,
+    sink: &mut impl StreamWriter,
     half: &Half<'_>,
     mut interrupt: impl Future<Output = Urgency> + Unpin,
 ) -> io::Result<Copied> {
@@ -239,7 +239,7 @@ enum Chunk {
 }
 
 /// The next bytes, in a pipe if they are on their way to `splice_to` and can be spliced. Cancelling it loses nothing.
-async fn read(source: &mut impl Source, splice_to: Option<&TcpStream>) -> io::Result<Option<Chunk>> {
+async fn read(source: &mut impl StreamReader, splice_to: Option<&TcpStream>) -> io::Result<Option<Chunk>> {
     if let (Some(from), Some(_)) = (source.socket(), splice_to)
         && let Some(pipe) = Pipe::fill(from).await?
     {
@@ -249,20 +249,20 @@ async fn read(source: &mut impl Source, splice_to: Option<&TcpStream>) -> io::Re
 }
 
 /// Passes the source's end on to the sink.
-async fn conclude<'a, S: Source>(
+async fn conclude<'a, S: StreamReader>(
     copied: Copied,
     source: &'a mut S,
-    mut sink: impl Sink,
+    mut sink: impl StreamWriter,
     half: &Half<'_>,
 ) -> io::Result<Stopped<'a, S>> {
     let result = match copied {
         Copied::SinkFailed(error) => Err(error),
-        Copied::EndedBetweenCalls => Ok(Outcome::EndedBetweenCalls),
+        Copied::ClosedBetweenCalls => Ok(CopyOutcome::ClosedBetweenCalls),
         _ if half.source_was_reset.load(Relaxed) => return Err(io::ErrorKind::ConnectionReset.into()),
         Copied::SourceEnded | Copied::Interrupted(_) => {
             let finished = sink.finish().await;
             half.finished.store(finished.is_ok(), Relaxed);
-            finished.map(|()| Outcome::Closed)
+            finished.map(|()| CopyOutcome::Closed)
         }
     };
     Ok(Stopped { source, result })
@@ -270,7 +270,7 @@ async fn conclude<'a, S: Source>(
 
 /// The outer error is the source's.
 async fn deliver<T>(
-    source: &mut impl Source,
+    source: &mut impl StreamReader,
     sending: impl Future<Output = io::Result<T>>,
     patience: Duration,
 ) -> io::Result<io::Result<T>> {
@@ -282,13 +282,13 @@ async fn deliver<T>(
 }
 
 /// Lets the `rest` run on: even a peer that takes no more may have last words, such as an HTTP error.
-async fn wind_down<'a, S: Source + 'a>(
-    first: Stopped<'_, impl Source>,
+async fn wind_down<'a, S: StreamReader + 'a>(
+    first: Stopped<'_, impl StreamReader>,
     rest: impl Future<Output = io::Result<Stopped<'a, S>>>,
     rest_half: &Half<'_>,
     half_close_timeout: Duration,
-) -> io::Result<Outcome> {
-    if matches!(first.result, Ok(Outcome::EndedBetweenCalls)) {
+) -> io::Result<CopyOutcome> {
+    if matches!(first.result, Ok(CopyOutcome::ClosedBetweenCalls)) {
         return first.result;
     }
     // A broken pipe follows the peer's own clean close. Anything else, a time-out too, cut it short.
@@ -315,7 +315,7 @@ async fn idle(half: &Half<'_>, limit: Duration) {
     }
 }
 
-async fn discard(mut source: impl Source) {
+async fn discard(mut source: impl StreamReader) {
     let reading = async {
         let mut discarded = 0;
         while let Ok(Some(data)) = source.recv().await {

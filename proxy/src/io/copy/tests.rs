@@ -6,29 +6,29 @@ use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
 use super::*;
-use crate::io::stream::{Tcp, Unix};
+use crate::io::stream::{TcpConnection, UnixConnection};
 
 const LIMIT: Duration = Duration::from_secs(300);
 
-fn start(mut client: impl Stream + 'static, mut backend: impl Stream + 'static) -> JoinHandle<io::Result<Outcome>> {
+fn start(mut client: impl Stream + 'static, mut backend: impl Stream + 'static) -> JoinHandle<io::Result<CopyOutcome>> {
     tokio::spawn(async move { relay(&mut client, &mut backend, &Traffic::default()).await })
 }
 
-async fn relay(client: &mut impl Stream, backend: &mut impl Stream, traffic: &Traffic) -> io::Result<Outcome> {
-    let relay = Relay { traffic, half_close_timeout: LIMIT, end_requests: EndRequests::default() };
+async fn relay(client: &mut impl Stream, backend: &mut impl Stream, traffic: &Traffic) -> io::Result<CopyOutcome> {
+    let relay = Copier { traffic, half_close_timeout: LIMIT, close_signals: CloseSignals::default() };
     relay.run(client, None, backend).await
 }
 
-async fn tcp_pair() -> (Tcp, TcpStream) {
+async fn tcp_pair() -> (TcpConnection, TcpStream) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let peer = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
-    (Tcp::new(listener.accept().await.unwrap().0).unwrap(), peer)
+    (TcpConnection::new(listener.accept().await.unwrap().0).unwrap(), peer)
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_half_close_limit_starts_again_with_each_byte() {
     let ((near, mut client), (far, mut backend)) = (UnixStream::pair().unwrap(), UnixStream::pair().unwrap());
-    let relaying = start(Unix::new(near), Unix::new(far));
+    let relaying = start(UnixConnection::new(near), UnixConnection::new(far));
     client.shutdown().await.unwrap();
     for _ in 0..5 {
         sleep(LIMIT - Duration::from_secs(80)).await;
@@ -72,7 +72,7 @@ async fn spliced_and_copied_bytes_arrive_in_order_and_are_counted() {
 #[tokio::test(start_paused = true)]
 async fn little_is_read_of_a_flood_that_nobody_wants() {
     struct Flood<'a>(&'a mut usize);
-    impl Source for Flood<'_> {
+    impl StreamReader for Flood<'_> {
         async fn recv(&mut self) -> io::Result<Option<bytes::Bytes>> {
             *self.0 += BULK;
             Ok((*self.0 < 1 << 30).then(|| vec![0; BULK].into()))
@@ -100,7 +100,7 @@ async fn a_clients_reset_is_passed_on_to_a_backend_that_has_stopped_reading() {
 #[tokio::test(start_paused = true)]
 async fn a_stalled_upload_is_kept_while_its_client_stays_and_ended_once_it_has_left() {
     let ((near, mut client), (far, _backend)) = (UnixStream::pair().unwrap(), UnixStream::pair().unwrap());
-    let mut relaying = start(Unix::new(near), Unix::new(far));
+    let mut relaying = start(UnixConnection::new(near), UnixConnection::new(far));
     while timeout(Duration::from_secs(5), client.write_all(&[0; 1 << 16])).await.is_ok() {}
     timeout(LIMIT * 3, &mut relaying).await.unwrap_err();
     drop(client);

@@ -6,36 +6,36 @@ use metrics::{Counter, Gauge, counter, gauge};
 
 /// How much a process may hold for readers that have stopped. Past it, the target that holds the most has its
 /// longest-stalled stream reset.
-pub struct Budget {
+pub struct TunnelBudget {
     ledger: Ledger,
     held: Gauge,
     resets: Counter,
 }
 
 /// The budget as the streams of one target use it.
-pub(crate) struct Account {
-    budget: Arc<Budget>,
+pub(crate) struct BudgetAccount {
+    budget: Arc<TunnelBudget>,
     group: u64,
 }
 
 /// One stream's stall, which ends on drop.
 pub(super) struct Stall {
-    budget: Arc<Budget>,
+    budget: Arc<TunnelBudget>,
     share: Share,
 }
 
-impl Budget {
+impl TunnelBudget {
     pub fn of_bytes(limit: usize) -> Arc<Self> {
         let (held, resets) = (gauge!("hookway_tunnel_stalled_bytes"), counter!("hookway_tunnel_stalled_resets_total"));
         Arc::new(Self { ledger: Ledger::of_bytes(limit), held, resets })
     }
 
-    pub(crate) fn account(self: &Arc<Self>, target: &str) -> Account {
-        Account { budget: self.clone(), group: BuildHasherDefault::<DefaultHasher>::new().hash_one(target) }
+    pub(crate) fn account(self: &Arc<Self>, target: &str) -> BudgetAccount {
+        BudgetAccount { budget: self.clone(), group: BuildHasherDefault::<DefaultHasher>::new().hash_one(target) }
     }
 }
 
-impl Account {
+impl BudgetAccount {
     pub(super) fn stall(&self) -> Stall {
         Stall { budget: self.budget.clone(), share: self.budget.ledger.open_in(self.group) }
     }

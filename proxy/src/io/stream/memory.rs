@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::{Bytes, BytesMut};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, ReadHalf, WriteHalf};
 
-use super::{Sink, Source, Stream};
+use super::{Stream, StreamReader, StreamWriter};
 
 pub(crate) struct InMemory(ReadHalf<DuplexStream>, WriteHalf<DuplexStream>);
 
@@ -18,12 +18,12 @@ pub(crate) fn in_memory() -> (InMemory, DuplexStream) {
 }
 
 impl Stream for InMemory {
-    fn split(&mut self) -> (impl Source, impl Sink) {
+    fn split(&mut self) -> (impl StreamReader, impl StreamWriter) {
         (&mut self.0, &mut self.1)
     }
 }
 
-impl Source for &mut ReadHalf<DuplexStream> {
+impl StreamReader for &mut ReadHalf<DuplexStream> {
     async fn recv(&mut self) -> io::Result<Option<Bytes>> {
         let mut buffer = BytesMut::with_capacity(16 << 10);
         let length = self.read_buf(&mut buffer).await?;
@@ -39,7 +39,7 @@ impl Source for &mut ReadHalf<DuplexStream> {
     }
 }
 
-impl Sink for &mut WriteHalf<DuplexStream> {
+impl StreamWriter for &mut WriteHalf<DuplexStream> {
     async fn send(&mut self, data: Bytes) -> io::Result<()> {
         self.write_all(&data).await
     }

@@ -17,22 +17,22 @@ use bytes::Bytes;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tokio::net::TcpStream;
 
-pub use self::budget::Budget;
+pub use self::budget::TunnelBudget;
 #[cfg(test)]
 pub(crate) use self::memory::in_memory;
 pub(crate) use self::pipe::Pipe;
-pub(crate) use self::tcp::{Reader, Tcp};
-pub(crate) use self::tls::Tls;
-pub(crate) use self::tunnelled::Tunnelled;
-pub(crate) use self::unix::Unix;
+pub(crate) use self::tcp::{AdaptiveReader, TcpConnection};
+pub(crate) use self::tls::TlsConnection;
+pub(crate) use self::tunnelled::TunnelStream;
+pub(crate) use self::unix::UnixConnection;
 
 /// Dropping a stream whose sink has not finished resets it. So whatever cuts a transfer, even the death of the
 /// process, the peer does not take it for a whole one.
 pub(crate) trait Stream: Send {
-    fn split(&mut self) -> (impl Source, impl Sink);
+    fn split(&mut self) -> (impl StreamReader, impl StreamWriter);
 }
 
-pub(crate) trait Source: Send {
+pub(crate) trait StreamReader: Send {
     /// The next bytes, or `None` at a clean end. Cancelling it loses nothing, and waiting holds no buffer.
     fn recv(&mut self) -> impl Future<Output = io::Result<Option<Bytes>>> + Send;
 
@@ -53,7 +53,7 @@ pub(crate) trait Source: Send {
     }
 }
 
-pub(crate) trait Sink: Send {
+pub(crate) trait StreamWriter: Send {
     fn send(&mut self, data: Bytes) -> impl Future<Output = io::Result<()>> + Send;
 
     /// Delivers `data`, and makes the peer's next write fail. Drop the stream after that.
@@ -66,7 +66,7 @@ pub(crate) trait Sink: Send {
         is_idle: impl Fn() -> bool + Send + Sync,
     ) -> impl Future<Output = io::Result<bool>> + Send;
 
-    /// As for a [`Source`].
+    /// As for a [`StreamReader`].
     fn socket(&self) -> Option<&TcpStream> {
         None
     }

@@ -12,11 +12,11 @@ use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::time::{Instant, sleep};
 
-use super::{LAST_WORDS, ReadSize, Sink, Source, Stream, abandoned, shows};
+use super::{LAST_WORDS, ReadSize, Stream, StreamReader, StreamWriter, abandoned, shows};
 
-pub(crate) struct Tcp(TcpStream);
+pub(crate) struct TcpConnection(TcpStream);
 
-impl Tcp {
+impl TcpConnection {
     pub(crate) fn new(stream: TcpStream) -> io::Result<Self> {
         prepare(&stream).map(|()| Self(stream))
     }
@@ -29,23 +29,23 @@ pub(super) fn prepare(stream: &TcpStream) -> io::Result<()> {
     socket.set_tcp_keepalive(&KEEPALIVE)
 }
 
-impl Stream for Tcp {
-    fn split(&mut self) -> (impl Source, impl Sink) {
+impl Stream for TcpConnection {
+    fn split(&mut self) -> (impl StreamReader, impl StreamWriter) {
         let (half, sink) = self.0.split();
-        (TcpSource { half, reader: Reader::default(), failure: None }, sink)
+        (TcpSource { half, reader: AdaptiveReader::default(), failure: None }, sink)
     }
 }
 
 /// Reads into buffers that fit the flow, and holds none while it waits.
-pub(crate) struct Reader(ReadSize);
+pub(crate) struct AdaptiveReader(ReadSize);
 
-impl Default for Reader {
+impl Default for AdaptiveReader {
     fn default() -> Self {
         Self(ReadSize::SMALLEST)
     }
 }
 
-impl Reader {
+impl AdaptiveReader {
     /// Empty at the end. Unlike `try_read`, this takes a short read to mean that the socket is empty, and so saves one.
     pub(crate) fn poll_next(&mut self, half: &mut ReadHalf<'_>, cx: &mut Context<'_>) -> Poll<io::Result<Bytes>> {
         ready!(half.as_ref().poll_read_ready(cx))?;
@@ -57,12 +57,12 @@ impl Reader {
 
 struct TcpSource<'a> {
     half: ReadHalf<'a>,
-    reader: Reader,
+    reader: AdaptiveReader,
     /// A failure that was taken from the socket while it still held data.
     failure: Option<io::ErrorKind>,
 }
 
-impl Source for TcpSource<'_> {
+impl StreamReader for TcpSource<'_> {
     async fn recv(&mut self) -> io::Result<Option<Bytes>> {
         match poll_fn(|cx| self.reader.poll_next(&mut self.half, cx)).await? {
             data if data.is_empty() => self.failure.map_or(Ok(None), |kind| Err(kind.into())),
@@ -89,7 +89,7 @@ impl Source for TcpSource<'_> {
     }
 }
 
-impl Sink for WriteHalf<'_> {
+impl StreamWriter for WriteHalf<'_> {
     async fn send(&mut self, data: Bytes) -> io::Result<()> {
         self.write_all(&data).await
     }
@@ -154,10 +154,10 @@ mod tests {
 
     use super::*;
 
-    async fn pair() -> (Tcp, TcpStream) {
+    async fn pair() -> (TcpConnection, TcpStream) {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let peer = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
-        (Tcp::new(listener.accept().await.unwrap().0).unwrap(), peer)
+        (TcpConnection::new(listener.accept().await.unwrap().0).unwrap(), peer)
     }
 
     #[tokio::test]

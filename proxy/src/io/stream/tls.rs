@@ -12,25 +12,25 @@ use tokio::io::{AsyncBufRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_rustls::server::TlsStream;
 
-use super::{Sink, Source, Stream, abandoned, has_hung_up, tcp};
+use super::{Stream, StreamReader, StreamWriter, abandoned, has_hung_up, tcp};
 
 /// A TLS connection from a client. Only a `close_notify` is a clean end.
-pub(crate) struct Tls(Box<Mutex<TlsStream<TcpStream>>>);
+pub(crate) struct TlsConnection(Box<Mutex<TlsStream<TcpStream>>>);
 
-impl Tls {
+impl TlsConnection {
     pub(crate) fn new(stream: TlsStream<TcpStream>) -> io::Result<Self> {
         tcp::prepare(stream.get_ref().0)?;
         Ok(Self(Box::new(Mutex::new(stream))))
     }
 }
 
-impl Stream for Tls {
-    fn split(&mut self) -> (impl Source, impl Sink) {
+impl Stream for TlsConnection {
+    fn split(&mut self) -> (impl StreamReader, impl StreamWriter) {
         (&*self, &*self)
     }
 }
 
-impl Source for &Tls {
+impl StreamReader for &TlsConnection {
     async fn recv(&mut self) -> io::Result<Option<Bytes>> {
         poll_fn(|cx| {
             let mut stream = lock(&self.0);
@@ -51,7 +51,7 @@ impl Source for &Tls {
     }
 }
 
-impl Sink for &Tls {
+impl StreamWriter for &TlsConnection {
     async fn send(&mut self, mut data: Bytes) -> io::Result<()> {
         poll_fn(|cx| {
             let mut stream = lock(&self.0);

@@ -10,10 +10,10 @@ use bytes::{Bytes, BytesMut};
 use h2::{RecvStream, SendStream};
 use hookway_base::lock;
 
-use super::budget::{Account, Stall};
-use super::{LAST_WORDS, Sink, Source, Stream};
+use super::budget::{BudgetAccount, Stall};
+use super::{LAST_WORDS, Stream, StreamReader, StreamWriter};
 
-pub(crate) struct Tunnelled {
+pub(crate) struct TunnelStream {
     /// Both halves use it, always from one task.
     send: Mutex<SendStream<Bytes>>,
     inbox: Inbox,
@@ -27,18 +27,18 @@ struct Inbox {
     /// Bytes handed to the reader. The peer gets credit for them when the reader comes back for more.
     handed_over: usize,
     end: Option<Result<(), io::ErrorKind>>,
-    budget: Account,
+    budget: BudgetAccount,
 }
 
-impl Tunnelled {
-    pub(crate) fn new(send: SendStream<Bytes>, frames: RecvStream, budget: Account) -> Self {
+impl TunnelStream {
+    pub(crate) fn new(send: SendStream<Bytes>, frames: RecvStream, budget: BudgetAccount) -> Self {
         let inbox = Inbox { frames, backlog: BytesMut::new(), handed_over: 0, end: None, budget };
         Self { send: Mutex::new(send), inbox, stall: None }
     }
 }
 
-impl Stream for Tunnelled {
-    fn split(&mut self) -> (impl Source, impl Sink) {
+impl Stream for TunnelStream {
+    fn split(&mut self) -> (impl StreamReader, impl StreamWriter) {
         (TunnelSource { inbox: &mut self.inbox, stall: &mut self.stall, send: &self.send }, TunnelSink(&self.send))
     }
 }
@@ -64,7 +64,7 @@ struct TunnelSource<'a> {
     send: &'a Mutex<SendStream<Bytes>>,
 }
 
-impl Source for TunnelSource<'_> {
+impl StreamReader for TunnelSource<'_> {
     async fn recv(&mut self) -> io::Result<Option<Bytes>> {
         let inbox = &mut *self.inbox;
         *self.stall = None;
@@ -112,7 +112,7 @@ impl Source for TunnelSource<'_> {
 
 struct TunnelSink<'a>(&'a Mutex<SendStream<Bytes>>);
 
-impl Sink for TunnelSink<'_> {
+impl StreamWriter for TunnelSink<'_> {
     async fn send(&mut self, mut data: Bytes) -> io::Result<()> {
         // A few bytes must not keep a whole read buffer alive while they queue.
         if data.len() < SMALL {

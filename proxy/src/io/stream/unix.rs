@@ -16,9 +16,9 @@ use tokio::net::UnixStream;
 use tokio::net::unix::{ReadHalf, WriteHalf};
 use tokio::time::timeout;
 
-use super::{ReadSize, Sink, Source, Stream, abandoned, has_hung_up};
+use super::{ReadSize, Stream, StreamReader, StreamWriter, abandoned, has_hung_up};
 
-pub(crate) struct Unix {
+pub(crate) struct UnixConnection {
     stream: UnixStream,
     reading: Reading,
     finished: AtomicBool,
@@ -41,7 +41,7 @@ enum Write {
     Large,
 }
 
-impl Unix {
+impl UnixConnection {
     pub(crate) fn new(stream: UnixStream) -> Self {
         let reading =
             Reading { size: ReadSize::SMALLEST, kept_from: None, was_full: false, keep_large: true, is_https: false };
@@ -49,14 +49,14 @@ impl Unix {
     }
 }
 
-impl Stream for Unix {
-    fn split(&mut self) -> (impl Source, impl Sink) {
+impl Stream for UnixConnection {
+    fn split(&mut self) -> (impl StreamReader, impl StreamWriter) {
         let (read, write) = self.stream.split();
         (UnixSource { half: read, state: &mut self.reading }, UnixSink { half: write, finished: &self.finished })
     }
 }
 
-impl Drop for Unix {
+impl Drop for UnixConnection {
     fn drop(&mut self) {
         if *self.finished.get_mut() {
             let _ = self.reading.release(&self.stream);
@@ -94,7 +94,7 @@ struct UnixSource<'a> {
     state: &'a mut Reading,
 }
 
-impl Source for UnixSource<'_> {
+impl StreamReader for UnixSource<'_> {
     async fn recv(&mut self) -> io::Result<Option<Bytes>> {
         let stream = self.half.as_ref();
         loop {
@@ -139,7 +139,7 @@ struct UnixSink<'a> {
     finished: &'a AtomicBool,
 }
 
-impl Sink for UnixSink<'_> {
+impl StreamWriter for UnixSink<'_> {
     async fn send(&mut self, data: Bytes) -> io::Result<()> {
         self.half.write_all(&data).await
     }
@@ -172,7 +172,7 @@ mod tests {
 
     use super::*;
 
-    async fn receive_all(ours: &mut Unix) -> Vec<u8> {
+    async fn receive_all(ours: &mut UnixConnection) -> Vec<u8> {
         let (mut received, (mut source, _)) = (Vec::new(), ours.split());
         while let Some(data) = source.recv().await.unwrap() {
             received.extend(data);
@@ -184,7 +184,7 @@ mod tests {
     async fn the_peer_can_tell_a_cut_from_a_clean_end() {
         for (finish, expected) in [(true, Ok(5)), (false, Err(io::ErrorKind::ConnectionReset))] {
             let (ours, mut peer) = UnixStream::pair().unwrap();
-            let mut ours = Unix::new(ours);
+            let mut ours = UnixConnection::new(ours);
             peer.write_all(b"request").await.unwrap();
             peer.shutdown().await.unwrap();
             assert_eq!(receive_all(&mut ours).await, b"request");
@@ -207,7 +207,7 @@ mod tests {
                 peer.write_all(&sent).await.unwrap();
                 peer.shutdown().await.unwrap();
             };
-            let mut ours = Unix::new(ours);
+            let mut ours = UnixConnection::new(ours);
             let both = async { tokio::join!(sending, receive_all(&mut ours)).1 };
             assert!(timeout(LARGE_PATIENCE * 100, both).await.unwrap() == sent);
         }

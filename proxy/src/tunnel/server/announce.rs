@@ -17,11 +17,11 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 use tracing::warn;
 
-use super::listener::Hub;
+use super::listener::TunnelServer;
 use crate::gateway::attempts::RouteMode;
-use crate::tunnel::{ADDRESS_FACT, ROLE};
+use crate::tunnel::{ADDRESS_ANNOTATION, GATEWAY_ROLE};
 
-pub(super) fn start(hub: &Arc<Hub>, advertise: String, namespace: String, health: &Health) {
+pub(super) fn start(hub: &Arc<TunnelServer>, advertise: String, namespace: String, health: &Health) {
     if hub.gateway.options.route == RouteMode::Tunnel {
         let check = health.check("tunnel", "an agent to connect");
         supervisor::spawn_forever("the check for an agent", require_an_agent(hub.clone(), check));
@@ -33,10 +33,10 @@ pub(super) fn start(hub: &Arc<Hub>, advertise: String, namespace: String, health
         let Some((client, check)) = in_cluster else { return report(&hub, &advertise, &facts).await };
         // A stop leaves the Lease: after a cold start, a webhook may block writing it until agents have used it.
         let presence =
-            Presence { client: client.clone(), namespace: namespace.clone(), role: ROLE, host: host::name() };
+            Presence { client: client.clone(), namespace: namespace.clone(), role: GATEWAY_ROLE, host: host::name() };
         let publisher = Publisher {
             roots: published::watch(&client, &namespace),
-            gateways: presence::watch_peers(&client, &namespace, ROLE),
+            gateways: presence::watch_peers(&client, &namespace, GATEWAY_ROLE),
             agreed: None,
             unrenewed: Unrenewed::default(),
             client,
@@ -51,7 +51,7 @@ pub(super) fn start(hub: &Arc<Hub>, advertise: String, namespace: String, health
     });
 }
 
-async fn require_an_agent(hub: Arc<Hub>, check: Check) {
+async fn require_an_agent(hub: Arc<TunnelServer>, check: Check) {
     let mut changes = hub.gateway.links.changes();
     while changes.changed().await.is_ok() {
         if hub.gateway.links.is_empty() && !hub.gateway.options.shutdown.is_draining() {
@@ -62,7 +62,7 @@ async fn require_an_agent(hub: Arc<Hub>, check: Check) {
     }
 }
 
-async fn report(hub: &Hub, advertise: &str, announced: &watch::Sender<Facts>) {
+async fn report(hub: &TunnelServer, advertise: &str, announced: &watch::Sender<Facts>) {
     loop {
         let links = &hub.gateway.links;
         let state = hub.certs.ready().await;
@@ -73,13 +73,13 @@ async fn report(hub: &Hub, advertise: &str, announced: &watch::Sender<Facts>) {
             progress.trusts.retain(|root| *root == state.root.fingerprint);
         }
         announced.send_if_modified(|old| std::mem::replace(old, facts(advertise, &progress)) != *old);
-        hub.certs.report(ROLE, progress);
+        hub.certs.report(GATEWAY_ROLE, progress);
         sleep(INTERVAL).await;
     }
 }
 
 fn facts(advertise: &str, progress: &Progress) -> Facts {
-    progress.facts().into_iter().chain([(ADDRESS_FACT.into(), advertise.into())]).collect()
+    progress.facts().into_iter().chain([(ADDRESS_ANNOTATION.into(), advertise.into())]).collect()
 }
 
 struct Publisher {
@@ -93,7 +93,7 @@ struct Publisher {
 
 impl Publisher {
     /// Only another CA makes the gateway unready. Agents that were given the roots need no write.
-    async fn keep(mut self, hub: &Hub, check: Check) {
+    async fn keep(mut self, hub: &TunnelServer, check: Check) {
         let complaints = Throttle::once_in(Duration::from_secs(60));
         loop {
             if let Err(error) = self.publish(&*hub.certs.ready().await, &check).await {

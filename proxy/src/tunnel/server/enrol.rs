@@ -10,12 +10,12 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::Client;
 use rustls::pki_types::CertificateDer;
 
-use super::token::Tokens;
+use super::token::TokenVerifier;
 use crate::tunnel::protocol::Enrolment;
 
 pub(super) struct Enroller {
     kubelet_ca: Option<KubeletCa>,
-    tokens: Option<Tokens>,
+    tokens: Option<TokenVerifier>,
 }
 
 enum KubeletCa {
@@ -36,7 +36,7 @@ impl Enroller {
             kubelet_ca: client_ca_file
                 .map(KubeletCa::File)
                 .or_else(|| Some(KubeletCa::Published(Mirror::start(client?, published)))),
-            tokens: client.map(|client| Tokens::new(client, namespace, service_account)),
+            tokens: client.map(|client| TokenVerifier::new(client, namespace, service_account)),
         })
     }
 

@@ -16,11 +16,11 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use crate::io::copy::Urgency;
-use crate::io::limiter::{AgentAtLimit, Holder, Limit, Limiter, Permit};
-use crate::io::stream::{Budget, Tunnelled};
+use crate::io::limiter::{AgentAtLimit, FairLimiter, FairPermit, LimitKey, LimitKind};
+use crate::io::stream::{TunnelBudget, TunnelStream};
 use crate::tunnel::protocol::{CHECK_HEADER, REASON_HEADER};
 
-pub(crate) struct Link {
+pub(crate) struct TunnelHandle {
     pub(crate) node: Key,
     /// How far its agent has come in a rotation.
     pub(super) progress: Mutex<Progress>,
@@ -29,7 +29,7 @@ pub(crate) struct Link {
     peer: SocketAddr,
     since: Timestamp,
     requests: SendRequest<Bytes>,
-    streams: Arc<Limiter>,
+    streams: Arc<FairLimiter>,
     /// How soon the session wants the connections to end. Dropping it tells the session that none is left.
     urgency: watch::Receiver<Urgency>,
 }
@@ -38,19 +38,19 @@ pub(crate) struct Link {
 pub(crate) struct StreamRequest {
     /// What the agent is to dial.
     pub(crate) address: SocketAddr,
-    pub(crate) holder: Holder,
+    pub(crate) holder: LimitKey,
     pub(crate) is_check: bool,
     /// How long to wait while the holder has its share of the streams.
     pub(crate) wait_until: Instant,
 }
 
 /// A connection's place in a tunnel.
-pub(crate) struct Place {
-    link: Arc<Link>,
-    _stream: Permit,
+pub(crate) struct StreamPermit {
+    link: Arc<TunnelHandle>,
+    _stream: FairPermit,
 }
 
-impl Link {
+impl TunnelHandle {
     pub(super) fn new(
         node: Key,
         peer: SocketAddr,
@@ -65,7 +65,7 @@ impl Link {
             peer,
             since: Timestamp::now(),
             requests,
-            streams: Limiter::new(Limit::Streams, limit),
+            streams: FairLimiter::new(LimitKind::Streams, limit),
             urgency,
         }
     }
@@ -74,8 +74,8 @@ impl Link {
     pub(crate) async fn open(
         self: Arc<Self>,
         StreamRequest { address, holder, is_check, wait_until }: StreamRequest,
-        budget: &Arc<Budget>,
-    ) -> io::Result<(Tunnelled, Place)> {
+        budget: &Arc<TunnelBudget>,
+    ) -> io::Result<(TunnelStream, StreamPermit)> {
         let budget = budget.account(holder.target.as_str());
         let permit = self.streams.acquire(holder, wait_until).await.map_err(io::Error::other)?;
         let request = Request::connect(address.to_string());
@@ -90,9 +90,10 @@ impl Link {
             reason.unwrap_or("refused").to_owned()
         };
         match response.status() {
-            StatusCode::OK => {
-                Ok((Tunnelled::new(send, response.into_body(), budget), Place { link: self, _stream: permit }))
-            }
+            StatusCode::OK => Ok((
+                TunnelStream::new(send, response.into_body(), budget),
+                StreamPermit { link: self, _stream: permit },
+            )),
             StatusCode::SERVICE_UNAVAILABLE => Err(io::Error::other(AgentAtLimit(reason()))),
             _ => Err(io::Error::other(reason())),
         }
@@ -113,7 +114,7 @@ impl Link {
     }
 }
 
-impl Place {
+impl StreamPermit {
     pub(crate) fn urgency(&self) -> &watch::Receiver<Urgency> {
         &self.link.urgency
     }

@@ -21,10 +21,10 @@ use tracing::{debug, info, warn};
 
 use super::announce;
 use super::enrol::Enroller;
-use super::session::{Peer, Session};
+use super::session::{Peer, ServerSession};
 use crate::gateway::{Gateway, MAX_CONNECTIONS};
 use crate::tunnel::protocol::{self, Enrolment, Verdict};
-use crate::tunnel::transport::{self, Buffered};
+use crate::tunnel::transport::{self, BufferedSocket};
 
 pub struct TunnelListener {
     pub listener: TcpListener,
@@ -39,7 +39,7 @@ pub struct TunnelListener {
 }
 
 /// What every session shares.
-pub(super) struct Hub {
+pub(super) struct TunnelServer {
     pub(super) gateway: Arc<Gateway>,
     pub(super) certs: Certs,
     enroller: Enroller,
@@ -51,8 +51,8 @@ pub(super) struct Hub {
 }
 
 struct Admitted {
-    session: Session,
-    stream: TlsStream<Buffered>,
+    session: ServerSession,
+    stream: TlsStream<BufferedSocket>,
     node: Key,
 }
 
@@ -62,7 +62,7 @@ impl TunnelListener {
         let options = &gateway.options;
         let enroller =
             Enroller::new(options.client.as_ref(), self.client_ca_file, &self.namespace, &self.service_account)?;
-        let hub = Hub::new(gateway, self.certs, enroller);
+        let hub = TunnelServer::new(gateway, self.certs, enroller);
         gateway.links.start_listening();
         announce::start(&hub, self.advertise, self.namespace, health);
 
@@ -83,7 +83,7 @@ impl TunnelListener {
     }
 }
 
-impl Hub {
+impl TunnelServer {
     pub(super) fn new(gateway: &Arc<Gateway>, certs: Certs, enroller: Enroller) -> Arc<Self> {
         Arc::new(Self {
             gateway: gateway.clone(),
@@ -141,13 +141,13 @@ impl Hub {
 
     /// `None` is an enrolment that is over, or a peer that left without a word, as a health check does.
     async fn admit(self: &Arc<Self>, stream: TcpStream, peer: SocketAddr) -> Result<Option<Admitted>, String> {
-        if transport::prepare(&stream).is_err() || !matches!(stream.peek(&mut [0]).await, Ok(1)) {
+        if transport::limit_unsent_bytes(&stream).is_err() || !matches!(stream.peek(&mut [0]).await, Ok(1)) {
             return Ok(None);
         }
         let state = self.certs.ready().await;
         let config = state.gateway.clone().ok_or("this gateway has no certificate")?;
         let mut stream = TlsAcceptor::from(config)
-            .accept(Buffered::new(stream))
+            .accept(BufferedSocket::new(stream))
             .await
             .map_err(|error| format!("its TLS failed: {error}"))?;
         let connection = stream.get_ref().1;
@@ -181,7 +181,7 @@ impl Hub {
         let (buffered, tls) = stream.get_mut();
         transport::move_to_data_path(buffered, tls, &self.gateway.data_path).map_err(|error| error.to_string())?;
         let peer = Peer { address: peer, node: node.clone(), chain, padding: transport::padding(&buffered.socket) };
-        let session = Session::new(self.clone(), peer, state, agent);
+        let session = ServerSession::new(self.clone(), peer, state, agent);
         Ok(Some(Admitted { session, stream, node: node.name.clone() }))
     }
 
@@ -195,7 +195,7 @@ impl Hub {
 }
 
 /// Sends a verdict after which there is nothing more to say.
-async fn conclude<T>(mut stream: TlsStream<Buffered>, verdict: Verdict) -> Result<Option<T>, String> {
+async fn conclude<T>(mut stream: TlsStream<BufferedSocket>, verdict: Verdict) -> Result<Option<T>, String> {
     if protocol::write(&mut stream, &verdict).await.is_ok() {
         let _ = stream.shutdown().await;
     }

@@ -8,8 +8,8 @@ mod registry;
 mod session;
 mod token;
 
-pub(crate) use self::handle::{Place, StreamRequest};
+pub(crate) use self::handle::{StreamPermit, StreamRequest};
 pub use self::listener::TunnelListener;
-pub(crate) use self::registry::{Links, Present};
+pub(crate) use self::registry::{AgentView, TunnelRegistry};
 #[cfg(test)]
 pub(crate) use self::session::tests::FakeAgent;

@@ -15,13 +15,13 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::handle::Link;
+use super::handle::TunnelHandle;
 use crate::gateway::attempts::Agents;
 
 #[derive(Default)]
-pub(crate) struct Links {
+pub(crate) struct TunnelRegistry {
     /// The newest last.
-    by_node: Mutex<BTreeMap<Key, Vec<Arc<Link>>>>,
+    by_node: Mutex<BTreeMap<Key, Vec<Arc<TunnelHandle>>>>,
     /// When each node's agent last said that it was stopping, which may be for a restart.
     leaving: Mutex<HashMap<Key, Instant>>,
     listening_since: OnceLock<Instant>,
@@ -29,26 +29,26 @@ pub(crate) struct Links {
 }
 
 /// Takes its link out of use on drop. It removes only that one, so a node's newer tunnel is never affected.
-pub(super) struct Listed {
-    links: Arc<Links>,
-    pub(super) link: Arc<Link>,
+pub(super) struct RegistryEntry {
+    links: Arc<TunnelRegistry>,
+    pub(super) link: Arc<TunnelHandle>,
 }
 
 /// The agents as a new connection sees them.
-pub(crate) struct Present<'a> {
-    pub(crate) links: &'a Links,
+pub(crate) struct AgentView<'a> {
+    pub(crate) links: &'a TunnelRegistry,
     pub(crate) snapshot: &'a Snapshot,
     /// Where there is a direct path to fall back on, only one node's agent is waited for: the first that is missed.
     pub(crate) only_awaited: Option<OnceCell<Key>>,
 }
 
-impl Links {
-    pub(crate) fn on(&self, node: &Key, rank: usize) -> Option<Arc<Link>> {
+impl TunnelRegistry {
+    pub(crate) fn on(&self, node: &Key, rank: usize) -> Option<Arc<TunnelHandle>> {
         lock(&self.by_node).get(node)?.iter().nth_back(rank).cloned()
     }
 
     /// The newest tunnel of `node`, once it has one.
-    pub(crate) async fn awaited(&self, node: &Key) -> Arc<Link> {
+    pub(crate) async fn awaited(&self, node: &Key) -> Arc<TunnelHandle> {
         let mut changes = self.changes();
         loop {
             if let Some(link) = self.on(node, 0) {
@@ -58,7 +58,7 @@ impl Links {
         }
     }
 
-    pub(crate) fn any_besides(&self, excluded: Option<&Key>) -> Option<Arc<Link>> {
+    pub(crate) fn any_besides(&self, excluded: Option<&Key>) -> Option<Arc<TunnelHandle>> {
         let by_node = lock(&self.by_node);
         let start = fastrand::usize(..by_node.len().max(1));
         by_node.iter().skip(start).chain(by_node.iter()).find(|(node, _)| Some(*node) != excluded)?.1.last().cloned()
@@ -126,12 +126,12 @@ impl Links {
         all
     }
 
-    pub(super) fn list(self: &Arc<Self>, link: Arc<Link>) -> Listed {
+    pub(super) fn list(self: &Arc<Self>, link: Arc<TunnelHandle>) -> RegistryEntry {
         self.edit(&link.node, |links| links.push(link.clone()));
-        Listed { links: self.clone(), link }
+        RegistryEntry { links: self.clone(), link }
     }
 
-    fn edit(&self, node: &Key, edit: impl FnOnce(&mut Vec<Arc<Link>>)) {
+    fn edit(&self, node: &Key, edit: impl FnOnce(&mut Vec<Arc<TunnelHandle>>)) {
         let mut by_node = lock(&self.by_node);
         edit(by_node.entry(node.clone()).or_default());
         if by_node[node].is_empty() {
@@ -142,7 +142,7 @@ impl Links {
     }
 }
 
-impl Agents for Present<'_> {
+impl Agents for AgentView<'_> {
     fn on(&self, node: &Key) -> usize {
         let connected = lock(&self.links.by_node).get(node).map_or(0, Vec::len);
         let is_expected = connected == 0
@@ -157,7 +157,7 @@ impl Agents for Present<'_> {
     }
 }
 
-impl Drop for Listed {
+impl Drop for RegistryEntry {
     fn drop(&mut self) {
         self.links.edit(&self.link.node, |links| links.retain(|other| !Arc::ptr_eq(other, &self.link)));
     }

@@ -18,13 +18,13 @@ use tokio::sync::watch;
 use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
 use tracing::info;
 
-use super::handle::Link;
-use super::listener::Hub;
-use super::registry::Listed;
+use super::handle::TunnelHandle;
+use super::listener::TunnelServer;
+use super::registry::RegistryEntry;
 use crate::io::copy::Urgency;
 use crate::tunnel::MAX_STREAMS;
-use crate::tunnel::protocol::{CONTROL_URI, Control, Echo, Probe};
-use crate::tunnel::transport::{self, Transport};
+use crate::tunnel::protocol::{CONTROL_URI, ControlStream, Echo, Probe};
+use crate::tunnel::transport::{self, TunnelTransport};
 
 /// An agent whose certificate has been verified.
 pub(super) struct Peer {
@@ -35,21 +35,21 @@ pub(super) struct Peer {
     pub(super) padding: String,
 }
 
-pub(super) struct Session {
-    hub: Arc<Hub>,
+pub(super) struct ServerSession {
+    hub: Arc<TunnelServer>,
     peer: Peer,
     /// The state that the certificate was last checked against, and the result. `Err` is since when it has failed.
     checked: (Arc<CertState>, Result<Agent, Instant>),
     told: Option<Trust>,
     behind_since: Option<Instant>,
     /// Present while the tunnel takes new connections.
-    listed: Option<Listed>,
+    listed: Option<RegistryEntry>,
     /// Asks the tunnel's connections to end. It is closed once the tunnel is unlisted and has none.
     urgency: watch::Sender<Urgency>,
 }
 
-impl Session {
-    pub(super) fn new(hub: Arc<Hub>, peer: Peer, state: Arc<CertState>, agent: Agent) -> Self {
+impl ServerSession {
+    pub(super) fn new(hub: Arc<TunnelServer>, peer: Peer, state: Arc<CertState>, agent: Agent) -> Self {
         Self {
             hub,
             peer,
@@ -62,8 +62,8 @@ impl Session {
     }
 
     /// Runs until the tunnel ends. An error is an end that was not agreed, and resets its connections.
-    pub(super) async fn run(mut self, stream: impl Transport) -> io::Result<()> {
-        let (requests, mut connection) = transport::as_client(stream).await?;
+    pub(super) async fn run(mut self, stream: impl TunnelTransport) -> io::Result<()> {
+        let (requests, mut connection) = transport::client_handshake(stream).await?;
         let control = tokio::select! {
             // The connection's own error says more than the one that it causes in a stream.
             biased;
@@ -73,17 +73,17 @@ impl Session {
             result = self.attend(requests) => result?,
         };
         // The agent closes once it has everything. Closing first could lose the end of a transfer.
-        let _ = timeout(transport::SILENCE_LIMIT, connection).await;
+        let _ = timeout(transport::READ_TIMEOUT, connection).await;
         drop(control);
         Ok(())
     }
 
-    async fn attend(&mut self, mut requests: SendRequest<Bytes>) -> io::Result<Control> {
+    async fn attend(&mut self, mut requests: SendRequest<Bytes>) -> io::Result<ControlStream> {
         let (mut control, first) = timeout(transport::HANDSHAKE_TIMEOUT, self.greet(&mut requests)).await??;
         let gateway = self.hub.gateway.clone();
         let node = self.peer.node.clone();
         let limit = first.streams.clamp(1, MAX_STREAMS) as usize;
-        let link = Link::new(node.name.clone(), self.peer.address, requests, limit, self.urgency.subscribe());
+        let link = TunnelHandle::new(node.name.clone(), self.peer.address, requests, limit, self.urgency.subscribe());
         self.listed = Some(gateway.links.list(Arc::new(link)));
         self.hear(first);
         info!(node = node.name.as_str(), peer = %self.peer.address, "an agent connected");
@@ -123,11 +123,11 @@ impl Session {
     }
 
     /// A tunnel is used only after a full-sized probe has gone both ways.
-    async fn greet(&mut self, requests: &mut SendRequest<Bytes>) -> io::Result<(Control, Echo)> {
+    async fn greet(&mut self, requests: &mut SendRequest<Bytes>) -> io::Result<(ControlStream, Echo)> {
         let request = Request::post(CONTROL_URI).body(()).map_err(io::Error::other)?;
         let (response, send) = requests.send_request(request, false).map_err(io::Error::other)?;
         let frames = response.await.map_err(io::Error::other)?.into_body();
-        let mut control = Control::new(send, frames, &self.hub.gateway.options.budget);
+        let mut control = ControlStream::new(send, frames, &self.hub.gateway.options.budget);
         control.send(&self.probe()).await?;
         let echo = control.recv().await?.ok_or(io::ErrorKind::UnexpectedEof)?;
         Ok((control, echo))
@@ -140,7 +140,7 @@ impl Session {
 
     fn follow_stop(&mut self, echo: &Echo) {
         let gateway = &self.hub.gateway;
-        if let Some(Listed { link, .. }) = &self.listed {
+        if let Some(RegistryEntry { link, .. }) = &self.listed {
             link.is_stopping.store(echo.stopping, Relaxed);
         }
         // An agent also retires a tunnel once it has one to this gateway's successor. Our last dials still need it.
@@ -177,7 +177,7 @@ impl Session {
         let is_behind = !knows_roots || self.needs_renewal();
         self.behind_since = self.behind_since.or(Some(Instant::now())).filter(|_| is_behind);
 
-        let Some(Listed { link, .. }) = &self.listed else { return };
+        let Some(RegistryEntry { link, .. }) = &self.listed else { return };
         // One broken or hostile agent must not keep the whole cluster on the old CA.
         *lock(&link.progress) = if self.behind_since.is_some_and(|since| since.elapsed() > ROTATION_PATIENCE) {
             let complaint = format!("the agent on {} is not following the CA's rotation", self.peer.node.name);

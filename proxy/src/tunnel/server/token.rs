@@ -16,7 +16,7 @@ use serde::Deserialize;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-pub(super) struct Tokens {
+pub(super) struct TokenVerifier {
     client: Client,
     namespace: String,
     service_account: String,
@@ -44,7 +44,7 @@ struct BoundPod {
     uid: String,
 }
 
-impl Tokens {
+impl TokenVerifier {
     pub(super) fn new(client: &Client, namespace: &str, service_account: &str) -> Self {
         let (namespace, service_account) = (namespace.into(), service_account.into());
         Self { client: client.clone(), namespace, service_account, keys: Mutex::default() }

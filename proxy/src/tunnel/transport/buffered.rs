@@ -8,21 +8,21 @@ use bytes::{Buf, Bytes};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 
-use crate::io::stream::Reader;
+use crate::io::stream::AdaptiveReader;
 
-pub(crate) struct Buffered {
+pub(crate) struct BufferedSocket {
     pub(crate) socket: TcpStream,
-    reader: Reader,
+    reader: AdaptiveReader,
     unread: Bytes,
 }
 
-impl Buffered {
+impl BufferedSocket {
     pub(crate) fn new(socket: TcpStream) -> Self {
-        Self { socket, reader: Reader::default(), unread: Bytes::new() }
+        Self { socket, reader: AdaptiveReader::default(), unread: Bytes::new() }
     }
 }
 
-impl AsyncRead for Buffered {
+impl AsyncRead for BufferedSocket {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let Self { socket, reader, unread } = self.get_mut();
         if unread.is_empty() {
@@ -40,7 +40,7 @@ impl AsyncRead for Buffered {
     }
 }
 
-impl AsyncWrite for Buffered {
+impl AsyncWrite for BufferedSocket {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.get_mut().socket).poll_write(cx, data)
     }

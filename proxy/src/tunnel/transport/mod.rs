@@ -18,12 +18,12 @@ use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::time::{Instant, Sleep, sleep};
 
-pub(crate) use self::buffered::Buffered;
+pub(crate) use self::buffered::BufferedSocket;
 use super::MAX_STREAMS;
 use crate::io::data_path::move_stream;
 
 pub(crate) const PROBE_INTERVAL: Duration = Duration::from_secs(2);
-pub(crate) const SILENCE_LIMIT: Duration = Duration::from_secs(7);
+pub(crate) const READ_TIMEOUT: Duration = Duration::from_secs(7);
 /// For all that comes before the first probe.
 pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(8);
 
@@ -42,13 +42,13 @@ macro_rules! tuned {
 }
 
 /// What a tunnel runs over: TLS, or memory in tests.
-pub(crate) trait Transport: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
+pub(crate) trait TunnelTransport: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 
-impl<S: AsyncRead + AsyncWrite + Send + Unpin + 'static> Transport for S {}
+impl<S: AsyncRead + AsyncWrite + Send + Unpin + 'static> TunnelTransport for S {}
 
 /// Readies a connection whose handshake is over for carrying a tunnel on `data_path`.
 pub(crate) fn move_to_data_path<Side>(
-    buffered: &mut Buffered,
+    buffered: &mut BufferedSocket,
     tls: &mut ConnectionCommon<Side>,
     data_path: &Handle,
 ) -> io::Result<()> {
@@ -57,34 +57,34 @@ pub(crate) fn move_to_data_path<Side>(
 }
 
 /// Starts HTTP/2 at the gateway's end.
-pub(crate) async fn as_client<S: Transport>(
+pub(crate) async fn client_handshake<S: TunnelTransport>(
     stream: S,
-) -> io::Result<(SendRequest<Bytes>, h2::client::Connection<Watched<S>>)> {
+) -> io::Result<(SendRequest<Bytes>, h2::client::Connection<ReadTimeout<S>>)> {
     tuned!(h2::client::Builder::new())
         .enable_push(false)
-        .handshake(Watched::new(stream))
+        .handshake(ReadTimeout::new(stream))
         .await
         .map_err(io::Error::other)
 }
 
 /// The same at the agent's, for up to `streams` connections. `arrivals` is told of each read.
-pub(crate) async fn as_server<S: Transport>(
+pub(crate) async fn server_handshake<S: TunnelTransport>(
     stream: S,
     streams: u32,
     arrivals: Arc<Notify>,
-) -> io::Result<h2::server::Connection<Watched<S>, Bytes>> {
+) -> io::Result<h2::server::Connection<ReadTimeout<S>, Bytes>> {
     tuned!(h2::server::Builder::new())
         // The gateway keeps to the limit. The slack is for streams that it has closed and we have not yet.
         .max_concurrent_streams(streams * 2 + 1)
         .max_pending_accept_reset_streams(MAX_RESETS)
-        .handshake(Watched { arrivals: Some(arrivals), ..Watched::new(stream) })
+        .handshake(ReadTimeout { arrivals: Some(arrivals), ..ReadTimeout::new(stream) })
         .await
         .map_err(io::Error::other)
 }
 
 /// Keeps all but two frames of the backlog in h2, which takes turns between streams, and not in the kernel, which does
 /// not.
-pub(crate) fn prepare(stream: &TcpStream) -> io::Result<()> {
+pub(crate) fn limit_unsent_bytes(stream: &TcpStream) -> io::Result<()> {
     SockRef::from(stream).set_tcp_notsent_lowat(FRAME * 2)
 }
 
@@ -93,24 +93,24 @@ pub(crate) fn padding(stream: &TcpStream) -> String {
     " ".repeat(SockRef::from(stream).tcp_mss().unwrap_or(0).clamp(1500, 9000) as usize)
 }
 
-/// Fails a read after [`SILENCE_LIMIT`] without a byte.
+/// Fails a read after [`READ_TIMEOUT`] without a byte.
 ///
 /// TCP delivers in order, so one lost probe silences all that follows it. And any byte counts, so a tunnel that is only
 /// busy is never taken for dead.
-pub(crate) struct Watched<S> {
+pub(crate) struct ReadTimeout<S> {
     stream: S,
     last_read: Instant,
     alarm: Pin<Box<Sleep>>,
     arrivals: Option<Arc<Notify>>,
 }
 
-impl<S> Watched<S> {
+impl<S> ReadTimeout<S> {
     pub(crate) fn new(stream: S) -> Self {
-        Self { stream, last_read: Instant::now(), alarm: Box::pin(sleep(SILENCE_LIMIT)), arrivals: None }
+        Self { stream, last_read: Instant::now(), alarm: Box::pin(sleep(READ_TIMEOUT)), arrivals: None }
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Watched<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for ReadTimeout<S> {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         if let Poll::Ready(result) = Pin::new(&mut self.stream).poll_read(cx, buffer) {
             self.last_read = Instant::now();
@@ -120,9 +120,9 @@ impl<S: AsyncRead + Unpin> AsyncRead for Watched<S> {
         // The timer is moved only when it fires, not on every read.
         loop {
             ready!(self.alarm.as_mut().poll(cx));
-            let deadline = self.last_read + SILENCE_LIMIT;
+            let deadline = self.last_read + READ_TIMEOUT;
             if deadline <= Instant::now() {
-                let problem = format!("silent for {SILENCE_LIMIT:?}; if the host is up, suspect a firewall or the MTU");
+                let problem = format!("silent for {READ_TIMEOUT:?}; if the host is up, suspect a firewall or the MTU");
                 return Poll::Ready(Err(io::Error::new(io::ErrorKind::TimedOut, problem)));
             }
             self.alarm.as_mut().reset(deadline);
@@ -130,7 +130,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Watched<S> {
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for Watched<S> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for ReadTimeout<S> {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.stream).poll_write(cx, data)
     }
@@ -176,7 +176,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn silence_is_counted_from_the_last_byte() {
         let ((ours, mut peer), start) = (tokio::io::duplex(8), Instant::now());
-        let mut ours = Watched::new(ours);
+        let mut ours = ReadTimeout::new(ours);
         let trickling = async {
             for _ in 0..3 {
                 sleep(Duration::from_secs(6)).await;

@@ -15,7 +15,7 @@ use super::super::enrol::Enroller;
 use super::*;
 use crate::gateway::Gateway;
 use crate::gateway::tests::{HOOK, dial, echo, gateway, is_ended_within, pooled};
-use crate::io::stream::{Budget, Sink, Source as _, Stream, Tunnelled};
+use crate::io::stream::{Stream, StreamReader, StreamWriter, TunnelBudget, TunnelStream};
 
 /// An agent on `node-1` whose pods all echo what they are sent.
 pub(crate) struct FakeAgent {
@@ -53,7 +53,7 @@ impl FakeAgent {
     }
 }
 
-async fn session(gateway: &Arc<Gateway>, ca: &std::path::Path) -> Session {
+async fn session(gateway: &Arc<Gateway>, ca: &std::path::Path) -> ServerSession {
     let wanted = Wanted { gateway: true, lifetime: Duration::from_secs(3600), ..Wanted::default() };
     let check = Health::default().check("certificates", "a CA");
     let certs = Certs::start(Source::folder(ca, Purpose::Cluster), wanted, Coordination::Fixed, check).unwrap();
@@ -63,7 +63,12 @@ async fn session(gateway: &Arc<Gateway>, ca: &std::path::Path) -> Session {
     let agent = state.verify_agent(&chain, "cluster.local", SystemTime::now()).unwrap();
     let node = gateway.options.cluster.load().node("node-1").unwrap().clone();
     let peer = Peer { address: ([10, 0, 0, 21], 40_000).into(), node, chain, padding: String::new() };
-    Session::new(Hub::new(gateway, certs, Enroller::new(None, None, "", "").unwrap()), peer, state, agent)
+    ServerSession::new(
+        TunnelServer::new(gateway, certs, Enroller::new(None, None, "", "").unwrap()),
+        peer,
+        state,
+        agent,
+    )
 }
 
 async fn serve(
@@ -72,22 +77,22 @@ async fn serve(
     probes: watch::Sender<Probe>,
     dialled: Arc<Mutex<Vec<String>>>,
 ) {
-    let budget = Budget::of_bytes(1 << 20);
-    let mut connection = transport::as_server(stream, MAX_STREAMS, Arc::default()).await.unwrap();
+    let budget = TunnelBudget::of_bytes(1 << 20);
+    let mut connection = transport::server_handshake(stream, MAX_STREAMS, Arc::default()).await.unwrap();
     while let Some(Ok((request, mut respond))) = connection.accept().await {
         let send = respond.send_response(Response::new(()), false).unwrap();
         if request.uri() == CONTROL_URI {
-            let control = Control::new(send, request.into_body(), &budget);
+            let control = ControlStream::new(send, request.into_body(), &budget);
             tokio::spawn(answer_probes(control, stops.clone(), probes.clone()));
         } else {
             lock(&dialled).push(request.uri().to_string());
-            tokio::spawn(echo_bytes(Tunnelled::new(send, request.into_body(), budget.account("pod"))));
+            tokio::spawn(echo_bytes(TunnelStream::new(send, request.into_body(), budget.account("pod"))));
         }
     }
 }
 
 async fn answer_probes(
-    mut control: Control,
+    mut control: ControlStream,
     mut stops: watch::Receiver<Echo>,
     probes: watch::Sender<Probe>,
 ) -> io::Result<()> {
@@ -104,7 +109,7 @@ async fn answer_probes(
     }
 }
 
-async fn echo_bytes(mut stream: Tunnelled) -> io::Result<()> {
+async fn echo_bytes(mut stream: TunnelStream) -> io::Result<()> {
     let (mut source, mut sink) = stream.split();
     while let Some(data) = source.recv().await? {
         sink.send(data).await?;
