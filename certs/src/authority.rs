@@ -9,8 +9,8 @@ use rcgen::{
 };
 use tracing::warn;
 
+use crate::identity::Pair;
 use crate::inspect::{self, Validity};
-use crate::pair::Pair;
 use crate::trust::{Root, Trust};
 
 /// The CA as it is stored: the keys of a Secret, or the files of a folder.
@@ -118,7 +118,7 @@ impl Authority {
             warn!("passing over the CA's {}, whose key a rotation has ended; remove it and its key", NEXT[0]);
         }
         Ok(Self {
-            is_own: crate::pair::Subject::of(&root.der)?.common_name.starts_with(OWN_NAME),
+            is_own: crate::identity::Subject::of(&root.der)?.common_name.starts_with(OWN_NAME),
             root,
             next: next.filter(|_| !is_stale),
             previous: previous.map_err(|problem| format!("{PREVIOUS} {problem}"))?.map(|mut all| all.swap_remove(0)),

@@ -9,21 +9,19 @@ pub mod rotation;
 pub mod tls;
 
 mod authority;
-mod folder;
+mod identity;
 mod inspect;
-mod keeper;
-mod pair;
-mod secret;
-mod source;
+mod manager;
 mod state;
+mod store;
 mod trust;
 mod unverified;
 
 pub use authority::{Authority, throwaway_server};
+pub use identity::{Pair, Subject};
 pub use inspect::{Validity, fingerprint, rfc3339};
-pub use keeper::Coordination;
-pub use pair::{Pair, Subject};
-pub use source::{Purpose, Source};
+pub use manager::Coordination;
 pub use state::{Agent, CertState, Certs, Wanted};
+pub use store::{Purpose, Source};
 pub use trust::{Root, Trust};
 pub use unverified::unverified_client;

@@ -13,8 +13,8 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use crate::authority::Authority;
+use crate::identity::Pair;
 use crate::inspect::{Validity, rfc3339};
-use crate::pair::Pair;
 use crate::rotation::{Phase, Progress};
 use crate::tls::{self, ClientCheck, GATEWAY_NAME};
 use crate::trust::{Root, Trust};

@@ -16,8 +16,8 @@ use rustls::{
 };
 
 pub use self::handshake_failure as plain_words;
+use crate::identity::{Pair, Subject};
 use crate::inspect::{self, Validity};
-use crate::pair::{Pair, Subject};
 use crate::trust::Trust;
 
 /// The DNS name in every gateway's certificate. Agents check this, so a gateway's address does not matter.

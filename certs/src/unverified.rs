@@ -6,7 +6,7 @@ use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, Server
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
 
-use crate::pair::Pair;
+use crate::identity::Pair;
 use crate::tls::{Signed, finish_client, provider};
 
 /// Settings that complete a handshake with any server, so that its chain can be examined. They prove nothing about

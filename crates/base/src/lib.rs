@@ -8,32 +8,23 @@
 //!
 //! Nothing here knows about Kubernetes.
 
-pub mod accept;
 pub mod config;
 pub mod files;
-pub mod handover;
 pub mod host;
-pub mod http;
+pub mod limits;
+pub mod net;
 pub mod pool;
-pub mod race;
-pub mod sockets;
 pub mod supervisor;
 pub mod text;
 pub mod yaml;
 
-mod backoff;
 mod health;
-mod ledger;
-mod seats;
 mod shutdown;
-mod throttle;
 
-pub use backoff::Backoff;
 pub use health::{Check, Health};
-pub use ledger::{Ledger, Share};
-pub use seats::{Seat, Seats};
+pub use limits::{Backoff, Ledger, Seat, Seats, Share, Throttle};
+pub use net::{accept, handover, happy_eyeballs as race, http, socket_store as sockets};
 pub use shutdown::Shutdown;
-pub use throttle::Throttle;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

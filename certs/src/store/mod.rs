@@ -1,5 +1,8 @@
 //! Where certificates come from, and making a CA when there is none.
 
+mod dir;
+mod secret;
+
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,11 +12,11 @@ use hookway_base::files::FileError;
 use kube::Client;
 use tracing::info;
 
+use self::dir::Locked;
+use self::secret::CaSecret;
 use crate::authority::{Authority, CURRENT, Files, MANAGED};
-use crate::folder::Locked;
-use crate::pair::Pair;
+use crate::identity::Pair;
 use crate::rotation::{self, Phase};
-use crate::secret::CaSecret;
 use crate::state::Material;
 use crate::trust::Root;
 

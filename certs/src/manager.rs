@@ -12,8 +12,8 @@ use tracing::{info, warn};
 
 use crate::authority::{Authority, Files};
 use crate::rotation::{self, Phase, Progress};
-use crate::source::Source;
 use crate::state::{CertState, Certs, Material, Wanted};
+use crate::store::Source;
 
 /// Whose progress a rotation waits for.
 pub enum Coordination {
