@@ -9,9 +9,9 @@ use rcgen::{
 };
 use tracing::warn;
 
-use crate::identity::Pair;
+use crate::identity::Identity;
 use crate::inspect::{self, Validity};
-use crate::trust::{Root, Trust};
+use crate::trust::{Root, TrustBundle};
 
 /// The CA as it is stored: the keys of a Secret, or the files of a folder.
 pub(crate) type Files = BTreeMap<String, Vec<u8>>;
@@ -51,9 +51,9 @@ impl Authority {
         Self::open(&Self::generate(CURRENT, SystemTime::now())?)
     }
 
-    pub fn trust(&self) -> Trust {
+    pub fn trust(&self) -> TrustBundle {
         let roots = [Some(&self.root), self.next.as_ref(), self.previous.as_ref()];
-        Trust::new(roots.into_iter().flatten().cloned().collect(), self.retired.clone())
+        TrustBundle::new(roots.into_iter().flatten().cloned().collect(), self.retired.clone())
     }
 
     /// A certificate and a new key, as PEM, for a client of the egress listener.
@@ -76,13 +76,13 @@ impl Authority {
     }
 
     /// A server certificate for `hosts`, which are DNS names or addresses, with a new key.
-    pub(crate) fn issue_server(&self, hosts: &[String], validity: Validity) -> Result<Pair, String> {
+    pub(crate) fn issue_server(&self, hosts: &[String], validity: Validity) -> Result<Identity, String> {
         // The common name is limited to 64 characters, and no client reads it.
         let mut params = params("hookway", validity);
         params.subject_alt_names = CertificateParams::new(hosts).map_err(cannot_issue)?.subject_alt_names;
         let key = KeyPair::generate().map_err(cannot_issue)?;
         let certificate = self.sign(params, ExtendedKeyUsagePurpose::ServerAuth, &key)?;
-        Pair::from_pem(certificate.as_bytes(), key.serialize_pem().as_bytes())
+        Identity::from_pem(certificate.as_bytes(), key.serialize_pem().as_bytes())
     }
 
     /// The files of a new CA, with its certificate and key under `names`.
@@ -185,7 +185,7 @@ const CA_LIFETIME: Duration = Duration::from_hours(10 * 365 * 24);
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::tls::ClientCheck;
+    use crate::tls::ClientVerifier;
 
     fn new_files() -> Files {
         Authority::generate(CURRENT, SystemTime::now()).unwrap()
@@ -231,7 +231,7 @@ mod tests {
         let validity = Validity::starting(now, Duration::from_secs(60));
         let issued = authority.issue_agent(&request, &format!("spiffe://d/node/{node}"), validity).unwrap();
         let chain = inspect::certificates(issued.as_bytes()).unwrap();
-        let subject = ClientCheck::new(&authority.trust()).unwrap().verify(&chain, now).unwrap();
+        let subject = ClientVerifier::new(&authority.trust()).unwrap().verify(&chain, now).unwrap();
         assert_eq!(subject.agent(), Some(("d", node.as_str())));
         let parsed = inspect::parse(&chain[0]).unwrap();
         assert!(!parsed.is_ca() && parsed.subject_alternative_name().unwrap().unwrap().value.general_names.len() == 1);

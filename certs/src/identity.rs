@@ -16,13 +16,13 @@ use crate::tls;
 
 /// A certificate chain and the key that matches it.
 #[derive(Clone)]
-pub struct Pair {
+pub struct Identity {
     pub validity: Validity,
     pub subject: Subject,
     certified: Arc<CertifiedKey>,
 }
 
-impl Pair {
+impl Identity {
     /// An error never quotes the key.
     pub fn from_pem(certificate: &[u8], key: &[u8]) -> Result<Self, String> {
         let chain = inspect::certificates(certificate).map_err(|problem| format!("the certificate file {problem}"))?;
@@ -41,15 +41,6 @@ impl Pair {
             .map_err(|problem| format!("{}: {problem}", certificate.display()))
     }
 
-    /// A new key and a request to certify it, both as PEM. The request asks for no name.
-    pub fn request() -> Result<(String, String), String> {
-        let make = || {
-            let key = KeyPair::generate()?;
-            Ok((key.serialize_pem(), CertificateParams::default().serialize_request(&key)?.pem()?))
-        };
-        make().map_err(|error: rcgen::Error| format!("cannot make a key: {error}"))
-    }
-
     pub(crate) fn chain(&self) -> &[CertificateDer<'static>] {
         &self.certified.cert
     }
@@ -59,9 +50,27 @@ impl Pair {
     }
 }
 
-impl PartialEq for Pair {
+impl PartialEq for Identity {
     fn eq(&self, other: &Self) -> bool {
         self.certified.cert == other.certified.cert
+    }
+}
+
+/// A new private key, and a CSR that asks a gateway to certify it. The CSR asks for no name.
+pub struct KeyAndCsr {
+    /// The private key, which never leaves this host.
+    pub key_pem: String,
+    /// The CSR, which is sent to the gateway.
+    pub csr_pem: String,
+}
+
+impl KeyAndCsr {
+    /// Generates an ECDSA P-256 key and its CSR.
+    pub fn generate() -> Result<Self, String> {
+        let failed = |error: rcgen::Error| format!("cannot make a key: {error}");
+        let key = KeyPair::generate().map_err(failed)?;
+        let csr = CertificateParams::default().serialize_request(&key).map_err(failed)?;
+        Ok(Self { key_pem: key.serialize_pem(), csr_pem: csr.pem().map_err(failed)? })
     }
 }
 

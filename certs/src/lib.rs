@@ -1,14 +1,15 @@
 //! The cluster's certificate authority, and the [`CertState`] that every role reads its TLS settings from.
 //!
-//! The CA is a few named PEM files, kept in a Secret or a folder ([`Source`]). [`Certs::start`] follows them, issues
+//! The CA is a few named PEM files, kept in a Secret or a folder ([`CertStore`]). [`Certs::start`] follows them, issues
 //! this process's certificates, renews those by the wall clock, and moves a [`rotation`] along. Agents hold no CA, only
-//! a [`Pair`] that a gateway issued and the [`Trust`] to check gateways with.
+//! a [`Identity`] that a gateway issued and the [`TrustBundle`] to check gateways with.
 
 pub mod published;
 pub mod rotation;
 pub mod tls;
 
 mod authority;
+mod deprecated;
 mod identity;
 mod inspect;
 mod manager;
@@ -18,10 +19,11 @@ mod trust;
 mod unverified;
 
 pub use authority::{Authority, throwaway_server};
-pub use identity::{Pair, Subject};
+pub use deprecated::*;
+pub use identity::{Identity, KeyAndCsr, Subject};
 pub use inspect::{Validity, fingerprint, rfc3339};
 pub use manager::Coordination;
-pub use state::{Agent, CertState, Certs, Wanted};
-pub use store::{Purpose, Source};
-pub use trust::{Root, Trust};
+pub use state::{CertOptions, CertState, Certs, VerifiedAgent};
+pub use store::{CaKind, CertStore};
+pub use trust::{Root, TrustBundle};
 pub use unverified::unverified_client;

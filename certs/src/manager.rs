@@ -11,9 +11,9 @@ use tokio::time::Instant;
 use tracing::{info, warn};
 
 use crate::authority::{Authority, Files};
-use crate::rotation::{self, Phase, Progress};
-use crate::state::{CertState, Certs, Material, Wanted};
-use crate::store::Source;
+use crate::rotation::{self, Phase, RotationProgress};
+use crate::state::{CertOptions, CertState, Certs, Material};
+use crate::store::CertStore;
 
 /// Whose progress a rotation waits for.
 pub enum Coordination {
@@ -26,8 +26,13 @@ pub enum Coordination {
 
 impl Certs {
     /// Starts following `source`. An error is a fault on disk; a Secret is waited for.
-    pub fn start(source: Source, wanted: Wanted, coordination: Coordination, check: Check) -> Result<Self, String> {
-        let mut keeper = Keeper {
+    pub fn start(
+        source: CertStore,
+        wanted: CertOptions,
+        coordination: Coordination,
+        check: Check,
+    ) -> Result<Self, String> {
+        let mut keeper = CertManager {
             source,
             wanted,
             coordination,
@@ -48,9 +53,9 @@ impl Certs {
     }
 }
 
-struct Keeper {
-    source: Source,
-    wanted: Wanted,
+struct CertManager {
+    source: CertStore,
+    wanted: CertOptions,
     coordination: Coordination,
     certs: Certs,
     in_use: Option<(Files, Material)>,
@@ -69,7 +74,7 @@ enum DiskCopy {
     Failed,
 }
 
-impl Keeper {
+impl CertManager {
     async fn run(mut self, check: Check) {
         let mut complaint = None;
         loop {
@@ -160,7 +165,7 @@ impl Keeper {
                 self.all_ready_since = None;
                 return Ok(false);
             }
-            reports.extend(peers.iter().map(Progress::of));
+            reports.extend(peers.iter().map(RotationProgress::from_peer));
         }
         let all_ready = reports.iter().all(|progress| progress.is_up_to_date(authority));
         self.all_ready_since = self.all_ready_since.or(Some(Instant::now())).filter(|_| all_ready);

@@ -8,7 +8,8 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::PostParams;
 use kube::{Api, Client};
 
-use crate::trust::{Root, Trust};
+pub use crate::deprecated::in_published::*;
+use crate::trust::{Root, TrustBundle};
 
 pub const NAME: &str = "hookway-roots";
 
@@ -17,24 +18,24 @@ pub fn watch(client: &Client, namespace: &str) -> Mirror<ConfigMap> {
 }
 
 /// `None` if it holds no root.
-pub fn read(config_map: &ConfigMap) -> Option<Trust> {
+pub fn read(config_map: &ConfigMap) -> Option<TrustBundle> {
     let data = config_map.data.as_ref()?;
     let retired = data.get(RETIRED).into_iter().flat_map(|list| list.split_whitespace()).map(Into::into).collect();
-    Some(Trust::new(Root::parse_all(data.get(ROOTS)?.as_bytes()).ok()?, retired))
+    Some(TrustBundle::new(Root::parse_all(data.get(ROOTS)?.as_bytes()).ok()?, retired))
 }
 
 /// What a gateway knows when it decides whether to publish its roots.
-pub struct Standing<'a> {
-    pub ours: &'a Trust,
+pub struct PublishContext<'a> {
+    pub ours: &'a TrustBundle,
     /// What this process last agreed with the ConfigMap on. Its source may since have been given another CA.
-    pub agreed: Option<&'a Trust>,
+    pub agreed: Option<&'a TrustBundle>,
     /// The roots that other live gateways trust.
     pub live: &'a BTreeSet<String>,
 }
 
-impl Standing<'_> {
+impl PublishContext<'_> {
     /// An error is a published CA that ours does not follow from, and that agents may be relying on.
-    pub fn should_replace(&self, published: Option<&Trust>) -> Result<bool, String> {
+    pub fn should_replace(&self, published: Option<&TrustBundle>) -> Result<bool, String> {
         let Some(published) = published else { return Ok(true) };
         let (ours, theirs) = (self.ours.fingerprints(), published.fingerprints());
         let merged = self.ours.merged(published).fingerprints();
@@ -56,7 +57,7 @@ impl Standing<'_> {
 pub async fn write(
     client: &Client,
     namespace: &str,
-    trust: &Trust,
+    trust: &TrustBundle,
     existing: Option<ConfigMap>,
 ) -> Result<(), ApiError> {
     let data = [(ROOTS, trust.pem()), (RETIRED, trust.retired().join("\n")), ("version", "1".into())];
@@ -79,17 +80,22 @@ mod tests {
     use super::*;
     use crate::authority::Authority;
 
-    fn decide(ours: &Trust, published: &Trust, agreed: Option<&Trust>, other_host: Option<&Trust>) -> Option<bool> {
-        let live = other_host.map(Trust::fingerprints).unwrap_or_default();
-        Standing { ours, agreed, live: &live }.should_replace(Some(published)).ok()
+    fn decide(
+        ours: &TrustBundle,
+        published: &TrustBundle,
+        agreed: Option<&TrustBundle>,
+        other_host: Option<&TrustBundle>,
+    ) -> Option<bool> {
+        let live = other_host.map(TrustBundle::fingerprints).unwrap_or_default();
+        PublishContext { ours, agreed, live: &live }.should_replace(Some(published)).ok()
     }
 
     #[test]
     fn a_rotation_only_moves_it_forward() {
         let [old, new] = [(); 2].map(|()| Authority::for_test().root);
-        let before = Trust::new(vec![old.clone()], Vec::new());
-        let both = Trust::new(vec![old.clone(), new.clone()], Vec::new());
-        let after = Trust::new(vec![new], vec![old.fingerprint]);
+        let before = TrustBundle::new(vec![old.clone()], Vec::new());
+        let both = TrustBundle::new(vec![old.clone(), new.clone()], Vec::new());
+        let after = TrustBundle::new(vec![new], vec![old.fingerprint]);
         let against = |published| [&before, &both, &after].map(|ours| decide(ours, published, None, Some(published)));
         assert_eq!(against(&before), [Some(false), Some(true), Some(true)]);
         assert_eq!(against(&both), [Some(false), Some(false), Some(true)]);
@@ -102,7 +108,7 @@ mod tests {
         let root = Authority::for_test().root;
         let mut renewed = root.clone();
         renewed.validity.not_after += std::time::Duration::from_secs(1);
-        let [old, new] = [root, renewed].map(|root| Trust::new(vec![root], Vec::new()));
+        let [old, new] = [root, renewed].map(|root| TrustBundle::new(vec![root], Vec::new()));
         assert_eq!([decide(&new, &old, None, Some(&old)), decide(&old, &new, None, None)], [Some(true), Some(false)]);
     }
 

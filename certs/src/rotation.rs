@@ -9,25 +9,26 @@ use std::time::SystemTime;
 use hookway_cluster::presence::{Facts, Peer};
 
 use crate::authority::{Authority, CURRENT, Files, NEXT, PREVIOUS, RETIRED};
+pub use crate::deprecated::in_rotation::*;
 
 /// How far one role on one host has come, counting those who depend on it: a gateway's agents, or the API servers
 /// that call an injector.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Progress {
+pub struct RotationProgress {
     /// The roots that all of them believe.
     pub trusts: BTreeSet<String>,
     /// The root that signed all of their certificates, if one did.
     pub signs: Option<String>,
 }
 
-impl Progress {
+impl RotationProgress {
     /// As annotations on a Lease.
-    pub fn facts(&self) -> Facts {
+    pub fn to_annotations(&self) -> Facts {
         let trusts = Vec::from_iter(self.trusts.clone()).join(",");
         [(TRUSTS.into(), trusts), (SIGNS.into(), self.signs.clone().unwrap_or_default())].into()
     }
 
-    pub fn of(peer: &Peer) -> Self {
+    pub fn from_peer(peer: &Peer) -> Self {
         Self {
             trusts: peer.fact(TRUSTS).unwrap_or_default().split_terminator(',').map(Into::into).collect(),
             signs: peer.fact(SIGNS).filter(|root| !root.is_empty()).map(Into::into),
@@ -109,9 +110,9 @@ mod tests {
         };
         let trusting = advance();
         let (old, new) = (trusting.root.fingerprint.clone(), trusting.next.clone().unwrap().fingerprint);
-        let behind = Progress { trusts: [old.clone()].into(), signs: Some(old.clone()) };
-        let told = Progress { trusts: trusting.trust().fingerprints(), ..behind.clone() };
-        let done = Progress { trusts: [new.clone()].into(), signs: Some(new.clone()) };
+        let behind = RotationProgress { trusts: [old.clone()].into(), signs: Some(old.clone()) };
+        let told = RotationProgress { trusts: trusting.trust().fingerprints(), ..behind.clone() };
+        let done = RotationProgress { trusts: [new.clone()].into(), signs: Some(new.clone()) };
         let waited_for = |authority| [&behind, &told, &done].map(|progress| !progress.is_up_to_date(authority));
         assert_eq!(waited_for(&trusting), [true, false, false]);
 

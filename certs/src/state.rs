@@ -7,21 +7,21 @@ use std::time::{Duration, SystemTime};
 
 use arc_swap::ArcSwapOption;
 use hookway_base::lock;
+use hookway_cluster::status::CertificateStatus;
 use rustls::ServerConfig;
 use rustls::pki_types::CertificateDer;
-use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use crate::authority::Authority;
-use crate::identity::Pair;
+use crate::identity::Identity;
 use crate::inspect::{Validity, rfc3339};
-use crate::rotation::{Phase, Progress};
-use crate::tls::{self, ClientCheck, GATEWAY_NAME};
-use crate::trust::{Root, Trust};
+use crate::rotation::{Phase, RotationProgress};
+use crate::tls::{self, ClientVerifier, GATEWAY_NAME};
+use crate::trust::{Root, TrustBundle};
 
 /// The certificates that this process needs.
 #[derive(Clone, Default)]
-pub struct Wanted {
+pub struct CertOptions {
     /// The names and addresses that the injector is called by. Empty if it does not run.
     pub injector_hosts: Vec<String>,
     /// The CA whose clients alone may call the injector. It is read again with each renewal.
@@ -34,27 +34,27 @@ pub struct Wanted {
     pub lifetime: Duration,
 }
 
-/// Trust roots and ready-made TLS settings. It is replaced as a whole, so its parts always fit each other.
+/// TrustBundle roots and ready-made TLS settings. It is replaced as a whole, so its parts always fit each other.
 pub struct CertState {
-    pub trust: Trust,
+    pub trust: TrustBundle,
     /// The root of this process's own certificates.
     pub root: Root,
     pub leaf_validity: Validity,
     pub injector: Option<Arc<ServerConfig>>,
     pub egress: Option<Arc<ServerConfig>>,
     pub dns: Option<Arc<ServerConfig>>,
-    /// A client of this must be passed to [`Self::verify_agent`], or to another [`ClientCheck`].
+    /// A client of this must be passed to [`Self::verify_agent`], or to another [`ClientVerifier`].
     pub gateway: Option<Arc<ServerConfig>>,
     /// `None` when the certificate comes from files.
     pub(crate) authority: Option<Arc<Authority>>,
     lifetime: Duration,
-    clients: ClientCheck,
-    outgoing_clients: Option<ClientCheck>,
+    clients: ClientVerifier,
+    outgoing_clients: Option<ClientVerifier>,
 }
 
 /// Who a tunnel's certificate proves its client to be.
 #[derive(Debug, PartialEq)]
-pub struct Agent {
+pub struct VerifiedAgent {
     pub node: String,
     /// Its CA is being rotated out.
     pub is_outdated: bool,
@@ -64,14 +64,14 @@ pub struct Agent {
 /// What certificates are made from.
 pub(crate) enum Material {
     Authority(Arc<Authority>),
-    Given { pair: Pair, roots: Vec<Root> },
+    Given { pair: Identity, roots: Vec<Root> },
 }
 
 impl Material {
-    fn trust(&self) -> Trust {
+    fn trust(&self) -> TrustBundle {
         match self {
             Self::Authority(authority) => authority.trust(),
-            Self::Given { roots, .. } => Trust::new(roots.clone(), Vec::new()),
+            Self::Given { roots, .. } => TrustBundle::new(roots.clone(), Vec::new()),
         }
     }
 }
@@ -83,13 +83,13 @@ impl CertState {
         chain: &[CertificateDer<'_>],
         trust_domain: &str,
         now: SystemTime,
-    ) -> Result<Agent, String> {
+    ) -> Result<VerifiedAgent, String> {
         let subject = self.clients.verify(chain, now)?;
         let Some((_, node)) = subject.agent().filter(|(domain, _)| *domain == trust_domain) else {
             return Err(format!("its certificate is not for spiffe://{trust_domain}/node/NAME"));
         };
         let is_outdated = self.outgoing_clients.as_ref().is_some_and(|check| check.verify(chain, now).is_ok());
-        Ok(Agent { node: node.into(), is_outdated, expires: subject.expires })
+        Ok(VerifiedAgent { node: node.into(), is_outdated, expires: subject.expires })
     }
 
     /// Certifies the key in `request` as `node`, which the caller has had proved to it. Returns PEM.
@@ -99,18 +99,18 @@ impl CertState {
         authority.issue_agent(request, &format!("spiffe://{trust_domain}/node/{node}"), validity)
     }
 
-    /// The public facts, for `/status`.
-    pub fn status(&self) -> Value {
-        json!({
-            "ca": self.root.fingerprint,
-            "caExpires": rfc3339(self.root.validity.not_after),
-            "leafExpires": rfc3339(self.leaf_validity.not_after),
-            "trusts": self.trust.fingerprints(),
-            "rotation": self.authority.as_deref().map(|authority| Phase::of(authority).name()),
-        })
+    /// The public facts about the CA and this process's leaf certificates, for `/status`.
+    pub fn certificate_status(&self) -> CertificateStatus {
+        CertificateStatus {
+            ca: self.root.fingerprint.clone(),
+            ca_expires: rfc3339(self.root.validity.not_after),
+            leaf_expires: rfc3339(self.leaf_validity.not_after),
+            trusts: self.trust.fingerprints().into_iter().collect(),
+            rotation: self.authority.as_deref().map(|authority| Phase::of(authority).name().into()),
+        }
     }
 
-    pub(crate) fn new(material: &Material, wanted: &Wanted, now: SystemTime) -> Result<Self, String> {
+    pub(crate) fn new(material: &Material, wanted: &CertOptions, now: SystemTime) -> Result<Self, String> {
         let (authority, root, leaf_validity) = match material {
             Material::Authority(authority) => {
                 (Some(authority), &authority.root, Validity::starting(now, wanted.lifetime))
@@ -121,8 +121,8 @@ impl CertState {
         if let (Material::Given { pair, .. }, true) = (material, wanted.gateway) {
             tls::check_gateway(pair, &trust).map_err(|problem| format!("agents would refuse it, since {problem}"))?;
         }
-        let clients = ClientCheck::new(&trust)?;
-        let config = |hosts: &[String], build: &dyn Fn(&Pair) -> Result<_, rustls::Error>| {
+        let clients = ClientVerifier::new(&trust)?;
+        let config = |hosts: &[String], build: &dyn Fn(&Identity) -> Result<_, rustls::Error>| {
             let pair = match material {
                 _ if hosts.is_empty() => return Ok::<_, String>(None),
                 Material::Authority(authority) => &authority.issue_server(hosts, leaf_validity)?,
@@ -133,7 +133,7 @@ impl CertState {
         let callers = wanted
             .injector_client_ca
             .as_deref()
-            .map(|path| ClientCheck::new(&Trust::from_file("--injector-client-ca", path)?));
+            .map(|path| ClientVerifier::new(&TrustBundle::from_file("--injector-client-ca", path)?));
         let callers = callers.transpose()?;
         let outgoing = authority.and_then(|authority| authority.previous.clone());
         Ok(Self {
@@ -143,7 +143,9 @@ impl CertState {
             egress: config(&wanted.egress_hosts, &|pair| tls::server(pair, Some(&clients), &[b"http/1.1"]))?,
             dns: config(&wanted.dns_hosts, &|pair| tls::server(pair, None, &[b"dot"]))?,
             gateway: config(wanted.gateway.then(|| GATEWAY_NAME.into()).as_slice(), &tls::gateway)?,
-            outgoing_clients: outgoing.map(|root| ClientCheck::new(&Trust::new(vec![root], Vec::new()))).transpose()?,
+            outgoing_clients: outgoing
+                .map(|root| ClientVerifier::new(&TrustBundle::new(vec![root], Vec::new())))
+                .transpose()?,
             authority: authority.cloned(),
             root: root.clone(),
             lifetime: wanted.lifetime,
@@ -159,7 +161,7 @@ impl CertState {
 pub struct Certs {
     state: Arc<ArcSwapOption<CertState>>,
     announce: watch::Sender<()>,
-    progress: Arc<Mutex<BTreeMap<&'static str, Progress>>>,
+    progress: Arc<Mutex<BTreeMap<&'static str, RotationProgress>>>,
 }
 
 impl Certs {
@@ -186,11 +188,11 @@ impl Certs {
     }
 
     /// Makes a rotation wait for `role` in this process. Other hosts learn the same from the role's Lease.
-    pub fn report(&self, role: &'static str, progress: Progress) {
+    pub fn report(&self, role: &'static str, progress: RotationProgress) {
         lock(&self.progress).insert(role, progress);
     }
 
-    pub(crate) fn reported(&self) -> Vec<Progress> {
+    pub(crate) fn reported(&self) -> Vec<RotationProgress> {
         lock(&self.progress).values().cloned().collect()
     }
 

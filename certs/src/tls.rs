@@ -15,25 +15,29 @@ use rustls::{
     SignatureScheme,
 };
 
-pub use self::handshake_failure as plain_words;
-use crate::identity::{Pair, Subject};
+pub use crate::deprecated::in_tls::*;
+use crate::identity::{Identity, Subject};
 use crate::inspect::{self, Validity};
-use crate::trust::Trust;
+use crate::trust::TrustBundle;
 
 /// The DNS name in every gateway's certificate. Agents check this, so a gateway's address does not matter.
 pub const GATEWAY_NAME: &str = "hookway-gateway";
 /// The ALPN names of what a gateway's port serves. A later version is a further name.
-pub const TUNNEL: &[u8] = b"hookway-tunnel/1";
-pub const ENROLMENT: &[u8] = b"hookway-enrol/1";
+pub const TUNNEL_ALPN: &[u8] = b"hookway-tunnel/1";
+pub const ENROLMENT_ALPN: &[u8] = b"hookway-enrol/1";
 
 /// For an agent that dials a gateway for `protocol`.
-pub fn agent(trust: &Trust, identity: Option<&Pair>, protocol: &[u8]) -> Result<Arc<ClientConfig>, String> {
+pub fn agent_config(
+    trust: &TrustBundle,
+    identity: Option<&Identity>,
+    protocol: &[u8],
+) -> Result<Arc<ClientConfig>, String> {
     let builder = ClientConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13]);
     let builder = builder.map_err(|error| error.to_string())?.dangerous();
     Ok(finish_client(builder.with_custom_certificate_verifier(Arc::new(Explaining::new(trust)?)), identity, protocol))
 }
 
-/// A failed handshake of an [`agent`], without the library's prefix on our own words.
+/// A failed handshake of an [`agent_config`], without the library's prefix on our own words.
 pub fn handshake_failure(error: &std::io::Error) -> String {
     match error.get_ref().and_then(|inner| inner.downcast_ref()) {
         Some(Error::General(explained)) => explained.clone(),
@@ -42,10 +46,10 @@ pub fn handshake_failure(error: &std::io::Error) -> String {
 }
 
 /// Checks clients' chains against some roots.
-pub struct ClientCheck(Arc<dyn ClientCertVerifier>);
+pub struct ClientVerifier(Arc<dyn ClientCertVerifier>);
 
-impl ClientCheck {
-    pub fn new(trust: &Trust) -> Result<Self, String> {
+impl ClientVerifier {
+    pub fn new(trust: &TrustBundle) -> Result<Self, String> {
         let verifier = WebPkiClientVerifier::builder_with_provider(Arc::new(trust.store()), provider()).build();
         verifier.map(Self).map_err(|error| error.to_string())
     }
@@ -60,16 +64,16 @@ impl ClientCheck {
 }
 
 /// The handshake proves only that a client holds the key of the certificate that it sent, if it sent one. Which CA
-/// must have signed that depends on the protocol, so the caller must pass the chain to a [`ClientCheck`]. That also
+/// must have signed that depends on the protocol, so the caller must pass the chain to a [`ClientVerifier`]. That also
 /// lets it tell a refused agent why.
-pub(crate) fn gateway(pair: &Pair) -> Result<Arc<ServerConfig>, Error> {
+pub(crate) fn gateway(pair: &Identity) -> Result<Arc<ServerConfig>, Error> {
     let builder = ServerConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13])?;
     let config = builder.with_client_cert_verifier(Arc::new(KeyPossession)).with_cert_resolver(pair.resolver());
-    Ok(finish_server(config, &[TUNNEL, ENROLMENT]))
+    Ok(finish_server(config, &[TUNNEL_ALPN, ENROLMENT_ALPN]))
 }
 
 /// Checks a gateway's own certificate as an agent would.
-pub(crate) fn check_gateway(pair: &Pair, trust: &Trust) -> Result<(), String> {
+pub(crate) fn check_gateway(pair: &Identity, trust: &TrustBundle) -> Result<(), String> {
     let (leaf, intermediates) = pair.chain().split_first().ok_or("it is empty")?;
     let name = ServerName::try_from(GATEWAY_NAME).map_err(|error| error.to_string())?;
     let verified = Explaining::new(trust)?.0.verify_server_cert(leaf, intermediates, &name, &[], UnixTime::now());
@@ -78,8 +82,8 @@ pub(crate) fn check_gateway(pair: &Pair, trust: &Trust) -> Result<(), String> {
 
 /// An HTTPS server, which requires a certificate that `clients` accepts if there is one.
 pub(crate) fn server(
-    pair: &Pair,
-    clients: Option<&ClientCheck>,
+    pair: &Identity,
+    clients: Option<&ClientVerifier>,
     protocols: &[&[u8]],
 ) -> Result<Arc<ServerConfig>, Error> {
     let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
@@ -96,7 +100,7 @@ pub(crate) fn provider() -> Arc<CryptoProvider> {
 /// A resumed session would stand on the certificate of an earlier one.
 pub(crate) fn finish_client(
     builder: ConfigBuilder<ClientConfig, WantsClientCert>,
-    identity: Option<&Pair>,
+    identity: Option<&Identity>,
     protocol: &[u8],
 ) -> Arc<ClientConfig> {
     let mut config = match identity {
@@ -171,7 +175,7 @@ impl ClientCertVerifier for KeyPossession {
 struct Explaining(Arc<WebPkiServerVerifier>);
 
 impl Explaining {
-    fn new(trust: &Trust) -> Result<Self, &'static str> {
+    fn new(trust: &TrustBundle) -> Result<Self, &'static str> {
         let verifier = WebPkiServerVerifier::builder_with_provider(Arc::new(trust.store()), provider()).build();
         verifier.map(Self).map_err(|_| "no CA is known for it yet")
     }

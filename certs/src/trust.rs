@@ -45,13 +45,13 @@ impl Root {
 /// gateways that are a step apart.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(into = "Written", try_from = "Written")]
-pub struct Trust {
+pub struct TrustBundle {
     roots: Vec<Root>,
     /// Fingerprints, the latest last.
     retired: Vec<String>,
 }
 
-impl Trust {
+impl TrustBundle {
     /// An error follows the file's name.
     pub fn from_pem(pem: &[u8]) -> Result<Self, String> {
         Ok(Self::new(Root::parse_all(pem)?, Vec::new()))
@@ -116,13 +116,13 @@ struct Written {
     retired: Vec<String>,
 }
 
-impl From<Trust> for Written {
-    fn from(trust: Trust) -> Self {
+impl From<TrustBundle> for Written {
+    fn from(trust: TrustBundle) -> Self {
         Self { roots: trust.pem(), retired: trust.retired }
     }
 }
 
-impl TryFrom<Written> for Trust {
+impl TryFrom<Written> for TrustBundle {
     type Error = String;
 
     fn try_from(Written { roots, retired }: Written) -> Result<Self, String> {
@@ -140,12 +140,12 @@ mod tests {
     #[test]
     fn a_retired_root_stays_out_in_any_order() {
         let [old, new] = [(); 2].map(|()| Authority::for_test().root);
-        let before = Trust::new(vec![old.clone()], Vec::new());
-        let both = Trust::new(vec![old.clone(), new.clone()], Vec::new());
-        let after = Trust::new(vec![new.clone()], vec![old.fingerprint]);
+        let before = TrustBundle::new(vec![old.clone()], Vec::new());
+        let both = TrustBundle::new(vec![old.clone(), new.clone()], Vec::new());
+        let after = TrustBundle::new(vec![new.clone()], vec![old.fingerprint]);
         assert_eq!(after.merged(&both).merged(&before), after);
         assert_eq!(before.merged(&both).merged(&after), after);
-        assert!(before.is_related_to(&after) && !before.is_related_to(&Trust::new(vec![new], Vec::new())));
-        assert_eq!(serde_json::from_value::<Trust>(serde_json::to_value(&after).unwrap()).unwrap(), after);
+        assert!(before.is_related_to(&after) && !before.is_related_to(&TrustBundle::new(vec![new], Vec::new())));
+        assert_eq!(serde_json::from_value::<TrustBundle>(serde_json::to_value(&after).unwrap()).unwrap(), after);
     }
 }

@@ -6,12 +6,12 @@ use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, Server
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
 
-use crate::identity::Pair;
+use crate::identity::Identity;
 use crate::tls::{Signed, finish_client, provider};
 
 /// Settings that complete a handshake with any server, so that its chain can be examined. They prove nothing about
 /// the server, so nothing secret may be sent.
-pub fn unverified_client(identity: Option<&Pair>) -> Result<Arc<ClientConfig>, Error> {
+pub fn unverified_client(identity: Option<&Identity>) -> Result<Arc<ClientConfig>, Error> {
     let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
     let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(Anyone));
     Ok(finish_client(builder, identity, b"http/1.1"))

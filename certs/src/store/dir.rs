@@ -8,29 +8,27 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use hookway_base::files::{create_private_folder, write_atomically};
+use hookway_base::files::{create_private_dir, write_atomically};
 
 use crate::authority::{Files, MANAGED, OWN_FILES};
 
 /// A folder that no other process is changing.
-pub(crate) struct Locked {
+pub(crate) struct LockedDir {
     path: PathBuf,
     /// The files of an interrupted write that could not be finished, as on a full disk.
     unfinished: Option<Files>,
     _lock: File,
 }
 
-impl Locked {
+impl LockedDir {
     /// Makes the folder if it is absent.
     pub(crate) fn open(path: &Path) -> io::Result<Self> {
-        create_private_folder(path)?;
+        create_private_dir(path)?;
         let lock = File::open(path)?;
         let started = Instant::now();
         while let Err(error) = lock.try_lock() {
             match error {
-                TryLockError::WouldBlock if started.elapsed() < LOCK_PATIENCE => {
-                    thread::sleep(Duration::from_millis(5))
-                }
+                TryLockError::WouldBlock if started.elapsed() < LOCK_TIMEOUT => thread::sleep(Duration::from_millis(5)),
                 TryLockError::WouldBlock => return Err(io::Error::other("another process has it locked")),
                 TryLockError::Error(error) => return Err(error),
             }
@@ -79,7 +77,7 @@ impl Locked {
 }
 
 const JOURNAL: &str = ".journal";
-const LOCK_PATIENCE: Duration = Duration::from_secs(5);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[cfg(test)]
 mod tests {
@@ -93,16 +91,19 @@ mod tests {
     fn a_write_cut_short_is_finished_by_the_next_reader() {
         let folder = tempfile::tempdir().unwrap();
         let [old, new] = [(); 2].map(|()| Authority::generate(CURRENT, SystemTime::now()).unwrap());
-        Locked::open(folder.path()).unwrap().write(&old).unwrap();
+        LockedDir::open(folder.path()).unwrap().write(&old).unwrap();
         fs::write(folder.path().join(JOURNAL), serde_json::to_vec(&new).unwrap()).unwrap();
         fs::write(folder.path().join("ca.crt"), &new["ca.crt"]).unwrap();
 
         let in_the_way = folder.path().join("ca.key");
         fs::remove_file(&in_the_way).and_then(|()| fs::create_dir(&in_the_way)).unwrap();
-        assert!(Locked::open(folder.path()).unwrap().read().unwrap() == new, "it opens while nothing can be written");
+        assert!(
+            LockedDir::open(folder.path()).unwrap().read().unwrap() == new,
+            "it opens while nothing can be written"
+        );
         fs::remove_dir(in_the_way).unwrap();
 
-        assert!(Locked::open(folder.path()).unwrap().read().unwrap() == new);
+        assert!(LockedDir::open(folder.path()).unwrap().read().unwrap() == new);
         assert!(!folder.path().join(JOURNAL).exists());
         assert_eq!(fs::metadata(folder.path().join("ca.key")).unwrap().mode() & 0o777, 0o600);
     }

@@ -12,26 +12,26 @@ use hookway_base::files::FileError;
 use kube::Client;
 use tracing::info;
 
-use self::dir::Locked;
+use self::dir::LockedDir;
 use self::secret::CaSecret;
 use crate::authority::{Authority, CURRENT, Files, MANAGED};
-use crate::identity::Pair;
+use crate::identity::Identity;
 use crate::rotation::{self, Phase};
 use crate::state::Material;
 use crate::trust::Root;
 
 /// Where certificates come from.
-pub struct Source(Place);
+pub struct CertStore(Storage);
 
 /// Which of the two CAs.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Purpose {
+pub enum CaKind {
     Cluster,
     /// Separate, and never rotated, because the API server reads its files only at start.
     Egress,
 }
 
-enum Place {
+enum Storage {
     Folder(PathBuf),
     Secret {
         secret: Box<CaSecret>,
@@ -41,34 +41,34 @@ enum Place {
     Given([PathBuf; 3]),
 }
 
-impl Source {
-    pub fn folder(path: &Path, purpose: Purpose) -> Self {
-        Self(Place::Folder(purpose.within(path)))
+impl CertStore {
+    pub fn dir(path: &Path, purpose: CaKind) -> Self {
+        Self(Storage::Folder(purpose.within(path)))
     }
 
     /// A Secret in `namespace`. A copy under `state_dir` serves while the API server is down.
-    pub fn secret(client: &Client, namespace: &str, state_dir: &Path, purpose: Purpose) -> Self {
+    pub fn secret(client: &Client, namespace: &str, state_dir: &Path, purpose: CaKind) -> Self {
         let secret = Box::new(CaSecret::watch(client, namespace, purpose.secret_name()));
-        Self(Place::Secret { secret, copy: purpose.within(&state_dir.join("ca-copy")) })
+        Self(Storage::Secret { secret, copy: purpose.within(&state_dir.join("ca-copy")) })
     }
 
-    pub fn given(certificate: &Path, key: &Path, roots: &Path) -> Self {
-        Self(Place::Given([certificate, key, roots].map(Into::into)))
+    pub fn provided(certificate: &Path, key: &Path, roots: &Path) -> Self {
+        Self(Storage::Given([certificate, key, roots].map(Into::into)))
     }
 
     /// The CA, if there is one. Nothing is made.
-    pub async fn inspect(&mut self) -> Result<Option<Authority>, String> {
+    pub async fn read_authority(&mut self) -> Result<Option<Authority>, String> {
         self.read().await?.map(|files| self.open_authority(&files)).transpose()
     }
 
     /// The CA, made if there is none.
-    pub async fn authority(&mut self) -> Result<Authority, String> {
+    pub async fn read_or_create_authority(&mut self) -> Result<Authority, String> {
         let files = self.load(None).await?;
         self.open_authority(&files)
     }
 
     /// Stores the CA of `other` here, unless there is one here already.
-    pub async fn adopt(&mut self, other: &mut Self) -> Result<(), String> {
+    pub async fn import_if_absent(&mut self, other: &mut Self) -> Result<(), String> {
         self.load(Some(&other.load(None).await?)).await.map(drop)
     }
 
@@ -85,10 +85,10 @@ impl Source {
     /// What can be had with no API server. Faults on disk show here, so that they stop the start.
     pub(crate) fn load_offline(&self) -> Result<Option<Files>, String> {
         match &self.0 {
-            Place::Folder(path) => read_or_create(path, None).map(Some),
-            Place::Given(paths) => read_given(paths).map(Some),
-            Place::Secret { copy, .. } => {
-                let files = Locked::open(copy).and_then(|folder| folder.read()).ok();
+            Storage::Folder(path) => read_or_create(path, None).map(Some),
+            Storage::Given(paths) => read_given(paths).map(Some),
+            Storage::Secret { copy, .. } => {
+                let files = LockedDir::open(copy).and_then(|folder| folder.read()).ok();
                 Ok(files.filter(|files| Authority::open(files).is_ok()))
             }
         }
@@ -100,20 +100,20 @@ impl Source {
             return Ok(files);
         }
         match &self.0 {
-            Place::Folder(path) => read_or_create(path, in_use),
-            Place::Given(paths) => read_given(paths),
-            Place::Secret { secret, .. } => {
+            Storage::Folder(path) => read_or_create(path, in_use),
+            Storage::Given(paths) => read_given(paths),
+            Storage::Secret { secret, .. } => {
                 secret.create(or_new(in_use)?).await.map_err(|error| format!("{error}; --ca-dir needs no write"))
             }
         }
     }
 
     pub(crate) fn open(&self, files: &Files, now: SystemTime) -> Result<Material, String> {
-        let Place::Given([.., roots]) = &self.0 else {
+        let Storage::Given([.., roots]) = &self.0 else {
             return Ok(Material::Authority(Arc::new(self.open_authority(files)?)));
         };
-        let pair =
-            Pair::from_pem(&files[MANAGED[0]], &files[MANAGED[1]]).map_err(|problem| format!("{self}: {problem}"))?;
+        let pair = Identity::from_pem(&files[MANAGED[0]], &files[MANAGED[1]])
+            .map_err(|problem| format!("{self}: {problem}"))?;
         pair.validity.check(now).map_err(|problem| format!("{self} {problem}"))?;
         let roots = Root::parse_all(&files[CURRENT[0]]).map_err(|problem| format!("{} {problem}", roots.display()))?;
         Ok(Material::Given { pair, roots })
@@ -122,9 +122,9 @@ impl Source {
     /// Stores `new`, unless someone else has changed `old` first.
     pub(crate) async fn replace(&self, old: &Files, new: Files) -> Result<(), String> {
         match &self.0 {
-            Place::Secret { secret, .. } => secret.replace(old, new).await.map_err(|error| error.to_string()),
-            Place::Given(_) => Ok(()),
-            Place::Folder(path) => Locked::open(path)
+            Storage::Secret { secret, .. } => secret.replace(old, new).await.map_err(|error| error.to_string()),
+            Storage::Given(_) => Ok(()),
+            Storage::Folder(path) => LockedDir::open(path)
                 .and_then(|folder| if folder.read()? == *old { folder.write(&new) } else { Ok(()) })
                 .map_err(|error| cannot_keep(path, &error)),
         }
@@ -132,13 +132,13 @@ impl Source {
 
     /// Whether every host reads this same source, so that one of them can start a rotation for all.
     pub fn is_shared(&self) -> bool {
-        matches!(self.0, Place::Secret { .. })
+        matches!(self.0, Storage::Secret { .. })
     }
 
     /// Notes that `files` are good and in use.
     pub(crate) fn remember(&self, files: &Files) -> Result<(), String> {
-        let Place::Secret { copy, .. } = &self.0 else { return Ok(()) };
-        Locked::open(copy)
+        let Storage::Secret { copy, .. } = &self.0 else { return Ok(()) };
+        LockedDir::open(copy)
             .and_then(
                 |folder| if folder.read().is_ok_and(|kept| kept == *files) { Ok(()) } else { folder.write(files) },
             )
@@ -148,20 +148,20 @@ impl Source {
     /// Completes early when the source is known to have changed. Files are only polled.
     pub(crate) async fn changed(&mut self) {
         match &mut self.0 {
-            Place::Secret { secret, .. } => secret.changed().await,
-            Place::Folder(_) | Place::Given(_) => std::future::pending().await,
+            Storage::Secret { secret, .. } => secret.changed().await,
+            Storage::Folder(_) | Storage::Given(_) => std::future::pending().await,
         }
     }
 
     async fn read(&mut self) -> Result<Option<Files>, String> {
         match &mut self.0 {
-            Place::Secret { secret, .. } => secret.read().await.map_err(|error| error.to_string()),
-            Place::Given(paths) => read_given(paths).map(Some),
-            Place::Folder(path) if !path.exists() => Ok(None),
-            Place::Folder(path) => {
+            Storage::Secret { secret, .. } => secret.read().await.map_err(|error| error.to_string()),
+            Storage::Given(paths) => read_given(paths).map(Some),
+            Storage::Folder(path) if !path.exists() => Ok(None),
+            Storage::Folder(path) => {
                 // On another thread, because a process that is stopped may hold the lock.
                 let folder = path.clone();
-                let read = tokio::task::spawn_blocking(move || Locked::open(&folder)?.read()).await;
+                let read = tokio::task::spawn_blocking(move || LockedDir::open(&folder)?.read()).await;
                 let files =
                     read.unwrap_or_else(|error| Err(error.into())).map_err(|error| cannot_keep(path, &error))?;
                 Ok(Some(files).filter(|files| !files.is_empty()))
@@ -176,17 +176,17 @@ impl Source {
     }
 }
 
-impl fmt::Display for Source {
+impl fmt::Display for CertStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
-            Place::Folder(path) => write!(f, "the CA in {}", path.display()),
-            Place::Secret { secret, .. } => write!(f, "the CA in the Secret {}/{}", secret.namespace, secret.name),
-            Place::Given([certificate, ..]) => write!(f, "the certificate {}", certificate.display()),
+            Storage::Folder(path) => write!(f, "the CA in {}", path.display()),
+            Storage::Secret { secret, .. } => write!(f, "the CA in the Secret {}/{}", secret.namespace, secret.name),
+            Storage::Given([certificate, ..]) => write!(f, "the certificate {}", certificate.display()),
         }
     }
 }
 
-impl Purpose {
+impl CaKind {
     pub fn secret_name(self) -> &'static str {
         match self {
             Self::Cluster => "hookway-ca",
@@ -209,7 +209,7 @@ fn read_given(paths: &[PathBuf; 3]) -> Result<Files, String> {
 
 fn read_or_create(path: &Path, in_use: Option<&Files>) -> Result<Files, String> {
     let failed = |error| cannot_keep(path, &error);
-    let folder = Locked::open(path).map_err(failed)?;
+    let folder = LockedDir::open(path).map_err(failed)?;
     let mut files = folder.read().map_err(failed)?;
     if files.is_empty() {
         files = or_new(in_use)?;

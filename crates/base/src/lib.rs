@@ -13,17 +13,16 @@ pub mod files;
 pub mod host;
 pub mod limits;
 pub mod net;
-pub mod pool;
 pub mod supervisor;
 pub mod text;
 pub mod yaml;
 
+mod deprecated;
 mod health;
 mod shutdown;
 
+pub use deprecated::*;
 pub use health::{Check, Health};
-pub use limits::{Backoff, Ledger, Seat, Seats, Share, Throttle};
-pub use net::{accept, handover, happy_eyeballs as race, http, socket_store as sockets};
 pub use shutdown::Shutdown;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

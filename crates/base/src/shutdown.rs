@@ -25,7 +25,7 @@ pub struct Shutdown {
 
 impl Shutdown {
     /// Spawns one connection's work, which the drain waits for, and then cuts and counts.
-    pub fn spawn_until_cut(&self, work: impl Future<Output = ()> + Send + 'static) {
+    pub fn spawn_connection(&self, work: impl Future<Output = ()> + Send + 'static) {
         // Each layer around the work would hold a further copy of it.
         let (cut, work) = (self.cut.clone(), Box::pin(work));
         self.work.spawn(async move { cut.run_until_cancelled(work).await });
@@ -70,7 +70,7 @@ impl Shutdown {
     }
 
     /// Completes when the drain is over.
-    pub async fn cut(&self) {
+    pub async fn aborted(&self) {
         self.cut.cancelled().await;
     }
 
@@ -120,7 +120,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_drain_ends_with_its_work() {
         let (shutdown, start) = (Shutdown::default(), Instant::now());
-        shutdown.spawn_until_cut(sleep(Duration::from_secs(2)));
+        shutdown.spawn_connection(sleep(Duration::from_secs(2)));
         assert_eq!(shutdown.drain(sleep(Duration::from_secs(5))).await, 0);
         assert_eq!(start.elapsed().as_secs(), 2);
     }
@@ -128,7 +128,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn longer_work_is_cut_and_counted() {
         let shutdown = Shutdown::default();
-        shutdown.spawn_until_cut(std::future::pending());
+        shutdown.spawn_connection(std::future::pending());
         shutdown.spawn_support(std::future::pending());
         assert_eq!(shutdown.drain(sleep(Duration::from_secs(5))).await, 1);
         shutdown.finished().await;

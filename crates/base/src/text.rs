@@ -1,6 +1,7 @@
 //! Keeping other people's text from becoming structure in a log line, a status line or a terminal.
 
 use std::error::Error;
+use std::io;
 
 /// `text` on one line, with control characters and those that reorder text written as escapes.
 pub fn one_line(text: &str) -> String {
@@ -41,6 +42,14 @@ pub fn with_causes(error: &dyn Error) -> String {
 /// The innermost cause of an error, which is the one that names what happened.
 pub fn root_cause(error: &dyn Error) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
+}
+
+/// An error without its `(os error N)`.
+pub fn describe_io_error(error: &io::Error) -> String {
+    if error.raw_os_error().is_none() {
+        return error.to_string();
+    }
+    error.to_string().split(" (os error").next().unwrap_or_default().to_lowercase()
 }
 
 fn escape(text: &str, needs_escape: impl Fn(char) -> bool) -> String {

@@ -1,6 +1,7 @@
 //! Finding users' files, following their changes, and writing our own safely.
 
 mod listing;
+mod read;
 mod write;
 
 use std::fmt::Display;
@@ -8,7 +9,11 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 pub use self::listing::{Listing, follow};
-pub use self::write::{create_private_folder, write_atomically, write_atomically_with};
+#[cfg(test)]
+pub(crate) use self::read::decode;
+pub use self::read::read_text;
+pub use self::write::{create_private_dir, write_atomically, write_atomically_with};
+pub use crate::deprecated::in_files::*;
 
 /// What is wrong with a file, and what to do about it.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]

@@ -27,7 +27,7 @@ pub fn write_atomically_with(
 }
 
 /// Makes a folder, and any missing parent, that only its owner can enter.
-pub fn create_private_folder(path: &Path) -> io::Result<()> {
+pub fn create_private_dir(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 

@@ -7,12 +7,12 @@ use tokio::time::Instant;
 use crate::lock;
 
 /// Lets each key through once in an interval, and only so many keys, for reports that a peer can cause.
-pub struct Throttle {
+pub struct LogThrottle {
     interval: Duration,
     recent: Mutex<HashMap<String, Instant>>,
 }
 
-impl Throttle {
+impl LogThrottle {
     pub fn once_in(interval: Duration) -> Self {
         Self { interval, recent: Mutex::default() }
     }
@@ -32,7 +32,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn neither_one_key_nor_many_can_flood() {
-        let throttle = Throttle::once_in(Duration::from_secs(10));
+        let throttle = LogThrottle::once_in(Duration::from_secs(10));
         assert!(throttle.allows("a") && !throttle.allows("a"));
         assert_eq!((0..500).filter(|key| throttle.allows(&key.to_string())).count(), MAX_KEYS - 1);
         tokio::time::advance(Duration::from_secs(10)).await;

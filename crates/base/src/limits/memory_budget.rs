@@ -7,24 +7,24 @@ use crate::lock;
 
 /// A memory budget that many holders share.
 ///
-/// When it is exceeded, the group that holds the most loses its oldest share. So no holder can keep a newcomer out, and
+/// When it is exceeded, the group that holds the most loses its oldest reservation. So no holder can keep a newcomer out, and
 /// no group can push out one that holds less.
 #[derive(Clone)]
-pub struct Ledger {
+pub struct MemoryBudget {
     limit: usize,
-    books: Arc<Mutex<Books>>,
+    accounts: Arc<Mutex<Accounts>>,
 }
 
 /// One holder's bytes, which are given back on drop.
-pub struct Share {
-    ledger: Ledger,
+pub struct Reservation {
+    budget: MemoryBudget,
     group: u64,
     id: u64,
-    lost: CancellationToken,
+    evicted: CancellationToken,
 }
 
 #[derive(Default)]
-struct Books {
+struct Accounts {
     total: usize,
     next_id: u64,
     groups: HashMap<u64, Group>,
@@ -34,80 +34,80 @@ struct Books {
 struct Group {
     total: usize,
     /// The oldest first.
-    shares: BTreeMap<u64, (usize, CancellationToken)>,
+    reservations: BTreeMap<u64, (usize, CancellationToken)>,
 }
 
-impl Books {
-    /// Returns the token that tells the share's holder of a loss.
+impl Accounts {
+    /// Returns the token that tells the reservation's holder of a loss.
     fn remove(&mut self, group_id: u64, id: u64) -> Option<CancellationToken> {
         let group = self.groups.get_mut(&group_id)?;
-        let (held, lost) = group.shares.remove(&id)?;
+        let (held, evicted) = group.reservations.remove(&id)?;
         group.total -= held;
         self.total -= held;
-        if group.shares.is_empty() {
+        if group.reservations.is_empty() {
             self.groups.remove(&group_id);
         }
-        Some(lost)
+        Some(evicted)
     }
 
     fn remove_oldest_of_largest_group(&mut self) -> Option<CancellationToken> {
         let (group_id, group) = self.groups.iter().max_by_key(|(_, group)| group.total)?;
-        self.remove(*group_id, *group.shares.keys().next()?)
+        self.remove(*group_id, *group.reservations.keys().next()?)
     }
 }
 
-impl Ledger {
-    pub fn of_bytes(limit: usize) -> Self {
-        Self { limit, books: Arc::default() }
+impl MemoryBudget {
+    pub fn new(limit: usize) -> Self {
+        Self { limit, accounts: Arc::default() }
     }
 
-    /// Opens a share in the default group.
-    pub fn open(&self) -> Share {
-        self.open_in(0)
+    /// Opens a reservation in the default group.
+    pub fn reserve(&self) -> Reservation {
+        self.reserve_in(0)
     }
 
-    /// Opens a share that counts together with the others of `group`.
-    pub fn open_in(&self, group: u64) -> Share {
-        let mut books = lock(&self.books);
-        let lost = CancellationToken::new();
-        let id = books.next_id;
-        books.next_id += 1;
-        books.groups.entry(group).or_default().shares.insert(id, (0, lost.clone()));
-        Share { ledger: self.clone(), group, id, lost }
+    /// Opens a reservation that counts together with the others of `group`.
+    pub fn reserve_in(&self, group: u64) -> Reservation {
+        let mut accounts = lock(&self.accounts);
+        let evicted = CancellationToken::new();
+        let id = accounts.next_id;
+        accounts.next_id += 1;
+        accounts.groups.entry(group).or_default().reservations.insert(id, (0, evicted.clone()));
+        Reservation { budget: self.clone(), group, id, evicted }
     }
 
     pub fn total(&self) -> usize {
-        lock(&self.books).total
+        lock(&self.accounts).total
     }
 }
 
-impl Share {
-    /// Records how much it now holds. Returns how many shares were lost to make room, which can include this one.
-    pub fn holds(&self, bytes: usize) -> u64 {
-        let (mut books, mut count) = (lock(&self.ledger.books), 0);
-        let Some(group) = books.groups.get_mut(&self.group) else { return 0 };
-        let Some((held, _)) = group.shares.get_mut(&self.id) else { return 0 };
+impl Reservation {
+    /// Records how much it now holds. Returns how many reservations were evicted to make room, which can include this one.
+    pub fn resize(&self, bytes: usize) -> u64 {
+        let (mut accounts, mut count) = (lock(&self.budget.accounts), 0);
+        let Some(group) = accounts.groups.get_mut(&self.group) else { return 0 };
+        let Some((held, _)) = group.reservations.get_mut(&self.id) else { return 0 };
         let before = std::mem::replace(held, bytes);
         group.total = group.total - before + bytes;
-        books.total = books.total - before + bytes;
-        while books.total > self.ledger.limit
-            && let Some(lost) = books.remove_oldest_of_largest_group()
+        accounts.total = accounts.total - before + bytes;
+        while accounts.total > self.budget.limit
+            && let Some(evicted) = accounts.remove_oldest_of_largest_group()
         {
-            lost.cancel();
+            evicted.cancel();
             count += 1;
         }
         count
     }
 
     /// Completes when its holder must let go of the bytes.
-    pub async fn lost(&self) {
-        self.lost.cancelled().await;
+    pub async fn evicted(&self) {
+        self.evicted.cancelled().await;
     }
 }
 
-impl Drop for Share {
+impl Drop for Reservation {
     fn drop(&mut self) {
-        lock(&self.ledger.books).remove(self.group, self.id);
+        lock(&self.budget.accounts).remove(self.group, self.id);
     }
 }
 
@@ -117,21 +117,24 @@ mod tests {
 
     #[test]
     fn the_group_that_holds_the_most_pays_for_an_excess() {
-        let ledger = Ledger::of_bytes(100);
-        let shares = [1, 2, 2, 2].map(|group| ledger.open_in(group));
-        assert_eq!(shares.each_ref().map(|share| share.holds(30)), [0, 0, 0, 1]);
-        assert_eq!(shares.each_ref().map(|share| share.lost.is_cancelled()), [false, true, false, false]);
+        let budget = MemoryBudget::new(100);
+        let reservations = [1, 2, 2, 2].map(|group| budget.reserve_in(group));
+        assert_eq!(reservations.each_ref().map(|reservation| reservation.resize(30)), [0, 0, 0, 1]);
+        assert_eq!(
+            reservations.each_ref().map(|reservation| reservation.evicted.is_cancelled()),
+            [false, true, false, false]
+        );
     }
 
     #[test]
     fn the_oldest_go_first_and_a_finished_holder_frees_its_share() {
-        let ledger = Ledger::of_bytes(100);
-        ledger.open().holds(100);
-        let shares = [(); 3].map(|()| ledger.open());
-        assert_eq!(shares.each_ref().map(|share| share.holds(30)), [0; 3]);
-        assert_eq!(shares[2].holds(50), 1);
-        assert_eq!(shares.each_ref().map(|share| share.lost.is_cancelled()), [true, false, false]);
-        drop(shares);
-        assert_eq!(ledger.total(), 0);
+        let budget = MemoryBudget::new(100);
+        budget.reserve().resize(100);
+        let reservations = [(); 3].map(|()| budget.reserve());
+        assert_eq!(reservations.each_ref().map(|reservation| reservation.resize(30)), [0; 3]);
+        assert_eq!(reservations[2].resize(50), 1);
+        assert_eq!(reservations.each_ref().map(|reservation| reservation.evicted.is_cancelled()), [true, false, false]);
+        drop(reservations);
+        assert_eq!(budget.total(), 0);
     }
 }

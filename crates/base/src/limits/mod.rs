@@ -6,6 +6,6 @@ mod memory_budget;
 mod per_key;
 
 pub use self::backoff::Backoff;
-pub use self::log_throttle::Throttle;
-pub use self::memory_budget::{Ledger, Share};
-pub use self::per_key::{Seat, Seats};
+pub use self::log_throttle::LogThrottle;
+pub use self::memory_budget::{MemoryBudget, Reservation};
+pub use self::per_key::{PerKeyLimiter, Permit};

@@ -26,7 +26,7 @@ pub trait Listener: Send + Sync + 'static {
 }
 
 /// A connection's place under its listener's limit. Dropping it frees the place.
-pub struct Slot {
+pub struct ConnectionPermit {
     _place: OwnedSemaphorePermit,
     _socket: Option<Arc<Socket>>,
 }
@@ -35,7 +35,7 @@ pub struct Slot {
 ///
 /// A few slow clients could fill a small one, so there the source with the most gives up its oldest for a newcomer.
 /// That takes a second descriptor for each connection, so a large one closes the newcomer instead.
-pub struct Limited<L> {
+pub struct LimitedListener<L> {
     name: &'static str,
     listener: L,
     limit: usize,
@@ -45,19 +45,19 @@ pub struct Limited<L> {
     last_warning: Option<Instant>,
 }
 
-impl<L: Listener> Limited<L> {
+impl<L: Listener> LimitedListener<L> {
     pub fn new(name: &'static str, listener: L, limit: usize) -> Self {
         Self { name, listener, limit, slots: Arc::new(Semaphore::new(limit)), open: Vec::new(), last_warning: None }
     }
 
     /// The next connection. Errors are outlasted, since they come from one peer or from a passing lack of descriptors.
-    pub async fn accept(&mut self) -> (L::Stream, Slot) {
+    pub async fn accept(&mut self) -> (L::Stream, ConnectionPermit) {
         loop {
             match self.listener.next().await {
                 Ok(stream) => match self.find_place().await {
                     Some(place) => {
                         let socket = self.remember(&stream);
-                        return (stream, Slot { _place: place, _socket: socket });
+                        return (stream, ConnectionPermit { _place: place, _socket: socket });
                     }
                     None => continue,
                 },
@@ -71,7 +71,7 @@ impl<L: Listener> Limited<L> {
     }
 
     /// Hands each connection to `handle` until `stop` completes, and then closes the listener.
-    pub async fn serve(mut self, stop: impl Future<Output = ()>, mut handle: impl FnMut(L::Stream, Slot)) {
+    pub async fn serve(mut self, stop: impl Future<Output = ()>, mut handle: impl FnMut(L::Stream, ConnectionPermit)) {
         tokio::pin!(stop);
         loop {
             tokio::select! {
@@ -82,7 +82,7 @@ impl<L: Listener> Limited<L> {
             }
         }
         if let Some(address) = self.listener.tcp_address() {
-            crate::sockets::stopped_accepting(address);
+            super::socket_store::stopped_accepting(address);
         }
     }
 
@@ -97,7 +97,7 @@ impl<L: Listener> Limited<L> {
         let most = counts.values().max()?;
         let (_, oldest) = self.open.remove(self.open.iter().position(|(source, _)| counts[source] == *most)?);
         let _ = oldest.upgrade()?.shutdown(std::net::Shutdown::Both);
-        timeout(EVICTION_PATIENCE, self.slots.clone().acquire_owned()).await.ok()?.ok()
+        timeout(EVICTION_TIMEOUT, self.slots.clone().acquire_owned()).await.ok()?.ok()
     }
 
     fn remember(&mut self, stream: &L::Stream) -> Option<Arc<Socket>> {
@@ -141,7 +141,7 @@ impl Listener for UnixListener {
 }
 
 const SMALL: usize = 4096;
-const EVICTION_PATIENCE: Duration = Duration::from_millis(100);
+const EVICTION_TIMEOUT: Duration = Duration::from_millis(100);
 
 #[cfg(test)]
 mod tests {
@@ -153,7 +153,7 @@ mod tests {
     async fn connections_past_the_limit_are_closed_until_a_place_is_free() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
-        let mut limited = Limited::new("test", listener, 1);
+        let mut limited = LimitedListener::new("test", listener, 1);
         let _first = TcpStream::connect(address).await.unwrap();
         let held = limited.accept().await;
 
@@ -170,7 +170,7 @@ mod tests {
     async fn the_source_with_the_most_gives_up_its_oldest() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
-        tokio::spawn(Limited::new("test", listener, 3).serve(std::future::pending(), |mut stream, slot| {
+        tokio::spawn(LimitedListener::new("test", listener, 3).serve(std::future::pending(), |mut stream, slot| {
             tokio::spawn(async move { (stream.write_u8(1).await, stream.read_u8().await, drop(slot)) });
         }));
         let mut clients = Vec::new();

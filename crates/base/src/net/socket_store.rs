@@ -16,7 +16,7 @@ use sd_notify::NotifyState;
 use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::net::{TcpListener, UdpSocket, UnixListener};
 
-use crate::handover::{self, Answer, Listener};
+use super::handover::{self, Answer, Listener};
 use crate::lock;
 
 /// Takes over the sockets that systemd passed. It changes the environment, so call it before any thread starts.
@@ -32,12 +32,12 @@ pub fn inherit() {
 }
 
 /// Whether a supervisor is taken to keep the sockets, and to start a successor.
-pub fn are_kept() -> bool {
+pub fn is_available() -> bool {
     std::env::var_os("NOTIFY_SOCKET").is_some()
 }
 
 /// Whether clients may be queued already. Ask before any is bound.
-pub fn were_inherited() -> bool {
+pub fn has_inherited_sockets() -> bool {
     !lock(&INHERITED).is_empty()
 }
 

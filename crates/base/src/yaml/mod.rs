@@ -1,99 +1,125 @@
-//! Reading YAML and JSON as people save them, by the rules that kubectl follows.
+//! Reading and writing YAML and JSON by the rules that kubectl follows.
+//!
+//! Every function here parses into a [`Value`], and none is generic. The YAML deserializer is very large, and the
+//! compiler would emit another copy of it for each target type. Deserialize your own type from the `Value`, and use a
+//! [`SourceMap`] if an error needs a line number.
 
-use std::fs::File;
-use std::io::Read;
-use std::path::Path;
+mod source_map;
 
-use serde::de::DeserializeOwned;
 use serde_json::Value;
 use serde_saphyr::DuplicateKeyPolicy;
 
-use crate::files::FileError;
+pub use self::source_map::{PathSegment, SourceMap};
+pub use crate::deprecated::in_yaml::*;
 
-/// The text of a file in UTF-8, or in UTF-16 with a byte order mark, as PowerShell writes it.
-pub fn read_text(path: &Path) -> Result<String, FileError> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|error| FileError::io(path, &error))?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(FileError::new(path, format!("is larger than {} MiB; split it", MAX_FILE_BYTES >> 20)));
-    }
-    decode(&bytes).map_err(|problem| FileError::new(path, problem))
+/// Parses every document in `text`, leaving out the empty ones. A repeated key in YAML is an error.
+///
+/// As in kubectl, an unquoted `yes` is a boolean and `0644` is an octal number.
+pub fn parse(text: &str) -> Result<Vec<Value>, YamlError> {
+    parse_with(text, AmbiguousScalars::Resolve, DuplicateKeyPolicy::Error)
 }
 
-/// Every document in `text` that is not empty. An error names the line.
-pub fn documents<T: DeserializeOwned>(text: &str) -> Result<Vec<T>, String> {
-    parse(text, false, DuplicateKeyPolicy::Error)
+/// Parses like [`parse`], but leaves an unquoted `yes` or `0644` as a string.
+///
+/// This is for a caller that decides later, from the field, which type was meant.
+pub fn parse_as_written(text: &str) -> Result<Vec<Value>, YamlError> {
+    parse_with(text, AmbiguousScalars::KeepAsStrings, DuplicateKeyPolicy::Error)
 }
 
-/// The same, but with `yes` and `0644` left as they were typed, for a caller that settles types later.
-pub fn documents_as_typed(text: &str) -> Result<Vec<Value>, String> {
-    parse(text, true, DuplicateKeyPolicy::Error)
+/// Parses Kubernetes manifests that another tool may have generated.
+///
+/// If a key is repeated, the last value wins. Helm charts often repeat a label, and kubectl accepts that.
+pub fn parse_manifests(text: &str) -> Result<ParsedManifests, YamlError> {
+    Ok(ParsedManifests {
+        documents: parse_with(text, AmbiguousScalars::Resolve, DuplicateKeyPolicy::LastWins)?,
+        as_written: parse_with(text, AmbiguousScalars::KeepAsStrings, DuplicateKeyPolicy::LastWins)?,
+    })
 }
 
-/// Both of those readings of other people's manifests. Charts often repeat a label, and kubectl takes the last.
-pub fn manifests(text: &str) -> Result<[Vec<Value>; 2], String> {
-    Ok([parse(text, false, DuplicateKeyPolicy::LastWins)?, parse(text, true, DuplicateKeyPolicy::LastWins)?])
-}
-
-/// One document, which kubectl reads back as the same value.
+/// Writes one YAML document, which kubectl reads back as the same value.
 pub fn to_text(value: &Value) -> Result<String, String> {
-    let options = serde_saphyr::ser_options! { prefer_block_scalars: !has_leading_tab(value) };
+    // kubectl cannot read a block scalar that begins with a tab.
+    let options = serde_saphyr::ser_options! { prefer_block_scalars: !has_string_with_leading_tab(value) };
     serde_saphyr::to_string_with_options(value, options).map_err(|error| error.to_string())
 }
 
-/// kubectl cannot read a block of text that begins with one.
-fn has_leading_tab(value: &Value) -> bool {
-    match value {
-        Value::String(text) => text.trim_start_matches(['\n', ' ']).starts_with('\t'),
-        Value::Array(items) => items.iter().any(has_leading_tab),
-        Value::Object(fields) => fields.values().any(has_leading_tab),
-        _ => false,
+/// Two readings of the same manifests, with the documents in the same order.
+#[derive(Debug)]
+pub struct ParsedManifests {
+    /// The documents as kubectl reads them.
+    pub documents: Vec<Value>,
+    /// The documents with each unquoted `yes` or `0644` left as a string.
+    pub as_written: Vec<Value>,
+}
+
+/// Text that is neither valid YAML nor valid JSON. The message is one line, and gives the line number of the fault.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{0}")]
+pub struct YamlError(String);
+
+impl From<YamlError> for String {
+    fn from(error: YamlError) -> Self {
+        error.0
     }
 }
 
-fn parse<T: DeserializeOwned>(
+/// How to read unquoted scalars such as `yes` and `0644`, which YAML 1.1 takes for booleans and octal numbers.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum AmbiguousScalars {
+    Resolve,
+    KeepAsStrings,
+}
+
+/// The parser's options for `text`.
+pub(crate) fn parser_options(
     text: &str,
-    as_typed: bool,
+    scalars: AmbiguousScalars,
     duplicate_keys: DuplicateKeyPolicy,
-) -> Result<Vec<T>, String> {
+) -> serde_saphyr::Options {
+    // These limits grow with the text, so a large file is accepted. The parser's default limits on aliases still
+    // apply, so a small file cannot expand into a huge value.
+    let size_limit = text.len() + 100_000;
+    let keep_as_strings = scalars == AmbiguousScalars::KeepAsStrings;
+    serde_saphyr::options! {
+        legacy_octal_numbers: true,
+        strict_booleans: keep_as_strings,
+        leading_zero_numbers_as_strings: keep_as_strings,
+        duplicate_keys: duplicate_keys,
+        with_snippet: false,
+        budget: serde_saphyr::budget! {
+            max_documents: size_limit,
+            max_events: size_limit * 2,
+            max_nodes: size_limit,
+            max_total_scalar_bytes: size_limit * 8,
+        },
+    }
+}
+
+// Inlining this into another crate would instantiate the deserializer there again.
+#[inline(never)]
+fn parse_with(
+    text: &str,
+    scalars: AmbiguousScalars,
+    duplicate_keys: DuplicateKeyPolicy,
+) -> Result<Vec<Value>, YamlError> {
     // JSON allows what YAML does not: tabs for indentation, and one object straight after another.
     if text.trim_start().starts_with('{')
         && let Ok(documents) = serde_json::Deserializer::from_str(text).into_iter().collect()
     {
         return Ok(documents);
     }
-    // The file's size bounds what it spells out. The parser's own limits still bound what aliases multiply.
-    let spelled_out = text.len() + 100_000;
-    let options = serde_saphyr::options! {
-        legacy_octal_numbers: true,
-        strict_booleans: as_typed,
-        leading_zero_numbers_as_strings: as_typed,
-        duplicate_keys: duplicate_keys,
-        with_snippet: false,
-        budget: serde_saphyr::budget! {
-            max_documents: spelled_out,
-            max_events: spelled_out * 2,
-            max_nodes: spelled_out,
-            max_total_scalar_bytes: spelled_out * 8,
-        },
-    };
-    serde_saphyr::from_multiple_with_options(text, options)
-        .map_err(|error| error.render_with_formatter(&serde_saphyr::UserMessageFormatter))
+    serde_saphyr::from_multiple_with_options(text, parser_options(text, scalars, duplicate_keys))
+        .map_err(|error| YamlError(error.render_with_formatter(&serde_saphyr::UserMessageFormatter)))
 }
 
-fn decode(bytes: &[u8]) -> Result<String, String> {
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
-    let bad = text.find(|c| c == '\0' || (malformed && c == char::REPLACEMENT_CHARACTER));
-    match bad {
-        Some(at) => Err(format!("line {} is not UTF-8 text; save the file as UTF-8", text[..at].split('\n').count())),
-        // Files joined with `cat` have a mark at the start of each part.
-        None => Ok(text.trim_start_matches('\u{feff}').replace("\n\u{feff}", "\n")),
+fn has_string_with_leading_tab(value: &Value) -> bool {
+    match value {
+        Value::String(text) => text.trim_start_matches(['\n', ' ']).starts_with('\t'),
+        Value::Array(items) => items.iter().any(has_string_with_leading_tab),
+        Value::Object(fields) => fields.values().any(has_string_with_leading_tab),
+        _ => false,
     }
 }
-
-const MAX_FILE_BYTES: u64 = 256 << 20;
 
 #[cfg(test)]
 mod tests {
@@ -102,7 +128,7 @@ mod tests {
     use super::*;
 
     fn read(bytes: &[u8]) -> Result<Vec<Value>, String> {
-        documents(&decode(bytes)?)
+        Ok(parse(&crate::files::decode(bytes)?)?)
     }
 
     #[test]

@@ -9,8 +9,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use crate::race::plain_words;
-use crate::text::root_cause;
+use crate::text::{describe_io_error, root_cause};
 
 /// Sends one HTTP/1.1 request on `stream`, and reads its whole reply. The caller sets the deadline.
 pub async fn exchange(
@@ -34,7 +33,7 @@ pub async fn exchange(
 /// The JSON at `path` on a plain HTTP server, such as a running Hookway's admin server.
 pub async fn get_json(address: SocketAddr, path: &str) -> Result<serde_json::Value, String> {
     let getting = async {
-        let stream = TcpStream::connect(address).await.map_err(|error| plain_words(&error))?;
+        let stream = TcpStream::connect(address).await.map_err(|error| describe_io_error(&error))?;
         let request = hyper::Request::get(path).header(HOST, address.to_string()).body(Bytes::new());
         let reply = exchange(stream, request.map_err(|error| error.to_string())?).await?;
         if !reply.status().is_success() {
