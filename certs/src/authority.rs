@@ -106,7 +106,7 @@ impl Authority {
         let is_managed = !files.contains_key(CURRENT[1]) && files.contains_key(MANAGED[1]);
         let (root, issuer) = signer(files, if is_managed { MANAGED } else { CURRENT })?;
         let next = NEXT.iter().any(|name| files.contains_key(*name)).then(|| signer(files, NEXT)).transpose()?;
-        let previous = files.get(PREVIOUS).map(|pem| Root::parse_all(pem)).transpose();
+        let previous = files.get(PREVIOUS).map(|pem| Root::parse_all(PREVIOUS, pem)).transpose();
         let retired = files.get(RETIRED).map(|list| String::from_utf8_lossy(list)).unwrap_or_default();
         let retired = Vec::from_iter(retired.split_whitespace().map(String::from));
         if retired.contains(&root.fingerprint) {
@@ -121,7 +121,7 @@ impl Authority {
             is_own: crate::identity::Subject::of(&root.der)?.common_name.starts_with(OWN_NAME),
             root,
             next: next.filter(|_| !is_stale),
-            previous: previous.map_err(|problem| format!("{PREVIOUS} {problem}"))?.map(|mut all| all.swap_remove(0)),
+            previous: previous?.map(|mut all| all.swap_remove(0)),
             retired,
             issuer,
         })
@@ -151,8 +151,8 @@ fn signer(files: &Files, [certificate, key]: [&str; 2]) -> Result<(Root, Issuer<
     let file = |name: &str| files.get(name).ok_or_else(|| format!("{name} is missing"));
     let pair = inspect::private_key(file(key)?).and_then(|der| KeyPair::try_from(&der).ok());
     let pair = pair.ok_or_else(|| format!("{key} is not an unencrypted PEM key of type RSA, ECDSA or Ed25519"))?;
-    for root in Root::parse_all(file(certificate)?).map_err(|problem| format!("{certificate} {problem}"))? {
-        let parsed = inspect::parse(&root.der)?;
+    for root in Root::parse_all(certificate, file(certificate)?)? {
+        let parsed = inspect::parse(certificate, &root.der)?;
         if *parsed.public_key().subject_public_key.data != *pair.der_bytes() {
             continue;
         }
@@ -230,10 +230,10 @@ mod tests {
         let (authority, now, node) = (Authority::for_test(), SystemTime::now(), "n".repeat(80));
         let validity = Validity::starting(now, Duration::from_secs(60));
         let issued = authority.issue_agent(&request, &format!("spiffe://d/node/{node}"), validity).unwrap();
-        let chain = inspect::certificates(issued.as_bytes()).unwrap();
+        let chain = inspect::certificates("it", issued.as_bytes()).unwrap();
         let subject = ClientVerifier::new(&authority.trust()).unwrap().verify(&chain, now).unwrap();
         assert_eq!(subject.agent(), Some(("d", node.as_str())));
-        let parsed = inspect::parse(&chain[0]).unwrap();
+        let parsed = inspect::parse("it", &chain[0]).unwrap();
         assert!(!parsed.is_ca() && parsed.subject_alternative_name().unwrap().unwrap().value.general_names.len() == 1);
     }
 }

@@ -3,11 +3,15 @@
 #![allow(deprecated)]
 
 use std::path::Path;
+use std::time::SystemTime;
 
 use hookway_cluster::presence::{Facts, Peer};
+use rustls::pki_types::CertificateDer;
 
 use crate::rotation::RotationProgress;
-use crate::{Authority, CaKind, CertOptions, CertState, CertStore, Identity, KeyAndCsr, TrustBundle, VerifiedAgent};
+use crate::{
+    Authority, CaKind, CertOptions, CertState, CertStore, Identity, KeyAndCsr, TrustBundle, Validity, VerifiedAgent,
+};
 
 #[deprecated(note = "renamed to `VerifiedAgent`")]
 pub type Agent = VerifiedAgent;
@@ -78,6 +82,30 @@ impl RotationProgress {
     pub fn of(peer: &Peer) -> Self {
         Self::from_peer(peer)
     }
+}
+
+impl TrustBundle {
+    #[deprecated(note = "use `parse`, whose error is a whole sentence")]
+    pub fn from_pem(pem: &[u8]) -> Result<Self, String> {
+        Self::parse("", pem).map_err(without_name)
+    }
+}
+
+impl Validity {
+    #[deprecated(note = "use `parse`, whose error is a whole sentence")]
+    pub fn of_der(certificate: &CertificateDer<'_>) -> Result<Self, String> {
+        Self::parse("", certificate).map_err(without_name)
+    }
+
+    #[deprecated(note = "use `ensure_current`, whose error is a whole sentence")]
+    pub fn check(&self, now: SystemTime) -> Result<(), String> {
+        self.ensure_current("", now).map_err(without_name)
+    }
+}
+
+/// Removes the space that follows an empty name, which leaves the fragment that released callers put a name before.
+fn without_name(message: String) -> String {
+    message.trim_start().into()
 }
 
 /// Re-exported by [`crate::published`].

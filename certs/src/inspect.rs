@@ -22,8 +22,9 @@ impl Validity {
         Self { not_before: now - CLOCK_SKEW, not_after: now + lifetime }
     }
 
-    pub fn of_der(certificate: &CertificateDer<'_>) -> Result<Self, String> {
-        parse(certificate).map(|parsed| Self::of(&parsed))
+    /// Reads the validity period of a DER certificate. An error starts with `name`, which says what was read.
+    pub fn parse(name: &str, certificate: &CertificateDer<'_>) -> Result<Self, String> {
+        parse(name, certificate).map(|parsed| Self::of(&parsed))
     }
 
     pub fn of(certificate: &X509Certificate<'_>) -> Self {
@@ -41,11 +42,11 @@ impl Validity {
     }
 
     /// An error gives both bounds and the local time, since a wrong clock is as likely as an old certificate.
-    pub fn check(&self, now: SystemTime) -> Result<(), String> {
+    pub fn ensure_current(&self, name: impl fmt::Display, now: SystemTime) -> Result<(), String> {
         if (self.not_before..=self.not_after).contains(&now) {
             return Ok(());
         }
-        Err(format!("is valid {self}, and this host's clock says {}", rfc3339(now)))
+        Err(format!("{name} is valid {self}, and this host's clock says {}", rfc3339(now)))
     }
 }
 
@@ -55,12 +56,12 @@ impl fmt::Display for Validity {
     }
 }
 
-/// Every certificate in a file. There is at least one. An error follows the file's name.
-pub(crate) fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
+/// Every certificate in a file. There is at least one.
+pub(crate) fn certificates(name: &str, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
     match CertificateDer::pem_slice_iter(without_mark(pem)).collect::<Result<Vec<_>, _>>() {
-        Ok(none) if none.is_empty() => Err("holds no PEM certificate".into()),
+        Ok(none) if none.is_empty() => Err(format!("{name} holds no PEM certificate")),
         Ok(found) => Ok(found),
-        Err(_) => Err("is not valid PEM".into()),
+        Err(_) => Err(format!("{name} is not valid PEM")),
     }
 }
 
@@ -74,8 +75,10 @@ pub(crate) fn to_pem(der: &CertificateDer<'_>) -> String {
     pem::encode_config(&pem::Pem::new("CERTIFICATE", der.to_vec()), unix_lines)
 }
 
-pub(crate) fn parse<'a>(der: &'a CertificateDer<'_>) -> Result<X509Certificate<'a>, String> {
-    X509Certificate::from_der(der).map(|(_, parsed)| parsed).map_err(|error| format!("is not a certificate ({error})"))
+pub(crate) fn parse<'a>(name: &str, der: &'a CertificateDer<'_>) -> Result<X509Certificate<'a>, String> {
+    X509Certificate::from_der(der)
+        .map(|(_, parsed)| parsed)
+        .map_err(|error| format!("{name} is not a certificate ({error})"))
 }
 
 /// The start of a SHA-256 digest: enough to tell certificates apart, and short enough to compare by eye.
@@ -103,10 +106,11 @@ mod tests {
         let at = |hours: u64| SystemTime::UNIX_EPOCH + Duration::from_hours(hours);
         let validity = Validity::starting(at(100), Duration::from_hours(24));
         assert_eq!([99, 100, 111, 112, 148].map(|hours| validity.is_due(at(hours))), [true, false, false, true, true]);
-        assert_eq!(validity.check(at(100) - Duration::from_secs(120)), Ok(()));
+        assert_eq!(validity.ensure_current("it", at(100) - Duration::from_secs(120)), Ok(()));
         assert_eq!(
-            validity.check(at(148)).unwrap_err(),
-            "is valid from 1970-01-05T03:55:00Z to 1970-01-06T04:00:00Z, and this host's clock says 1970-01-07T04:00:00Z"
+            validity.ensure_current("it", at(148)).unwrap_err(),
+            "it is valid from 1970-01-05T03:55:00Z to 1970-01-06T04:00:00Z, \
+             and this host's clock says 1970-01-07T04:00:00Z"
         );
     }
 }

@@ -141,7 +141,7 @@ impl CertManager {
                 authority.root.validity
             }
         };
-        validity.check(now).map_err(|problem| format!("{} {problem}", self.source))
+        validity.ensure_current(&self.source, now)
     }
 
     async fn may_step(&mut self, authority: &Authority) -> Result<bool, String> {

@@ -21,7 +21,7 @@ pub fn watch(client: &Client, namespace: &str) -> Mirror<ConfigMap> {
 pub fn read(config_map: &ConfigMap) -> Option<TrustBundle> {
     let data = config_map.data.as_ref()?;
     let retired = data.get(RETIRED).into_iter().flat_map(|list| list.split_whitespace()).map(Into::into).collect();
-    Some(TrustBundle::new(Root::parse_all(data.get(ROOTS)?.as_bytes()).ok()?, retired))
+    Some(TrustBundle::new(Root::parse_all(ROOTS, data.get(ROOTS)?.as_bytes()).ok()?, retired))
 }
 
 /// What a gateway knows when it decides whether to publish its roots.

@@ -122,7 +122,11 @@ mod tests {
 
         let steady = advance();
         assert_eq!((Phase::of(&steady), steady.trust().fingerprints()), (Phase::Steady, done.trusts.clone()));
-        assert!(steady.is_own && steady.trust().retired() == [old] && steady.root.validity.check(now).is_ok());
+        assert!(
+            steady.is_own
+                && steady.trust().retired() == [old]
+                && steady.root.validity.ensure_current("it", now).is_ok()
+        );
     }
 
     #[test]

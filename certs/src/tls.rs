@@ -17,7 +17,7 @@ use rustls::{
 
 pub use crate::deprecated::in_tls::*;
 use crate::identity::{Identity, Subject};
-use crate::inspect::{self, Validity};
+use crate::inspect::Validity;
 use crate::trust::TrustBundle;
 
 /// The DNS name in every gateway's certificate. Agents check this, so a gateway's address does not matter.
@@ -121,9 +121,10 @@ fn finish_server(mut config: ServerConfig, protocols: &[&[u8]]) -> Arc<ServerCon
 }
 
 fn explain(error: &Error, leaf: &CertificateDer<'_>, now: SystemTime) -> String {
-    let out_of_date = inspect::parse(leaf).and_then(|parsed| Validity::of(&parsed).check(now)).err();
+    const NAME: &str = "its certificate";
+    let out_of_date = Validity::parse(NAME, leaf).and_then(|validity| validity.ensure_current(NAME, now)).err();
     match (out_of_date, error) {
-        (Some(problem), _) => format!("its certificate {problem}"),
+        (Some(problem), _) => problem,
         (_, Error::InvalidCertificate(CertificateError::UnknownIssuer | CertificateError::BadSignature)) => {
             "its certificate is from a CA that is not trusted here".into()
         }

@@ -25,17 +25,17 @@ impl Root {
         inspect::to_pem(&self.der)
     }
 
-    /// Every certificate in a file. There is at least one. An error follows the file's name.
-    pub(crate) fn parse_all(pem: &[u8]) -> Result<Vec<Self>, String> {
+    /// Every certificate in a file. There is at least one.
+    pub(crate) fn parse_all(name: &str, pem: &[u8]) -> Result<Vec<Self>, String> {
         let root = |der: CertificateDer<'static>| {
-            let parsed = inspect::parse(&der)?;
+            let parsed = inspect::parse(name, &der)?;
             Ok(Self {
                 fingerprint: inspect::fingerprint(parsed.public_key().raw),
                 validity: Validity::of(&parsed),
                 der,
             })
         };
-        inspect::certificates(pem)?.into_iter().map(root).collect()
+        inspect::certificates(name, pem)?.into_iter().map(root).collect()
     }
 }
 
@@ -52,15 +52,15 @@ pub struct TrustBundle {
 }
 
 impl TrustBundle {
-    /// An error follows the file's name.
-    pub fn from_pem(pem: &[u8]) -> Result<Self, String> {
-        Ok(Self::new(Root::parse_all(pem)?, Vec::new()))
+    /// Reads the roots in `pem`. An error starts with `name`, which says where the PEM came from.
+    pub fn parse(name: &str, pem: &[u8]) -> Result<Self, String> {
+        Ok(Self::new(Root::parse_all(name, pem)?, Vec::new()))
     }
 
     /// The file that `flag` names.
     pub fn from_file(flag: &str, path: &Path) -> Result<Self, String> {
         let pem = std::fs::read(path).map_err(|error| format!("{flag} {}", FileError::io(path, &error)))?;
-        Self::from_pem(&pem).map_err(|problem| format!("{flag} {} {problem}", path.display()))
+        Self::parse(&format!("{flag} {}", path.display()), &pem)
     }
 
     pub fn pem(&self) -> String {
@@ -126,7 +126,10 @@ impl TryFrom<Written> for TrustBundle {
     type Error = String;
 
     fn try_from(Written { roots, retired }: Written) -> Result<Self, String> {
-        Ok(Self::new(if roots.is_empty() { Vec::new() } else { Root::parse_all(roots.as_bytes())? }, retired))
+        Ok(Self::new(
+            if roots.is_empty() { Vec::new() } else { Root::parse_all("the trust bundle", roots.as_bytes())? },
+            retired,
+        ))
     }
 }
 

@@ -114,8 +114,8 @@ impl CertStore {
         };
         let pair = Identity::from_pem(&files[MANAGED[0]], &files[MANAGED[1]])
             .map_err(|problem| format!("{self}: {problem}"))?;
-        pair.validity.check(now).map_err(|problem| format!("{self} {problem}"))?;
-        let roots = Root::parse_all(&files[CURRENT[0]]).map_err(|problem| format!("{} {problem}", roots.display()))?;
+        pair.validity.ensure_current(self, now)?;
+        let roots = Root::parse_all(&roots.display().to_string(), &files[CURRENT[0]])?;
         Ok(Material::Given { pair, roots })
     }
 
