@@ -17,7 +17,7 @@ test:
 	@e2e/install-packages.sh faketime musl openssl prometheus strace systemd containers
 	$(TEST) --include-ignored --skip soak:: $(NOT_COMPAT)
 	@# One at a time, because each keeps both cores busy and has deadlines.
-	cargo test --locked --workspace -- --test-threads 1 --ignored --skip soak::endings:: soak::
+	cargo test --locked --workspace -- --test-threads 1 --ignored --skip soak::close_race:: soak::
 else
 test:
 	@e2e/install-packages.sh faketime musl openssl prometheus strace systemd

@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 use hookway_e2e::{Hookway, Lab, eventually, holds, objects};
 use serde_json::json;
 
-use crate::client::Way;
+use crate::client::Dialer;
 use crate::row::Row;
 use crate::row::Target::AtMost;
 use crate::run::{Run, helper};
 use crate::usage::resident_mb;
-use crate::{pod, streams};
+use crate::{pod, proxy};
 
 pub(crate) fn measure(lab: &Lab, run: &Run) {
-    let (host, worker) = streams::hosts(lab);
+    let (host, worker) = proxy::hosts(lab);
     // A gateway limits the handshakes from one address, and real nodes do not share one.
     let sources = Vec::from_iter((0..250).map(|number| format!("{number}: 10.244.1.{}", number + 1))).join(", ");
     worker.sh(&format!(
@@ -24,7 +24,7 @@ pub(crate) fn measure(lab: &Lab, run: &Run) {
     let kubeconfig = |number| lab.kubeconfig(&host, &format!("system:node:node-{number}"), Some("system:nodes"));
     let kubeconfigs = lab.write("kubeconfigs", Vec::from_iter((0..AGENTS).map(kubeconfig)).join("\n"));
     let start = || {
-        let gateway = streams::gateway(lab, run, &host, &world(), "tunnel");
+        let gateway = proxy::gateway(lab, run, &host, &manifests(), "tunnel");
         gateway.wait_for_log("admin is listening");
         gateway
     };
@@ -36,8 +36,8 @@ pub(crate) fn measure(lab: &Lab, run: &Run) {
     let each = (with_agents - alone) * 1e3 / f64::from(AGENTS);
     run.record(Row::new("Gateway memory for each of 5000 idle agents", "KB", &[each], AtMost(100.0)));
 
-    let way = Way::Tcp(streams::SERVICE.into());
-    let open = host.on(|| Vec::from_iter((0..CONNECTIONS).map(|_| way.call().unwrap())));
+    let dialer = Dialer::Tcp(proxy::SERVICE.into());
+    let open = host.on(|| Vec::from_iter((0..CONNECTIONS).map(|_| dialer.call().unwrap())));
     let each = (settled_mb(&gateway) - with_agents) * 1e3 / f64::from(CONNECTIONS);
     assert_eq!(gateway.metric("hookway_proxy_open_connections", &[]), f64::from(CONNECTIONS));
     run.record(Row::new("Gateway memory for each of 10000 idle connections", "KB", &[each], AtMost(32.0)));
@@ -54,7 +54,7 @@ pub(crate) fn measure(lab: &Lab, run: &Run) {
 }
 
 /// The Service has a pod on each of 250 nodes.
-fn world() -> String {
+fn manifests() -> String {
     let node = |number| json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": format!("node-{number}")}});
     let endpoint = |number| json!({"addresses": [format!("10.244.1.{number}")], "nodeName": format!("node-{number}")});
     let nodes = String::from_iter((0..AGENTS).map(|number| objects::document(&node(number))));

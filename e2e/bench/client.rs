@@ -1,4 +1,4 @@
-//! The loads that are put on a way to the pod. Times are in microseconds.
+//! The loads that are put on a dialer to the pod. Times are in microseconds.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -13,13 +13,13 @@ use socket2::Socket;
 use crate::pod::{self, ECHO, FLOOD};
 
 /// A TCP address must be dialled from a thread on the right host.
-pub(crate) enum Way {
+pub(crate) enum Dialer {
     Tcp(String),
     /// A socket that takes CONNECT, and the target to ask for.
     Egress(String, &'static str),
 }
 
-impl Way {
+impl Dialer {
     pub(crate) fn try_open(&self) -> std::io::Result<Socket> {
         match self {
             Self::Tcp(address) => {

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use hookway_e2e::{ApiServer, ApiServerOptions, Hookway, Host, Lab, objects};
 
+use crate::proxy;
 use crate::row::Row;
 use crate::row::Target::{self, AtMost};
 use crate::run::Run;
-use crate::streams;
 use crate::usage::{own_mb, resident_mb};
 
 pub(crate) fn measure(lab: &Lab, run: &Run) {
-    let (host, worker) = streams::hosts(lab);
+    let (host, worker) = proxy::hosts(lab);
     let server = lab.api_server(&host, ApiServerOptions::default());
     let rounds = [(); 3].map(|()| {
         let processes = with_agent(lab, run, &server, &worker, "");

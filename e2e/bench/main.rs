@@ -3,21 +3,21 @@
 
 #![allow(clippy::unwrap_used, reason = "a measurement that went wrong must stop the run")]
 
+mod affinity;
 mod agents;
 mod api;
 mod capture;
 mod client;
-mod cores;
 mod dns;
 mod idle;
 mod injector;
 mod peers;
 mod plot;
 mod pod;
+mod proxy;
 mod row;
 mod run;
 mod scale;
-mod streams;
 mod swarm;
 mod usage;
 mod write;
@@ -114,8 +114,8 @@ fn runtime() -> tokio::runtime::Runtime {
 type Suite = fn(&Lab, &Run);
 
 const SUITES: [(&str, Suite); 9] = [
-    ("tunnel", streams::tunnel),
-    ("direct", streams::direct),
+    ("tunnel", proxy::tunnel),
+    ("direct", proxy::direct),
     ("dns", dns::small),
     ("scale", scale::measure),
     ("capture", capture::measure),

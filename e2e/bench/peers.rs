@@ -5,13 +5,13 @@ use std::path::Path;
 
 use hookway_e2e::{Host, Lab, Process};
 
-use crate::client::Way;
+use crate::client::Dialer;
 use crate::pod;
 use crate::run::spawn;
 
 pub(crate) struct Peer {
     pub(crate) name: String,
-    pub(crate) way: Way,
+    pub(crate) dialer: Dialer,
     _processes: Vec<Process>,
 }
 
@@ -31,7 +31,7 @@ pub(crate) fn haproxy_pairs(lab: &Lab, host: &Host, worker: &Host) -> Vec<Peer> 
             haproxy(lab, worker, &global, &format!("bind {far} {tls}\n server pod {}", pod::ADDRESS)),
             haproxy(lab, host, &global, &format!("bind {near}\n server far {far} {tls}")),
         ];
-        Peer { name: format!("HAProxy pair (nbthread {threads}, {kib} KiB)"), way: Way::Tcp(near), _processes }
+        Peer { name: format!("HAProxy pair (nbthread {threads}, {kib} KiB)"), dialer: Dialer::Tcp(near), _processes }
     };
     (7000..).zip([(1, 16), (1, 64), (1, 256), (2, 256)]).map(pair).collect()
 }
@@ -42,7 +42,7 @@ pub(crate) fn splicing_haproxies(lab: &Lab, host: &Host) -> Vec<Peer> {
         let listen =
             format!("bind {near}\n option splice-request\n option splice-response\n server pod {}", pod::ADDRESS);
         let _processes = vec![haproxy(lab, host, &global, &listen)];
-        Peer { name: format!("HAProxy (nbthread {threads}, {kib} KiB pipes)"), way: Way::Tcp(near), _processes }
+        Peer { name: format!("HAProxy (nbthread {threads}, {kib} KiB pipes)"), dialer: Dialer::Tcp(near), _processes }
     };
     (7000..).zip([(1, 64), (1, 256), (1, 1024), (2, 1024)]).map(single).collect()
 }
@@ -62,7 +62,7 @@ pub(crate) fn konnectivity(lab: &Lab, host: &Host, worker: &Host, (server, agent
         spawn(host, server.canonicalize().unwrap(), &server_flags),
         spawn(worker, agent.canonicalize().unwrap(), &agent_flags),
     ];
-    Peer { name: "Konnectivity".into(), way: Way::Egress(socket, pod::ADDRESS), _processes }
+    Peer { name: "Konnectivity".into(), dialer: Dialer::Egress(socket, pod::ADDRESS), _processes }
 }
 
 fn haproxy(lab: &Lab, host: &Host, global: &str, listen: &str) -> Process {

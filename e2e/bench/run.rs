@@ -69,7 +69,7 @@ pub(crate) fn spawn(host: &Host, program: impl AsRef<Path>, arguments: &str) -> 
 
 /// Runs a load generator on another core than its `server`'s. Returns what it printed.
 pub(crate) fn load_beside(server: &Process, host: &Host, command: &[&str]) -> String {
-    crate::cores::beside(server.id(), || hookway_e2e::output(host.command(command[0]).args(&command[1..])).unwrap())
+    crate::affinity::beside(server.id(), || hookway_e2e::output(host.command(command[0]).args(&command[1..])).unwrap())
 }
 
 /// The number after `label` in a load generator's report.

@@ -15,10 +15,10 @@ use crate::row::Target::AtMost;
 use crate::row::{Row, median};
 use crate::run::Run;
 use crate::usage::{peak_mb, resident_mb};
-use crate::{pod, streams};
+use crate::{pod, proxy};
 
 pub(crate) fn measure(lab: &Lab, run: &Run) {
-    let (host, worker) = streams::hosts(lab);
+    let (host, worker) = proxy::hosts(lab);
     let large = lab.api_server(&host, ApiServerOptions::default());
     Api::new(&large).populate(0..SERVICES);
     if run.wants("memory") {
@@ -105,7 +105,7 @@ fn move_endpoint(api: &Api, host: &Host, ip: &str) -> f64 {
             assert!(start.elapsed().as_secs() < 10, "the change never showed");
             sleep(Duration::from_micros(100));
         }
-        let mut stream = streams::egress(host).try_open().unwrap();
+        let mut stream = proxy::egress(host).try_open().unwrap();
         let length = stream.write_all(&[pod::WHERE]).and_then(|()| stream.read(&mut reply)).unwrap();
         assert_eq!(String::from_utf8_lossy(&reply[..length]), format!("{ip}:9443"));
         micros(start)

@@ -8,10 +8,10 @@ use crate::client::times;
 use crate::row::Target::AtMost;
 use crate::row::{Row, median};
 use crate::run::Run;
-use crate::{idle, streams};
+use crate::{idle, proxy};
 
 pub(crate) fn measure(lab: &Lab, run: &Run) {
-    let (host, worker) = streams::hosts(lab);
+    let (host, worker) = proxy::hosts(lab);
     let server = lab.api_server(&host, ApiServerOptions::default());
     Webhook::start(
         "hook",

@@ -24,7 +24,7 @@ pub struct Hookway {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Entrance {
+pub enum Inbound {
     Capture,
     EgressSocket,
 }
@@ -132,15 +132,15 @@ impl Hookway {
         series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
     }
 
-    /// How many connections `entrance` has passed on.
-    pub fn connections(&self, entrance: Entrance) -> f64 {
-        let name = if entrance == Entrance::Capture { "\"capture\"" } else { "\"egress-socket\"" };
+    /// How many connections `inbound` has passed on.
+    pub fn connections(&self, inbound: Inbound) -> f64 {
+        let name = if inbound == Inbound::Capture { "\"capture\"" } else { "\"egress-socket\"" };
         self.metric("hookway_proxy_connections_total", &[name, "\"connected\""])
     }
 
     /// Connects as the API server would. For the egress socket, an error is the status line after its version.
-    pub fn dial(&self, entrance: Entrance, target: &str) -> Result<Socket, String> {
-        if entrance == Entrance::Capture {
+    pub fn dial(&self, inbound: Inbound, target: &str) -> Result<Socket, String> {
+        if inbound == Inbound::Capture {
             return self.host.connect(target).map(Socket::from).map_err(|error| error.to_string());
         }
         let mut stream = self.egress_socket().map_err(|error| error.to_string())?;

@@ -18,7 +18,7 @@ pub mod dns;
 pub mod full;
 pub mod objects;
 
-mod api_front;
+mod api_proxy;
 mod cgroup;
 mod control_plane;
 mod guide;
@@ -37,11 +37,11 @@ mod wait;
 mod webhook;
 mod writers;
 
-pub use api_front::{ApiFront, Requests};
+pub use api_proxy::{ApiProxy, Requests};
 pub use cgroup::MemoryLimit;
 pub use control_plane::{ApiServer, ApiServerOptions, Egress};
 pub use guide::guide_block;
-pub use hookway::{Entrance, Hookway};
+pub use hookway::{Hookway, Inbound};
 pub use host::Host;
 pub use http::{Reply, exchange};
 pub use kubectl::Kubectl;
@@ -54,4 +54,4 @@ pub use programs::faketime_library;
 pub use sandbox::{full_test, program, setting, test};
 pub use wait::{eventually, holds, within};
 pub use webhook::Webhook;
-pub use writers::{Tally, Write, Writers};
+pub use writers::{Write, WriteResults, Writers};

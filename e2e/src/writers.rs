@@ -33,7 +33,7 @@ pub struct Write {
 
 /// What has become of the writes.
 #[derive(Clone, Debug, Default)]
-pub struct Tally {
+pub struct WriteResults {
     pub writes: usize,
     pub failures: Vec<String>,
 }
@@ -41,7 +41,7 @@ pub struct Tally {
 struct Shared {
     host: Host,
     tls: Arc<ClientConfig>,
-    tally: Mutex<Tally>,
+    results: Mutex<WriteResults>,
     /// How many writes each client has finished.
     progress: Mutex<Vec<usize>>,
     is_stopped: AtomicBool,
@@ -53,7 +53,7 @@ impl Writers {
         let shared = Arc::new(Shared {
             host: host.clone(),
             tls: lab.pki.issue("writer", Some("system:masters"), &[]).client_config(&lab.pki.ca_file),
-            tally: Mutex::default(),
+            results: Mutex::default(),
             progress: Mutex::new(vec![0; writes.len()]),
             is_stopped: AtomicBool::new(false),
         });
@@ -75,9 +75,9 @@ impl Writers {
 
     /// The writes that have finished since the last call, once those that are in flight now have.
     #[track_caller]
-    pub fn take(&self) -> Tally {
+    pub fn take(&self) -> WriteResults {
         self.wait_for(2);
-        std::mem::take(&mut self.shared.tally.lock().unwrap())
+        std::mem::take(&mut self.shared.results.lock().unwrap())
     }
 }
 
@@ -97,14 +97,14 @@ impl Shared {
         let mut connection = self.connect().unwrap();
         while !self.is_stopped.load(Ordering::Relaxed) {
             let reply = exchange(&mut connection, "POST /api/v1/namespaces/demo/configmaps?dryRun=All", &body).unwrap();
-            let mut tally = self.tally.lock().unwrap();
-            tally.writes += 1;
+            let mut results = self.results.lock().unwrap();
+            results.writes += 1;
             if reply.status != 201 {
                 let status: Value = serde_json::from_str(&reply.body).unwrap();
                 let cause = status["message"].as_str().unwrap().rsplit("\": ").next().unwrap();
-                tally.failures.push(format!("{} of {} bytes: {cause}", write.hook, write.bytes));
+                results.failures.push(format!("{} of {} bytes: {cause}", write.hook, write.bytes));
             }
-            drop(tally);
+            drop(results);
             self.progress.lock().unwrap()[index] += 1;
             thread::sleep(write.pause);
         }

@@ -3,7 +3,7 @@
 use std::net::TcpStream;
 use std::time::Duration;
 
-use hookway_e2e::Entrance::Capture;
+use hookway_e2e::Inbound::Capture;
 use hookway_e2e::{Hookway, Host, Lab, eventually, holds, objects, output, test, within};
 
 use crate::support::{SERVICE, ask, assert_has, hosts, proxy, reach, serve_name};
@@ -19,7 +19,7 @@ const BESIDE: &str = "--capture-port 616 --admin-listen 127.0.0.1:15030 --egress
 #[test]
 fn rules_return_after_a_flush_or_a_crash_and_a_stop_leaves_the_host_as_it_was() {
     test(|lab| {
-        let (host, _worker, manifests) = world(lab);
+        let (host, _worker, manifests) = set_up(lab);
         host.remove_default_routes();
         host.sh(OTHER_TABLE);
         let before = host.sh(HOST_STATE);
@@ -60,7 +60,7 @@ fn rules_return_after_a_flush_or_a_crash_and_a_stop_leaves_the_host_as_it_was() 
 #[test]
 fn the_added_route_opens_nothing_else_and_yields_to_a_real_one() {
     test(|lab| {
-        let (host, worker, manifests) = world(lab);
+        let (host, worker, manifests) = set_up(lab);
         host.remove_default_routes();
         serve_name(&host, "[::]:22", "this host");
         let hookway = proxy(lab, &host, &manifests, "");
@@ -80,7 +80,7 @@ fn the_added_route_opens_nothing_else_and_yields_to_a_real_one() {
 #[test]
 fn only_the_chosen_users_and_services_are_captured() {
     test(|lab| {
-        let (host, _worker, manifests) = world(lab);
+        let (host, _worker, manifests) = set_up(lab);
         let asking =
             manifests.replace(r#""name":"hook","#, r#""name":"hook","annotations":{"hookway.dev/capture":"true"},"#);
         for (manifests, flags, is_captured) in [
@@ -101,7 +101,7 @@ fn only_the_chosen_users_and_services_are_captured() {
 #[test]
 fn a_cluster_ip_that_kube_proxy_has_bound_for_ipvs_is_still_captured() {
     test(|lab| {
-        let (host, _worker, manifests) = world(lab);
+        let (host, _worker, manifests) = set_up(lab);
         host.sh("ip link add kube-ipvs0 type veth peer name unused; ip address add 10.96.0.50/32 dev kube-ipvs0");
         assert_eq!(reach(&proxy(lab, &host, &manifests, ""), Capture, SERVICE).unwrap(), "pod");
     });
@@ -110,7 +110,7 @@ fn a_cluster_ip_that_kube_proxy_has_bound_for_ipvs_is_still_captured() {
 #[test]
 fn a_connection_older_than_the_rules_goes_on() {
     test(|lab| {
-        let (host, _worker, manifests) = world(lab);
+        let (host, _worker, manifests) = set_up(lab);
         let older = host.connect("10.244.1.7:9443").unwrap();
         let asking =
             manifests.replace(r#""name":"hook","#, r#""name":"hook","annotations":{"hookway.dev/capture":"true"},"#);
@@ -127,7 +127,7 @@ fn a_connection_older_than_the_rules_goes_on() {
 #[test]
 fn under_systemd_the_rules_outlive_a_restart_but_not_a_stop() {
     test(|lab| {
-        let (host, _worker, manifests) = world(lab);
+        let (host, _worker, manifests) = set_up(lab);
         let systemd = std::os::unix::net::UnixDatagram::bind(lab.path("notify")).unwrap();
         let mut command =
             Hookway::command(&host, &format!("--capture all --manifests {}", lab.write("world.yaml", manifests)));
@@ -158,7 +158,7 @@ fn under_systemd_the_rules_outlive_a_restart_but_not_a_stop() {
 #[test]
 fn a_dial_that_began_before_its_rule_is_captured_when_it_is_retransmitted() {
     test(|lab| {
-        let (host, _worker, manifests) = world(lab);
+        let (host, _worker, manifests) = set_up(lab);
         let _hookway = proxy(lab, &host, "", "");
         std::thread::scope(|scope| {
             let dials = [SERVICE, SERVICE_V6].map(|service| {
@@ -178,7 +178,7 @@ fn a_dial_that_began_before_its_rule_is_captured_when_it_is_retransmitted() {
 #[test]
 fn a_notrack_rule_makes_it_unready_with_the_cause_until_the_rule_is_gone() {
     test(|lab| {
-        let (host, _worker, manifests) = world(lab);
+        let (host, _worker, manifests) = set_up(lab);
         let asking =
             manifests.replace(r#""name":"hook","#, r#""name":"hook","annotations":{"hookway.dev/capture":"true"},"#);
         let hookway = proxy(lab, &host, &asking, "");
@@ -194,7 +194,7 @@ fn a_notrack_rule_makes_it_unready_with_the_cause_until_the_rule_is_gone() {
 #[test]
 fn an_endpoint_under_a_blackhole_route_makes_it_unready_only_if_the_api_server_calls_it() {
     test(|lab| {
-        let (host, _worker, manifests) = world(lab);
+        let (host, _worker, manifests) = set_up(lab);
         host.sh("ip route add blackhole 10.244.1.7");
         let asking =
             manifests.replace(r#""name":"hook","#, r#""name":"hook","annotations":{"hookway.dev/capture":"true"},"#);
@@ -209,7 +209,7 @@ fn an_endpoint_under_a_blackhole_route_makes_it_unready_only_if_the_api_server_c
 #[test]
 fn a_second_hookway_on_another_port_refuses_and_names_the_first() {
     test(|lab| {
-        let (host, _worker, manifests) = world(lab);
+        let (host, _worker, manifests) = set_up(lab);
         let first = proxy(lab, &host, &manifests, "");
         let flags = format!("--role proxy --capture all --manifests {} {BESIDE}", lab.path("world.yaml"));
         let refusal = output(&mut Hookway::command(&host, &flags)).unwrap_err();
@@ -222,7 +222,7 @@ fn a_second_hookway_on_another_port_refuses_and_names_the_first() {
 #[test]
 fn a_second_hookway_on_another_port_takes_the_table_from_one_that_is_stopping() {
     test(|lab| {
-        let (host, _worker, manifests) = world(lab);
+        let (host, _worker, manifests) = set_up(lab);
         let mut first = proxy(lab, &host, &manifests, "--drain-timeout 60s");
         let open = first.dial(Capture, SERVICE).unwrap();
         first.signal(nix::sys::signal::Signal::SIGTERM);
@@ -238,7 +238,7 @@ fn a_second_hookway_on_another_port_takes_the_table_from_one_that_is_stopping() 
 #[test]
 fn a_new_service_is_added_to_the_table_and_nothing_else_runs_nft() {
     test(|lab| {
-        let (host, _worker, manifests) = world(lab);
+        let (host, _worker, manifests) = set_up(lab);
         host.remove_default_routes();
         let runs = lab.write("nft-runs", "");
         let script = format!("echo \"$*\" >> {runs}; tee -a {runs} | PATH=${{PATH#*:}} nft \"$@\"");
@@ -280,7 +280,7 @@ fn with_nft(lab: &Lab, host: &Host, manifests: &str, script: &str) -> std::proce
 }
 
 /// A dual-stack Service, and its pod.
-fn world(lab: &Lab) -> (Host, Host, String) {
+fn set_up(lab: &Lab) -> (Host, Host, String) {
     let (host, worker) = hosts(lab);
     serve_name(&worker, "10.244.1.7:9443", "pod");
     let service = objects::service("hook", &["10.96.0.50", "fd00:96::50"]);

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 
-use hookway_e2e::Entrance::EgressSocket;
+use hookway_e2e::Inbound::EgressSocket;
 use hookway_e2e::{
     ApiServerOptions, Egress, Hookway, Host, Identity, Lab, Pki, eventually, faketime_library, holds, objects, output,
     repository_file, test, under_load, within,

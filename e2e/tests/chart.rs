@@ -127,7 +127,7 @@ fn the_manifests_of_each_use_work_alone() {
 
         let on_host = lab.hookway(&cluster.api.host, "--role proxy --route tunnel");
         using("agents", &|| {
-            let stream = on_host.dial(hookway_e2e::Entrance::EgressSocket, "web.demo.svc:80")?;
+            let stream = on_host.dial(hookway_e2e::Inbound::EgressSocket, "web.demo.svc:80")?;
             answers(exchange(stream, "GET /", "").map(|reply| reply.body).map_err(|error| error.to_string()), "page\n")
         });
         using("dns", &|| cluster.resolves_at(&cluster.follow("Use the DNS")?));

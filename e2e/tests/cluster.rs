@@ -1,7 +1,7 @@
 //! Following the cluster, as DNS shows it.
 
 use hookway_e2e::{
-    ApiServer, ApiServerOptions, Entrance, Hookway, Host, Lab, dns, eventually, holds, objects, test, under_load,
+    ApiServer, ApiServerOptions, Hookway, Host, Inbound, Lab, dns, eventually, holds, objects, test, under_load,
 };
 use nix::sys::signal::Signal;
 
@@ -48,7 +48,7 @@ fn it_starts_before_the_api_server_and_serves_after_it() {
             ["ServFail", "NoError 127.0.0.1"]
         );
         assert_has(
-            &hookway.dial(Entrance::EgressSocket, SERVICE).unwrap_err(),
+            &hookway.dial(Inbound::EgressSocket, SERVICE).unwrap_err(),
             "503 hookway: the cluster has not been read",
         );
 

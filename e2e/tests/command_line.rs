@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::process::Command;
 
-use hookway_e2e::{Entrance, Hookway, Host, objects, output, repository_file, test};
+use hookway_e2e::{Hookway, Host, Inbound, objects, output, repository_file, test};
 use serde_json::Value;
 
 use crate::support::{SERVICE, assert_has, reach, serve_name};
@@ -76,7 +76,7 @@ fn it_runs_from_manifests_with_no_cluster_and_no_privilege() {
             "chmod 755 /run/hookway; ln -s {} /run/hookway/",
             listeners["egressSocket"].as_str().unwrap()
         ));
-        assert_eq!(reach(&hookway, Entrance::EgressSocket, SERVICE).unwrap(), "local");
+        assert_eq!(reach(&hookway, Inbound::EgressSocket, SERVICE).unwrap(), "local");
 
         let lines: Vec<Value> = hookway.log().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
         assert_eq!(lines.iter().filter(|line| line["level"] == "WARN").count(), 2, "one line for each move");
@@ -99,7 +99,7 @@ fn the_shipped_configuration_starts_with_the_units_capabilities() {
         let capabilities = granted.to_lowercase().replace("cap_", ",+").replace(' ', "");
         let flags = format!("--config {}", lab.write("config.yaml", config));
         let hookway = Hookway::spawn(&api.host, &mut with_capabilities(&api.host, &capabilities, &flags)).ready();
-        hookway.dial(Entrance::Capture, SERVICE).unwrap();
+        hookway.dial(Inbound::Capture, SERVICE).unwrap();
         assert!(!hookway.log().contains("WARN"), "{}", hookway.log());
     });
 }

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::time::{Duration, Instant};
 
-use hookway_e2e::Entrance::EgressSocket;
+use hookway_e2e::Inbound::EgressSocket;
 use hookway_e2e::{ApiServerOptions, Hookway, eventually, holds, objects, test};
 use serde_json::json;
 

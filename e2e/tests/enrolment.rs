@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Write};
 use std::sync::Arc;
 
-use hookway_e2e::Entrance::EgressSocket;
+use hookway_e2e::Inbound::EgressSocket;
 use hookway_e2e::{ApiServer, ApiServerOptions, Hookway, Host, Lab, Pki, eventually, holds, objects, test, within};
 use rustls::{ClientConnection, StreamOwned};
 use serde_json::json;

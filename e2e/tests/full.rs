@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use hookway_e2e::full::{Controllers, KubeNode, pod_spec};
 use hookway_e2e::{
-    ApiServer, ApiServerOptions, Entrance, Hookway, Lab, Process, eventually, exchange, full_test, holds, objects,
+    ApiServer, ApiServerOptions, Hookway, Inbound, Lab, Process, eventually, exchange, full_test, holds, objects,
 };
 use serde_json::{Value, json};
 
 use crate::support::{
-    CREATE, ENTRANCES, assert_has, beside, containers, flags, mutating, options, payload, wait_for_failure,
+    CREATE, INBOUNDS, assert_has, beside, containers, flags, mutating, options, payload, wait_for_failure,
     wait_for_mutation,
 };
 
@@ -20,7 +20,7 @@ const WRITE: &str = "-n demo create configmap any --dry-run=server";
 
 #[test]
 #[ignore = "the full tier needs root"]
-fn a_webhook_in_a_pod_answers_through_each_entrance_with_either_routing() {
+fn a_webhook_in_a_pod_answers_through_each_listener_with_either_routing() {
     full_test(|lab| {
         let cluster = Cluster::start(lab, ApiServerOptions::default());
         run_webhook(lab, &cluster.api, json!({"nodeName": "node-2"}));
@@ -28,17 +28,17 @@ fn a_webhook_in_a_pod_answers_through_each_entrance_with_either_routing() {
         let _agents = cluster.agents(lab);
 
         // One API server for each combination, each with its own gateway.
-        let [capture, socket] = ENTRANCES;
-        for (number, (entrance, routing)) in
+        let [capture, socket] = INBOUNDS;
+        for (number, (inbound, routing)) in
             (1..).zip([(capture, false), (capture, true), (socket, false), (socket, true)])
         {
-            let api = lab.api_server(&lab.control_plane_host(number), options(entrance, routing));
+            let api = lab.api_server(&lab.control_plane_host(number), options(inbound, routing));
             wait_for_failure(&api, CREATE, "failed calling webhook");
-            let gateway = lab.hookway(&api.host, &format!("--role proxy {}", flags(entrance))).ready();
+            let gateway = lab.hookway(&api.host, &format!("--role proxy {}", flags(inbound))).ready();
             gateway.wait_for_agents(&["node-1", "node-2"]);
             assert_eq!(api.kubectl.must(CREATE), "hook");
-            assert!(gateway.connections(entrance) > 0.0);
-            assert_eq!(gateway.metric("hookway_proxy_paths_total", &["\"agent\""]), gateway.connections(entrance));
+            assert!(gateway.connections(inbound) > 0.0);
+            assert_eq!(gateway.metric("hookway_proxy_paths_total", &["\"agent\""]), gateway.connections(inbound));
         }
     });
 }
@@ -47,7 +47,7 @@ fn a_webhook_in_a_pod_answers_through_each_entrance_with_either_routing() {
 #[ignore = "the full tier needs root"]
 fn logs_exec_cp_port_forward_and_proxy_work_through_the_egress_socket() {
     full_test(|lab| {
-        let cluster = Cluster::start(lab, options(Entrance::EgressSocket, false));
+        let cluster = Cluster::start(lab, options(Inbound::EgressSocket, false));
         let kubectl = &cluster.api.kubectl;
         let script = "echo page > /tmp/index.html; httpd -p 8080 -h /tmp; mkfifo /lines; echo first; while :; do cat /lines; done";
         run_pod(&cluster.api, "shell", merged(pod_spec(&["sh", "-c", script]), json!({"nodeName": "node-1"})));
@@ -213,10 +213,10 @@ fn control_plane_node_is_unharmed(lab: &Lab, proxy_mode: &str) {
 
     // The kubelet probes the pod every second. Nothing should happen, so there is no condition to wait for.
     let several_probes = || thread::sleep(Duration::from_secs(5));
-    let captured = gateway.connections(Entrance::Capture);
+    let captured = gateway.connections(Inbound::Capture);
     several_probes();
     assert!((1.0..=3.0).contains(&captured), "{captured} connections for one webhook");
-    assert_eq!(gateway.connections(Entrance::Capture), captured);
+    assert_eq!(gateway.connections(Inbound::Capture), captured);
 
     gateway.kill();
     several_probes();

@@ -4,14 +4,14 @@ use std::io::{Read, Write};
 use std::thread;
 use std::time::Duration;
 
-use hookway_e2e::Entrance::EgressSocket;
+use hookway_e2e::Inbound::EgressSocket;
 use hookway_e2e::{ApiServerOptions, Hookway, Lab, eventually, holds, objects, test, under_load, within};
 use nix::sys::signal::Signal;
 use serde_json::json;
 use socket2::{Domain, Socket, Type};
 
 use crate::support::{
-    ENTRANCES, SERVICE, Tunnel, ask, assert_has, beside, call, closed_worker, reach, serve_name, wait_for_failure,
+    INBOUNDS, SERVICE, Tunnel, ask, assert_has, beside, call, closed_worker, reach, serve_name, wait_for_failure,
 };
 
 const NODES: [&str; 2] = ["node-1", "node-2"];
@@ -35,9 +35,9 @@ fn agents_with_only_a_kubelets_kubeconfig_join_every_gateway_and_follow_changes(
         let [first, second, third] = hosts.each_ref().map(|host| Hookway::start(host, &flags)).map(Hookway::ready);
         for gateway in [&first, &second, &third] {
             gateway.wait_for_agents(&NODES);
-            for entrance in ENTRANCES {
-                assert_eq!(reach(gateway, entrance, "10.96.0.51:443").unwrap(), "node-1");
-                assert_eq!(reach(gateway, entrance, "10.96.0.52:443").unwrap(), "node-2");
+            for inbound in INBOUNDS {
+                assert_eq!(reach(gateway, inbound, "10.96.0.51:443").unwrap(), "node-1");
+                assert_eq!(reach(gateway, inbound, "10.96.0.52:443").unwrap(), "node-2");
             }
         }
 
@@ -253,8 +253,8 @@ fn the_wire_shows_a_payload_on_the_direct_path_and_none_in_the_tunnel() {
         let is_on_the_wire = |gateway: &Hookway| {
             // Every frame between the hosts crosses the lab's own namespace. The protocol is ETH_P_ALL.
             let mut tap = Socket::new(Domain::PACKET, Type::RAW, Some(i32::from(3u16.to_be()).into())).unwrap();
-            for entrance in ENTRANCES {
-                let mut stream = gateway.dial(entrance, SERVICE).unwrap();
+            for inbound in INBOUNDS {
+                let mut stream = gateway.dial(inbound, SERVICE).unwrap();
                 stream.write_all(SECRET).and_then(|()| stream.read_exact(&mut [0; SECRET.len()])).unwrap();
             }
             tap.set_read_timeout(Some(Duration::from_millis(100))).unwrap();

@@ -6,7 +6,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::process::Command;
 
 use hookway_e2e::objects::endpoint;
-use hookway_e2e::{ApiServerOptions, Entrance, Hookway, Host, Lab, Process, Writers, eventually, holds, test, within};
+use hookway_e2e::{ApiServerOptions, Hookway, Host, Inbound, Lab, Process, Writers, eventually, holds, test, within};
 use nix::sys::signal::Signal;
 
 use crate::loaded::{BLUE, GREEN, Loaded, assert_no_failure, hung_webhook, write};
@@ -15,7 +15,7 @@ use crate::support::assert_has;
 #[test]
 fn a_hung_webhook_fails_no_call_to_another_and_holds_nothing_once_its_callers_have_left() {
     test(|lab| {
-        let cluster = Loaded::start(lab, Entrance::Capture, "--tunnel-streams 96");
+        let cluster = Loaded::start(lab, Inbound::Capture, "--tunnel-streams 96");
         let _hung = hung_webhook(lab, &cluster.api, &cluster.worker);
         let healthy = cluster.writers();
         let callers = Writers::start(lab, &cluster.api.host, &[write("hung", 0); 4]);
@@ -42,7 +42,7 @@ fn a_hung_webhook_fails_no_call_to_another_and_holds_nothing_once_its_callers_ha
 #[test]
 fn switching_a_services_pods_moves_pooled_connections_without_failing_a_call() {
     test(|lab| {
-        let cluster = Loaded::start(lab, Entrance::Capture, "");
+        let cluster = Loaded::start(lab, Inbound::Capture, "");
         let writers = cluster.writers();
         let evicted = || cluster.gateway.metric("hookway_proxy_evicted_connections_total", &[]);
         for pod in [GREEN, BLUE, GREEN] {
@@ -83,7 +83,7 @@ fn log_lines_that_do_not_fit_the_queue_are_counted_and_reported() {
         let unknown = format!("{}example:443", "long.".repeat(45));
         eventually("lines to be dropped", || {
             for _ in 0..500 {
-                assert_has(&hookway.dial(Entrance::EgressSocket, &unknown).unwrap_err(), "403");
+                assert_has(&hookway.dial(Inbound::EgressSocket, &unknown).unwrap_err(), "403");
             }
             holds(hookway.metric("hookway_log_dropped_lines_total", &[]), |count| *count > 0.0)
         });

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::time::Duration;
 
 use hookway_e2e::objects::{self, service_with_pod};
-use hookway_e2e::{Entrance, Hookway, Pki, dns, exchange, holds, output, test, within};
+use hookway_e2e::{Hookway, Inbound, Pki, dns, exchange, holds, output, test, within};
 use socket2::Socket;
 
 use crate::support::{SERVICE, Tunnel, assert_has, reach, serve_name};
@@ -89,8 +89,8 @@ fn slow_and_oversized_clients_keep_nobody_else_from_any_listener() {
                 .status,
             200
         );
-        for entrance in [Entrance::Capture, Entrance::EgressSocket] {
-            assert_eq!(reach(&hookway, entrance, SERVICE).unwrap(), "hook");
+        for inbound in [Inbound::Capture, Inbound::EgressSocket] {
+            assert_eq!(reach(&hookway, inbound, SERVICE).unwrap(), "hook");
         }
         output(&mut Hookway::command(
             &host,

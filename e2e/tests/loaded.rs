@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use hookway_e2e::objects::{self, by_service, document, endpoint, service, slice};
-use hookway_e2e::{ApiServer, Entrance, Hookway, Host, Lab, Webhook, Write, Writers, eventually, holds};
+use hookway_e2e::{ApiServer, Hookway, Host, Inbound, Lab, Webhook, Write, Writers, eventually, holds};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
@@ -16,7 +16,7 @@ pub(crate) const GREEN: &str = "10.244.1.8";
 /// Each way in which a webhook answers, with small reviews and with ones the size of a real pod.
 ///
 /// Each writer of large ones has a webhook's path, and so a pool of connections, to itself. In a shared pool, Go's
-/// client loses such a call now and then to a race that `soak::endings` measures.
+/// client loses such a call now and then to a race that `soak::close_race` measures.
 pub(crate) const WRITES: [Write; 9] = [
     write("quick", 0),
     write("quick", 0),
@@ -40,10 +40,10 @@ pub(crate) struct Loaded<'a> {
 }
 
 impl<'a> Loaded<'a> {
-    /// The only way from the API server to the pods is through `entrance` and the tunnel.
-    pub(crate) fn start(lab: &'a Lab, entrance: Entrance, common_flags: &str) -> Self {
-        let api = lab.api_server(&lab.control_plane_host(0), options(entrance, false));
-        let flags = format!("--role proxy {} {common_flags}", flags(entrance));
+    /// The only way from the API server to the pods is through `inbound` and the tunnel.
+    pub(crate) fn start(lab: &'a Lab, inbound: Inbound, common_flags: &str) -> Self {
+        let api = lab.api_server(&lab.control_plane_host(0), options(inbound, false));
+        let flags = format!("--role proxy {} {common_flags}", flags(inbound));
         Self::with_gateway(lab, api, common_flags, move |host| lab.hookway(host, &flags))
     }
 
@@ -75,7 +75,7 @@ impl<'a> Loaded<'a> {
         eventually("calls through the agent", || {
             holds(self.agent.metric("hookway_agent_open_connections", &[]), |count| *count >= 3.0)
         });
-        eventually("every call to work", || holds(writers.take(), |tally| tally.failures.is_empty()));
+        eventually("every call to work", || holds(writers.take(), |results| results.failures.is_empty()));
         writers
     }
 
@@ -154,6 +154,6 @@ pub(crate) const fn write(hook: &'static str, bytes: usize) -> Write {
 
 #[track_caller]
 pub(crate) fn assert_no_failure(writers: &Writers) {
-    let tally = writers.take();
-    assert!(tally.failures.is_empty(), "of {} writes, these failed: {:#?}", tally.writes, tally.failures);
+    let results = writers.take();
+    assert!(results.failures.is_empty(), "of {} writes, these failed: {:#?}", results.writes, results.failures);
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use hookway_e2e::Entrance::{Capture, EgressSocket};
+use hookway_e2e::Inbound::{Capture, EgressSocket};
 use hookway_e2e::{Hookway, Host, Lab, MemoryLimit, Pki, Reply, dns, eventually, exchange, holds, objects, test};
 use rustls::{ClientConnection, StreamOwned};
 use serde_json::{Value, json};

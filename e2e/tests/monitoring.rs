@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::process::Command;
 use std::time::{Duration, SystemTime};
 
-use hookway_e2e::Entrance::EgressSocket;
+use hookway_e2e::Inbound::EgressSocket;
 use hookway_e2e::{
     ApiServerOptions, Hookway, Host, Identity, Lab, Process, Webhook, eventually, holds, objects, output,
     repository_file, test,

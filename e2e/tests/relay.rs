@@ -17,7 +17,7 @@ const GUIDE: &str = "docs/guides/relay.md";
 const MANAGED: ApiServerOptions = ApiServerOptions { egress: hookway_e2e::Egress::Direct, aggregator_routing: true };
 
 #[test]
-fn the_entrance_passes_opted_in_services_and_closes_everything_else() {
+fn the_listener_passes_opted_in_services_and_closes_everything_else() {
     test(|lab| {
         let (client, stranger, worker) = (lab.control_plane_host(0), lab.control_plane_host(1), lab.worker(1));
         start_webhook(lab, &worker, "hook", "10.244.1.7:9443");

@@ -1,25 +1,25 @@
 //! Restarts with no systemd to keep the sockets.
 
-use hookway_e2e::{Entrance, Hookway, Lab, eventually, holds, objects, output, setting, test, under_load};
+use hookway_e2e::{Hookway, Inbound, Lab, eventually, holds, objects, output, setting, test, under_load};
 use nix::sys::signal::Signal;
 
 use crate::loaded::{Loaded, Order, assert_no_failure};
-use crate::support::{ENTRANCES, SERVICE, Tunnel, ask, assert_has, call, hosts, proxy, reach, serve_name};
+use crate::support::{INBOUNDS, SERVICE, Tunnel, ask, assert_has, call, hosts, proxy, reach, serve_name};
 
 #[test]
 fn overlapping_restarts_under_load_fail_no_captured_call() {
-    test(|lab| restart_under_load(lab, Entrance::Capture));
+    test(|lab| restart_under_load(lab, Inbound::Capture));
 }
 
 #[test]
 fn overlapping_restarts_under_load_fail_no_call_through_the_egress_socket() {
-    test(|lab| restart_under_load(lab, Entrance::EgressSocket));
+    test(|lab| restart_under_load(lab, Inbound::EgressSocket));
 }
 
 /// Restarts the gateway and the agent in turn. `make soak` asks for more of them.
-fn restart_under_load(lab: &Lab, entrance: Entrance) {
+fn restart_under_load(lab: &Lab, inbound: Inbound) {
     let restarts = setting("LAB_RESTARTS").unwrap_or(2);
-    let mut cluster = Loaded::start(lab, entrance, "");
+    let mut cluster = Loaded::start(lab, inbound, "");
     let writers = cluster.writers();
     for restart in 0..restarts {
         match restart % 2 {
@@ -28,15 +28,15 @@ fn restart_under_load(lab: &Lab, entrance: Entrance) {
         }
         writers.wait_for(4);
     }
-    let tally = writers.take();
-    println!("{entrance:?}: {restarts} restarts, {} writes, {} failed", tally.writes, tally.failures.len());
-    assert_eq!(tally.failures, [""; 0]);
+    let results = writers.take();
+    println!("{inbound:?}: {restarts} restarts, {} writes, {} failed", results.writes, results.failures.len());
+    assert_eq!(results.failures, [""; 0]);
 }
 
 #[test]
 fn a_stop_and_then_a_start_fails_no_captured_call() {
     test(|lab| {
-        let mut cluster = Loaded::start(lab, Entrance::Capture, "--drain-timeout 1s");
+        let mut cluster = Loaded::start(lab, Inbound::Capture, "--drain-timeout 1s");
         // A host with kube-proxy or a firewall goes on tracking connections while Hookway's table is gone.
         cluster.api.host.sh(&crate::capture::OTHER_TABLE.replace("10.96.0.0/16", "10.97.0.0/16"));
         let writers = cluster.writers();
@@ -55,7 +55,7 @@ fn a_successor_takes_over_every_listener_and_the_old_process_leaves_them_alone()
         let world = objects::service_with_pod("hook", "10.96.0.50", "10.244.1.7");
         let flags = "--role dns,injector --dns-upstream off --drain-timeout 60s";
         let mut old = proxy(lab, &host, &world, flags);
-        let open = old.dial(Entrance::Capture, SERVICE).unwrap();
+        let open = old.dial(Inbound::Capture, SERVICE).unwrap();
         old.signal(Signal::SIGTERM);
         let new = proxy(lab, &host, &world, flags);
         old.wait_for_log("a successor has taken over");
@@ -63,8 +63,8 @@ fn a_successor_takes_over_every_listener_and_the_old_process_leaves_them_alone()
 
         drop(open);
         assert!(old.wait().success());
-        for entrance in ENTRANCES {
-            assert_eq!(reach(&new, entrance, SERVICE).unwrap(), "pod");
+        for inbound in INBOUNDS {
+            assert_eq!(reach(&new, inbound, SERVICE).unwrap(), "pod");
         }
         assert_eq!(hookway_e2e::dns::over_udp(&host, "hook.demo.svc.", "A"), "NoError 10.96.0.50");
         assert_eq!(new.metric("hookway_capture_repairs_total", &[]), 0.0);
@@ -78,12 +78,12 @@ fn a_successor_that_fails_to_start_leaves_the_old_process_serving() {
         serve_name(&worker, "10.244.1.7:9443", "pod");
         let world = objects::service_with_pod("hook", "10.96.0.50", "10.244.1.7");
         let mut old = proxy(lab, &host, &world, "--drain-timeout 60s");
-        let open = old.dial(Entrance::Capture, SERVICE).unwrap();
+        let open = old.dial(Inbound::Capture, SERVICE).unwrap();
         old.signal(Signal::SIGTERM);
         let broken = format!("--role proxy --capture all --manifests {}", lab.write("broken.yaml", "{"));
         assert_has(&output(&mut Hookway::command(&host, &broken)).unwrap_err(), "broken.yaml");
-        for entrance in ENTRANCES {
-            assert_eq!(reach(&old, entrance, SERVICE).unwrap(), "pod");
+        for inbound in INBOUNDS {
+            assert_eq!(reach(&old, inbound, SERVICE).unwrap(), "pod");
         }
 
         drop(open);

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use hookway_e2e::Entrance::EgressSocket;
+use hookway_e2e::Inbound::EgressSocket;
 use hookway_e2e::{Hookway, Lab, eventually, holds, objects, test, under_load};
 use socket2::{SockRef, Socket};
 

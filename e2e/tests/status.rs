@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::Shutdown;
 
-use hookway_e2e::Entrance::{Capture, EgressSocket};
+use hookway_e2e::Inbound::{Capture, EgressSocket};
 use hookway_e2e::{ApiServerOptions, Hookway, Host, Lab, eventually, holds, objects, output, test};
 use serde_json::{Value, json};
 

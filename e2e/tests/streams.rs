@@ -1,4 +1,4 @@
-//! What happens to a connection, through either entrance and by either path: where it goes, and how it ends.
+//! What happens to a connection, through either listener and by either path: where it goes, and how it ends.
 
 use std::collections::BTreeSet;
 use std::io::{Read, Write};
@@ -7,13 +7,13 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use hookway_e2e::{Entrance, Hookway, Host, Lab, eventually, holds, objects};
+use hookway_e2e::{Hookway, Host, Inbound, Lab, eventually, holds, objects};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use socket2::SockRef;
 
 use crate::support::{
-    ENTRANCES, SERVICE, Tunnel, ask, assert_has, assert_reset, hosts, payload, proxy, reach, serve, serve_name,
+    INBOUNDS, SERVICE, Tunnel, ask, assert_has, assert_reset, hosts, payload, proxy, reach, serve, serve_name,
 };
 
 /// Makes each function a test of the direct path, and one of the tunnel.
@@ -45,45 +45,45 @@ enum Path {
 }
 
 fn connections_spread_and_pass_over_endpoints_that_refuse_or_are_silent(lab: &Lab, path: Path) {
-    let (hookway, worker, _agent) = world(lab, path, "");
+    let (hookway, worker, _agent) = set_up(lab, path, "");
     serve_name(&worker, "10.244.1.7:9443", "seven");
     serve_name(&worker, "10.244.1.8:9443", "eight");
     worker.drop_incoming("ip daddr 10.244.1.10");
     set_endpoints(lab, &["10.244.1.7", "10.244.1.8", "10.244.1.9", "10.244.1.10"].map(objects::endpoint));
-    eventually("the change", || holds(reach(&hookway, Entrance::Capture, SERVICE).unwrap(), |name| name == "eight"));
-    for entrance in ENTRANCES {
-        let answered: BTreeSet<_> = (0..100).map(|_| reach(&hookway, entrance, SERVICE).unwrap()).collect();
+    eventually("the change", || holds(reach(&hookway, Inbound::Capture, SERVICE).unwrap(), |name| name == "eight"));
+    for inbound in INBOUNDS {
+        let answered: BTreeSet<_> = (0..100).map(|_| reach(&hookway, inbound, SERVICE).unwrap()).collect();
         assert_eq!(Vec::from_iter(answered), ["eight", "seven"]);
     }
 }
 
 fn a_connection_outlives_its_pods_readiness_but_not_its_pod(lab: &Lab, path: Path) {
-    let (hookway, worker, _agent) = world(lab, path, "");
+    let (hookway, worker, _agent) = set_up(lab, path, "");
     serve_name(&worker, "10.244.1.7:9443", "old");
     serve_name(&worker, "10.244.1.8:9443", "new");
-    let pooled = ENTRANCES.map(|entrance| hookway.dial(entrance, SERVICE).unwrap());
+    let pooled = INBOUNDS.map(|inbound| hookway.dial(inbound, SERVICE).unwrap());
     pooled.iter().for_each(|stream| assert_eq!(ask(stream).unwrap(), "old"));
 
     let stopping = objects::endpoint_with("10.244.1.7", json!({"ready": false, "serving": false, "terminating": true}));
     set_endpoints(lab, &[stopping, objects::endpoint("10.244.1.8")]);
-    eventually("the change", || holds(reach(&hookway, Entrance::Capture, SERVICE).unwrap(), |name| name == "new"));
+    eventually("the change", || holds(reach(&hookway, Inbound::Capture, SERVICE).unwrap(), |name| name == "new"));
     // Nothing should happen, so there is no condition to wait for. This covers three sweeps.
     thread::sleep(Duration::from_millis(1600));
     pooled.iter().for_each(|stream| assert_eq!(ask(stream).unwrap(), "old"));
 
     worker.drop_incoming("ip daddr 10.244.1.7");
     set_endpoints(lab, &[objects::endpoint("10.244.1.8")]);
-    for (stream, entrance) in pooled.iter().zip(ENTRANCES) {
+    for (stream, inbound) in pooled.iter().zip(INBOUNDS) {
         stream.set_read_timeout(Some(Duration::from_secs(5))).unwrap();
         assert_reset(stream);
-        assert_eq!(reach(&hookway, entrance, SERVICE).unwrap(), "new");
+        assert_eq!(reach(&hookway, inbound, SERVICE).unwrap(), "new");
     }
 }
 
 fn an_address_that_passes_to_another_pod_takes_no_old_traffic(lab: &Lab, path: Path) {
-    let (hookway, worker, _agent) = world(lab, path, "");
+    let (hookway, worker, _agent) = set_up(lab, path, "");
     serve_name(&worker, "10.244.1.7:9443", "pod");
-    let old = hookway.dial(Entrance::EgressSocket, SERVICE).unwrap();
+    let old = hookway.dial(Inbound::EgressSocket, SERVICE).unwrap();
     ask(&old).unwrap();
 
     let successor = objects::service_with_pod("other", "10.96.0.51", "10.244.1.7").replace("pod-at", "another-pod-at");
@@ -91,15 +91,15 @@ fn an_address_that_passes_to_another_pod_takes_no_old_traffic(lab: &Lab, path: P
     let first = objects::service("hook", &["10.96.0.50"]) + &objects::slice("hook", &[lingering]);
     lab.write("world.yaml", first + &successor);
     assert_reset(&old);
-    assert_has(&reach(&hookway, Entrance::EgressSocket, SERVICE).unwrap_err(), "has no ready endpoint");
-    assert_eq!(reach(&hookway, Entrance::EgressSocket, "10.96.0.51:443").unwrap(), "pod");
+    assert_has(&reach(&hookway, Inbound::EgressSocket, SERVICE).unwrap_err(), "has no ready endpoint");
+    assert_eq!(reach(&hookway, Inbound::EgressSocket, "10.96.0.51:443").unwrap(), "pod");
 }
 
 /// Conntrack forgets a half-closed flow after 60 s of silence. This host's forgets after 15.
 fn a_half_closed_connection_carries_a_late_reply_either_way(lab: &Lab, path: Path) {
     const SILENCE: Duration = Duration::from_secs(25);
     const LENGTH: usize = 20 << 20;
-    let (hookway, worker, _agent) = world(lab, path, "");
+    let (hookway, worker, _agent) = set_up(lab, path, "");
     hookway.host.sh("cd /proc/sys/net/netfilter; echo 15 | tee nf_conntrack_tcp_timeout_close_wait nf_conntrack_tcp_timeout_fin_wait");
     let (uploads, uploaded) = mpsc::channel();
     serve(&worker, "10.244.1.7:9443", move |mut stream| {
@@ -115,8 +115,8 @@ fn a_half_closed_connection_carries_a_late_reply_either_way(lab: &Lab, path: Pat
         stream.write_all(&payload(LENGTH))
     });
     thread::scope(|scope| {
-        for entrance in ENTRANCES {
-            let [mut download, mut upload] = [(); 2].map(|()| hookway.dial(entrance, SERVICE).unwrap());
+        for inbound in INBOUNDS {
+            let [mut download, mut upload] = [(); 2].map(|()| hookway.dial(inbound, SERVICE).unwrap());
             scope.spawn(move || {
                 download.write_all(b"c").and_then(|()| download.shutdown(Shutdown::Write)).unwrap();
                 let mut received = Vec::new();
@@ -134,9 +134,9 @@ fn a_half_closed_connection_carries_a_late_reply_either_way(lab: &Lab, path: Pat
 }
 
 fn a_thousand_silent_half_closed_connections_are_freed(lab: &Lab, path: Path) {
-    let (hookway, worker, _agent) = world(lab, path, "--half-close-timeout 3s");
+    let (hookway, worker, _agent) = set_up(lab, path, "--half-close-timeout 3s");
     let (listener, baseline) = (worker.listen("10.244.1.7:9443"), hookway.open_descriptors());
-    let dial = |n: usize| (hookway.dial(ENTRANCES[n % 2], SERVICE).unwrap(), listener.accept().unwrap());
+    let dial = |n: usize| (hookway.dial(INBOUNDS[n % 2], SERVICE).unwrap(), listener.accept().unwrap());
     let open: Vec<_> = (0..1000).map(dial).collect();
     eventually("all to be open", || {
         holds(hookway.metric("hookway_proxy_open_connections", &[]), |count| *count == 1000.0)
@@ -147,34 +147,34 @@ fn a_thousand_silent_half_closed_connections_are_freed(lab: &Lab, path: Path) {
 }
 
 fn a_clean_end_and_a_reset_each_arrive_as_they_were(lab: &Lab, path: Path) {
-    let (mut hookway, worker, _agent) = world(lab, path, "");
+    let (mut hookway, worker, _agent) = set_up(lab, path, "");
     let listener = worker.listen("10.244.1.7:9443");
-    let connect = |entrance| {
-        let (mut client, (mut backend, _)) = (hookway.dial(entrance, SERVICE).unwrap(), listener.accept().unwrap());
+    let connect = |inbound| {
+        let (mut client, (mut backend, _)) = (hookway.dial(inbound, SERVICE).unwrap(), listener.accept().unwrap());
         client.write_all(b"?").and_then(|()| backend.read_exact(&mut [0])).unwrap();
         (client, backend)
     };
-    for entrance in ENTRANCES {
-        let ((mut client, mut backend), mut received) = (connect(entrance), Vec::new());
+    for inbound in INBOUNDS {
+        let ((mut client, mut backend), mut received) = (connect(inbound), Vec::new());
         thread::spawn(move || backend.write_all(&payload(1 << 20)).unwrap());
         client.read_to_end(&mut received).unwrap();
         assert!(received == payload(1 << 20));
 
-        let (client, mut backend) = connect(entrance);
+        let (client, mut backend) = connect(inbound);
         backend.write_all(b"part of a reply").unwrap();
         SockRef::from(&backend).set_linger(Some(Duration::ZERO)).unwrap();
         drop(backend);
         assert_reset(&client);
 
         // Closing with a reply unread is how a client of either kind of socket resets.
-        let (client, mut backend) = connect(entrance);
+        let (client, mut backend) = connect(inbound);
         backend.write_all(b"unread").unwrap();
         client.peek(&mut [std::mem::MaybeUninit::uninit()]).unwrap();
         drop(client);
         assert_reset(&backend.into());
     }
 
-    let cut_by_a_crash = ENTRANCES.map(connect);
+    let cut_by_a_crash = INBOUNDS.map(connect);
     hookway.kill();
     for (client, backend) in cut_by_a_crash {
         assert_reset(&client);
@@ -183,13 +183,13 @@ fn a_clean_end_and_a_reset_each_arrive_as_they_were(lab: &Lab, path: Path) {
 }
 
 fn a_server_that_speaks_first_is_heard(lab: &Lab, path: Path) {
-    let (hookway, worker, _agent) = world(lab, path, "");
+    let (hookway, worker, _agent) = set_up(lab, path, "");
     serve(&worker, "10.244.1.7:9443", |mut stream| stream.write_all(b"banner"));
-    for entrance in ENTRANCES {
+    for inbound in INBOUNDS {
         // On a busy machine any one attempt can be late. A proxy that waits for the client is late every time.
         eventually("a banner within 100 ms", || {
             let (start, mut banner) = (Instant::now(), String::new());
-            hookway.dial(entrance, SERVICE).unwrap().read_to_string(&mut banner).unwrap();
+            hookway.dial(inbound, SERVICE).unwrap().read_to_string(&mut banner).unwrap();
             assert_eq!(banner, "banner");
             holds(start.elapsed(), |took| took.as_millis() < 100)
         });
@@ -197,15 +197,15 @@ fn a_server_that_speaks_first_is_heard(lab: &Lab, path: Path) {
 }
 
 fn a_stop_with_no_successor_serves_until_its_deadline_and_cuts_the_rest(lab: &Lab, path: Path) {
-    let (mut hookway, worker, _agent) = world(lab, path, "--drain-timeout 4s");
+    let (mut hookway, worker, _agent) = set_up(lab, path, "--drain-timeout 4s");
     serve_name(&worker, "10.244.1.7:9443", "pod");
-    let open = ENTRANCES.map(|entrance| hookway.dial(entrance, SERVICE).unwrap());
+    let open = INBOUNDS.map(|inbound| hookway.dial(inbound, SERVICE).unwrap());
     open.iter().for_each(|stream| assert_eq!(ask(stream).unwrap(), "pod"));
 
     hookway.signal(Signal::SIGTERM);
     hookway.wait_until_unready("draining");
-    for entrance in ENTRANCES {
-        assert_eq!(reach(&hookway, entrance, SERVICE).unwrap(), "pod");
+    for inbound in INBOUNDS {
+        assert_eq!(reach(&hookway, inbound, SERVICE).unwrap(), "pod");
     }
     open.iter().for_each(|stream| assert_eq!(ask(stream).unwrap(), "pod"));
 
@@ -217,7 +217,7 @@ fn a_stop_with_no_successor_serves_until_its_deadline_and_cuts_the_rest(lab: &La
 }
 
 /// A proxy for `demo/hook`, whose pod at 10.244.1.7 the test supplies.
-fn world(lab: &Lab, path: Path, flags: &str) -> (Hookway, Host, Option<Hookway>) {
+fn set_up(lab: &Lab, path: Path, flags: &str) -> (Hookway, Host, Option<Hookway>) {
     if let Path::Tunnel = path {
         let Tunnel { gateway, agent, worker } = Tunnel::start(lab, flags, "");
         return (gateway, worker, Some(agent));

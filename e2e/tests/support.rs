@@ -5,12 +5,12 @@ use std::net::TcpStream;
 use std::thread;
 
 use hookway_e2e::{
-    ApiServer, ApiServerOptions, Egress, Entrance, Hookway, Host, Kubectl, Lab, Webhook, eventually, holds, objects,
+    ApiServer, ApiServerOptions, Egress, Hookway, Host, Inbound, Kubectl, Lab, Webhook, eventually, holds, objects,
 };
 use serde_json::{Value, json};
 use socket2::Socket;
 
-pub(crate) const ENTRANCES: [Entrance; 2] = [Entrance::Capture, Entrance::EgressSocket];
+pub(crate) const INBOUNDS: [Inbound; 2] = [Inbound::Capture, Inbound::EgressSocket];
 pub(crate) const SERVICE: &str = "10.96.0.50:443";
 /// Prints the name of the webhook that [`mutating`] leads to.
 pub(crate) const CREATE: &str = "-n demo create configmap allowed --dry-run=server -o jsonpath={.data.mutated-by}";
@@ -68,17 +68,17 @@ pub(crate) fn refusal_events(kubectl: &Kubectl) -> Vec<Value> {
     all["items"].as_array().unwrap().iter().filter(|event| event["reason"] == "CallRefused").cloned().collect()
 }
 
-/// How an API server uses `entrance`.
-pub(crate) fn options(entrance: Entrance, aggregator_routing: bool) -> ApiServerOptions {
+/// How an API server uses `inbound`.
+pub(crate) fn options(inbound: Inbound, aggregator_routing: bool) -> ApiServerOptions {
     ApiServerOptions {
-        egress: if entrance == Entrance::Capture { Egress::Direct } else { Egress::Socket },
+        egress: if inbound == Inbound::Capture { Egress::Direct } else { Egress::Socket },
         aggregator_routing,
     }
 }
 
-/// How Hookway offers `entrance`.
-pub(crate) fn flags(entrance: Entrance) -> &'static str {
-    if entrance == Entrance::Capture { "--capture webhooks" } else { "" }
+/// How Hookway offers `inbound`.
+pub(crate) fn flags(inbound: Inbound) -> &'static str {
+    if inbound == Inbound::Capture { "--capture webhooks" } else { "" }
 }
 
 #[track_caller]
@@ -143,10 +143,10 @@ pub(crate) fn beside(lab: &Lab, number: u16) -> String {
 
 /// One call through the egress socket, for [`hookway_e2e::under_load`].
 pub(crate) fn call(gateway: &Hookway, target: &str) -> Result<(), String> {
-    reach(gateway, Entrance::EgressSocket, target).map(drop)
+    reach(gateway, Inbound::EgressSocket, target).map(drop)
 }
 
-/// A proxy with both entrances that reads `manifests`, saved as `world.yaml`.
+/// A proxy with both listeners that reads `manifests`, saved as `world.yaml`.
 pub(crate) fn proxy(lab: &Lab, host: &Host, manifests: &str, flags: &str) -> Hookway {
     let path = lab.write("world.yaml", manifests);
     Hookway::start(host, &format!("--role proxy --capture all --manifests {path} {flags}")).ready()
@@ -181,8 +181,8 @@ pub(crate) fn ask(mut stream: impl Read + Write) -> Result<String, String> {
 }
 
 /// Who answers at `target`.
-pub(crate) fn reach(hookway: &Hookway, entrance: Entrance, target: &str) -> Result<String, String> {
-    ask(hookway.dial(entrance, target)?)
+pub(crate) fn reach(hookway: &Hookway, inbound: Inbound, target: &str) -> Result<String, String> {
+    ask(hookway.dial(inbound, target)?)
 }
 
 #[track_caller]

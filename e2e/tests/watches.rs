@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use hookway_e2e::{
-    ApiFront, ApiServer, ApiServerOptions, Hookway, Kubectl, Lab, dns, eventually, holds, objects, test, under_load,
+    ApiProxy, ApiServer, ApiServerOptions, Hookway, Kubectl, Lab, dns, eventually, holds, objects, test, under_load,
     within,
 };
 use nix::sys::signal::Signal;
@@ -12,21 +12,21 @@ use nix::sys::signal::Signal;
 fn the_front_passes_writes_and_reads_through() {
     test(|lab| {
         let api = lab.api_server(&lab.control_plane_host(0), ApiServerOptions::default());
-        let front = ApiFront::start(lab, &api.host, "admin", Some("system:masters"));
-        let kubectl = Kubectl::new(&api.host, front.kubeconfig.clone());
+        let api_proxy = ApiProxy::start(lab, &api.host, "admin", Some("system:masters"));
+        let kubectl = Kubectl::new(&api.host, api_proxy.kubeconfig.clone());
         kubectl.apply(&objects::service("hook", &["10.96.0.50"]));
         assert_eq!(kubectl.must("-n demo get services -o name"), "service/hook");
-        assert_eq!(front.requests("services").pages, 1);
+        assert_eq!(api_proxy.requests("services").pages, 1);
     });
 }
 
 #[test]
 fn a_refused_page_is_asked_for_again_without_starting_over() {
     test(|lab| {
-        let (api, front) = long_list(lab);
-        front.refuse_pages(0.25);
-        let _hookway = start(&api, &front, "").ready();
-        let requests = front.requests("services");
+        let (api, api_proxy) = long_list(lab);
+        api_proxy.refuse_pages(0.25);
+        let _hookway = start(&api, &api_proxy, "").ready();
+        let requests = api_proxy.requests("services");
         assert!(requests.refused_pages >= 3 && requests.first_pages == 1, "{requests:?}");
     });
 }
@@ -34,9 +34,9 @@ fn a_refused_page_is_asked_for_again_without_starting_over() {
 #[test]
 fn changes_are_followed_during_a_slow_relist() {
     test(|lab| {
-        let (api, front) = long_list(lab);
-        let _hookway = start(&api, &front, "--relist-interval 1s").ready();
-        slow_down_a_relist(&front);
+        let (api, api_proxy) = long_list(lab);
+        let _hookway = start(&api, &api_proxy, "--relist-interval 1s").ready();
+        slow_down_a_relist(&api_proxy);
         api.kubectl.apply(&objects::service("new", &["10.96.0.52"]));
         within(3, "the new Service", || answers(&api, "new", "NoError 10.96.0.52"));
     });
@@ -45,18 +45,18 @@ fn changes_are_followed_during_a_slow_relist() {
 #[test]
 fn a_slow_relist_does_not_undo_what_the_watch_has_seen() {
     test(|lab| {
-        let (api, front) = long_list(lab);
-        let _hookway = start(&api, &front, "--relist-interval 1s").ready();
-        let lists = slow_down_a_relist(&front);
+        let (api, api_proxy) = long_list(lab);
+        let _hookway = start(&api, &api_proxy, "--relist-interval 1s").ready();
+        let lists = slow_down_a_relist(&api_proxy);
         api.kubectl.must("-n demo delete service s9");
         api.kubectl.apply(&objects::service("new", &["10.96.0.52"]));
         eventually("the new Service", || answers(&api, "new", "NoError 10.96.0.52"));
-        assert_eq!(front.requests("services").first_pages, lists, "the relist should still be running");
+        assert_eq!(api_proxy.requests("services").first_pages, lists, "the relist should still be running");
 
-        front.delay_pages(Duration::from_millis(100));
+        api_proxy.delay_pages(Duration::from_millis(100));
         under_load(
             || answers(&api, "s9", "NXDomain").and_then(|()| answers(&api, "new", "NoError 10.96.0.52")),
-            || eventually("the next list", || holds(front.requests("services"), |now| now.first_pages > lists)),
+            || eventually("the next list", || holds(api_proxy.requests("services"), |now| now.first_pages > lists)),
         );
     });
 }
@@ -64,11 +64,11 @@ fn a_slow_relist_does_not_undo_what_the_watch_has_seen() {
 #[test]
 fn a_broken_watch_resumes_without_waiting_for_a_list() {
     test(|lab| {
-        let (api, front) = long_list(lab);
-        let _hookway = start(&api, &front, "").ready();
+        let (api, api_proxy) = long_list(lab);
+        let _hookway = start(&api, &api_proxy, "").ready();
         wait_for_the_watch(&api);
-        front.refuse_pages(1.0);
-        front.cut_watches();
+        api_proxy.refuse_pages(1.0);
+        api_proxy.cut_watches();
         api.kubectl.apply(&objects::service("new", &["10.96.0.52"]));
         within(10, "the new Service", || answers(&api, "new", "NoError 10.96.0.52"));
     });
@@ -77,11 +77,11 @@ fn a_broken_watch_resumes_without_waiting_for_a_list() {
 #[test]
 fn the_data_ages_for_as_long_as_watches_are_refused() {
     test(|lab| {
-        let (api, front) = long_list(lab);
-        front.refuse_watches(1.0);
-        let hookway = start(&api, &front, "").ready();
+        let (api, api_proxy) = long_list(lab);
+        api_proxy.refuse_watches(1.0);
+        let hookway = start(&api, &api_proxy, "").ready();
         eventually("an age in both places", || holds(ages(&hookway), |ages| ages.iter().all(|age| *age >= 3.0)));
-        front.refuse_watches(0.0);
+        api_proxy.refuse_watches(0.0);
         eventually("no age", || holds(ages(&hookway), |ages| *ages == [0.0; 2]));
     });
 }
@@ -89,11 +89,11 @@ fn the_data_ages_for_as_long_as_watches_are_refused() {
 #[test]
 fn the_data_does_not_age_while_only_relists_are_refused() {
     test(|lab| {
-        let (api, front) = long_list(lab);
-        let hookway = start(&api, &front, "--relist-interval 1s").ready();
+        let (api, api_proxy) = long_list(lab);
+        let hookway = start(&api, &api_proxy, "--relist-interval 1s").ready();
         wait_for_the_watch(&api);
-        front.refuse_pages(1.0);
-        eventually("refusals", || holds(front.requests("services"), |now| now.refused_pages >= 2));
+        api_proxy.refuse_pages(1.0);
+        eventually("refusals", || holds(api_proxy.requests("services"), |now| now.refused_pages >= 2));
         assert_eq!(ages(&hookway), [0.0; 2]);
     });
 }
@@ -111,29 +111,29 @@ fn a_frozen_api_server_is_noticed_and_the_age_counts_its_silence() {
     });
 }
 
-/// A cluster whose list of Services takes a dozen pages through the front, and ends with `demo/s9`.
-fn long_list(lab: &Lab) -> (ApiServer, ApiFront) {
+/// A cluster whose list of Services takes a dozen pages through the API proxy, and ends with `demo/s9`.
+fn long_list(lab: &Lab) -> (ApiServer, ApiProxy) {
     let api = lab.api_server(&lab.control_plane_host(0), ApiServerOptions::default());
     let service = |number| objects::service(&format!("s{number}"), &[&format!("10.96.1.{number}")]);
     api.kubectl.apply(&(1..=12).map(service).collect::<String>());
-    let front = ApiFront::start(lab, &api.host, "hookway", None);
-    front.shrink_pages(Some(1));
-    (api, front)
+    let api_proxy = ApiProxy::start(lab, &api.host, "hookway", None);
+    api_proxy.shrink_pages(Some(1));
+    (api, api_proxy)
 }
 
-fn start(api: &ApiServer, front: &ApiFront, flags: &str) -> Hookway {
-    Hookway::start(&api.host, &format!("--role dns --kubeconfig {} {flags}", front.kubeconfig))
+fn start(api: &ApiServer, api_proxy: &ApiProxy, flags: &str) -> Hookway {
+    Hookway::start(&api.host, &format!("--role dns --kubeconfig {} {flags}", api_proxy.kubeconfig))
 }
 
 /// Waits until a list that will take half a minute has its second page on the way. Returns how many have begun.
-fn slow_down_a_relist(front: &ApiFront) -> usize {
-    let before = front.requests("services");
+fn slow_down_a_relist(api_proxy: &ApiProxy) -> usize {
+    let before = api_proxy.requests("services");
     // Slow enough that the list cannot end unseen.
-    front.delay_pages(Duration::from_millis(200));
+    api_proxy.delay_pages(Duration::from_millis(200));
     let begun =
-        eventually("a relist", || holds(front.requests("services"), |now| now.first_pages > before.first_pages));
-    front.delay_pages(Duration::from_secs(3));
-    eventually("its next page", || holds(front.requests("services"), |now| now.pages > begun.pages));
+        eventually("a relist", || holds(api_proxy.requests("services"), |now| now.first_pages > before.first_pages));
+    api_proxy.delay_pages(Duration::from_secs(3));
+    eventually("its next page", || holds(api_proxy.requests("services"), |now| now.pages > begun.pages));
     begun.first_pages
 }
 

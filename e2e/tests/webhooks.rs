@@ -1,6 +1,6 @@
 //! The main job: each kind of call that an API server makes fails without Hookway, and works with it.
 
-use hookway_e2e::{ApiServer, ApiServerOptions, Entrance, Lab, eventually, holds, objects, test};
+use hookway_e2e::{ApiServer, ApiServerOptions, Inbound, Lab, eventually, holds, objects, test};
 use serde_json::json;
 
 use crate::support::{
@@ -15,32 +15,32 @@ const AVAILABILITY: &str = "get apiservice v1.metrics.lab.test -o jsonpath={.sta
 
 #[test]
 fn capture_cures_a_default_route_that_drops() {
-    test(|lab| every_call_is_cured(lab, Entrance::Capture, true, "context deadline exceeded"));
+    test(|lab| every_call_is_cured(lab, Inbound::Capture, true, "context deadline exceeded"));
 }
 
 #[test]
 fn capture_cures_a_host_with_no_default_route() {
-    test(|lab| every_call_is_cured(lab, Entrance::Capture, false, "network is unreachable"));
+    test(|lab| every_call_is_cured(lab, Inbound::Capture, false, "network is unreachable"));
 }
 
 #[test]
 fn the_egress_socket_cures_a_default_route_that_drops() {
-    test(|lab| every_call_is_cured(lab, Entrance::EgressSocket, true, "egress.sock"));
+    test(|lab| every_call_is_cured(lab, Inbound::EgressSocket, true, "egress.sock"));
 }
 
 #[test]
 fn the_egress_socket_cures_a_host_with_no_default_route() {
-    test(|lab| every_call_is_cured(lab, Entrance::EgressSocket, false, "egress.sock"));
+    test(|lab| every_call_is_cured(lab, Inbound::EgressSocket, false, "egress.sock"));
 }
 
 #[test]
 fn under_aggregator_routing_calls_pass_through_capture() {
-    test(|lab| calls_pass_through(lab, Entrance::Capture));
+    test(|lab| calls_pass_through(lab, Inbound::Capture));
 }
 
 #[test]
 fn under_aggregator_routing_calls_pass_through_the_egress_socket() {
-    test(|lab| calls_pass_through(lab, Entrance::EgressSocket));
+    test(|lab| calls_pass_through(lab, Inbound::EgressSocket));
 }
 
 #[test]
@@ -81,7 +81,7 @@ fn an_ipv6_webhook_is_cured_with_no_default_route() {
 #[test]
 fn kubectl_shows_why_the_egress_socket_refused() {
     test(|lab| {
-        let (api, _worker) = cluster_with_webhook(lab, options(Entrance::EgressSocket, false));
+        let (api, _worker) = cluster_with_webhook(lab, options(Inbound::EgressSocket, false));
         let _hookway = lab.hookway(&api.host, "").ready();
         let unready = ["10.244.1.7", "10.244.1.8"].map(|ip| objects::endpoint_with(ip, json!({"ready": false})));
         for (endpoints, expected) in [
@@ -101,7 +101,7 @@ fn kubectl_shows_why_the_egress_socket_refused() {
 #[test]
 fn an_external_name_is_reached_only_where_it_is_safe() {
     test(|lab| {
-        let (api, worker) = cluster_with_webhook(lab, options(Entrance::EgressSocket, false));
+        let (api, worker) = cluster_with_webhook(lab, options(Inbound::EgressSocket, false));
         let _hookway = lab.hookway(&api.host, "").ready();
         api.kubectl.apply(&(objects::external_name("away", "localhost") + &mutating(lab, "away")));
         wait_for_failure(
@@ -149,8 +149,8 @@ fn a_webhook_that_refuses_every_write_does_not_stop_the_start() {
     });
 }
 
-fn every_call_is_cured(lab: &Lab, entrance: Entrance, default_route: bool, symptom: &str) {
-    let (api, _worker) = cluster_with_webhook(lab, options(entrance, false));
+fn every_call_is_cured(lab: &Lab, inbound: Inbound, default_route: bool, symptom: &str) {
+    let (api, _worker) = cluster_with_webhook(lab, options(inbound, false));
     if !default_route {
         api.host.remove_default_routes();
     }
@@ -161,18 +161,18 @@ fn every_call_is_cured(lab: &Lab, entrance: Entrance, default_route: bool, sympt
     wait_for_availability(&api, "FailedDiscoveryCheck");
     assert!(api.kubectl.run(AGGREGATED).is_err());
 
-    let hookway = lab.hookway(&api.host, flags(entrance)).ready();
+    let hookway = lab.hookway(&api.host, flags(inbound)).ready();
     assert_eq!(api.kubectl.must(CREATE), "hook");
     assert_has(&api.kubectl.run(CREATE_SECRET).unwrap_err(), "hook says no");
     wait_for_every_call(&api);
-    assert!(hookway.connections(entrance) >= 4.0);
+    assert!(hookway.connections(inbound) >= 4.0);
 }
 
 /// This host reaches the endpoint by itself, so only Hookway's count shows which way each call went.
-fn calls_pass_through(lab: &Lab, entrance: Entrance) {
-    let (api, worker) = cluster_with_webhook(lab, options(entrance, true));
-    let hookway = lab.hookway(&api.host, &format!("{} --webhook-check-interval off", flags(entrance))).ready();
-    if entrance == Entrance::Capture {
+fn calls_pass_through(lab: &Lab, inbound: Inbound) {
+    let (api, worker) = cluster_with_webhook(lab, options(inbound, true));
+    let hookway = lab.hookway(&api.host, &format!("{} --webhook-check-interval off", flags(inbound))).ready();
+    if inbound == Inbound::Capture {
         api.kubectl.must("-n demo annotate service hook hookway.dev/capture=true");
         eventually("the rules", || holds(hookway.metric("hookway_capture_targets", &[]), |count| *count == 2.0));
     }
@@ -181,7 +181,7 @@ fn calls_pass_through(lab: &Lab, entrance: Entrance) {
     wait_for_every_call(&api);
 
     eventually("every connection to the pod to be one of Hookway's", || {
-        let counted = (worker.sh("nft list table inet count"), hookway.connections(entrance));
+        let counted = (worker.sh("nft list table inet count"), hookway.connections(inbound));
         holds(counted, |(arrived, passed_on)| *passed_on >= 4.0 && arrived.contains(&format!("packets {passed_on} ")))
     });
 }

@@ -6,7 +6,7 @@ mod fixtures;
 mod long;
 mod names;
 mod record;
-mod scenes;
+mod setups;
 mod stored;
 mod surface;
 mod version;

@@ -5,7 +5,7 @@ use std::process::Command;
 use hookway_e2e::{eventually, holds, output, repository_file, test};
 
 use super::fixtures::Fixtures;
-use super::scenes::{self, Busy};
+use super::setups::{self, ActiveCluster};
 use super::surface::{self, Names};
 use super::version::Version;
 use crate::support::assert_has;
@@ -55,18 +55,18 @@ fn the_chart_renders_with_no_more_than_a_releases_values() {
 fn no_metric_or_label_is_lost() {
     test(|lab| {
         let version = Version::current();
-        let busy = Busy::start(lab, &version);
-        let tumblr = surface::busy_tumblr(lab, &version, &busy);
-        wait_until_none_lost("metrics", || surface::metrics_of_roles(&busy, &tumblr));
+        let cluster = ActiveCluster::start(lab, &version);
+        let tumblr = surface::active_tumblr(lab, &version, &cluster);
+        wait_until_none_lost("metrics", || surface::metrics_of_roles(&cluster, &tumblr));
     });
 }
 
 #[test]
 fn needing_1_34_no_metric_or_label_of_the_relay_is_lost() {
     test(|lab| {
-        let (api, worker) = scenes::managed_cluster(lab);
-        scenes::relay_callers(lab, &api);
-        let relay = scenes::busy_relay(&Version::current(), &api, &worker);
+        let (api, worker) = setups::managed_cluster(lab);
+        setups::relay_callers(lab, &api);
+        let relay = setups::active_relay(&Version::current(), &api, &worker);
         wait_until_none_lost("relay-metrics", || surface::metrics("relay", &relay));
     });
 }
@@ -75,8 +75,8 @@ fn needing_1_34_no_metric_or_label_of_the_relay_is_lost() {
 fn no_json_key_or_annotation_is_lost() {
     test(|lab| {
         let version = Version::current();
-        let busy = Busy::start(lab, &version);
-        wait_until_none_lost("json-keys", || surface::json_keys(&version, &busy));
+        let cluster = ActiveCluster::start(lab, &version);
+        wait_until_none_lost("json-keys", || surface::json_keys(&version, &cluster));
     });
 }
 

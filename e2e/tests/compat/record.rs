@@ -6,7 +6,7 @@ use hookway_e2e::{Lab, eventually, holds, test};
 use serde_json::{Value, json};
 
 use super::fixtures::{self, Fixtures, export};
-use super::scenes::{self, Busy, RELAYED, agent_flags, gateway_flags, state_dir};
+use super::setups::{self, ActiveCluster, RELAYED, agent_flags, gateway_flags, state_dir};
 use super::surface::{self, Names};
 use super::version::{RECORDING_TIME, Version, release_name};
 
@@ -34,10 +34,10 @@ fn routes() {
 fn metrics_and_json_keys() {
     record(|lab, fixtures| {
         let version = Version::released();
-        let busy = Busy::start(lab, &version);
-        let tumblr = surface::busy_tumblr(lab, &version, &busy);
-        save_names(fixtures, "metrics", &surface::metrics_of_roles(&busy, &tumblr));
-        save_names(fixtures, "json-keys", &surface::json_keys(&version, &busy));
+        let cluster = ActiveCluster::start(lab, &version);
+        let tumblr = surface::active_tumblr(lab, &version, &cluster);
+        save_names(fixtures, "metrics", &surface::metrics_of_roles(&cluster, &tumblr));
+        save_names(fixtures, "json-keys", &surface::json_keys(&version, &cluster));
     });
 }
 
@@ -46,9 +46,9 @@ fn metrics_and_json_keys() {
 fn a_gateway_and_its_agent() {
     record(|lab, fixtures| {
         let version = Version::released().at(RECORDING_TIME);
-        let api = scenes::api_server(lab);
-        let worker = scenes::snapshot_worker(lab, &api.host);
-        api.kubectl.run_on("create", &scenes::snapshot_objects(lab, &worker)).unwrap();
+        let api = setups::api_server(lab);
+        let worker = setups::snapshot_worker(lab, &api.host);
+        api.kubectl.run_on("create", &setups::snapshot_objects(lab, &worker)).unwrap();
         let flags = format!(
             "{} --capture webhooks --egress-listen 127.0.0.1:8131 --sidecar-dir {}",
             gateway_flags(lab, &api.host),
@@ -68,7 +68,7 @@ fn a_gateway_and_its_agent() {
             holds(stored, |stored| stored.contains("PRIVATE KEY"))
         });
 
-        fixtures.save_json("gateway/answers.json", &scenes::snapshot_answers(&gateway));
+        fixtures.save_json("gateway/answers.json", &setups::snapshot_answers(&gateway));
         fixtures.save_json("gateway/status.json", &gateway.status());
         fixtures.save_folder("gateway/state", &state_dir(&api.host));
         fixtures.save_json("agent/status.json", &agent.status());
@@ -85,7 +85,7 @@ fn a_gateway_and_its_agent() {
 fn a_secret_in_each_phase_of_a_rotation() {
     record(|lab, fixtures| {
         let version = Version::released().at(RECORDING_TIME);
-        let api = scenes::api_server(lab);
+        let api = setups::api_server(lab);
         let _gateway = version.start(&api.host, &format!("--role proxy {}", gateway_flags(lab, &api.host))).ready();
         let as_admin = format!("--kubeconfig {}", api.kubectl.kubeconfig);
         let save_phase = |phase: &str| {
@@ -138,7 +138,7 @@ fn a_ca_dir_that_has_been_rotated() {
 fn an_installed_host_and_agent() {
     record(|lab, fixtures| {
         let version = Version::released();
-        let api = scenes::api_server(lab);
+        let api = setups::api_server(lab);
         let root = lab.path("root");
         lab.write("root/etc/resolv.conf", "search lab.test\nnameserver 10.0.0.2\n");
         lab.write("root/etc/systemd/system/hookway.service", "# A unit that was here before.\n");
@@ -157,10 +157,10 @@ fn an_installed_host_and_agent() {
 #[ignore = "run by `make fixtures`"]
 fn relayed_objects() {
     record(|lab, fixtures| {
-        let (api, worker) = scenes::managed_cluster(lab);
-        scenes::relay_callers(lab, &api);
+        let (api, worker) = setups::managed_cluster(lab);
+        setups::relay_callers(lab, &api);
         fixtures.save_json("relay/before.json", &export(&api.kubectl, RELAYED));
-        let relay = scenes::busy_relay(&Version::released(), &api, &worker);
+        let relay = setups::active_relay(&Version::released(), &api, &worker);
         let slices = "-n demo endpointslices -l endpointslice.kubernetes.io/managed-by=relay.hookway.dev";
         fixtures.save_json("relay/after.json", &export(&api.kubectl, RELAYED));
         fixtures.save_json("relay/slices.json", &export(&api.kubectl, slices));
@@ -180,7 +180,7 @@ fn injected_pods() {
         fixtures.save_json("pods/input.json", &pods());
         let host = lab.control_plane_host(0);
         let injected =
-            scenes::inject(&version, &host, &fixtures.path("pods/sidecars"), &fixtures.path("pods/input.json"));
+            setups::inject(&version, &host, &fixtures.path("pods/sidecars"), &fixtures.path("pods/input.json"));
         fixtures.save("pods/injected.json", injected);
     });
 }

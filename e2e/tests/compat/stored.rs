@@ -3,13 +3,13 @@
 use std::fs;
 use std::process::Command;
 
-use hookway_e2e::Entrance::EgressSocket;
+use hookway_e2e::Inbound::EgressSocket;
 use hookway_e2e::{ApiServer, Hookway, Host, Lab, dns, eventually, holds, objects, output};
 use serde_json::{Value, json};
 
 use super::compare::{assert_nothing_lost, losses};
 use super::fixtures::{Fixtures, create, export, listing};
-use super::scenes::{self, RELAYED, agent_flags, gateway_flags, state_dir};
+use super::setups::{self, RELAYED, agent_flags, gateway_flags, state_dir};
 use super::version::{OPENING_TIME, Version};
 use crate::support::{SERVICE, closed_worker, reach, serve_name, wait_for_mutation};
 
@@ -60,7 +60,7 @@ fn a_ca_dir_serves_as_it_did(lab: &Lab, fixtures: &Fixtures) {
 }
 
 fn the_secrets_and_the_roots_are_taken_up_unchanged(lab: &Lab, fixtures: &Fixtures) {
-    let api = scenes::api_server(lab);
+    let api = setups::api_server(lab);
     let secrets = fixtures.json("cluster/secrets.json");
     let roots = fixtures.json("cluster/roots.json");
     create(&api.kubectl, &secrets);
@@ -83,7 +83,7 @@ fn a_rotation_that_was_signing_with_the_new_ca_is_finished(lab: &Lab, fixtures: 
 
 /// `successor` is the key under which `hookway certs status` shows the new CA in that phase.
 fn finish_rotation(lab: &Lab, fixtures: &Fixtures, phase: &str, successor: &str) {
-    let api = scenes::api_server(lab);
+    let api = setups::api_server(lab);
     create(&api.kubectl, &fixtures.json(&format!("rotation/{phase}/secret.json")));
     let status = || current().json(&api.host, &format!("certs status --kubeconfig {}", api.kubectl.kubeconfig));
     let mut released = fixtures.json(&format!("rotation/{phase}/status.json"));
@@ -100,7 +100,7 @@ fn finish_rotation(lab: &Lab, fixtures: &Fixtures, phase: &str, successor: &str)
 }
 
 fn the_leases_describe_their_host(lab: &Lab, fixtures: &Fixtures) {
-    let api = scenes::api_server(lab);
+    let api = setups::api_server(lab);
     create(&api.kubectl, &fixtures.json("cluster/secrets.json"));
     create(&api.kubectl, &fixtures.json("cluster/leases.json"));
     let certs = current().json(&api.host, &format!("certs status --kubeconfig {}", api.kubectl.kubeconfig));
@@ -122,7 +122,7 @@ fn the_leases_describe_their_host(lab: &Lab, fixtures: &Fixtures) {
 }
 
 fn the_leases_and_the_roots_lead_an_agent_to_its_gateway(lab: &Lab, fixtures: &Fixtures) {
-    let api = scenes::api_server(lab);
+    let api = setups::api_server(lab);
     create(&api.kubectl, &fixtures.json("cluster/roots.json"));
     create(&api.kubectl, &fixtures.json("cluster/leases.json"));
     let worker = closed_worker(lab, 1);
@@ -133,7 +133,7 @@ fn the_leases_and_the_roots_lead_an_agent_to_its_gateway(lab: &Lab, fixtures: &F
 }
 
 fn the_registration_is_taken_over(lab: &Lab, fixtures: &Fixtures) {
-    let api = scenes::api_server(lab);
+    let api = setups::api_server(lab);
     let released = fixtures.json("cluster/registration.json");
     create(&api.kubectl, &fixtures.json("cluster/secrets.json"));
     // Only an injector that takes the registration for its own repairs it.
@@ -151,14 +151,14 @@ fn the_registration_is_taken_over(lab: &Lab, fixtures: &Fixtures) {
 
 fn the_snapshot_gives_the_same_answers_with_no_api_server(lab: &Lab, fixtures: &Fixtures) {
     let host = lab.control_plane_host(0);
-    let _worker = scenes::snapshot_worker(lab, &host);
+    let _worker = setups::snapshot_worker(lab, &host);
     fixtures.restore_folder("gateway/state", &state_dir(&host));
     let gateway = current().start(&host, &format!("--capture webhooks {}", gateway_flags(lab, &host)));
     eventually("the gateway", || gateway.get("/healthz"));
 
     let released = fixtures.json("gateway/answers.json");
     eventually("the release's answers", || {
-        holds(losses(&released, &scenes::snapshot_answers(&gateway)), Vec::is_empty)
+        holds(losses(&released, &setups::snapshot_answers(&gateway)), Vec::is_empty)
     });
 }
 
@@ -195,7 +195,7 @@ fn an_uninstall_undoes_all_that_the_journal_holds(lab: &Lab, fixtures: &Fixtures
 }
 
 fn the_installed_configuration_starts_a_gateway(lab: &Lab, fixtures: &Fixtures) {
-    let api = scenes::api_server(lab);
+    let api = setups::api_server(lab);
     let upstream_host = lab.worker(1);
     upstream_host.sh("ip address add 10.0.0.2/24 dev eth0");
     let _upstream = dns::Upstream::start(&upstream_host, "10.0.0.2");
@@ -214,20 +214,20 @@ fn the_installed_configuration_starts_a_gateway(lab: &Lab, fixtures: &Fixtures) 
 }
 
 fn needing_1_34_a_relay_takes_over_the_relayed_objects(lab: &Lab, fixtures: &Fixtures) {
-    let (api, worker) = scenes::managed_cluster(lab);
+    let (api, worker) = setups::managed_cluster(lab);
     let relayed = with_bundle_of(lab, &fixtures.json("relay/after.json"));
     create(&api.kubectl, &relayed);
     create_relay_slices(&api, fixtures);
     create(&api.kubectl, &fixtures.json("relay/leases.json"));
 
-    let relay = scenes::start_relay(&Version::current(), &api, &worker);
+    let relay = setups::start_relay(&Version::current(), &api, &worker);
     eventually("the controller", || holds(relay.metric("hookway_relay_services", &[]), |count| *count == 1.0));
     wait_for_mutation(&api, "hook");
     assert_nothing_lost(&relayed, &export(&api.kubectl, RELAYED));
 }
 
 fn an_uninstall_restores_the_relayed_objects(lab: &Lab, fixtures: &Fixtures) {
-    let api = scenes::api_server(lab);
+    let api = setups::api_server(lab);
     create(&api.kubectl, &fixtures.json("relay/after.json"));
     create_relay_slices(&api, fixtures);
     create(&api.kubectl, &fixtures.json("relay/leases.json"));
@@ -300,6 +300,6 @@ fn create_relay_slices(api: &ApiServer, fixtures: &Fixtures) {
 
 fn inject(lab: &Lab, fixtures: &Fixtures, input: &str) -> Value {
     let host = lab.control_plane_host(0);
-    let printed = scenes::inject(&Version::current(), &host, &fixtures.path("pods/sidecars"), &fixtures.path(input));
+    let printed = setups::inject(&Version::current(), &host, &fixtures.path("pods/sidecars"), &fixtures.path(input));
     serde_json::from_str(&printed).unwrap()
 }

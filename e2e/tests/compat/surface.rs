@@ -7,7 +7,7 @@ use std::process::Command;
 use hookway_e2e::{Hookway, Lab, eventually, exchange, objects, output};
 use serde_json::{Value, json};
 
-use super::scenes::{Busy, gateway_flags};
+use super::setups::{ActiveCluster, gateway_flags};
 use super::version::Version;
 
 pub(super) type Names = BTreeSet<String>;
@@ -136,13 +136,13 @@ pub(super) fn metrics(role: &str, hookway: &Hookway) -> Names {
 }
 
 /// A Hookway in the place of tumblr's injector, which has answered one review. It has metrics of its own.
-pub(super) fn busy_tumblr(lab: &Lab, version: &Version, busy: &Busy) -> Hookway {
+pub(super) fn active_tumblr(lab: &Lab, version: &Version, cluster: &ActiveCluster) -> Hookway {
     let host = lab.control_plane_host(1);
     let flags = format!(
         "--tls-port 9443 --lifecycle-port 15020 --tls-cert-file= --configmap-namespace hookway-system \
          --config-directory {} {}",
         version.file("deploy/sidecars"),
-        gateway_flags(lab, &busy.api.host),
+        gateway_flags(lab, &cluster.api.host),
     );
     let injector = version.start(&host, &flags).ready();
     let pod = json!({"metadata": {"annotations": {"injector.tumblr.com/request": "logger"}}, "spec": {
@@ -163,8 +163,8 @@ pub(super) fn busy_tumblr(lab: &Lab, version: &Version, busy: &Busy) -> Hookway 
 }
 
 /// The metrics of a gateway, an agent, and a stand-in for tumblr's injector.
-pub(super) fn metrics_of_roles(busy: &Busy, tumblr: &Hookway) -> Names {
-    [("gateway", &busy.gateway), ("agent", &busy.agent), ("tumblr", tumblr)]
+pub(super) fn metrics_of_roles(cluster: &ActiveCluster, tumblr: &Hookway) -> Names {
+    [("gateway", &cluster.gateway), ("agent", &cluster.agent), ("tumblr", tumblr)]
         .into_iter()
         .flat_map(|(role, hookway)| metrics(role, hookway))
         .collect()
@@ -179,18 +179,18 @@ pub(super) fn routes(lab: &Lab, version: &Version) -> Names {
 }
 
 /// The keys of all JSON output, and of the objects that hosts write for each other.
-pub(super) fn json_keys(version: &Version, busy: &Busy) -> Names {
-    let host = &busy.api.host;
-    let as_admin = format!("--kubeconfig {}", busy.api.kubectl.kubeconfig);
+pub(super) fn json_keys(version: &Version, cluster: &ActiveCluster) -> Names {
+    let host = &cluster.api.host;
+    let as_admin = format!("--kubeconfig {}", cluster.api.kubectl.kubeconfig);
     let mut names = Names::new();
-    add_keys("gateway /status ", &busy.gateway.status(), &mut names);
-    add_keys("agent /status ", &busy.agent.status(), &mut names);
+    add_keys("gateway /status ", &cluster.gateway.status(), &mut names);
+    add_keys("agent /status ", &cluster.agent.status(), &mut names);
     add_keys("hookway status ", &version.json(host, "status"), &mut names);
     add_keys("hookway certs status ", &version.json(host, &format!("certs status {as_admin}")), &mut names);
     add_keys("hookway doctor ", &version.json(host, &format!("doctor {as_admin}")), &mut names);
 
     let kinds = "secrets,configmaps,leases,mutatingwebhookconfigurations";
-    let found = busy.api.kubectl.get(&format!("-n hookway-system {kinds}")).unwrap();
+    let found = cluster.api.kubectl.get(&format!("-n hookway-system {kinds}")).unwrap();
     for object in found["items"].as_array().unwrap() {
         let metadata = &object["metadata"];
         let name = format!("{}/{} ", object["kind"].as_str().unwrap(), metadata["name"].as_str().unwrap());

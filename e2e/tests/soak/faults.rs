@@ -8,67 +8,73 @@ use hookway_e2e::objects::{endpoint, endpoint_with, slice};
 use hookway_e2e::{Host, Machine, eventually};
 use serde_json::json;
 
-use super::world::{SERVICES, World, pods};
+use super::cluster::{Cluster, SERVICES, pods};
 
-pub(super) enum Promise {
+pub(super) enum Expectation {
     NoFailure,
     Recovery,
 }
 
 /// It is told which of the three hosts, or workers, to take.
-type Fault = fn(&World<'_>, usize);
+type Fault = fn(&Cluster<'_>, usize);
 
-pub(super) const FAULTS: [(&str, Promise, Fault); 19] = [
-    ("restart of a gateway", Promise::NoFailure, |world, n| drop(world.hosts[n].sh("systemctl restart hookway"))),
-    ("restart of an agent", Promise::NoFailure, |world, n| {
-        drop(world.workers[n].sh("systemctl restart hookway-agent"))
+pub(super) const FAULTS: [(&str, Expectation, Fault); 19] = [
+    ("restart of a gateway", Expectation::NoFailure, |cluster, n| {
+        drop(cluster.hosts[n].sh("systemctl restart hookway"))
     }),
-    ("rotation of the CA", Promise::NoFailure, |world, n| {
-        drop(world.hosts[n].sh(&format!("hookway certs rotate --kubeconfig {}", world.apis[n].kubeconfig)))
+    ("restart of an agent", Expectation::NoFailure, |cluster, n| {
+        drop(cluster.workers[n].sh("systemctl restart hookway-agent"))
     }),
-    ("churn of endpoints", Promise::NoFailure, churn),
-    ("state directory full", Promise::NoFailure, |world, n| {
+    ("rotation of the CA", Expectation::NoFailure, |cluster, n| {
+        drop(cluster.hosts[n].sh(&format!("hookway certs rotate --kubeconfig {}", cluster.apis[n].kubeconfig)))
+    }),
+    ("churn of endpoints", Expectation::NoFailure, churn),
+    ("state directory full", Expectation::NoFailure, |cluster, n| {
         with_restart(
-            &world.hosts[n],
+            &cluster.hosts[n],
             "dd if=/dev/zero of=/var/lib/hookway/filler bs=4k || true",
             "rm /var/lib/hookway/filler",
         )
     }),
-    ("state directory read-only", Promise::NoFailure, |world, n| {
-        with_restart(&world.hosts[n], "mount -o remount,ro /var/lib/hookway", "mount -o remount,rw /var/lib/hookway")
+    ("state directory read-only", Expectation::NoFailure, |cluster, n| {
+        with_restart(&cluster.hosts[n], "mount -o remount,ro /var/lib/hookway", "mount -o remount,rw /var/lib/hookway")
     }),
-    ("kill of a gateway", Promise::Recovery, |world, n| signal(&world.hosts[n], "hookway", "KILL")),
-    ("kill of an agent", Promise::Recovery, |world, n| signal(&world.workers[n], "hookway-agent", "KILL")),
-    ("freeze of a gateway", Promise::Recovery, |world, n| frozen(&world.hosts[n], "hookway", || sleep(LONG))),
-    ("freeze of an agent", Promise::Recovery, |world, n| frozen(&world.workers[n], "hookway-agent", || sleep(LONG))),
-    ("freeze of an API server", Promise::Recovery, |world, n| {
-        frozen(&world.hosts[n], "kube-apiserver", || sleep(SHORT))
+    ("kill of a gateway", Expectation::Recovery, |cluster, n| signal(&cluster.hosts[n], "hookway", "KILL")),
+    ("kill of an agent", Expectation::Recovery, |cluster, n| signal(&cluster.workers[n], "hookway-agent", "KILL")),
+    ("freeze of a gateway", Expectation::Recovery, |cluster, n| frozen(&cluster.hosts[n], "hookway", || sleep(LONG))),
+    ("freeze of an agent", Expectation::Recovery, |cluster, n| {
+        frozen(&cluster.workers[n], "hookway-agent", || sleep(LONG))
     }),
-    ("kill of an API server", Promise::Recovery, restart_api_server),
-    ("kill of etcd", Promise::Recovery, |world, _| {
-        world.lab.restart_etcd();
-        (0..3).for_each(|n| wait_for_api_server(world, n));
+    ("freeze of an API server", Expectation::Recovery, |cluster, n| {
+        frozen(&cluster.hosts[n], "kube-apiserver", || sleep(SHORT))
+    }),
+    ("kill of an API server", Expectation::Recovery, restart_api_server),
+    ("kill of etcd", Expectation::Recovery, |cluster, _| {
+        cluster.lab.restart_etcd();
+        (0..3).for_each(|n| wait_for_api_server(cluster, n));
     }),
     // A restarted API server has no history from before its start.
-    ("expiry of watches", Promise::Recovery, |world, n| {
-        frozen(&world.hosts[n], "hookway", || restart_api_server(world, n))
+    ("expiry of watches", Expectation::Recovery, |cluster, n| {
+        frozen(&cluster.hosts[n], "hookway", || restart_api_server(cluster, n))
     }),
-    ("partition", Promise::Recovery, |world, n| dropping(&world.hosts[n].host, "ip saddr 10.0.0.21-10.0.0.29", LONG)),
-    ("packet loss", Promise::Recovery, |world, n| {
-        dropping(&world.workers[n].host, "iifname eth0 numgen random mod 10 < 2", SHORT)
+    ("partition", Expectation::Recovery, |cluster, n| {
+        dropping(&cluster.hosts[n].host, "ip saddr 10.0.0.21-10.0.0.29", LONG)
     }),
-    ("delay, by a slow link", Promise::Recovery, |world, n| {
+    ("packet loss", Expectation::Recovery, |cluster, n| {
+        dropping(&cluster.workers[n].host, "iifname eth0 numgen random mod 10 < 2", SHORT)
+    }),
+    ("delay, by a slow link", Expectation::Recovery, |cluster, n| {
         drop(
-            world.workers[n].host.sh(
+            cluster.workers[n].host.sh(
                 "tc qdisc add dev eth0 root tbf rate 2mbit burst 32kb latency 1s; sleep 4; tc qdisc del dev eth0 root",
             ),
         )
     }),
-    ("flush of nftables", Promise::Recovery, |world, n| drop(world.hosts[n].sh("nft flush ruleset"))),
-    ("no descriptors", Promise::Recovery, |world, n| {
+    ("flush of nftables", Expectation::Recovery, |cluster, n| drop(cluster.hosts[n].sh("nft flush ruleset"))),
+    ("no descriptors", Expectation::Recovery, |cluster, n| {
         let limit = "prlimit --pid $(systemctl show --property MainPID --value hookway) --nofile";
         drop(
-            world.hosts[n].sh(&format!(
+            cluster.hosts[n].sh(&format!(
                 "before=$({limit} --noheadings --raw --output SOFT); {limit}=8:; sleep 4; {limit}=$before:"
             )),
         )
@@ -76,8 +82,8 @@ pub(super) const FAULTS: [(&str, Promise, Fault); 19] = [
 ];
 
 /// As a rollout does: the old pods terminate for a while beside the new, and are then unlisted.
-fn churn(world: &World<'_>, host: usize) {
-    let old = world.generation.fetch_xor(1, Ordering::Relaxed);
+fn churn(cluster: &Cluster<'_>, host: usize) {
+    let old = cluster.generation.fetch_xor(1, Ordering::Relaxed);
     for with_old in [true, false] {
         let listed = |first| {
             let leaving = pods(first, old)
@@ -87,15 +93,15 @@ fn churn(world: &World<'_>, host: usize) {
             )
         };
         // A real webhook closes its connections as it stops. This one cannot, so it is left out.
-        world.apis[host]
+        cluster.apis[host]
             .apply(&String::from_iter(SERVICES[1..].iter().map(|(name, _, first)| slice(name, &listed(*first)))));
         sleep(SHORT / 2);
     }
 }
 
 /// A start is when the state directory is used most.
-fn with_restart(host: &Machine, inflict: &str, heal: &str) {
-    host.sh(&format!("{inflict}; systemctl restart hookway; sleep 2; {heal}"));
+fn with_restart(host: &Machine, inject: &str, heal: &str) {
+    host.sh(&format!("{inject}; systemctl restart hookway; sleep 2; {heal}"));
 }
 
 fn signal(machine: &Machine, unit: &str, signal: &str) {
@@ -114,14 +120,14 @@ fn dropping(host: &Host, matching: &str, time: Duration) {
     host.stop_dropping();
 }
 
-fn restart_api_server(world: &World<'_>, host: usize) {
-    signal(&world.hosts[host], "kube-apiserver", "KILL");
-    world.hosts[host].sh("systemctl restart kube-apiserver");
-    wait_for_api_server(world, host);
+fn restart_api_server(cluster: &Cluster<'_>, host: usize) {
+    signal(&cluster.hosts[host], "kube-apiserver", "KILL");
+    cluster.hosts[host].sh("systemctl restart kube-apiserver");
+    wait_for_api_server(cluster, host);
 }
 
-fn wait_for_api_server(world: &World<'_>, host: usize) {
-    eventually("the API server", || world.apis[host].run("get --raw /readyz --request-timeout 3s"));
+fn wait_for_api_server(cluster: &Cluster<'_>, host: usize) {
+    eventually("the API server", || cluster.apis[host].run("get --raw /readyz --request-timeout 3s"));
 }
 
 const SHORT: Duration = Duration::from_secs(4);

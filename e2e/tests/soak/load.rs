@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use hookway_e2e::{Host, dns, eventually, holds};
 
-use super::world::{SERVICES, World};
+use super::cluster::{Cluster, SERVICES};
 use crate::support::{CREATE, containers, payload, serve};
 
 #[derive(Default)]
@@ -26,17 +26,21 @@ struct Call {
     failure: Option<String>,
 }
 
-type Probe = fn(&World<'_>, usize) -> Result<(), String>;
+type Probe = fn(&Cluster<'_>, usize) -> Result<(), String>;
 
 /// Each with its pause in milliseconds. Those that run kubectl cost the most.
 const PROBES: [(&str, u64, Probe); 5] = [
-    ("webhook", 700, |world, host| expect(world.apis[host].run(&format!("{CREATE} --request-timeout 8s")), "hook")),
-    ("injection", 900, |world, host| expect(containers(&world.apis[host], Some("logger")), "app logger")),
-    ("DNS", 50, |world, host| {
-        expect(Ok(dns::over_udp(&world.hosts[host].host, "alpha.demo.svc.", "A")), "NoError 10.32.0.51")
+    ("webhook", 700, |cluster, host| expect(cluster.apis[host].run(&format!("{CREATE} --request-timeout 8s")), "hook")),
+    ("injection", 900, |cluster, host| expect(containers(&cluster.apis[host], Some("logger")), "app logger")),
+    ("DNS", 50, |cluster, host| {
+        expect(Ok(dns::over_udp(&cluster.hosts[host].host, "alpha.demo.svc.", "A")), "NoError 10.32.0.51")
     }),
-    ("transfer to alpha", 150, |world, host| transfer(&world.hosts[host].host, 1).map_err(|error| error.to_string())),
-    ("transfer to beta", 150, |world, host| transfer(&world.hosts[host].host, 2).map_err(|error| error.to_string())),
+    ("transfer to alpha", 150, |cluster, host| {
+        transfer(&cluster.hosts[host].host, 1).map_err(|error| error.to_string())
+    }),
+    ("transfer to beta", 150, |cluster, host| {
+        transfer(&cluster.hosts[host].host, 2).map_err(|error| error.to_string())
+    }),
 ];
 
 /// Transfers that ended cleanly and were wrong, as either end saw them.
@@ -44,7 +48,7 @@ static VIOLATIONS: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
 impl Load {
     /// Keeps every probe going on every host while `work` runs. Also returns how many calls were made.
-    pub(super) fn run<T>(world: &World<'_>, work: impl FnOnce(&Self) -> T) -> (usize, T) {
+    pub(super) fn run<T>(cluster: &Cluster<'_>, work: impl FnOnce(&Self) -> T) -> (usize, T) {
         let load = &Self::default();
         let result = thread::scope(|scope| {
             for probe in (0..3).flat_map(|host| (0..PROBES.len()).map(move |kind| (host, kind))) {
@@ -53,7 +57,7 @@ impl Load {
                     while !load.is_stopped.load(Ordering::Relaxed) {
                         let (started, failure) = (
                             Instant::now(),
-                            call(world, probe.0).err().map(|error| format!("{name} on cp-{}: {error}", probe.0)),
+                            call(cluster, probe.0).err().map(|error| format!("{name} on cp-{}: {error}", probe.0)),
                         );
                         load.calls.lock().unwrap().push(Call { probe, started, ended: Instant::now(), failure });
                         thread::sleep(Duration::from_millis(pause));
@@ -69,7 +73,7 @@ impl Load {
 
     /// Waits until every probe has worked twice since `healed` and since the last failure. Returns how long after
     /// `healed` the last of them began to work for good.
-    pub(super) fn wait_until_calm(&self, healed: Instant) -> Duration {
+    pub(super) fn wait_until_calls_succeed(&self, healed: Instant) -> Duration {
         eventually("every call to work", || {
             let calls = self.calls.lock().unwrap();
             let failed = || calls.iter().filter(|call| call.failure.is_some());
@@ -108,7 +112,7 @@ pub(super) fn serve_transfers(worker: &Host, ip: &str, service: &'static str) {
     serve(worker, &format!("{ip}:9443"), move |mut stream| {
         // A failure of its own must not look like an end either.
         socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
-        stream.set_read_timeout(Some(PATIENCE * 4))?;
+        stream.set_read_timeout(Some(TRANSFER_TIMEOUT * 4))?;
         let mut upload = Vec::new();
         stream.read_to_end(&mut upload)?;
         // A dial that loses a race is closed before its first byte.
@@ -127,7 +131,7 @@ fn transfer(host: &Host, service: usize) -> io::Result<()> {
     let ((name, cluster_ip, _), upload, mut download) = (SERVICES[service], payload(LENGTH), Vec::new());
     let mut stream = host.connect(&format!("{cluster_ip}:443"))?;
     socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
-    stream.set_read_timeout(Some(PATIENCE)).and(stream.set_write_timeout(Some(PATIENCE)))?;
+    stream.set_read_timeout(Some(TRANSFER_TIMEOUT)).and(stream.set_write_timeout(Some(TRANSFER_TIMEOUT)))?;
     stream.write_all(&upload)?;
     stream.shutdown(Shutdown::Write)?;
     stream.read_to_end(&mut download)?;
@@ -151,4 +155,4 @@ fn expect(result: Result<String, String>, wanted: &str) -> Result<(), String> {
 }
 
 const LENGTH: usize = 96 << 10;
-const PATIENCE: Duration = Duration::from_secs(8);
+const TRANSFER_TIMEOUT: Duration = Duration::from_secs(8);

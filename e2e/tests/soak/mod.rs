@@ -1,19 +1,19 @@
 //! Faults under load, on three hosts and three workers that run the installed units. [`plain_route`] is a second arm,
 //! which compares Hookway with kube-proxy. `make soak` runs both for longer.
 
-mod endings;
+mod close_race;
+mod cluster;
 mod faults;
 mod load;
 mod plain_route;
-mod world;
 
 use std::time::{Duration, Instant};
 
 use hookway_e2e::{eventually, full_test, holds, setting, within};
 
-use self::faults::{FAULTS, Promise};
+use self::cluster::{Cluster, Usage};
+use self::faults::{Expectation, FAULTS};
 use self::load::Load;
-use self::world::{Usage, World};
 
 #[test]
 #[ignore = "needs root, for systemd"]
@@ -24,42 +24,42 @@ fn calls_stay_whole_and_recover_through_faults() {
         if faults.is_empty() {
             return println!("the chosen fault is not one of this arm's");
         }
-        let (world, mut random) = (World::start(lab), fastrand::Rng::with_seed(seed));
+        let (cluster, mut random) = (Cluster::start(lab), fastrand::Rng::with_seed(seed));
 
-        let (calls, baseline) = Load::run(&world, |load| {
-            load.wait_until_calm(Instant::now());
-            let (started, baseline) = (Instant::now(), world.usage());
+        let (calls, baseline) = Load::run(&cluster, |load| {
+            load.wait_until_calls_succeed(Instant::now());
+            let (started, baseline) = (Instant::now(), cluster.usage());
             for round in (0..).take_while(|_| started.elapsed() < Duration::from_secs(seconds)) {
                 if round % faults.len() == 0 {
                     random.shuffle(&mut faults);
                 }
-                let ((name, promise, inflict), target, began) =
+                let ((name, expectation, inject), target, began) =
                     (faults[round % faults.len()], random.usize(..3), Instant::now());
                 print!("{:4} s  {name} ({target}): ", started.elapsed().as_secs());
-                inflict(&world, target);
+                inject(&cluster, target);
                 let healed = Instant::now();
-                let recovery = load.wait_until_calm(healed);
+                let recovery = load.wait_until_calls_succeed(healed);
                 let failures = load.failures_since(began);
                 println!("{} calls failed; all worked {:.1} s after it", failures.len(), recovery.as_secs_f32());
 
                 assert_eq!(load.violations(), [""; 0], "a transfer was wrong, and looked right");
-                match promise {
-                    Promise::NoFailure => assert_eq!(failures, [""; 0], "{name} is planned, and must fail no call"),
-                    Promise::Recovery => {
+                match expectation {
+                    Expectation::NoFailure => assert_eq!(failures, [""; 0], "{name} is planned, and must fail no call"),
+                    Expectation::Recovery => {
                         assert!(recovery < Duration::from_secs(10), "calls went on failing: {:?}", failures.last())
                     }
                 }
-                world.assert_state_opened();
-                within(15, "no leak", || holds(world.usage(), |now| Usage::is_near(now, &baseline, 40)));
+                cluster.assert_state_opened();
+                within(15, "no leak", || holds(cluster.usage(), |now| Usage::is_near(now, &baseline, 40)));
             }
             baseline
         });
-        let last = eventually("the baseline", || holds(world.usage(), |now| Usage::is_near(now, &baseline, 5)));
+        let last = eventually("the baseline", || holds(cluster.usage(), |now| Usage::is_near(now, &baseline, 5)));
         println!("seed {seed}: {calls} calls\nat first: {baseline:?}\nat last:  {last:?}");
     });
 }
 
-/// Those of `all` whose names contain `LAB_SOAK_ONLY`, which one of the two arms must have.
+/// Those of `all` whose names contain `LAB_SOAK_ONLY`, which one of the two comparison must have.
 fn chosen<T>(all: &[T], name: impl Fn(&T) -> &str) -> Vec<&T> {
     let only: String = setting("LAB_SOAK_ONLY").unwrap_or_default();
     let is_known = plain_route::has_event(&only) || FAULTS.iter().any(|(name, ..)| name.contains(&only));

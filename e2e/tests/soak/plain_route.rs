@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use hookway_e2e::objects::{self, endpoint, endpoint_with};
 use hookway_e2e::{
-    ApiFront, ApiServer, ApiServerOptions, Lab, Process, Writers, eventually, full_test, holds, setting,
+    ApiProxy, ApiServer, ApiServerOptions, Lab, Process, Writers, eventually, full_test, holds, setting,
 };
 use serde_json::json;
 
@@ -14,43 +14,43 @@ use crate::isolation::LogPipe;
 use crate::loaded::{BLUE, GREEN, Loaded, Order, WRITES, configuration, hung_webhook, webhook, write};
 
 /// Each returns once the event is over. Its sleeps are how long the event lasts.
-type Event = fn(&mut Arms<'_>);
+type Event = fn(&mut Comparison<'_>);
 
 const EVENTS: [(&str, Event); 11] = [
     ("switch of a selector", switch_selector),
     ("rollout of a webhook", roll_out),
     ("hung webhook beside a healthy one", hang_a_webhook),
     ("registration of a webhook", register_a_webhook),
-    ("stalled log reader", |arms| {
-        arms.log.stall();
-        sleep(SETTLING);
+    ("stalled log reader", |comparison| {
+        comparison.log.stall();
+        sleep(SETTLE_TIME);
         // A call that the stall has blocked must run into its timeout.
-        arms.writers[0].wait_for(2);
-        arms.log.resume();
+        comparison.writers[0].wait_for(2);
+        comparison.log.resume();
     }),
-    ("rollout while lists get 429", |arms| {
-        arms.front.refuse_pages(0.2);
-        roll_out_during_a_relist(arms);
-        arms.front.refuse_pages(0.0);
+    ("rollout while lists get 429", |comparison| {
+        comparison.api_proxy.refuse_pages(0.2);
+        roll_out_during_a_relist(comparison);
+        comparison.api_proxy.refuse_pages(0.0);
     }),
-    ("rollout during a slow relist", |arms| {
-        arms.front.delay_pages(Duration::from_millis(500));
-        roll_out_during_a_relist(arms);
-        arms.front.delay_pages(Duration::ZERO);
+    ("rollout during a slow relist", |comparison| {
+        comparison.api_proxy.delay_pages(Duration::from_millis(500));
+        roll_out_during_a_relist(comparison);
+        comparison.api_proxy.delay_pages(Duration::ZERO);
     }),
-    ("overlapping restart of the gateway", |arms| arms.ours.restart_gateway(Order::DuringTheDrain)),
-    ("overlapping restart of the agent", |arms| arms.ours.restart_agent(Order::DuringTheDrain)),
-    ("stop and start of the gateway", |arms| arms.ours.restart_gateway(Order::AfterTheExit)),
-    ("stop and start of the agent", |arms| arms.ours.restart_agent(Order::AfterTheExit)),
+    ("overlapping restart of the gateway", |comparison| comparison.ours.restart_gateway(Order::DuringTheDrain)),
+    ("overlapping restart of the agent", |comparison| comparison.ours.restart_agent(Order::DuringTheDrain)),
+    ("stop and start of the gateway", |comparison| comparison.ours.restart_gateway(Order::AfterTheExit)),
+    ("stop and start of the agent", |comparison| comparison.ours.restart_agent(Order::AfterTheExit)),
 ];
 
-struct Arms<'a> {
+struct Comparison<'a> {
     /// For Hookway's arm, and for the plain one. They come first, so that they stop before their API servers do.
     writers: [Writers; 2],
     ours: Loaded<'a>,
     plain: ApiServer,
     /// Between the gateway and its API server.
-    front: &'a ApiFront,
+    api_proxy: &'a ApiProxy,
     log: &'a LogPipe,
     selected: &'static str,
 }
@@ -67,24 +67,25 @@ fn hookway_loses_no_more_calls_than_a_plain_route() {
         }
 
         let api = lab.api_server(&lab.control_plane_host(0), ApiServerOptions::default());
-        let front = ApiFront::start(lab, &api.host, "hookway", None);
+        let api_proxy = ApiProxy::start(lab, &api.host, "hookway", None);
         let log = LogPipe::open(lab);
         // With pages of two, these make a list of twelve pages, whose last has the webhook's slice.
-        front.shrink_pages(Some(2));
+        api_proxy.shrink_pages(Some(2));
         api.kubectl.apply(&(0..22).map(|number| objects::slice(&format!("a{number}"), &[])).collect::<String>());
-        let flags = format!("--role proxy --capture webhooks --relist-interval 4s --kubeconfig {}", front.kubeconfig);
+        let flags =
+            format!("--role proxy --capture webhooks --relist-interval 4s --kubeconfig {}", api_proxy.kubeconfig);
         let ours = Loaded::with_gateway(lab, api, "--tunnel-streams 96", |host| log.hookway(host, &flags));
         let (plain, _kube_proxy) = plain_route(lab, &ours);
         let writers = [ours.writers(), Writers::start(lab, &plain.host, &WRITES)];
-        eventually("the plain route to work", || holds(writers[1].take(), |tally| tally.failures.is_empty()));
-        let mut arms = Arms { ours, plain, front: &front, log: &log, selected: BLUE, writers };
+        eventually("the plain route to work", || holds(writers[1].take(), |results| results.failures.is_empty()));
+        let mut comparison = Comparison { ours, plain, api_proxy: &api_proxy, log: &log, selected: BLUE, writers };
 
         let started = Instant::now();
         loop {
             random.shuffle(&mut events);
             for (name, event) in &events {
-                event(&mut arms);
-                compare(&format!("{:4} s  {name}", started.elapsed().as_secs()), &arms.writers);
+                event(&mut comparison);
+                compare(&format!("{:4} s  {name}", started.elapsed().as_secs()), &comparison.writers);
             }
             if started.elapsed() >= seconds {
                 break;
@@ -100,7 +101,7 @@ pub(super) fn has_event(part: &str) -> bool {
 #[track_caller]
 fn compare(event: &str, writers: &[Writers; 2]) {
     let [ours, plain] = writers.each_ref().map(Writers::take);
-    let [lost, plainly_lost] = [&ours, &plain].map(|tally| tally.failures.len());
+    let [lost, plainly_lost] = [&ours, &plain].map(|results| results.failures.len());
     println!(
         "{event}: Hookway lost {lost} of {} calls, the plain route {plainly_lost} of {}",
         ours.writes, plain.writes
@@ -125,51 +126,51 @@ fn plain_route(lab: &Lab, ours: &Loaded<'_>) -> (ApiServer, Process) {
 }
 
 /// Both pods go on serving.
-fn switch_selector(arms: &mut Arms<'_>) {
-    arms.selected = other_pod(arms.selected);
-    arms.ours.select(&[endpoint(arms.selected)]);
-    sleep(SETTLING);
+fn switch_selector(comparison: &mut Comparison<'_>) {
+    comparison.selected = other_pod(comparison.selected);
+    comparison.ours.select(&[endpoint(comparison.selected)]);
+    sleep(SETTLE_TIME);
 }
 
 /// The old pod terminates beside the new one, and then refuses connections.
-fn roll_out(arms: &mut Arms<'_>) {
-    let old = arms.selected;
-    arms.selected = other_pod(old);
+fn roll_out(comparison: &mut Comparison<'_>) {
+    let old = comparison.selected;
+    comparison.selected = other_pod(old);
     let terminating = endpoint_with(old, json!({"ready": false, "serving": true, "terminating": true}));
-    arms.ours.select(&[endpoint(arms.selected), terminating]);
-    sleep(SETTLING);
-    let worker = &arms.ours.worker;
+    comparison.ours.select(&[endpoint(comparison.selected), terminating]);
+    sleep(SETTLE_TIME);
+    let worker = &comparison.ours.worker;
     worker.sh(&format!(
         "nft 'table ip stopped {{ chain in {{ type filter hook input priority 0; \
          ip daddr {old} tcp flags syn reject with tcp reset; }}; }}'"
     ));
-    arms.ours.select(&[endpoint(arms.selected)]);
-    sleep(SETTLING);
+    comparison.ours.select(&[endpoint(comparison.selected)]);
+    sleep(SETTLE_TIME);
     worker.sh("nft delete table ip stopped");
 }
 
-fn roll_out_during_a_relist(arms: &mut Arms<'_>) {
-    let lists = || arms.front.requests("endpointslices").first_pages;
+fn roll_out_during_a_relist(comparison: &mut Comparison<'_>) {
+    let lists = || comparison.api_proxy.requests("endpointslices").first_pages;
     let before = lists();
     eventually("a relist to begin", || holds(lists(), |count| *count > before));
-    roll_out(arms);
+    roll_out(comparison);
 }
 
-fn hang_a_webhook(arms: &mut Arms<'_>) {
-    let Arms { ours, plain, .. } = arms;
+fn hang_a_webhook(comparison: &mut Comparison<'_>) {
+    let Comparison { ours, plain, .. } = comparison;
     let _hung = hung_webhook(ours.lab, &ours.api, &ours.worker);
     let refusals = || ours.gateway.metric("hookway_proxy_limit_refusals_total", &[]);
     let before = refusals();
     let callers = [&ours.api, &*plain].map(|api| Writers::start(ours.lab, &api.host, &[write("hung", 0); 4]));
     eventually("the hung webhook to reach its limit", || holds(refusals(), |count| *count > before));
-    sleep(SETTLING);
+    sleep(SETTLE_TIME);
     drop(callers);
     ours.api.kubectl.must("delete validatingwebhookconfiguration hung");
 }
 
 /// As `helm install` does: the Service is there first, and writes follow the registration at once.
-fn register_a_webhook(arms: &mut Arms<'_>) {
-    let Arms { ours, plain, .. } = arms;
+fn register_a_webhook(comparison: &mut Comparison<'_>) {
+    let Comparison { ours, plain, .. } = comparison;
     ours.api.kubectl.apply(&objects::service_with_pod("late", "10.96.0.52", BLUE));
     eventually("kube-proxy's rule", || plain.host.try_sh("nft list map ip kube-proxy service-ips | grep 10.96.0.52"));
     let eager = hookway_e2e::Write { pause: Duration::ZERO, ..write("late", 0) };
@@ -188,4 +189,4 @@ fn other_pod(pod: &str) -> &'static str {
 }
 
 /// Long enough for kube-proxy, which waits a second between two syncs.
-const SETTLING: Duration = Duration::from_secs(3);
+const SETTLE_TIME: Duration = Duration::from_secs(3);

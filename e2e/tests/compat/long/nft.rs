@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use hookway_e2e::Entrance::Capture;
+use hookway_e2e::Inbound::Capture;
 use hookway_e2e::{Hookway, Lab, eventually, objects, output, test};
 
 use crate::compat::version::cache;

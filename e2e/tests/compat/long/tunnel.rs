@@ -4,12 +4,12 @@ use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::thread;
 
-use hookway_e2e::Entrance::EgressSocket;
+use hookway_e2e::Inbound::EgressSocket;
 use hookway_e2e::{ApiServer, Hookway, Host, Lab, eventually, holds, objects, under_load};
 use nix::sys::signal::Signal;
 use serde_json::json;
 
-use crate::compat::scenes::{self, agent_flags, gateway_flags};
+use crate::compat::setups::{self, agent_flags, gateway_flags};
 use crate::compat::version::Version;
 use crate::support::{
     SERVICE, ask, assert_has, beside, call, closed_worker, mutating, payload, serve, serve_name, start_webhook,
@@ -31,12 +31,12 @@ macro_rules! pair {
     };
     ($module:ident, $gateway:ident, $agent:ident: $($check:ident,)+) => {
         mod $module {
-            use super::{Mixed, Version};
+            use super::{MixedVersions, Version};
             $(
                 #[test]
                 #[ignore = "run by `make compat`"]
                 fn $check() {
-                    hookway_e2e::test(|lab| super::$check(&Mixed::new(lab, Version::$gateway(), Version::$agent())));
+                    hookway_e2e::test(|lab| super::$check(&MixedVersions::new(lab, Version::$gateway(), Version::$agent())));
                 }
             )+
         }
@@ -47,7 +47,7 @@ pair!(old_gateway, gateway: released, agent: current);
 pair!(old_agent, gateway: current, agent: released);
 
 /// A cluster whose pods only the tunnel reaches, and the version that each end of it runs.
-struct Mixed<'a> {
+struct MixedVersions<'a> {
     lab: &'a Lab,
     api: ApiServer,
     worker: Host,
@@ -55,10 +55,10 @@ struct Mixed<'a> {
     agent_version: Version,
 }
 
-impl<'a> Mixed<'a> {
+impl<'a> MixedVersions<'a> {
     /// `demo/hook` has one endpoint, 10.244.1.7, whose server the test supplies.
     fn new(lab: &'a Lab, gateway_version: Version, agent_version: Version) -> Self {
-        let api = scenes::api_server(lab);
+        let api = setups::api_server(lab);
         let worker = closed_worker(lab, 1);
         let world = objects::node(&worker) + &objects::service_with_pod("hook", "10.96.0.50", "10.244.1.7");
         api.kubectl.run_on("create", &world).unwrap();
@@ -83,14 +83,14 @@ impl<'a> Mixed<'a> {
     }
 }
 
-fn an_agent_enrols_by_its_kubelets_certificate_and_carries_a_webhook_call(mixed: &Mixed) {
+fn an_agent_enrols_by_its_kubelets_certificate_and_carries_a_webhook_call(mixed: &MixedVersions) {
     start_webhook(mixed.lab, &mixed.worker, "hook", "10.244.1.7:9443");
     mixed.api.kubectl.apply(&mutating(mixed.lab, "hook"));
     let _tunnel = mixed.connect();
     wait_for_mutation(&mixed.api, "hook");
 }
 
-fn an_agent_enrols_by_its_pods_token(mixed: &Mixed) {
+fn an_agent_enrols_by_its_pods_token(mixed: &MixedVersions) {
     let kubectl = &mixed.api.kubectl;
     serve_name(&mixed.worker, "10.244.1.7:9443", "pod");
     kubectl.apply(&objects::document(&json!({
@@ -119,7 +119,7 @@ fn an_agent_enrols_by_its_pods_token(mixed: &Mixed) {
     call(&gateway, SERVICE).unwrap();
 }
 
-fn a_long_stream_arrives_whole_and_is_half_closed(mixed: &Mixed) {
+fn a_long_stream_arrives_whole_and_is_half_closed(mixed: &MixedVersions) {
     serve(&mixed.worker, "10.244.1.7:9443", |stream| {
         io::copy(&mut &stream, &mut &stream)?;
         (&stream).write_all(b"after the end")
@@ -135,12 +135,12 @@ fn a_long_stream_arrives_whole_and_is_half_closed(mixed: &Mixed) {
     assert!(received == [&sent[..], b"after the end"].concat(), "{} bytes came back", received.len());
 }
 
-fn a_failed_dial_is_reported_with_its_cause(mixed: &Mixed) {
+fn a_failed_dial_is_reported_with_its_cause(mixed: &MixedVersions) {
     let (gateway, _agent) = mixed.connect();
     assert_has(&gateway.dial(EgressSocket, SERVICE).unwrap_err(), "refused");
 }
 
-fn a_ca_rotation_fails_no_call(mixed: &Mixed) {
+fn a_ca_rotation_fails_no_call(mixed: &MixedVersions) {
     serve_name(&mixed.worker, "10.244.1.7:9443", "pod");
     let (gateway, agent) = mixed.connect();
     let old_ca = gateway.status()["certificates"]["ca"].clone();
@@ -157,7 +157,7 @@ fn a_ca_rotation_fails_no_call(mixed: &Mixed) {
     );
 }
 
-fn replacing_the_agent_fails_no_call(mixed: &Mixed) {
+fn replacing_the_agent_fails_no_call(mixed: &MixedVersions) {
     serve_name(&mixed.worker, "10.244.1.7:9443", "pod");
     let (gateway, mut agent) = mixed.connect();
     let _successor = under_load(
@@ -170,7 +170,7 @@ fn replacing_the_agent_fails_no_call(mixed: &Mixed) {
     );
 }
 
-fn a_gateway_that_restarts_finishes_its_call_and_gets_its_agent_back(mixed: &Mixed) {
+fn a_gateway_that_restarts_finishes_its_call_and_gets_its_agent_back(mixed: &MixedVersions) {
     serve_name(&mixed.worker, "10.244.1.7:9443", "pod");
     let (mut gateway, _agent) = mixed.connect();
     let open = gateway.dial(EgressSocket, SERVICE).unwrap();

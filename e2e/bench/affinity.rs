@@ -11,7 +11,7 @@ use nix::unistd::Pid;
 ///
 /// Waking another core costs more than a proxy's own work on a small message. Left to itself, the scheduler's placing
 /// of the programs decides their times.
-pub(crate) fn one_each<T>(hosts: [&Host; 2], work: impl FnOnce() -> T) -> T {
+pub(crate) fn pin_each_host<T>(hosts: [&Host; 2], work: impl FnOnce() -> T) -> T {
     let threads = hosts.map(|host| {
         let network = |thread: &Path| fs::read_link(thread.join("ns/net")).ok();
         let own = host.on(|| network(Path::new("/proc/thread-self")));

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use hookway_e2e::objects::endpoint;
-use hookway_e2e::{Entrance, Lab, Tally, Write, Writers, test};
+use hookway_e2e::{Inbound, Lab, Write, WriteResults, Writers, test};
 
 use crate::loaded::{BLUE, GREEN, Loaded, Order};
 
@@ -40,13 +40,13 @@ fn restarts_fail_few_calls_on_a_saturated_machine() {
 /// With so many writers and no pause, the API server gives a connection to its next request in the instant that a reply
 /// has been read, and the machine has no idle core.
 fn measure(lab: &Lab, result: &str, events: impl FnOnce(&mut Loaded<'_>)) -> (usize, usize) {
-    let mut cluster = Loaded::start(lab, Entrance::Capture, "--access-log --drain-timeout 2s");
+    let mut cluster = Loaded::start(lab, Inbound::Capture, "--access-log --drain-timeout 2s");
     drop(cluster.writers());
     let writes =
         [("quick", 0), ("quick-large", 8000)].map(|(hook, bytes)| [Write { hook, bytes, pause: Duration::ZERO }; 16]);
     let writers = Writers::start(lab, &cluster.api.host, writes.as_flattened());
     events(&mut cluster);
-    let Tally { writes, failures } = writers.take();
+    let WriteResults { writes, failures } = writers.take();
     let count = format!("cat {}/*-hookway-cp-0 | grep -c 'result=\"{result}\"'", lab.path("logs"));
     let ended = cluster.api.host.sh(&count).parse().unwrap();
     println!("{ended} connections were {result} during {writes} writes, of which these failed: {failures:#?}");

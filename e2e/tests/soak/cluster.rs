@@ -9,7 +9,7 @@ use hookway_e2e::{Kubectl, Lab, Machine, eventually, exchange, repository_file};
 use super::load::serve_transfers;
 use crate::support::{closed_worker, config_map, mutating, start_webhook};
 
-pub(super) struct World<'a> {
+pub(super) struct Cluster<'a> {
     pub(super) lab: &'a Lab,
     pub(super) hosts: [Machine; 3],
     pub(super) apis: [Kubectl; 3],
@@ -26,7 +26,7 @@ pub(super) const SERVICES: [(&str, &str, u8); 3] =
 #[derive(Debug)]
 pub(super) struct Usage([u64; 3]);
 
-impl<'a> World<'a> {
+impl<'a> Cluster<'a> {
     pub(super) fn start(lab: &'a Lab) -> Self {
         let hosts = [0, 1, 2].map(|number| Machine::boot(lab, lab.control_plane_host(number)));
         let apis = hosts.each_ref().map(|host| host.start_api_server(lab, &[]));

@@ -1,6 +1,6 @@
 //! Set-ups that are run both when a release is recorded, and when this tree is compared with it.
 
-use hookway_e2e::Entrance::EgressSocket;
+use hookway_e2e::Inbound::EgressSocket;
 use hookway_e2e::objects::{self, by_service, document, service_with_pod};
 use hookway_e2e::{ApiServer, ApiServerOptions, Hookway, Host, Lab, dns, eventually, holds};
 use serde_json::{Map, Value, json};
@@ -15,13 +15,13 @@ pub(super) const RELAYED: &str = "-n demo service/hook mutatingwebhookconfigurat
                                   crd/widgets.lab.test apiservice/v1.metrics.lab.test";
 
 /// A host with every role and an agent, which have carried a call, refused one, and injected a pod.
-pub(super) struct Busy {
+pub(super) struct ActiveCluster {
     pub(super) api: ApiServer,
     pub(super) gateway: Hookway,
     pub(super) agent: Hookway,
 }
 
-impl Busy {
+impl ActiveCluster {
     pub(super) fn start(lab: &Lab, version: &Version) -> Self {
         let api = api_server(lab);
         let worker = closed_worker(lab, 1);
@@ -169,7 +169,7 @@ pub(super) fn start_relay(version: &Version, api: &ApiServer, worker: &Host) -> 
 }
 
 /// A relay that has carried a call to `demo/hook`, and refused a connection.
-pub(super) fn busy_relay(version: &Version, api: &ApiServer, worker: &Host) -> Hookway {
+pub(super) fn active_relay(version: &Version, api: &ApiServer, worker: &Host) -> Hookway {
     let relay = start_relay(version, api, worker);
     wait_for_mutation(api, "hook");
     eventually("every caller to be relayed", || {

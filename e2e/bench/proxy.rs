@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use hookway_e2e::{Hookway, Host, Lab, eventually, holds, objects};
 
-use crate::client::Way;
-use crate::cores::one_each;
+use crate::affinity::pin_each_host;
+use crate::client::Dialer;
 use crate::peers::{self, Peer};
 use crate::pod;
 use crate::row::Target::{self, AtLeast, AtMost};
@@ -17,7 +17,7 @@ pub(crate) const SERVICE: &str = "10.96.0.50:443";
 
 pub(crate) fn tunnel(lab: &Lab, run: &Run) {
     let (host, worker) = hosts(lab);
-    let (_pod, gateway) = (pod::start(&worker), gateway(lab, run, &host, &world(&worker), "tunnel"));
+    let (_pod, gateway) = (pod::start(&worker), gateway(lab, run, &host, &manifests(&worker), "tunnel"));
     let kubeconfig = lab.kubeconfig(&host, "system:node:node-1", Some("system:nodes"));
     let flags =
         format!("--role agent --kubeconfig {kubeconfig} --server {} --ca-file {}", host.ip, lab.path("ca/ca.crt"));
@@ -26,44 +26,44 @@ pub(crate) fn tunnel(lab: &Lab, run: &Run) {
     let pairs = peers::haproxy_pairs(lab, &host, &worker);
     let konnectivity = run.konnectivity().map(|programs| peers::konnectivity(lab, &host, &worker, programs));
     host.on(|| {
-        let (ours, plain) = (Way::Tcp(SERVICE.into()), Way::Tcp(pod::ADDRESS.into()));
-        let contest = Contest { run, name: "Tunnel", ours: &ours, peers: &pairs };
-        one_each([&host, &worker], || {
-            contest.round_trip(AtMost(0.8), AtMost(0.8));
-            let floor = Contest { name: "No proxy at all", ours: &plain, ..contest };
-            floor.compare("round-trip-floor", "1 KiB round trip, median", "µs", Target::None, |way| {
-                median(&way.round_trips())
+        let (ours, plain) = (Dialer::Tcp(SERVICE.into()), Dialer::Tcp(pod::ADDRESS.into()));
+        let comparison = Comparison { run, name: "Tunnel", ours: &ours, peers: &pairs };
+        pin_each_host([&host, &worker], || {
+            comparison.round_trip(AtMost(0.8), AtMost(0.8));
+            let floor = Comparison { name: "No proxy at all", ours: &plain, ..comparison };
+            floor.compare("round-trip-floor", "1 KiB round trip, median", "µs", Target::None, |dialer| {
+                median(&dialer.round_trips())
             });
-            let entrances = [("", &ours, AtMost(3.0)), (", egress socket", &egress(&host), Target::None)];
-            for (entrance, way, target) in entrances.into_iter().filter(|_| run.wants("connect")) {
-                let times = run.rounds(&[way, &plain], |way| median(&way.new_calls()));
-                let work = format!("Tunnel, new connection and round trip{entrance}");
+            let inbounds = [("", &ours, AtMost(3.0)), (", egress socket", &egress(&host), Target::None)];
+            for (inbound, dialer, target) in inbounds.into_iter().filter(|_| run.wants("connect")) {
+                let times = run.rounds(&[dialer, &plain], |dialer| median(&dialer.new_calls()));
+                let work = format!("Tunnel, new connection and round trip{inbound}");
                 run.record(Row::new(work, "µs", &times[0], target).beside("plain TCP", &times[1]));
             }
         });
-        contest.bulk(AtLeast(1.2));
-        one_each([&host, &worker], || under_load(run, &gateway, &ours));
+        comparison.bulk(AtLeast(1.2));
+        pin_each_host([&host, &worker], || under_load(run, &gateway, &ours));
         if let Some(peer) = konnectivity {
-            let contest = Contest { run, name: "Egress socket", ours: &egress(&host), peers: &[peer] };
-            one_each([&host, &worker], || {
-                contest.round_trip(Target::None, Target::None);
-                contest.compare("connect", "new connection and round trip", "µs", Target::None, |way| {
-                    median(&way.new_calls())
+            let comparison = Comparison { run, name: "Egress socket", ours: &egress(&host), peers: &[peer] };
+            pin_each_host([&host, &worker], || {
+                comparison.round_trip(Target::None, Target::None);
+                comparison.compare("connect", "new connection and round trip", "µs", Target::None, |dialer| {
+                    median(&dialer.new_calls())
                 });
             });
-            contest.bulk(Target::None);
+            comparison.bulk(Target::None);
         }
     });
 }
 
 pub(crate) fn direct(lab: &Lab, run: &Run) {
     let (host, worker) = hosts(lab);
-    let (_pod, _gateway) = (pod::start(&worker), gateway(lab, run, &host, &world(&worker), "direct").ready());
+    let (_pod, _gateway) = (pod::start(&worker), gateway(lab, run, &host, &manifests(&worker), "direct").ready());
     let peers = peers::splicing_haproxies(lab, &host);
     host.on(|| {
-        let contest = Contest { run, name: "Direct", ours: &Way::Tcp(SERVICE.into()), peers: &peers };
-        one_each([&host, &worker], || contest.round_trip(AtMost(1.0), Target::None));
-        contest.bulk(AtLeast(1.0));
+        let comparison = Comparison { run, name: "Direct", ours: &Dialer::Tcp(SERVICE.into()), peers: &peers };
+        pin_each_host([&host, &worker], || comparison.round_trip(AtMost(1.0), Target::None));
+        comparison.bulk(AtLeast(1.0));
     });
 }
 
@@ -81,44 +81,44 @@ pub(crate) fn gateway(lab: &Lab, run: &Run, host: &Host, manifests: &str, route:
     run.hookway(host, &format!("--role proxy --capture all {flags}"))
 }
 
-pub(crate) fn egress(host: &Host) -> Way {
-    Way::Egress(host.file("/run/hookway/egress.sock"), SERVICE)
+pub(crate) fn egress(host: &Host) -> Dialer {
+    Dialer::Egress(host.file("/run/hookway/egress.sock"), SERVICE)
 }
 
 /// The endpoint is not the address that the peers dial, so their connections are never captured.
-fn world(worker: &Host) -> String {
+fn manifests(worker: &Host) -> String {
     objects::service_with_pod("hook", "10.96.0.50", "10.244.1.8") + &objects::node(worker)
 }
 
-struct Contest<'a> {
+struct Comparison<'a> {
     run: &'a Run<'a>,
     name: &'a str,
-    ours: &'a Way,
+    ours: &'a Dialer,
     peers: &'a [Peer],
 }
 
-impl Contest<'_> {
+impl Comparison<'_> {
     fn round_trip(&self, typical: Target, tail: Target) {
         for (name, share, target) in [("median", 0.5, typical), ("p99", 0.99, tail)] {
             let work = format!("1 KiB round trip, {name}");
-            self.compare(&format!("round-trip-{name}"), &work, "µs", target, |way| {
-                quantile(&way.round_trips(), share)
+            self.compare(&format!("round-trip-{name}"), &work, "µs", target, |dialer| {
+                quantile(&dialer.round_trips(), share)
             });
         }
     }
 
     fn bulk(&self, target: Target) {
-        self.compare("bulk-one", "bulk, 1 connection", "MB/s", target, |way| way.bulk(1));
-        self.compare("bulk-many", "bulk, 16 connections", "MB/s", target, |way| way.bulk(16));
+        self.compare("bulk-one", "bulk, 1 connection", "MB/s", target, |dialer| dialer.bulk(1));
+        self.compare("bulk-many", "bulk, 16 connections", "MB/s", target, |dialer| dialer.bulk(16));
     }
 
-    fn compare(&self, row: &str, work: &str, unit: &str, target: Target, measure: impl Fn(&Way) -> f64) {
+    fn compare(&self, row: &str, work: &str, unit: &str, target: Target, measure: impl Fn(&Dialer) -> f64) {
         if !self.run.wants(row) {
             return;
         }
-        let ways = Vec::from_iter([self.ours].into_iter().chain(self.peers.iter().map(|peer| &peer.way)));
-        ways.iter().for_each(|way| drop(eventually("a way to the pod", || way.call())));
-        let samples = self.run.rounds(&ways, |way| measure(way));
+        let dialers = Vec::from_iter([self.ours].into_iter().chain(self.peers.iter().map(|peer| &peer.dialer)));
+        dialers.iter().for_each(|dialer| drop(eventually("a connection to the pod", || dialer.call())));
+        let samples = self.run.rounds(&dialers, |dialer| measure(dialer));
         let cost = |samples: &[f64]| if unit == "µs" { median(samples) } else { -median(samples) };
         let best = self.peers.iter().zip(&samples[1..]).min_by(|one, other| cost(one.1).total_cmp(&cost(other.1)));
         let (peer, theirs) = best.unwrap();
@@ -127,20 +127,20 @@ impl Contest<'_> {
     }
 }
 
-fn under_load(run: &Run, gateway: &Hookway, way: &Way) {
+fn under_load(run: &Run, gateway: &Hookway, dialer: &Dialer) {
     let record = |work: &str, bound, times: Vec<Vec<f64>>| {
         run.record(Row::new(work, "µs", &times[0], AtMost(bound)).beside("itself unloaded", &times[1]));
     };
     if run.wants("beside-stalls") {
         let times = run.rounds(&[64, 0], |count| {
-            let stalled = way.floods(*count);
+            let stalled = dialer.floods(*count);
             let received = || gateway.metric("hookway_proxy_bytes_total", &["received"]);
             eventually("the buffers to fill", || {
                 let before = received();
                 sleep(Duration::from_millis(100));
                 holds(received(), |now| *now == before)
             });
-            let time = median(&way.new_calls());
+            let time = median(&dialer.new_calls());
             drop(stalled);
             pod::wait_for_floods_to_end();
             time
@@ -148,7 +148,7 @@ fn under_load(run: &Run, gateway: &Hookway, way: &Way) {
         record("Tunnel, new call beside 64 stalled readers", 1.5, times);
     }
     if run.wants("beside-bulk") {
-        let times = run.rounds(&[1, 0], |count| way.beside_bulk(*count, |_| median(&way.round_trips())));
+        let times = run.rounds(&[1, 0], |count| dialer.beside_bulk(*count, |_| median(&dialer.round_trips())));
         record("Tunnel, round trip beside a bulk stream", 10.0, times);
     }
 }

@@ -18,7 +18,7 @@ use crate::lab::Lab;
 ///
 /// It adds no fault until it is told to. It outlives a restart of the API server, and runs until the lab ends.
 #[derive(Clone)]
-pub struct ApiFront {
+pub struct ApiProxy {
     /// The path of a kubeconfig that leads here.
     pub kubeconfig: String,
     api_server: SocketAddr,
@@ -26,7 +26,7 @@ pub struct ApiFront {
     state: Arc<Mutex<State>>,
 }
 
-/// What an [`ApiFront`] has done with the requests for one resource.
+/// What an [`ApiProxy`] has done with the requests for one resource.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Requests {
     /// Pages of lists that it let through, counted before their delay.
@@ -40,8 +40,8 @@ pub struct Requests {
 
 #[derive(Default)]
 struct State {
-    refused_pages: Share,
-    refused_watches: Share,
+    refused_pages: Sampler,
+    refused_watches: Sampler,
     page_delay: Duration,
     page_size: Option<u32>,
     requests: HashMap<String, Requests>,
@@ -49,28 +49,28 @@ struct State {
     watches: HashMap<u16, TcpStream>,
 }
 
-/// Picks a share of the requests for each resource, evenly spaced so that a run can be repeated.
+/// Picks a fraction of the requests for each resource, evenly spaced so that a run can be repeated.
 #[derive(Default)]
-struct Share {
-    share: f64,
-    owed: HashMap<String, f64>,
+struct Sampler {
+    fraction: f64,
+    credit: HashMap<String, f64>,
 }
 
-impl Share {
-    fn of(share: f64) -> Self {
-        Self { share, ..Self::default() }
+impl Sampler {
+    fn of(fraction: f64) -> Self {
+        Self { fraction, ..Self::default() }
     }
 
     fn picks(&mut self, resource: &str) -> bool {
-        let owed = self.owed.entry(resource.into()).or_default();
-        *owed += self.share;
-        let is_picked = *owed >= 1.0;
-        *owed = owed.fract();
+        let credit = self.credit.entry(resource.into()).or_default();
+        *credit += self.fraction;
+        let is_picked = *credit >= 1.0;
+        *credit = credit.fract();
         is_picked
     }
 }
 
-impl ApiFront {
+impl ApiProxy {
     /// Starts a front for the API server on `host`. The user `hookway` has the permissions of `deploy/rbac.yaml`.
     pub fn start(lab: &Lab, host: &Host, user: &str, group: Option<&str>) -> Self {
         let listener = host.listen("127.0.0.1:0");
@@ -79,33 +79,34 @@ impl ApiFront {
         let direct = std::fs::read(lab.kubeconfig_of(host, &identity)).unwrap();
         let mut config: Value = serde_json::from_slice(&direct).unwrap();
         config["clusters"][0]["cluster"]["server"] = json!(format!("http://{address}"));
-        let front = Self {
-            kubeconfig: lab.write(&format!("front-{}-{}.kubeconfig", host.name, address.port()), config.to_string()),
+        let api_proxy = Self {
+            kubeconfig: lab
+                .write(&format!("api-proxy-{}-{}.kubeconfig", host.name, address.port()), config.to_string()),
             api_server: SocketAddr::new(host.ip.into(), 443),
             tls: identity.client_config(&lab.pki.ca_file),
             state: Arc::default(),
         };
-        let serving = front.clone();
+        let serving = api_proxy.clone();
         // A thread that starts on the host's network stays there, and so do those that it starts.
         host.on(|| {
             thread::spawn(move || {
                 for client in listener.incoming().flatten() {
-                    let front = serving.clone();
-                    thread::spawn(move || front.serve(&client));
+                    let api_proxy = serving.clone();
+                    thread::spawn(move || api_proxy.serve(&client));
                 }
             })
         });
-        front
+        api_proxy
     }
 
-    /// Answers this share of list pages, from 0 to 1, with 429 and `Retry-After: 1`.
-    pub fn refuse_pages(&self, share: f64) {
-        self.state().refused_pages = Share::of(share);
+    /// Answers this fraction of list pages, from 0 to 1, with 429 and `Retry-After: 1`.
+    pub fn refuse_pages(&self, fraction: f64) {
+        self.state().refused_pages = Sampler::of(fraction);
     }
 
     /// The same, for requests that open a watch.
-    pub fn refuse_watches(&self, share: f64) {
-        self.state().refused_watches = Share::of(share);
+    pub fn refuse_watches(&self, fraction: f64) {
+        self.state().refused_watches = Sampler::of(fraction);
     }
 
     /// Holds each page for `delay` after the API server has answered, so that it is that old when it arrives.
