@@ -1,4 +1,4 @@
-//! One gateway with an agent on each of 5,000 nodes, and 10,000 open connections.
+//! Measures one gateway with an agent on each of 5,000 nodes, and with 10,000 open connections.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -16,19 +16,20 @@ use crate::{pod, proxy};
 pub(crate) fn measure(lab: &Lab, run: &Run) {
     let (host, worker) = proxy::hosts(lab);
     // A gateway limits the handshakes from one address, and real nodes do not share one.
-    let sources = Vec::from_iter((0..250).map(|number| format!("{number}: 10.244.1.{}", number + 1))).join(", ");
+    let sources = (0..250).map(|number| format!("{number}: 10.244.1.{}", number + 1)).collect::<Vec<_>>().join(", ");
     worker.sh(&format!(
         "nft 'table ip spread {{ chain out {{ type nat hook postrouting priority 100; \
          tcp dport 15443 snat to numgen inc mod 250 map {{ {sources} }}; }}; }}'"
     ));
     let kubeconfig = |number| lab.kubeconfig(&host, &format!("system:node:node-{number}"), Some("system:nodes"));
-    let kubeconfigs = lab.write("kubeconfigs", Vec::from_iter((0..AGENTS).map(kubeconfig)).join("\n"));
+    let kubeconfigs = lab.write("kubeconfigs", (0..AGENTS).map(kubeconfig).collect::<Vec<_>>().join("\n"));
     let start = || {
         let gateway = proxy::gateway(lab, run, &host, &manifests(), "tunnel");
         gateway.wait_for_log("admin is listening");
         gateway
     };
-    let (_pod, mut gateway) = (pod::start(&worker), start());
+    let _pod = pod::start(&worker);
+    let mut gateway = start();
     let alone = resident_mb(&gateway);
     let _swarm = helper(&worker, &format!("swarm {}:15443 {} {kubeconfigs}", host.ip, lab.path("ca/ca.crt")));
     wait_for_all(&gateway);
@@ -37,7 +38,7 @@ pub(crate) fn measure(lab: &Lab, run: &Run) {
     run.record(Row::new("Gateway memory for each of 5000 idle agents", "KB", &[each], AtMost(100.0)));
 
     let dialer = Dialer::Tcp(proxy::SERVICE.into());
-    let open = host.on(|| Vec::from_iter((0..CONNECTIONS).map(|_| dialer.call().unwrap())));
+    let open = host.on(|| (0..CONNECTIONS).map(|_| dialer.call().unwrap()).collect::<Vec<_>>());
     let each = (settled_mb(&gateway) - with_agents) * 1e3 / f64::from(CONNECTIONS);
     assert_eq!(gateway.metric("hookway_proxy_open_connections", &[]), f64::from(CONNECTIONS));
     run.record(Row::new("Gateway memory for each of 10000 idle connections", "KB", &[each], AtMost(32.0)));
@@ -53,14 +54,14 @@ pub(crate) fn measure(lab: &Lab, run: &Run) {
     run.record(Row::new("All 5000 agents back after a restart", "s", &times, AtMost(60.0)));
 }
 
-/// The Service has a pod on each of 250 nodes.
+/// The Nodes, and a Service that has a pod on each of the first 250.
 fn manifests() -> String {
     let node = |number| json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": format!("node-{number}")}});
     let endpoint = |number| json!({"addresses": [format!("10.244.1.{number}")], "nodeName": format!("node-{number}")});
-    let nodes = String::from_iter((0..AGENTS).map(|number| objects::document(&node(number))));
+    let nodes: String = (0..AGENTS).map(|number| objects::document(&node(number))).collect();
     nodes
         + &objects::service("hook", &["10.96.0.50"])
-        + &objects::slice("hook", &Vec::from_iter((1..=250).map(endpoint)))
+        + &objects::slice("hook", &(1..=250).map(endpoint).collect::<Vec<_>>())
 }
 
 fn wait_for_all(gateway: &Hookway) {
@@ -69,7 +70,7 @@ fn wait_for_all(gateway: &Hookway) {
     });
 }
 
-/// After each tunnel has carried two more probes.
+/// The gateway's memory after each tunnel has had time for two more pings.
 fn settled_mb(gateway: &Hookway) -> f64 {
     sleep(Duration::from_secs(4));
     resident_mb(gateway)

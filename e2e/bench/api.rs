@@ -1,4 +1,4 @@
-//! Writing to an API server over connections that stay open, which kubectl cannot do.
+//! Writes to an API server over connections that stay open, which kubectl cannot do.
 
 use std::ops::Range;
 use std::path::Path;
@@ -47,7 +47,7 @@ impl Api {
     }
 }
 
-/// Below the cluster domain.
+/// The DNS name of a Service, without the cluster domain.
 pub(crate) fn name(number: u32) -> String {
     format!("svc-{number}.{}.svc", namespace(number))
 }
@@ -56,7 +56,7 @@ pub(crate) fn cluster_ip(number: u32) -> String {
     format!("10.96.{}.{}", 1 + number / 250, 1 + number % 250)
 }
 
-/// Each pod's number and address.
+/// The number and the address of each pod of a Service.
 pub(crate) fn pods(service: u32) -> impl Iterator<Item = (u32, String)> {
     (service * 15..(service + 1) * 15).map(|pod| (pod, std::net::Ipv4Addr::from(0x0a80_0001 + pod).to_string()))
 }
@@ -85,9 +85,12 @@ fn slice(number: u32) -> Value {
         })
     };
     json!({
-        "metadata": {"name": format!("svc-{number}-x7k2p"), "labels": {"kubernetes.io/service-name": format!("svc-{number}")}},
+        "metadata": {
+            "name": format!("svc-{number}-x7k2p"),
+            "labels": {"kubernetes.io/service-name": format!("svc-{number}")},
+        },
         "addressType": "IPv4",
         "ports": [{"name": "https", "port": 9443}],
-        "endpoints": Vec::from_iter(pods(number).map(endpoint)),
+        "endpoints": pods(number).map(endpoint).collect::<Vec<_>>(),
     })
 }

@@ -1,4 +1,4 @@
-//! `--capture all` in a cluster with very many Services: its cost when idle, and how soon a new one is captured.
+//! Measures `--capture all` with very many Services: its cost when idle, and how soon a new Service is captured.
 
 use std::cell::Cell;
 use std::net::TcpStream;
@@ -83,7 +83,7 @@ fn stored_service(number: u32) -> [Value; 2] {
     [put(format!("/registry/services/specs/demo/{name}"), service), put(format!("/registry/ipaddresses/{ip}"), address)]
 }
 
-/// Milliseconds since a Service's write was sent.
+/// The times of one new Service, in milliseconds since its write was sent.
 struct Times {
     /// Until the API server answered it.
     written: f64,

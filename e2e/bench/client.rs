@@ -1,4 +1,4 @@
-//! The loads that are put on a dialer to the pod. Times are in microseconds.
+//! The client of the proxy benchmarks. Times are in microseconds.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -12,10 +12,11 @@ use socket2::Socket;
 
 use crate::pod::{self, ECHO, FLOOD};
 
-/// A TCP address must be dialled from a thread on the right host.
+/// How the client connects to the pod.
 pub(crate) enum Dialer {
+    /// By a TCP address, which must be dialled from a thread in the right host's network namespace.
     Tcp(String),
-    /// A socket that takes CONNECT, and the target to ask for.
+    /// By the path of a Unix socket that takes CONNECT, and the target to ask it for.
     Egress(String, &'static str),
 }
 
@@ -27,7 +28,8 @@ impl Dialer {
                 stream.set_nodelay(true).map(|()| stream.into())
             }
             Self::Egress(path, target) => {
-                let (mut stream, mut reply) = (UnixStream::connect(path)?, [0; 512]);
+                let mut stream = UnixStream::connect(path)?;
+                let mut reply = [0; 512];
                 stream.write_all(format!("CONNECT {target} HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n").as_bytes())?;
                 let length = stream.read(&mut reply)?;
                 match String::from_utf8_lossy(&reply[..length]) {
@@ -38,32 +40,37 @@ impl Dialer {
         }
     }
 
-    /// A connection that has carried one round trip.
+    /// Opens a connection, and makes one round trip on it.
     pub(crate) fn call(&self) -> std::io::Result<Socket> {
         self.try_open().and_then(|stream| round_trip(&stream).map(|()| stream))
     }
 
+    /// Times round trips on one open connection.
     pub(crate) fn round_trips(&self) -> Vec<f64> {
         let stream = self.call().unwrap();
         times(usize::MAX, || round_trip(&stream).unwrap())
     }
 
-    /// The count keeps closed connections from using up the ports.
+    /// Times new connections with one round trip each. Their number is limited, so that closed ones do not use up the
+    /// ports.
     pub(crate) fn new_calls(&self) -> Vec<f64> {
         times(200, || self.call().unwrap())
     }
 
-    /// Megabytes a second, from the pod.
+    /// Measures the download rate from the pod, in megabytes a second.
     pub(crate) fn bulk(&self, connections: usize) -> f64 {
         self.beside_bulk(connections, |received| {
-            let (before, start) = (received.load(Relaxed), Instant::now());
+            let before = received.load(Relaxed);
+            let start = Instant::now();
             sleep(ROUND * 2);
             (received.load(Relaxed) - before) as f64 / micros(start)
         })
     }
 
+    /// Runs `work` while `connections` downloads are in progress. `work` is given the count of bytes received.
     pub(crate) fn beside_bulk<T>(&self, connections: usize, work: impl FnOnce(&AtomicUsize) -> T) -> T {
-        let (received, is_done) = (&AtomicUsize::new(0), &AtomicBool::new(false));
+        let received = &AtomicUsize::new(0);
+        let is_done = &AtomicBool::new(false);
         let result = scope(|threads| {
             for mut stream in self.floods(connections) {
                 threads.spawn(move || {
@@ -84,19 +91,22 @@ impl Dialer {
         result
     }
 
-    /// Connections on which the pod sends for as long as it can.
+    /// Opens connections on which the pod sends without end.
     pub(crate) fn floods(&self, count: usize) -> Vec<Socket> {
-        let streams = Vec::from_iter((0..count).map(|_| self.call().unwrap()));
-        streams.iter().for_each(|mut stream| stream.write_all(&[FLOOD]).unwrap());
+        let streams: Vec<_> = (0..count).map(|_| self.call().unwrap()).collect();
+        for mut stream in &streams {
+            stream.write_all(&[FLOOD]).unwrap();
+        }
         streams
     }
 }
 
-/// Repeats `work` for one round, or `most` times. Dropping its result is not timed.
+/// Times `work` repeatedly, for one round or at most `most` times. Dropping its result is not timed.
 pub(crate) fn times<T>(most: usize, mut work: impl FnMut() -> T) -> Vec<f64> {
     let round = Instant::now();
     let timed = |_| {
-        let (start, _result) = (Instant::now(), work());
+        let start = Instant::now();
+        let _result = work();
         micros(start)
     };
     (0..most).take_while(|_| round.elapsed() < ROUND).map(timed).collect()

@@ -1,4 +1,4 @@
-//! CPU per DNS query, beside Knot and CoreDNS.
+//! Measures CPU time per DNS query, beside Knot and CoreDNS.
 
 use std::fmt::Write;
 
@@ -24,7 +24,8 @@ pub(crate) fn compare(lab: &Lab, run: &Run, host: &Host, services: u32, [hookway
     for (kind, suffix, code) in [("hits", "", "NOERROR"), ("misses", ".cluster.local.demo.svc", "NXDOMAIN")] {
         let queries = lab.write("queries", queries(services, suffix));
         let costs = run.rounds(&servers, |(server, address)| {
-            let ((ip, port), before) = (address.split_once(':').unwrap(), cpu_micros(server));
+            let (ip, port) = address.split_once(':').unwrap();
+            let before = cpu_micros(server);
             let command =
                 ["dnsperf", "-s", ip, "-p", port, "-d", &queries, "-n", "1", "-c", "4", "-q", "64", "-t", "1"];
             let report = load_beside(server, host, &command);
@@ -39,7 +40,7 @@ pub(crate) fn compare(lab: &Lab, run: &Run, host: &Host, services: u32, [hookway
     }
 }
 
-/// With a cache that holds every name that is asked for.
+/// Starts CoreDNS, with a cache that can hold every name that is asked for.
 pub(crate) fn coredns(lab: &Lab, server: &ApiServer, services: u32) -> Process {
     let corefile = format!(
         ".:5353 {{\n kubernetes cluster.local in-addr.arpa ip6.arpa {{\n kubeconfig {} lab\n ttl 30\n }}\n \
@@ -51,7 +52,7 @@ pub(crate) fn coredns(lab: &Lab, server: &ApiServer, services: u32) -> Process {
     process
 }
 
-/// What `server` says of an A record.
+/// Asks `server` for the A record of a name in the cluster domain.
 pub(crate) fn look_up(host: &Host, server: &str, name: &str) -> String {
     dns::summary(dns::ask(host, server, &dns::query(&format!("{name}.cluster.local."), "A")))
 }
@@ -61,9 +62,13 @@ fn knot(lab: &Lab, host: &Host, services: u32) -> Process {
     for number in 0..services {
         let name = api::name(number);
         writeln!(zone, "{name} A {}\n_https._tcp.{name} SRV 0 100 443 {name}", api::cluster_ip(number)).unwrap();
-        api::pods(number).for_each(|(_, ip)| writeln!(zone, "{}.{name} A {ip}", ip.replace('.', "-")).unwrap());
+        for (_, ip) in api::pods(number) {
+            writeln!(zone, "{}.{name} A {ip}", ip.replace('.', "-")).unwrap();
+        }
     }
-    let (zone, folder, listen) = (lab.write("knot/zone", zone), lab.path("knot"), KNOT.replace(':', "@"));
+    let zone = lab.write("knot/zone", zone);
+    let folder = lab.path("knot");
+    let listen = KNOT.replace(':', "@");
     let config = format!(
         "server:\n  rundir: {folder}\n  listen: {listen}\n  udp-workers: 1\n  tcp-workers: 1\n  background-workers: 1\n\
          database:\n  storage: {folder}\nzone:\n  - domain: cluster.local\n    file: {zone}\n"
@@ -79,12 +84,12 @@ fn wait_for_records(host: &Host, server: &str, services: u32) {
     eventually("the last record", || holds(look_up(host, server, &name), |answer| answer.ends_with(&last)));
 }
 
-/// Names at random, each letter in a random case.
+/// A query file for dnsperf, of random names with each letter in a random case.
 fn queries(services: u32, suffix: &str) -> String {
     let mut random = fastrand::Rng::with_seed(1);
     let query = |_| {
         let name = format!("{}{suffix}.cluster.local", api::name(random.u32(..services)));
-        String::from_iter(name.chars().map(|letter| if random.bool() { letter.to_ascii_uppercase() } else { letter }))
+        name.chars().map(|letter| if random.bool() { letter.to_ascii_uppercase() } else { letter }).collect::<String>()
             + " A\n"
     };
     (0..QUERIES).map(query).collect()

@@ -1,4 +1,4 @@
-//! Memory at rest, on a small cluster.
+//! Measures idle memory on a small cluster.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -30,7 +30,7 @@ pub(crate) fn all_roles(lab: &Lab, host: &Host) -> String {
     format!("--kubeconfig {} --dns-upstream off", lab.kubeconfig(host, "hookway", None))
 }
 
-/// A host with all three roles, and an agent that has found it through the cluster.
+/// Starts a host with all three roles, and an agent that finds it through the cluster.
 pub(crate) fn with_agent(lab: &Lab, run: &Run, server: &ApiServer, worker: &Host, flags: &str) -> [Hookway; 2] {
     server.kubectl.apply(&objects::node(worker));
     let gateway = run.hookway(&server.host, &format!("{} {flags}", all_roles(lab, &server.host)));

@@ -1,4 +1,4 @@
-//! Reviews per CPU second, beside nginx giving a fixed reply.
+//! Measures admission reviews per CPU second, beside nginx giving a fixed reply.
 
 use std::process::Command;
 
@@ -11,9 +11,11 @@ use crate::run::{Run, load_beside, number_after, spawn};
 use crate::usage::cpu_micros;
 
 pub(crate) fn measure(lab: &Lab, run: &Run) {
-    let (host, identity) = (lab.control_plane_host(0), lab.pki.issue("injector", None, &["127.0.0.1"]));
+    let host = lab.control_plane_host(0);
+    let identity = lab.pki.issue("injector", None, &["127.0.0.1"]);
     lab.write("sidecars/logger.yaml", std::fs::read(repository_file("deploy/sidecars/logger.yaml")).unwrap());
-    let (world, sidecars) = (lab.write("world.yaml", ""), lab.path("sidecars"));
+    let world = lab.write("world.yaml", "");
+    let sidecars = lab.path("sidecars");
     let flags = format!("--role injector --manifests {world} --sidecar-dir {sidecars} {}", identity.flags());
     let hookway = run.hookway(&host, &flags).ready();
 
@@ -33,7 +35,9 @@ pub(crate) fn measure(lab: &Lab, run: &Run) {
     };
     let reply = eventually("the injector", || post(OURS));
     assert!(reply.contains("JSONPatch"), "{reply}");
-    let (folder, certificate, key) = (host.folder(), &identity.certificate_file, &identity.key_file);
+    let folder = host.folder();
+    let certificate = &identity.certificate_file;
+    let key = &identity.key_file;
     let temporary =
         ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path {folder};"));
     let config = format!(
@@ -47,7 +51,8 @@ pub(crate) fn measure(lab: &Lab, run: &Run) {
     assert_eq!(eventually("nginx", || post(THEIRS)), reply);
 
     let rates = run.rounds(&[(&*hookway, OURS), (&nginx, THEIRS)], |(server, url)| {
-        let (before, count) = (cpu_micros(server), REVIEWS.to_string());
+        let before = cpu_micros(server);
+        let count = REVIEWS.to_string();
         let report =
             load_beside(server, &host, &["h2load", "--h1", "-n", &count, "-c", "8", "-H", JSON, "-d", &review, url]);
         assert_eq!(number_after(&report, "status codes:"), REVIEWS, "{report}");
@@ -62,11 +67,21 @@ fn review() -> Value {
     let probe = json!({"httpGet": {"path": "/healthz", "port": 8080, "scheme": "HTTP"}, "timeoutSeconds": 1,
         "periodSeconds": 10, "successThreshold": 1, "failureThreshold": 3});
     let toleration = |key| json!({"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 300});
-    let owned = json!({"f:metadata": {"f:annotations": {".": {}, "f:hookway.dev/inject": {}}, "f:generateName": {},
-        "f:labels": {".": {}, "f:app": {}, "f:pod-template-hash": {}}}, "f:spec": {"f:containers": {"k:{\"name\":\"app\"}":
-        {".": {}, "f:env": {}, "f:image": {}, "f:imagePullPolicy": {}, "f:livenessProbe": {}, "f:name": {}, "f:ports": {},
-        "f:readinessProbe": {}, "f:resources": {".": {}, "f:limits": {}, "f:requests": {}}}}, "f:dnsPolicy": {},
-        "f:enableServiceLinks": {}, "f:restartPolicy": {}, "f:schedulerName": {}, "f:securityContext": {}}});
+    let owned = json!({
+        "f:metadata": {
+            "f:annotations": {".": {}, "f:hookway.dev/inject": {}},
+            "f:generateName": {},
+            "f:labels": {".": {}, "f:app": {}, "f:pod-template-hash": {}},
+        },
+        "f:spec": {
+            "f:containers": {"k:{\"name\":\"app\"}": {
+                ".": {}, "f:env": {}, "f:image": {}, "f:imagePullPolicy": {}, "f:livenessProbe": {}, "f:name": {},
+                "f:ports": {}, "f:readinessProbe": {}, "f:resources": {".": {}, "f:limits": {}, "f:requests": {}},
+            }},
+            "f:dnsPolicy": {}, "f:enableServiceLinks": {}, "f:restartPolicy": {}, "f:schedulerName": {},
+            "f:securityContext": {},
+        },
+    });
     let container = json!({
         "name": "app", "image": "registry.example/shop/checkout:1.42.0", "imagePullPolicy": "IfNotPresent",
         "ports": [{"name": "http", "containerPort": 8080, "protocol": "TCP"}], "env": [],
@@ -79,7 +94,9 @@ fn review() -> Value {
     let token = json!({"name": "kube-api-access-x7k2p", "projected": {"defaultMode": 420, "sources": [
         {"serviceAccountToken": {"expirationSeconds": 3607, "path": "token"}},
         {"configMap": {"name": "kube-root-ca.crt", "items": [{"key": "ca.crt", "path": "ca.crt"}]}},
-        {"downwardAPI": {"items": [{"path": "namespace", "fieldRef": {"apiVersion": "v1", "fieldPath": "metadata.namespace"}}]}},
+        {"downwardAPI": {"items": [
+            {"path": "namespace", "fieldRef": {"apiVersion": "v1", "fieldPath": "metadata.namespace"}},
+        ]}},
     ]}});
     let mut pod = json!({
         "kind": "Pod", "apiVersion": "v1", "status": {},
@@ -93,7 +110,8 @@ fn review() -> Value {
                 "time": "2026-01-01T00:00:00Z", "fieldsType": "FieldsV1", "fieldsV1": owned}],
         },
         "spec": {
-            "volumes": [token], "containers": [container], "restartPolicy": "Always", "terminationGracePeriodSeconds": 30,
+            "volumes": [token], "containers": [container], "restartPolicy": "Always",
+            "terminationGracePeriodSeconds": 30,
             "dnsPolicy": "ClusterFirst", "serviceAccountName": "default", "serviceAccount": "default",
             "securityContext": {}, "schedulerName": "default-scheduler", "priority": 0, "enableServiceLinks": true,
             "tolerations": [toleration("node.kubernetes.io/not-ready"), toleration("node.kubernetes.io/unreachable")],

@@ -15,7 +15,8 @@ pub(crate) struct Peer {
     _processes: Vec<Process>,
 }
 
-/// Pairs with mutual TLS between them. No one setting is best at everything, so each row takes the best of these.
+/// Starts pairs of HAProxies with mutual TLS between them. No one setting is best at everything, so each row is
+/// compared with the best of these.
 pub(crate) fn haproxy_pairs(lab: &Lab, host: &Host, worker: &Host) -> Vec<Peer> {
     let identity = lab.pki.issue("haproxy", None, &["haproxy"]);
     let pem = [identity.certificate_file, identity.key_file].map(|path| fs::read_to_string(path).unwrap()).concat();
@@ -26,7 +27,8 @@ pub(crate) fn haproxy_pairs(lab: &Lab, host: &Host, worker: &Host) -> Vec<Peer> 
     );
     let pair = |(port, (threads, kib)): (u16, (u8, u32))| {
         let global = format!("nbthread {threads}\n tune.bufsize {}", kib << 10);
-        let (near, far) = (format!("127.0.0.1:{port}"), format!("{}:{port}", worker.ip));
+        let near = format!("127.0.0.1:{port}");
+        let far = format!("{}:{port}", worker.ip);
         let _processes = vec![
             haproxy(lab, worker, &global, &format!("bind {far} {tls}\n server pod {}", pod::ADDRESS)),
             haproxy(lab, host, &global, &format!("bind {near}\n server far {far} {tls}")),
@@ -36,9 +38,11 @@ pub(crate) fn haproxy_pairs(lab: &Lab, host: &Host, worker: &Host) -> Vec<Peer> 
     (7000..).zip([(1, 16), (1, 64), (1, 256), (2, 256)]).map(pair).collect()
 }
 
+/// Starts single HAProxies that use splice, with several settings.
 pub(crate) fn splicing_haproxies(lab: &Lab, host: &Host) -> Vec<Peer> {
     let single = |(port, (threads, kib)): (u16, (u8, u32))| {
-        let (global, near) = (format!("nbthread {threads}\n tune.pipesize {}", kib << 10), format!("127.0.0.1:{port}"));
+        let global = format!("nbthread {threads}\n tune.pipesize {}", kib << 10);
+        let near = format!("127.0.0.1:{port}");
         let listen =
             format!("bind {near}\n option splice-request\n option splice-response\n server pod {}", pod::ADDRESS);
         let _processes = vec![haproxy(lab, host, &global, &listen)];
@@ -48,9 +52,12 @@ pub(crate) fn splicing_haproxies(lab: &Lab, host: &Host) -> Vec<Peer> {
 }
 
 pub(crate) fn konnectivity(lab: &Lab, host: &Host, worker: &Host, (server, agent): (&Path, &Path)) -> Peer {
-    let (socket, ca, ip) = (lab.path("konnectivity.sock"), &lab.pki.ca_file, host.ip.to_string());
+    let socket = lab.path("konnectivity.sock");
+    let ca = &lab.pki.ca_file;
+    let ip = host.ip.to_string();
     let identity = lab.pki.issue("konnectivity", None, &[&ip]);
-    let (certificate, key) = (identity.certificate_file, identity.key_file);
+    let certificate = identity.certificate_file;
+    let key = identity.key_file;
     let server_flags = format!(
         "--mode=http-connect --uds-name={socket} --server-port=0 --agent-port=8091 \
          --cluster-cert={certificate} --cluster-key={key} --cluster-ca-cert={ca}"

@@ -3,11 +3,14 @@
 use crate::row::{Row, Target};
 
 pub(crate) fn svg(rows: &[Row]) -> String {
-    let drawn = Vec::from_iter(rows.iter().filter_map(|row| match (row.target, &row.peer) {
-        (Target::AtMost(bound), Some((peer, _))) => Some((row, peer, bound, false)),
-        (Target::AtLeast(bound), Some((peer, _))) => Some((row, peer, bound, true)),
-        _ => None,
-    }));
+    let drawn: Vec<_> = rows
+        .iter()
+        .filter_map(|row| match (row.target, &row.peer) {
+            (Target::AtMost(bound), Some((peer, _))) => Some((row, peer, bound, false)),
+            (Target::AtLeast(bound), Some((peer, _))) => Some((row, peer, bound, true)),
+            _ => None,
+        })
+        .collect();
     let height = TOP + STEP * drawn.len();
     let mut parts = vec![
         format!(
@@ -18,13 +21,16 @@ pub(crate) fn svg(rows: &[Row]) -> String {
             .into(),
     ];
     for cost in [0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 10.0] {
-        let (x, colour) = (place(cost), if cost == 1.0 { "#888" } else { "#e4e4e4" });
+        let x = place(cost);
+        let colour = if cost == 1.0 { "#888" } else { "#e4e4e4" };
         parts.push(format!(r#"<path d="M{x} 42V{height}" stroke="{colour}"/>"#));
         parts.push(format!(r#"<text x="{x}" y="37" text-anchor="middle">{cost}×</text>"#));
     }
     for (index, (row, peer, bound, is_rate)) in drawn.into_iter().enumerate() {
         let at = |ratio: f64| place(if is_rate { ratio.recip() } else { ratio });
-        let (y, [low, middle, high], target) = (TOP + STEP * index, row.spread().map(at), at(bound));
+        let y = TOP + STEP * index;
+        let [low, middle, high] = row.spread().map(at);
+        let target = at(bound);
         let colour = if row.is_met() == Some(true) { "#0072b2" } else { "#d55e00" };
         let peer = peer.split(" (").next().unwrap_or_default();
         parts.push(format!(r#"<text x="510" y="{}" text-anchor="end">{} / {peer}</text>"#, y + 4, row.work));

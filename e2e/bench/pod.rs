@@ -10,23 +10,25 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
 pub(crate) const ADDRESS: &str = "10.244.1.7:9443";
+/// Asks the pod to send the request back.
 pub(crate) const ECHO: u8 = b'e';
-/// Bytes without end.
+/// Asks the pod to send bytes without end.
 pub(crate) const FLOOD: u8 = b'f';
-/// The address that was dialled.
+/// Asks the pod for the address at which it was dialled.
 pub(crate) const WHERE: u8 = b'w';
 
-/// One byte: whether any flood is still being sent.
+/// Asks the pod whether it is still sending any flood. The answer is one byte.
 const FLOODING: u8 = b'?';
 
-/// It listens on every address of `worker`.
+/// Starts the pod, which listens on every address of `worker`.
 pub(crate) fn start(worker: &Host) -> Process {
     let pod = crate::run::helper(worker, "pod");
     eventually("the pod", || worker.connect(ADDRESS));
     pod
 }
 
-/// A proxy may go on reading a flood after its client has left, which would slow the next contender.
+/// Waits until the pod sends no flood. A proxy may go on reading one after its client has left, which would slow the
+/// next measurement.
 pub(crate) fn wait_for_floods_to_end() {
     let mut stream = std::net::TcpStream::connect(ADDRESS).unwrap();
     eventually("the floods to end", || {

@@ -1,4 +1,4 @@
-//! Carrying connections: through the tunnel, and by the direct path.
+//! Measures proxied connections, through the tunnel and by the direct path.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -17,16 +17,19 @@ pub(crate) const SERVICE: &str = "10.96.0.50:443";
 
 pub(crate) fn tunnel(lab: &Lab, run: &Run) {
     let (host, worker) = hosts(lab);
-    let (_pod, gateway) = (pod::start(&worker), gateway(lab, run, &host, &manifests(&worker), "tunnel"));
+    let _pod = pod::start(&worker);
+    let gateway = gateway(lab, run, &host, &manifests(&worker), "tunnel");
     let kubeconfig = lab.kubeconfig(&host, "system:node:node-1", Some("system:nodes"));
     let flags =
         format!("--role agent --kubeconfig {kubeconfig} --server {} --ca-file {}", host.ip, lab.path("ca/ca.crt"));
     gateway.wait_for_log("tunnel is listening");
-    let (_agent, gateway) = (run.hookway(&worker, &flags).ready(), gateway.ready());
+    let _agent = run.hookway(&worker, &flags).ready();
+    let gateway = gateway.ready();
     let pairs = peers::haproxy_pairs(lab, &host, &worker);
     let konnectivity = run.konnectivity().map(|programs| peers::konnectivity(lab, &host, &worker, programs));
     host.on(|| {
-        let (ours, plain) = (Dialer::Tcp(SERVICE.into()), Dialer::Tcp(pod::ADDRESS.into()));
+        let ours = Dialer::Tcp(SERVICE.into());
+        let plain = Dialer::Tcp(pod::ADDRESS.into());
         let comparison = Comparison { run, name: "Tunnel", ours: &ours, peers: &pairs };
         pin_each_host([&host, &worker], || {
             comparison.round_trip(AtMost(0.8), AtMost(0.8));
@@ -35,10 +38,12 @@ pub(crate) fn tunnel(lab: &Lab, run: &Run) {
                 median(&dialer.round_trips())
             });
             let inbounds = [("", &ours, AtMost(3.0)), (", egress socket", &egress(&host), Target::None)];
-            for (inbound, dialer, target) in inbounds.into_iter().filter(|_| run.wants("connect")) {
-                let times = run.rounds(&[dialer, &plain], |dialer| median(&dialer.new_calls()));
-                let work = format!("Tunnel, new connection and round trip{inbound}");
-                run.record(Row::new(work, "µs", &times[0], target).beside("plain TCP", &times[1]));
+            if run.wants("connect") {
+                for (inbound, dialer, target) in inbounds {
+                    let times = run.rounds(&[dialer, &plain], |dialer| median(&dialer.new_calls()));
+                    let work = format!("Tunnel, new connection and round trip{inbound}");
+                    run.record(Row::new(work, "µs", &times[0], target).beside("plain TCP", &times[1]));
+                }
             }
         });
         comparison.bulk(AtLeast(1.2));
@@ -58,7 +63,8 @@ pub(crate) fn tunnel(lab: &Lab, run: &Run) {
 
 pub(crate) fn direct(lab: &Lab, run: &Run) {
     let (host, worker) = hosts(lab);
-    let (_pod, _gateway) = (pod::start(&worker), gateway(lab, run, &host, &manifests(&worker), "direct").ready());
+    let _pod = pod::start(&worker);
+    let _gateway = gateway(lab, run, &host, &manifests(&worker), "direct").ready();
     let peers = peers::splicing_haproxies(lab, &host);
     host.on(|| {
         let comparison = Comparison { run, name: "Direct", ours: &Dialer::Tcp(SERVICE.into()), peers: &peers };
@@ -69,14 +75,17 @@ pub(crate) fn direct(lab: &Lab, run: &Run) {
 
 /// A control-plane host, and a worker whose pods it can reach.
 pub(crate) fn hosts(lab: &Lab) -> (Host, Host) {
-    let (host, worker) = (lab.control_plane_host(0), lab.worker(1));
+    let host = lab.control_plane_host(0);
+    let worker = lab.worker(1);
     host.route_to_pods_of(&worker);
     (host, worker)
 }
 
 /// A gateway that captures the Services in `manifests`. Its CA is in the lab's folder `ca`.
 pub(crate) fn gateway(lab: &Lab, run: &Run, host: &Host, manifests: &str, route: &str) -> Hookway {
-    let (world, ca, kubelets) = (lab.write("world.yaml", manifests), lab.path("ca"), &lab.pki.ca_file);
+    let world = lab.write("world.yaml", manifests);
+    let ca = lab.path("ca");
+    let kubelets = &lab.pki.ca_file;
     let flags = format!("--route {route} --manifests {world} --ca-dir {ca} --client-ca-file {kubelets}");
     run.hookway(host, &format!("--role proxy --capture all {flags}"))
 }
@@ -85,11 +94,13 @@ pub(crate) fn egress(host: &Host) -> Dialer {
     Dialer::Egress(host.file("/run/hookway/egress.sock"), SERVICE)
 }
 
-/// The endpoint is not the address that the peers dial, so their connections are never captured.
+/// The Service and the Node. The endpoint is not the address that the peers dial, so their connections are never
+/// captured.
 fn manifests(worker: &Host) -> String {
     objects::service_with_pod("hook", "10.96.0.50", "10.244.1.8") + &objects::node(worker)
 }
 
+/// Measures Hookway and its peers in the same rounds, and records each row beside the best peer.
 struct Comparison<'a> {
     run: &'a Run<'a>,
     name: &'a str,
@@ -116,8 +127,10 @@ impl Comparison<'_> {
         if !self.run.wants(row) {
             return;
         }
-        let dialers = Vec::from_iter([self.ours].into_iter().chain(self.peers.iter().map(|peer| &peer.dialer)));
-        dialers.iter().for_each(|dialer| drop(eventually("a connection to the pod", || dialer.call())));
+        let dialers: Vec<_> = [self.ours].into_iter().chain(self.peers.iter().map(|peer| &peer.dialer)).collect();
+        for dialer in &dialers {
+            eventually("a connection to the pod", || dialer.call());
+        }
         let samples = self.run.rounds(&dialers, |dialer| measure(dialer));
         let cost = |samples: &[f64]| if unit == "µs" { median(samples) } else { -median(samples) };
         let best = self.peers.iter().zip(&samples[1..]).min_by(|one, other| cost(one.1).total_cmp(&cost(other.1)));

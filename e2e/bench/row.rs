@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+/// One measurement of Hookway, with the peer's figures from the same rounds if it has a peer.
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Row {
     pub(crate) work: String,
@@ -47,7 +48,8 @@ impl Row {
     }
 
     pub(crate) fn line(&self) -> String {
-        let (Self { work, unit, .. }, [low, middle, high]) = (self, self.spread());
+        let Self { work, unit, .. } = self;
+        let [low, middle, high] = self.spread();
         let figure = |samples: &[f64]| format!("{} {unit}", rounded(median(samples)));
         let (peer, ratio, suffix) = match &self.peer {
             Some((name, theirs)) => (format!("{name}: {}", figure(theirs)), format!("{middle:.2}×"), "×".into()),

@@ -9,11 +9,13 @@ use hookway_e2e::{Hookway, Host, Process};
 use crate::Options;
 use crate::row::Row;
 
+/// One suite's view of the benchmark's options.
 pub(crate) struct Run<'a> {
     suite: &'a str,
     options: &'a Options,
 }
 
+/// The file in the output directory to which each suite appends its rows.
 pub(crate) const ROWS: &str = "rows.jsonl";
 
 impl<'a> Run<'a> {
@@ -23,7 +25,8 @@ impl<'a> Run<'a> {
 
     /// Whether any row of this suite whose name starts with `row` was chosen.
     pub(crate) fn wants(&self, row: &str) -> bool {
-        let (name, only) = (format!("{}/{row}", self.suite), &self.options.only);
+        let name = format!("{}/{row}", self.suite);
+        let only = &self.options.only;
         only.is_empty() || only.iter().any(|chosen| name.starts_with(chosen) || chosen.starts_with(&name))
     }
 
@@ -37,13 +40,16 @@ impl<'a> Run<'a> {
         self.options.konnectivity_server.as_deref().zip(self.options.konnectivity_agent.as_deref())
     }
 
-    /// Each contender's samples. They take turns, each round starting with the next, after one round to warm up.
+    /// Measures each contender once per round, and returns each one's samples. Every round starts with the next
+    /// contender, and the first round is only a warm-up.
     pub(crate) fn rounds<C, T>(&self, contenders: &[C], mut measure: impl FnMut(&C) -> T) -> Vec<Vec<T>> {
-        let mut samples = Vec::from_iter(contenders.iter().map(|_| Vec::new()));
+        let mut samples: Vec<_> = contenders.iter().map(|_| Vec::new()).collect();
         for round in 0..=usize::from(self.options.rounds) {
             for index in (0..contenders.len()).map(|turn| (turn + round) % contenders.len()) {
                 let sample = measure(&contenders[index]);
-                samples[index].extend((round > 0).then_some(sample));
+                if round > 0 {
+                    samples[index].push(sample);
+                }
             }
         }
         samples
@@ -56,12 +62,12 @@ impl<'a> Run<'a> {
     }
 }
 
-/// Starts this program on `host`, in one of its other parts.
+/// Starts this program on `host` with a subcommand, as the pod or as the swarm of agents.
 pub(crate) fn helper(host: &Host, arguments: &str) -> Process {
     spawn(host, std::env::current_exe().unwrap(), arguments)
 }
 
-/// Arguments are split at spaces.
+/// Starts `program` on `host`. The arguments are split at spaces.
 pub(crate) fn spawn(host: &Host, program: impl AsRef<Path>, arguments: &str) -> Process {
     let name = program.as_ref().file_name().unwrap().display().to_string();
     Process::spawn(&name, host.command(program.as_ref()).args(arguments.split_whitespace()))

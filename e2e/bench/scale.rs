@@ -1,4 +1,4 @@
-//! A cluster at Kubernetes' size limits: memory, the time for a change to show, and DNS.
+//! Measures a cluster at Kubernetes' size limits: memory, the time for a change to show, and DNS.
 
 use std::io::{Read, Write};
 use std::net::UdpSocket;
@@ -33,9 +33,11 @@ pub(crate) fn measure(lab: &Lab, run: &Run) {
     }
 }
 
-/// Hookway goes through two relists and stores its snapshot. CoreDNS only lists once.
+/// Compares memory with CoreDNS. Hookway goes through two relists and stores its snapshot, while CoreDNS only lists
+/// once.
 fn memory(lab: &Lab, run: &Run, server: &ApiServer) {
-    let (host, mut rounds) = (&server.host, Vec::new());
+    let host = &server.host;
+    let mut rounds = Vec::new();
     let pages_listed = || {
         let metrics = server.kubectl.must("get --raw /metrics");
         let is_counted = |line: &&str| {
@@ -53,14 +55,15 @@ fn memory(lab: &Lab, run: &Run, server: &ApiServer) {
         let before = pages_listed();
         let hookway = run.hookway(host, &format!("{} --relist-interval 2s", all_roles(lab, host))).ready();
         eventually("the stored snapshot", || std::fs::metadata(format!("{}/state/snapshot.json", host.folder())));
-        let (settled, listed_once) = (resident_mb(&hookway), pages_listed());
+        let settled = resident_mb(&hookway);
+        let listed_once = pages_listed();
         eventually("two relists", || {
             sleep(Duration::from_secs(1));
             holds(pages_listed() - listed_once, |pages| *pages >= (listed_once - before) * 2)
         });
         rounds.push([settled.max(resident_mb(&hookway)), resident_mb(&coredns), peak_mb(&hookway), peak_mb(&coredns)]);
     }
-    let column = |index: usize| Vec::from_iter(rounds.iter().map(|round| round[index]));
+    let column = |index: usize| rounds.iter().map(|round| round[index]).collect::<Vec<_>>();
     for (work, index) in [("Memory, 10000 Services and 150000 endpoints", 0), ("Memory, the same, at its peak", 2)] {
         run.record(Row::new(work, "MB", &column(index), AtMost(0.4)).beside("CoreDNS", &column(index + 1)));
     }
@@ -73,23 +76,26 @@ fn change(lab: &Lab, run: &Run, large: &ApiServer, worker: &Host) {
     small.kubectl.apply(&objects::namespace("demo"));
     small.kubectl.must(&format!("apply -f {}", repository_file("deploy/rbac.yaml")));
     Api::new(&small).populate(0..SERVICES / 10);
-    let (_hookway, _pod) = (run.hookway(&host, &all_roles(lab, &host)).ready(), pod::start(worker));
+    let _hookway = run.hookway(&host, &all_roles(lab, &host)).ready();
+    let _pod = pod::start(worker);
     let clusters = [large, &small].map(|server| {
         server.kubectl.apply(&objects::service_with_pod("hook", "10.96.0.50", "10.244.1.7"));
         (Api::new(server), &server.host)
     });
     let times = run.rounds(&clusters, |(api, host)| {
-        median(&Vec::from_iter((10..19).map(|last| move_endpoint(api, host, &format!("10.244.1.{last}")))))
+        median(&(10..19).map(|last| move_endpoint(api, host, &format!("10.244.1.{last}"))).collect::<Vec<_>>())
     });
     let row = Row::new("One endpoint change, until DNS and routes show it", "µs", &times[0], AtMost(1.5));
     run.record(row.beside("a tenth the size", &times[1]));
 }
 
-/// From sending the write until the endpoint has a name, and a connection to its Service has reached it.
+/// Moves the Service's endpoint to `ip`. Returns the time from sending the write until DNS has the endpoint and a
+/// connection has reached it.
 fn move_endpoint(api: &Api, host: &Host, ip: &str) -> f64 {
     let slice: Value = serde_json::from_str(&objects::slice("hook", &[objects::endpoint(ip)])[4..]).unwrap();
     let query = dns::query(&format!("{}.hook.demo.svc.", ip.replace('.', "-")), "A");
-    let (socket, mut reply) = (host.on(|| UdpSocket::bind("127.0.0.1:0")).unwrap(), [0; 512]);
+    let socket = host.on(|| UdpSocket::bind("127.0.0.1:0")).unwrap();
+    let mut reply = [0; 512];
     socket.set_read_timeout(Some(Duration::from_secs(5))).unwrap();
     sleep(Duration::from_millis(20));
     let start = Instant::now();

@@ -18,7 +18,8 @@ pub(crate) struct Options {
 }
 
 pub(crate) async fn run(options: Options) -> ExitCode {
-    let (budget, mut starting) = (Budget::of_bytes(64 << 20), VecDeque::new());
+    let budget = Budget::of_bytes(64 << 20);
+    let mut starting = VecDeque::new();
     for kubeconfig in std::fs::read_to_string(options.kubeconfigs).unwrap().lines().map(PathBuf::from) {
         let agent = AgentOptions {
             api: None,

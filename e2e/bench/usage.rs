@@ -4,26 +4,26 @@ use std::fs;
 
 use hookway_e2e::Process;
 
-/// The time that its living threads have spent on a CPU, in the kernel too.
+/// The CPU time of the process's living threads, including their time in the kernel.
 pub(crate) fn cpu_micros(process: &Process) -> f64 {
     let threads = fs::read_dir(format!("/proc/{}/task", process.id())).unwrap();
     let stats = threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
     stats.map(|stat| stat.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e3).sum()
 }
 
-/// The same with the children that it has waited for, at the resolution of the kernel's ticks of 10 ms.
+/// The CPU time of the process and of the children that it has waited for, at a resolution of 10 ms.
 pub(crate) fn cpu_seconds_with_children(process: &Process) -> f64 {
     let stat = fs::read_to_string(format!("/proc/{}/stat", process.id())).unwrap();
     let ticks = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(4);
     ticks.map(|field| field.parse::<f64>().unwrap() / 100.0).sum()
 }
 
-/// With the pages of its binary.
+/// The resident memory, including the pages of the binary.
 pub(crate) fn resident_mb(process: &Process) -> f64 {
     megabytes(process, "VmRSS:")
 }
 
-/// Without the pages of files, which the kernel can take back and which processes share.
+/// The resident memory without file-backed pages, which the kernel can reclaim and which processes share.
 pub(crate) fn own_mb(process: &Process) -> f64 {
     megabytes(process, "RssAnon:")
 }

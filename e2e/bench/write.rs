@@ -1,4 +1,4 @@
-//! A write through the API server, with its webhook behind the tunnel or directly routable.
+//! Measures a write through the API server, with its webhook behind the tunnel or directly routable.
 
 use hookway_e2e::{ApiServerOptions, Lab, Webhook, eventually, holds, objects};
 use serde_json::json;
@@ -28,7 +28,8 @@ pub(crate) fn measure(lab: &Lab, run: &Run) {
         server.kubectl.apply(&(objects::namespace(namespace) + &webhook));
     }
 
-    let (api, object) = (Api::new(&server), json!({"metadata": {"generateName": "bench-"}}));
+    let api = Api::new(&server);
+    let object = json!({"metadata": {"generateName": "bench-"}});
     let write = |namespace: &str| {
         let stored = api.send("POST", &format!("/api/v1/namespaces/{namespace}/configmaps"), &object);
         holds(stored, |stored| stored.as_ref().is_ok_and(|stored| stored.contains("mutated-by"))).map(drop)
@@ -36,9 +37,10 @@ pub(crate) fn measure(lab: &Lab, run: &Run) {
     eventually("both webhooks", || write("behind").and(write("direct")));
     // The API server's pace drifts by more than the tunnel costs, so the two take turns at every write.
     let time = |namespace| times(1, || write(namespace).unwrap())[0];
-    let rounds = run.rounds(&[()], |()| Vec::from_iter((0..WRITES).map(|_| ["behind", "direct"].map(time)))).concat();
+    let rounds =
+        run.rounds(&[()], |()| (0..WRITES).map(|_| ["behind", "direct"].map(time)).collect::<Vec<_>>()).concat();
     let times = [0, 1].map(|side| {
-        Vec::from_iter(rounds.iter().map(|pairs| median(&Vec::from_iter(pairs.iter().map(|pair| pair[side])))))
+        rounds.iter().map(|pairs| median(&pairs.iter().map(|pair| pair[side]).collect::<Vec<_>>())).collect::<Vec<_>>()
     });
     assert!(gateway.metric("hookway_proxy_bytes_total", &[]) > 100_000.0, "the calls did not take the tunnel");
     let row = Row::new("A write, its webhook behind the tunnel", "µs", &times[0], AtMost(1.1));

@@ -11,15 +11,15 @@ fn main() -> ExitCode {
 
 fn demo(lab: &Lab) {
     say("Starting etcd and kube-apiserver on a host with no route to pods or Services, in namespaces of their own.");
-    let (host, worker) = (lab.control_plane_host(0), lab.worker(1));
+    let host = lab.control_plane_host(0);
+    let worker = lab.worker(1);
     worker.refuse_inbound();
     host.use_nameserver("127.0.0.153");
     let api = lab.api_server(&host, ApiServerOptions::default());
     let shell = Shell { host: &host, kubeconfig: &api.kubectl.kubeconfig, folder: lab.path("") };
 
-    say(
-        "Adding a healthy webhook: the Service demo/hook at 10.96.0.50, with one pod on a worker that takes no connections.",
-    );
+    say("Adding a healthy webhook: the Service demo/hook at 10.96.0.50, with one pod on a worker \
+         that takes no connections.");
     Webhook::start("hook", worker.listen("10.244.1.7:9443"), &lab.pki.issue("hook", None, &["hook.demo.svc"]));
     api.kubectl
         .run_on("create", &(objects::node(&worker) + &objects::service_with_pod("hook", "10.96.0.50", "10.244.1.7")))
@@ -38,14 +38,14 @@ fn demo(lab: &Lab) {
     shell.show(CREATE, false);
     shell.show(RESOLVE, false);
 
-    say(
-        "Starting Hookway, and its agent, which dials in from the worker with mutual TLS. The API server is neither changed nor restarted:",
-    );
+    say("Starting Hookway, and its agent, which dials in from the worker with mutual TLS. \
+         The API server is neither changed nor restarted:");
     println!("cp-0$   hookway --capture webhooks --route tunnel --sidecar-dir deploy/sidecars &");
     println!("node-1$ hookway --role agent --kubeconfig kubelet.conf &");
     let sidecars = repository_file("deploy/sidecars");
     let hookway = lab.hookway(&host, &format!("--capture webhooks --route tunnel --sidecar-dir {sidecars}"));
-    let (_agent, _hookway) = (lab.agent(&worker, &api, "").ready(), hookway.ready());
+    let _agent = lab.agent(&worker, &api, "").ready();
+    let _hookway = hookway.ready();
     eventually("the API server to learn of the injector", || {
         let pod = api.kubectl.run_on("create --dry-run=server -o json", &objects::pod("probe", Some("logger")));
         hookway_e2e::holds(pod, |pod| pod.as_ref().is_ok_and(|pod| pod.contains("hookway.dev/injected"))).map(drop)

@@ -6,7 +6,8 @@ use hookway_e2e::{Identity, Webhook};
 use nix::sys::signal::{SigSet, Signal};
 
 fn main() -> std::io::Result<()> {
-    let [_, name, certificate_file, key_file] = Vec::from_iter(std::env::args())
+    let [_, name, certificate_file, key_file] = std::env::args()
+        .collect::<Vec<_>>()
         .try_into()
         .map_err(|_| std::io::Error::other("expected NAME CERTIFICATE KEY"))?;
     let stop = SigSet::from(Signal::SIGTERM);

@@ -1,4 +1,4 @@
-//! A front for the API server that can play an overloaded one.
+//! A proxy in front of the API server that injects the faults of an overloaded one.
 
 use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
@@ -31,7 +31,7 @@ pub struct ApiProxy {
 pub struct Requests {
     /// Pages of lists that it let through, counted before their delay.
     pub pages: usize,
-    /// Those of them that began a list.
+    /// How many of those pages were the first of a list.
     pub first_pages: usize,
     pub refused_pages: usize,
     pub watches: usize,
@@ -49,7 +49,7 @@ struct State {
     watches: HashMap<u16, TcpStream>,
 }
 
-/// Picks a fraction of the requests for each resource, evenly spaced so that a run can be repeated.
+/// Picks a fraction of the requests for each resource. The picks are evenly spaced, so that a run can be repeated.
 #[derive(Default)]
 struct Sampler {
     fraction: f64,
@@ -71,7 +71,7 @@ impl Sampler {
 }
 
 impl ApiProxy {
-    /// Starts a front for the API server on `host`. The user `hookway` has the permissions of `deploy/rbac.yaml`.
+    /// Starts a proxy for the API server on `host`. The user `hookway` has the permissions of `deploy/rbac.yaml`.
     pub fn start(lab: &Lab, host: &Host, user: &str, group: Option<&str>) -> Self {
         let listener = host.listen("127.0.0.1:0");
         let address = listener.local_addr().unwrap();
@@ -104,12 +104,12 @@ impl ApiProxy {
         self.state().refused_pages = Sampler::of(fraction);
     }
 
-    /// The same, for requests that open a watch.
+    /// Answers this fraction of the requests that open a watch with 429.
     pub fn refuse_watches(&self, fraction: f64) {
         self.state().refused_watches = Sampler::of(fraction);
     }
 
-    /// Holds each page for `delay` after the API server has answered, so that it is that old when it arrives.
+    /// Delays each page after the API server has answered, so that its data is stale by `delay` when it arrives.
     pub fn delay_pages(&self, delay: Duration) {
         self.state().page_delay = delay;
     }

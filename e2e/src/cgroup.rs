@@ -10,7 +10,7 @@ use crate::process::Process;
 /// The kernel does not move a running process's charges, so its code and its idle memory do not count.
 pub struct MemoryLimit {
     folder: PathBuf,
-    /// The cgroup of this test, which the process came from.
+    /// The test's own cgroup, to which the process is moved back on drop.
     home: PathBuf,
     files: &'static Files,
 }
@@ -18,7 +18,7 @@ pub struct MemoryLimit {
 /// The names that differ between the two versions.
 struct Files {
     limit: &'static str,
-    /// Zero in this keeps the process from swapping instead.
+    /// The file in which a zero keeps the process from swapping when it reaches the limit.
     swap: &'static str,
     peak: &'static str,
     events: &'static str,
@@ -33,7 +33,7 @@ const V1: Files = Files {
 const V2: Files = Files { limit: "memory.max", swap: "memory.swap.max", peak: "memory.peak", events: "memory.events" };
 
 impl MemoryLimit {
-    /// Has the kernel kill `process` if it grows by more than `mib`. It needs root.
+    /// Moves `process` into a new cgroup, so that the kernel kills it if it grows by more than `mib`. This needs root.
     pub fn on(process: &Process, mib: usize) -> Self {
         let (home, files) = own_cgroup();
         // In v2, a cgroup that has processes cannot give its children a controller.

@@ -1,3 +1,5 @@
+//! Runs etcd and kube-apiserver in the lab.
+
 use std::process::Command;
 
 use nix::sys::signal::Signal;
@@ -10,26 +12,30 @@ use crate::pki::{Identity, Pki};
 use crate::process::Process;
 use crate::wait::eventually;
 
+/// The settings that decide how an API server dials webhooks.
 #[derive(Clone, Copy, Default)]
 pub struct ApiServerOptions {
     pub egress: Egress,
+    /// Whether it dials a Service's endpoints rather than its ClusterIP (`--enable-aggregator-routing`).
     pub aggregator_routing: bool,
 }
 
 /// Where the API server sends its `cluster` traffic.
 #[derive(Clone, Copy, Default)]
 pub enum Egress {
+    /// Straight to the destination, with no egress selector.
     #[default]
     Direct,
+    /// To Hookway's egress socket.
     Socket,
-    /// To port 8131 of its own host, with the certificates in the lab's folder `egress-client`.
+    /// To port 8131 of its own host, with the certificates in the lab's directory `egress-client`.
     Listener,
 }
 
 /// A kube-apiserver. It listens on 0.0.0.0:443, the port that most webhook Services have too.
 pub struct ApiServer {
     pub host: Host,
-    /// As an administrator.
+    /// kubectl with an administrator's credentials.
     pub kubectl: Kubectl,
     command: Command,
     process: Process,
@@ -41,7 +47,7 @@ impl Lab {
         self.api_server_with(host, options, |command| command)
     }
 
-    /// The same, with further flags or variables.
+    /// Starts an API server and waits for it. `adjust` can add flags or variables to its command.
     pub fn api_server_with(
         &self,
         host: &Host,
@@ -118,6 +124,7 @@ impl Lab {
         self.kubeconfig(&api.host, &format!("system:node:{node}"), Some("system:nodes"))
     }
 
+    /// Writes a kubeconfig for `identity` at the API server on `host`, and returns its path.
     pub fn kubeconfig_of(&self, host: &Host, identity: &Identity) -> String {
         let config = serde_json::json!({
             "apiVersion": "v1",
@@ -165,7 +172,7 @@ impl ApiServer {
         self.process.signal(signal);
     }
 
-    /// Kills it and starts it again, without waiting.
+    /// Kills the API server and starts it again, without waiting for it to be ready.
     pub fn restart(&mut self) {
         self.process.kill();
         self.process = Process::spawn(&format!("kube-apiserver-{}", self.host.name), &mut self.command);

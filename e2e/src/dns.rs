@@ -1,4 +1,4 @@
-//! Asking for names, and an upstream to forward them to.
+//! A DNS client for tests, and a mock upstream resolver.
 
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, UdpSocket};
@@ -13,23 +13,24 @@ use hickory_proto::rr::{Name, RData, Record, RecordType};
 
 use crate::host::Host;
 
+/// The address on which Hookway answers DNS by default.
 pub const SERVER: &str = "127.0.0.153:53";
 
-/// Asks the host's Hookway. The code and the answers, such as `NoError 10.96.0.50`, or why there was no reply.
+/// Queries the host's Hookway over UDP, and returns the reply's [`summary`].
 pub fn over_udp(host: &Host, name: &str, record_type: &str) -> String {
     summary(ask(host, SERVER, &query(name, record_type)))
 }
 
-/// The same for several questions, on one connection.
+/// Sends several queries to the host's Hookway on one TCP connection, and returns each reply's [`summary`].
 pub fn over_tcp(host: &Host, questions: &[(&str, &str)]) -> Vec<String> {
     pipelined(host.connect(SERVER).unwrap(), questions).collect()
 }
 
-/// The socket is connected, so a reply from another address is not heard.
+/// Sends one UDP query to `server`. The socket is connected, so a reply from another address is ignored.
 pub fn ask(host: &Host, server: &str, query: &[u8]) -> io::Result<Message> {
     host.on(|| {
-        let (socket, mut reply) =
-            (UdpSocket::bind(if server.starts_with('[') { "[::]:0" } else { "0.0.0.0:0" })?, vec![0; 4096]);
+        let socket = UdpSocket::bind(if server.starts_with('[') { "[::]:0" } else { "0.0.0.0:0" })?;
+        let mut reply = vec![0; 4096];
         socket.connect(server)?;
         socket.set_read_timeout(Some(Duration::from_secs(10)))?;
         socket.send(query)?;
@@ -38,7 +39,7 @@ pub fn ask(host: &Host, server: &str, query: &[u8]) -> io::Result<Message> {
     })
 }
 
-/// Sends every query at once, and then gives the replies as they come.
+/// Sends all the queries at once, and yields each reply's [`summary`] as it arrives.
 pub fn pipelined<S: Read + Write>(mut stream: S, questions: &[(&str, &str)]) -> impl Iterator<Item = String> + use<S> {
     stream
         .write_all(&questions.iter().flat_map(|(name, wanted)| framed(&query(name, wanted))).collect::<Vec<_>>())
@@ -46,6 +47,7 @@ pub fn pipelined<S: Read + Write>(mut stream: S, questions: &[(&str, &str)]) -> 
     (0..questions.len()).map(move |_| summary(read_framed(&mut stream)))
 }
 
+/// Encodes a recursive query.
 pub fn query(name: &str, record_type: &str) -> Vec<u8> {
     let mut message = Message::query();
     message
@@ -55,7 +57,8 @@ pub fn query(name: &str, record_type: &str) -> Vec<u8> {
     message.to_vec().unwrap()
 }
 
-/// The answers are sorted, but for CNAMEs, which come first.
+/// Describes a reply by its code and its answers, such as `NoError 10.96.0.50`, or says why there was none. CNAMEs come
+/// first, and the other answers are sorted.
 pub fn summary(reply: io::Result<Message>) -> String {
     let reply = match reply {
         Ok(reply) => reply,
@@ -70,23 +73,34 @@ pub fn summary(reply: io::Result<Message>) -> String {
     let mut answers: Vec<_> =
         reply.answers.iter().map(|record| (record.record_type() != RecordType::CNAME, text(record))).collect();
     answers.sort();
-    format!("{:?}{}", reply.metadata.response_code, String::from_iter(answers.into_iter().map(|(_, text)| text)))
+    format!("{:?}{}", reply.metadata.response_code, answers.into_iter().map(|(_, text)| text).collect::<String>())
 }
 
-/// A resolver on UDP and TCP port 53. By its first label, a name is `missing`, `big` (too big for UDP), `brief` (for
-/// one second) or `broken`. Any other has the resolver's own address, for a minute.
+/// A mock resolver on UDP and TCP port 53.
+///
+/// A name's first label chooses the reply: `missing` gets NXDOMAIN, `big` an answer that is too big for UDP, `brief` a
+/// TTL of one second, and `broken` SERVFAIL. Any other name gets the resolver's own address, with a TTL of a minute.
 pub struct Upstream {
-    /// Each name that it was asked, with the port and ID that it came with. The port is 0 over TCP.
-    asked: Arc<Mutex<Vec<(String, u16, u16)>>>,
+    asked: Arc<Mutex<Vec<ReceivedQuery>>>,
+}
+
+struct ReceivedQuery {
+    name: String,
+    /// The client's UDP port, or 0 over TCP.
+    port: u16,
+    id: u16,
 }
 
 impl Upstream {
     pub fn start(host: &Host, ip: &str) -> Self {
-        let (socket, listener) = (host.on(|| UdpSocket::bind((ip, 53))).unwrap(), host.listen(&format!("{ip}:53")));
-        let (asked, ip) = (Arc::<Mutex<Vec<_>>>::default(), ip.parse().unwrap());
+        let socket = host.on(|| UdpSocket::bind((ip, 53))).unwrap();
+        let listener = host.listen(&format!("{ip}:53"));
+        let asked = Arc::<Mutex<Vec<_>>>::default();
+        let ip = ip.parse().unwrap();
         let log = asked.clone();
         let respond = move |query: Message, port: u16| {
-            log.lock().unwrap().push((query.queries[0].name.to_string(), port, query.metadata.id));
+            let name = query.queries[0].name.to_string();
+            log.lock().unwrap().push(ReceivedQuery { name, port, id: query.metadata.id });
             resolve(query, ip, port == 0).to_vec().unwrap()
         };
         let over_tcp = respond.clone();
@@ -110,15 +124,17 @@ impl Upstream {
             .lock()
             .unwrap()
             .iter()
-            .filter(|(name, ..)| name.contains(text))
-            .map(|(_, port, id)| (*port, *id))
+            .filter(|query| query.name.contains(text))
+            .map(|query| (query.port, query.id))
             .collect()
     }
 }
 
 fn resolve(query: Message, own: IpAddr, is_tcp: bool) -> Message {
-    let (Query { name, query_type, .. }, mut reply) = (query.queries[0].clone(), query.into_response());
-    let (text, record) = (name.to_string(), |ttl, ip: IpAddr| Record::from_rdata(name.clone(), ttl, ip.into()));
+    let Query { name, query_type, .. } = query.queries[0].clone();
+    let mut reply = query.into_response();
+    let text = name.to_string();
+    let record = |ttl, ip: IpAddr| Record::from_rdata(name.clone(), ttl, ip.into());
     let label = if text.ends_with(".arpa.") { "missing" } else { text.split('.').next().unwrap() };
     reply.metadata.recursion_available = true;
     match label {

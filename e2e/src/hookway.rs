@@ -1,3 +1,5 @@
+//! Runs the `hookway` binary on a host of the lab, and queries it.
+
 use std::io::{self, Write};
 use std::ops::{Deref, DerefMut};
 use std::os::unix::net::UnixStream;
@@ -23,6 +25,7 @@ pub struct Hookway {
     admin: String,
 }
 
+/// The listener through which a connection enters the proxy.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Inbound {
     Capture,
@@ -52,29 +55,31 @@ impl Hookway {
         found.expect("the hookway binary is missing; run `cargo build`")
     }
 
-    /// Flags are split at spaces.
+    /// A command that runs this tree's binary on `host`. The flags are split at spaces.
     pub fn command(host: &Host, flags: &str) -> Command {
         Self::command_of(&Self::binary(), host, flags)
     }
 
-    /// The same for another binary, such as a release's.
+    /// A command that runs another binary, such as a release's, on `host`.
     pub fn command_of(binary: &Path, host: &Host, flags: &str) -> Command {
         let mut command = host.command(binary);
         command.env("HOOKWAY_STATE_DIR", format!("{}/state", host.folder())).args(flags.split_whitespace());
         command
     }
 
+    /// Starts Hookway on `host`, without waiting for it to be ready.
     pub fn start(host: &Host, flags: &str) -> Self {
         Self::spawn(host, &mut Self::command(host, flags))
     }
 
+    /// Starts a prepared Hookway command, and notes the address of its admin server.
     pub fn spawn(host: &Host, command: &mut Command) -> Self {
         let admin = command.get_args().skip_while(|flag| *flag != "--admin-listen").nth(1);
         let admin = admin.map_or("127.0.0.1:15020".into(), |address| address.display().to_string());
         Self { admin, host: host.clone(), process: Process::spawn(&format!("hookway-{}", host.name), command) }
     }
 
-    /// Waits for `/readyz`.
+    /// Waits until `/readyz` answers 200.
     #[track_caller]
     pub fn ready(mut self) -> Self {
         eventually("Hookway to be ready", || {
@@ -85,7 +90,7 @@ impl Hookway {
         self
     }
 
-    /// Waits for `/readyz` to be false, and to give `reason`.
+    /// Waits until `/readyz` answers 503 with `reason` in its body, and returns the body.
     #[track_caller]
     pub fn wait_until_unready(&self, reason: &str) -> String {
         let gives_reason = |reply: &Reply| reply.status == 503 && reply.body.contains(reason);
@@ -116,10 +121,12 @@ impl Hookway {
         assert!(self.wait().success());
     }
 
+    /// Sends a GET request to the admin server.
     pub fn get(&self, path: &str) -> io::Result<Reply> {
         exchange(self.host.connect(&self.admin)?, &format!("GET {path}"), "")
     }
 
+    /// The JSON at `/status`. It is left untyped, so that the tests check the keys that users see.
     pub fn status(&self) -> Value {
         serde_json::from_str(&self.get("/status").unwrap().body).unwrap()
     }
@@ -132,13 +139,14 @@ impl Hookway {
         series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
     }
 
-    /// How many connections `inbound` has passed on.
+    /// How many connections that entered through `inbound` have reached an endpoint.
     pub fn connections(&self, inbound: Inbound) -> f64 {
         let name = if inbound == Inbound::Capture { "\"capture\"" } else { "\"egress-socket\"" };
         self.metric("hookway_proxy_connections_total", &[name, "\"connected\""])
     }
 
-    /// Connects as the API server would. For the egress socket, an error is the status line after its version.
+    /// Connects to `target` as the API server would. If the egress socket refuses, the error is its status code and
+    /// reason.
     pub fn dial(&self, inbound: Inbound, target: &str) -> Result<Socket, String> {
         if inbound == Inbound::Capture {
             return self.host.connect(target).map(Socket::from).map_err(|error| error.to_string());
@@ -152,6 +160,7 @@ impl Hookway {
         }
     }
 
+    /// Connects to the egress socket, without sending CONNECT.
     pub fn egress_socket(&self) -> io::Result<UnixStream> {
         let stream = UnixStream::connect(self.host.file("/run/hookway/egress.sock"))?;
         stream.set_read_timeout(Some(Duration::from_secs(60)))?;

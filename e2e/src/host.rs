@@ -1,3 +1,5 @@
+//! Hosts of the lab, each of which is a set of Linux namespaces.
+
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io;
@@ -17,11 +19,12 @@ use crate::wait::eventually;
 pub struct Host {
     pub name: String,
     pub ip: Ipv4Addr,
-    /// Keeps the namespaces alive.
+    /// A sleeping process that keeps the namespaces alive.
     holder: Arc<Process>,
 }
 
 impl Host {
+    /// A command that runs `program` on this host.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new("nsenter");
         command.args(["--target", &self.holder.id().to_string(), "--net", "--uts", "--mount", "--"]).arg(program);
@@ -35,20 +38,22 @@ impl Host {
         self.try_sh(script).unwrap_or_else(|error| panic!("on {}, `{script}` failed: {error}", self.name))
     }
 
+    /// Runs a script on this host. The error is what the script printed before it failed.
     pub fn try_sh(&self, script: &str) -> Result<String, String> {
         output(self.command("sh").args(["-ec", script]))
     }
 
-    /// Runs `work` on this host's network. Sockets that it makes stay there.
+    /// Runs `work` in this host's network namespace. Sockets that it opens stay in that namespace.
     pub fn on<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         self.enter("net", work)
     }
 
+    /// Binds a TCP listener on this host.
     pub fn listen(&self, address: &str) -> TcpListener {
         self.on(|| TcpListener::bind(address)).unwrap()
     }
 
-    /// Gives up after 2 s, since in the lab an address that is silent stays silent.
+    /// Connects from this host. The timeout is only 2 s, since an address in the lab answers at once or never.
     pub fn connect(&self, address: &str) -> io::Result<TcpStream> {
         let address: SocketAddr = address.parse().unwrap();
         let stream = self.on(|| TcpStream::connect_timeout(&address, Duration::from_secs(2)))?;
@@ -56,7 +61,7 @@ impl Host {
         Ok(stream)
     }
 
-    /// Lets this host reach the pods of `worker`, though still no Service address.
+    /// Adds routes from this host to the pods of `worker`. ClusterIPs remain unreachable.
     pub fn route_to_pods_of(&self, worker: &Self) {
         let last = worker.ip.octets()[3];
         let number = last - 20;
@@ -70,6 +75,7 @@ impl Host {
                  ip saddr 10.0.0.10-10.0.0.19 tcp flags & (syn | ack) == syn drop; }; }'");
     }
 
+    /// Removes the IPv4 and IPv6 default routes, so that a dial to an unknown network fails at once.
     pub fn remove_default_routes(&self) {
         self.sh("ip route del default; ip -6 route del default");
     }
@@ -77,24 +83,27 @@ impl Host {
     /// Silently drops the packets to this host that match an nftables expression.
     pub fn drop_incoming(&self, matching: &str) {
         self.sh(&format!(
-            "nft 'table inet fault {{ chain incoming {{ type filter hook prerouting priority -300; {matching} drop; }}; }}'"
+            "nft 'table inet fault {{ chain incoming {{ type filter hook prerouting priority -300; \
+             {matching} drop; }}; }}'"
         ));
     }
 
+    /// Undoes [`Self::drop_incoming`].
     pub fn stop_dropping(&self) {
         self.sh("nft delete table inet fault");
     }
 
+    /// Makes `address` the only nameserver in this host's resolv.conf.
     pub fn use_nameserver(&self, address: &str) {
         self.sh(&format!("echo nameserver {address} > {}/resolv.conf", self.folder()));
     }
 
-    /// For files that belong to this host.
+    /// The directory for files that belong to this host.
     pub fn folder(&self) -> String {
         format!("{FOLDER}/{}", self.name)
     }
 
-    /// Where the test finds the file that this host has at `path`.
+    /// The path at which the test can open the file that this host sees at `path`.
     pub fn file(&self, path: &str) -> String {
         format!("/proc/{}/root{path}", self.holder.id())
     }
@@ -136,6 +145,7 @@ impl Host {
         host
     }
 
+    /// Runs `work` on a new thread that has joined this host's namespace of the given kind.
     fn enter<T: Send>(&self, kind: &str, work: impl FnOnce() -> T + Send) -> T {
         let namespace = File::open(format!("/proc/{}/ns/{kind}", self.holder.id())).unwrap();
         let joined = std::thread::scope(|scope| {

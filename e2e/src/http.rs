@@ -2,6 +2,7 @@
 
 use std::io::{self, Read, Write};
 
+/// An HTTP response.
 #[derive(Debug)]
 pub struct Reply {
     pub status: u16,
@@ -16,11 +17,13 @@ pub fn exchange(mut stream: impl Read + Write, request: &str, body: &str) -> io:
     Ok(Reply { status, body })
 }
 
+/// Encodes a request or response with a JSON body. `start` is its first line and any further headers.
 pub(crate) fn message(start: &str, body: &str) -> String {
     format!("{start}\r\nContent-Type: application/json\r\nContent-Length: {}\r\n\r\n{body}", body.len())
 }
 
-/// The first line and the body. It reads a byte at a time, so as to take nothing that follows.
+/// Reads one request or response, and returns its first line and its body. The head is read a byte at a time, so that
+/// nothing after the message is consumed.
 pub(crate) fn read_message(stream: &mut impl Read) -> io::Result<(String, String)> {
     let head = read_until(stream, "\r\n\r\n")?;
     let length = head.lines().find_map(|line| line.to_lowercase().strip_prefix("content-length: ")?.parse().ok());

@@ -1,3 +1,5 @@
+//! Runs the real kubectl.
+
 use std::process::Command;
 
 use serde_json::Value;
@@ -5,7 +7,7 @@ use serde_json::Value;
 use crate::host::Host;
 use crate::process::output;
 
-/// kubectl on a host. Arguments are split at spaces.
+/// kubectl on a host, with one kubeconfig. Its methods split their arguments at spaces.
 #[derive(Clone)]
 pub struct Kubectl {
     host: Host,
@@ -23,10 +25,12 @@ impl Kubectl {
         command
     }
 
+    /// Runs kubectl, and returns what it printed.
     pub fn run(&self, arguments: &str) -> Result<String, String> {
         output(&mut self.command(arguments))
     }
 
+    /// Runs kubectl, and panics if it fails.
     #[track_caller]
     pub fn must(&self, arguments: &str) -> String {
         self.run(arguments).unwrap_or_else(|error| panic!("kubectl {arguments}: {error}"))
@@ -40,12 +44,14 @@ impl Kubectl {
         self.run(&format!("{arguments} --validate=false -f {}", file.path().display()))
     }
 
+    /// Applies `manifest` on the server, and panics if that fails.
     #[track_caller]
     pub fn apply(&self, manifest: &str) {
         self.run_on("apply --server-side --force-conflicts", manifest)
             .unwrap_or_else(|error| panic!("{error}\n{manifest}"));
     }
 
+    /// Runs `kubectl get`, and parses its JSON.
     pub fn get(&self, what: &str) -> Result<Value, String> {
         self.run(&format!("get {what} -o json")).map(|json| serde_json::from_str(&json).unwrap())
     }

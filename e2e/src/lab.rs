@@ -1,3 +1,5 @@
+//! The lab's network and its shared directory.
+
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -9,28 +11,30 @@ use crate::host::Host;
 use crate::pki::Pki;
 use crate::process::{Process, output};
 
-/// The network that hosts join, and what they share.
+/// One test's private network, which hosts join, with the CA and the etcd that they share.
 pub struct Lab {
     /// The cluster's own CA, which also signs the webhooks' certificates.
     pub pki: Pki,
     pub(crate) etcd: Mutex<Option<Process>>,
 }
 
+/// The directory that every host of the lab sees. It is in memory.
 pub(crate) const FOLDER: &str = "/run/lab";
+/// The directory that has one log file for each background process.
 pub(crate) const LOGS: &str = "/run/lab/logs";
 
 impl Lab {
-    /// The control-plane host `cp-N`, at 10.0.0.1N. Its default route leads nowhere, and it has none to pods.
+    /// Makes the control-plane host `cp-N`, at 10.0.0.1N. Its default route leads nowhere, and it has no route to pods.
     pub fn control_plane_host(&self, number: u8) -> Host {
         Host::new(&format!("cp-{number}"), 10 + number)
     }
 
-    /// The host `node-N`, at 10.0.0.2N, with no pods yet.
+    /// Makes the worker `node-N`, at 10.0.0.2N, with no pods yet.
     pub fn bare_worker(&self, number: u8) -> Host {
         Host::new(&format!("node-{number}"), 20 + number)
     }
 
-    /// The same for the light tier. Every address in its pod ranges is its own, so a server there is a "pod".
+    /// Makes a worker for the light tier. It owns every address in its pod ranges, so a server there acts as a pod.
     pub fn worker(&self, number: u8) -> Host {
         let host = self.bare_worker(number);
         host.sh(&format!(
@@ -41,12 +45,12 @@ impl Lab {
         host
     }
 
-    /// A path in the lab's folder, which every host sees.
+    /// The path of `name` in the lab's shared directory.
     pub fn path(&self, name: &str) -> String {
         format!("{FOLDER}/{name}")
     }
 
-    /// Saves a file in one step, and returns its path.
+    /// Writes a file in the lab's shared directory atomically, and returns its path.
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> String {
         write(name, content)
     }
@@ -91,6 +95,7 @@ pub(crate) fn write(name: &str, content: impl AsRef<[u8]>) -> String {
     path.display().to_string()
 }
 
+/// Prints the last lines of each background process's log, to explain a failure.
 pub(crate) fn print_logs() {
     let mut logs: Vec<PathBuf> = fs::read_dir(LOGS).unwrap().map(|entry| entry.unwrap().path()).collect();
     logs.sort();

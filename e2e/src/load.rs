@@ -1,3 +1,5 @@
+//! Checks that a disturbance fails no call.
+
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;

@@ -4,9 +4,10 @@ use std::process::Command;
 
 use crate::{Hookway, Host, Kubectl, Lab, Process, eventually, guide_block, output};
 
+/// A host that runs systemd, for testing the installer and the units that it writes.
 pub struct Machine {
     pub host: Host,
-    /// Where commands run. Every machine shares it, and it holds `./hookway`.
+    /// The working directory of commands. Every machine shares it, and it holds `./hookway`.
     pub folder: String,
     init: Process,
     pid: String,
@@ -14,10 +15,14 @@ pub struct Machine {
 }
 
 impl Machine {
+    /// Starts systemd on `host`, and waits until it answers.
     pub fn boot(lab: &Lab, host: Host) -> Self {
-        let (name, own, folder) = (&host.name, host.folder(), lab.path("home"));
-        let cgroup = host.sh(r#"mktemp -d "$(findmnt -nft cgroup2 -o TARGET)$(sed -n 's/^0:://p' /proc/self/cgroup)/hookway-lab-XXXXXX""#);
-        // It sees no unit and no generator of the real machine's, and cannot change the kernel's settings.
+        let name = &host.name;
+        let own = host.folder();
+        let folder = lab.path("home");
+        let cgroup = host.sh(r#"own_cgroup=$(findmnt -nft cgroup2 -o TARGET)$(sed -n 's/^0:://p' /proc/self/cgroup)
+            mktemp -d "$own_cgroup/hookway-lab-XXXXXX""#);
+        // This systemd sees none of the real machine's units or generators, and cannot change the kernel's settings.
         let script = format!(
             r#"for path in /etc /usr/local/bin; do
                 mkdir -p {own}/upper$path {own}/work$path
@@ -26,19 +31,24 @@ impl Machine {
             for path in /var/lib /var/log /etc/systemd/system; do mount -t tmpfs -o mode=755 tmpfs $path; done
             mkdir -p {own}/run {folder}; mount -t tmpfs -o mode=755 tmpfs {own}/run; mkdir {own}/run/lab
             mount --bind /run/lab {own}/run/lab; mount --no-mtab --move {own}/run /run
-            mount --bind -o ro /proc/sys /proc/sys; mount -o remount,bind,ro /sys; mount -t cgroup2 cgroup2 /sys/fs/cgroup
+            mount --bind -o ro /proc/sys /proc/sys; mount -o remount,bind,ro /sys
+            mount -t cgroup2 cgroup2 /sys/fs/cgroup
             rm -rf /etc/resolv.conf /etc/hookway /etc/kubernetes /usr/local/bin/hookway
-            cp {own}/hosts {own}/nsswitch.conf /etc/; echo {name} > /etc/hostname; echo 'nameserver 10.0.0.21' > /etc/resolv.conf
-            printf '#!/bin/sh\nexec "$@"\n' > /usr/local/bin/sudo; chmod +x /usr/local/bin/sudo; ln -sf "$1" {folder}/hookway
+            cp {own}/hosts {own}/nsswitch.conf /etc/; echo {name} > /etc/hostname
+            echo 'nameserver 10.0.0.21' > /etc/resolv.conf
+            printf '#!/bin/sh\nexec "$@"\n' > /usr/local/bin/sudo; chmod +x /usr/local/bin/sudo
+            ln -sf "$1" {folder}/hookway
             cd /etc/systemd/system; mkdir service.d
             for target in multi-user sysinit basic; do printf '[Unit]\nDefaultDependencies=no\n' > $target.target; done
             printf '[Service]\nStandardOutput=append:{logs}/90-%%N-{name}\n' > service.d/log.conf
-            exec env container=lab SYSTEMD_UNIT_PATH=/etc/systemd/system SYSTEMD_GENERATOR_PATH=/none SYSTEMD_ENVIRONMENT_GENERATOR_PATH=/none \
+            exec env container=lab SYSTEMD_UNIT_PATH=/etc/systemd/system \
+                SYSTEMD_GENERATOR_PATH=/none SYSTEMD_ENVIRONMENT_GENERATOR_PATH=/none \
                 /lib/systemd/systemd --system --unit=multi-user.target --log-target=null --show-status=no"#,
             logs = lab.path("logs"),
         );
         let enter = format!(
-            r#"echo $$ > {cgroup}/cgroup.procs; exec unshare --cgroup --pid --fork --kill-child --mount-proc sh -ec "$@""#
+            r#"echo $$ > {cgroup}/cgroup.procs
+            exec unshare --cgroup --pid --fork --kill-child --mount-proc sh -ec "$@""#
         );
         let init = Process::spawn(
             &format!("hookway-systemd-{name}"),
@@ -53,6 +63,7 @@ impl Machine {
         machine
     }
 
+    /// A command that runs `script` on this machine, where it can reach systemd.
     pub fn command(&self, script: &str) -> Command {
         let mut command = Command::new("nsenter");
         command.args([
@@ -81,16 +92,17 @@ impl Machine {
         self.try_sh(script).unwrap_or_else(|error| panic!("on {}, `{script}` failed: {error}", self.host.name))
     }
 
-    /// Runs a block of a guide.
+    /// Runs the commands of a guide: the code block number `index` under `heading` on `page`.
     #[track_caller]
     pub fn follow(&self, page: &str, heading: &str, index: usize) -> String {
         self.sh(&guide_block(page, heading, index))
     }
 
-    /// Every file that an install could touch, with its mode and content.
+    /// Lists every file that an install could touch, with its mode and checksum, and the nftables and routing rules.
     pub fn files(&self) -> String {
-        self.sh("cd /; for path in etc/resolv.conf etc/hookway etc/systemd usr/local/bin/hookway var/lib; do [ ! -e $path ] || \
-                 find $path -printf '%p %m %l\\n' -type f -exec cksum {} \\; ; done | sort; nft list ruleset; ip rule")
+        self.sh("cd /; for path in etc/resolv.conf etc/hookway etc/systemd usr/local/bin/hookway var/lib; do \
+                 [ ! -e $path ] || find $path -printf '%p %m %l\\n' -type f -exec cksum {} \\; ; \
+                 done | sort; nft list ruleset; ip rule")
     }
 
     /// Starts an API server by a unit of the same form, and with the same flags, as Kubernetes the Hard Way's.
@@ -101,11 +113,15 @@ impl Machine {
             lab.restart_etcd();
         }
         let serving = lab.pki.issue("kubernetes", None, &[&ip, "127.0.0.1", "10.32.0.1"]);
-        let (ca, key) = (&lab.pki.ca_file, lab.path("accounts.key"));
+        let ca = &lab.pki.ca_file;
+        let key = lab.path("accounts.key");
         let flags = format!(
-            "--allow-privileged=true --apiserver-count=1 --authorization-mode=Node,RBAC --bind-address=0.0.0.0 --client-ca-file={ca} \
-             --enable-admission-plugins=NamespaceLifecycle,NodeRestriction,LimitRanger,ServiceAccount,DefaultStorageClass,ResourceQuota \
-             --etcd-servers=http://10.0.0.1:2379 --kubelet-certificate-authority={ca} --kubelet-client-certificate={0} --kubelet-client-key={1} \
+            "--allow-privileged=true --apiserver-count=1 --authorization-mode=Node,RBAC \
+             --bind-address=0.0.0.0 --client-ca-file={ca} \
+             --enable-admission-plugins=NamespaceLifecycle,NodeRestriction,LimitRanger,ServiceAccount,\
+             DefaultStorageClass,ResourceQuota \
+             --etcd-servers=http://10.0.0.1:2379 --kubelet-certificate-authority={ca} \
+             --kubelet-client-certificate={0} --kubelet-client-key={1} \
              --runtime-config='api/all=true' --service-account-key-file={key} --service-account-signing-key-file={key} \
              --service-account-issuer=https://server.kubernetes.local:6443 --service-cluster-ip-range=10.32.0.0/24 \
              --tls-cert-file={0} --tls-private-key-file={1} {2}",
@@ -113,7 +129,7 @@ impl Machine {
             serving.key_file,
             more_flags.join(" "),
         );
-        let flags = Vec::from_iter(flags.split_whitespace()).join(" \\\n  ");
+        let flags = flags.split_whitespace().collect::<Vec<_>>().join(" \\\n  ");
         let unit = lab.write(
             "unit",
             format!(
@@ -121,11 +137,14 @@ impl Machine {
                 self.sh("command -v kube-apiserver")
             ),
         );
-        self.sh(&format!("mkdir -p /var/lib/kubernetes; cp {unit} /etc/systemd/system/kube-apiserver.service; systemctl daemon-reload; systemctl start kube-apiserver"));
+        self.sh(&format!(
+            "mkdir -p /var/lib/kubernetes; cp {unit} /etc/systemd/system/kube-apiserver.service
+             systemctl daemon-reload; systemctl start kube-apiserver"
+        ));
         Kubectl::new(&self.host, self.kubeconfig(lab, "admin", "system:masters"))
     }
 
-    /// For `user`, at this machine's API server.
+    /// Writes a kubeconfig for `user` at this machine's API server, and returns its path.
     pub fn kubeconfig(&self, lab: &Lab, user: &str, group: &str) -> String {
         let path = lab.kubeconfig(&self.host, user, Some(group));
         let server = format!("https://{}", self.host.ip);

@@ -1,4 +1,5 @@
-//! Manifests for tests. Everything is in the namespace `demo`, and each text starts its own document.
+//! Manifests for tests. Every object is in the namespace `demo`. Each manifest starts a new YAML document, so they can
+//! be concatenated.
 
 use std::net::IpAddr;
 
@@ -6,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::pki::Pki;
 
-/// With the ServiceAccount that a controller manager would have made.
+/// A Namespace, with the default ServiceAccount that a controller manager would have made.
 pub fn namespace(name: &str) -> String {
     document(&json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}))
         + &document(
@@ -26,6 +27,7 @@ pub fn service(name: &str, cluster_ips: &[&str]) -> String {
     }}))
 }
 
+/// An ExternalName Service that points to `host`.
 pub fn external_name(name: &str, host: &str) -> String {
     let spec = json!({"type": "ExternalName", "externalName": host});
     document(&json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata(name), "spec": spec}))
@@ -48,7 +50,7 @@ pub fn endpoint_with(ip: &str, conditions: Value) -> Value {
     endpoint
 }
 
-/// The slice of `service` for the family of its first endpoint, on port 9443.
+/// The EndpointSlice of `service`, on port 9443. Its address family is that of its first endpoint.
 pub fn slice(service: &str, endpoints: &[Value]) -> String {
     let family = endpoints.first().map_or("IPv4", |first| family(first["addresses"][0].as_str().unwrap()));
     let mut metadata = metadata(&format!("{service}-{}", family.to_lowercase()));
@@ -63,7 +65,8 @@ pub fn slice(service: &str, endpoints: &[Value]) -> String {
     }))
 }
 
-/// Before 1.34 the API server reads Endpoints, and the light tier has no controller to make them beside the slices.
+/// Adds an Endpoints object for each EndpointSlice, if the lab's Kubernetes is older than 1.34. Such an API server
+/// reads Endpoints, and the light tier has no controller to make them.
 pub(crate) fn with_endpoints_if_needed(manifest: &str) -> String {
     let version = std::env::var("LAB_KUBERNETES").unwrap_or_default();
     if version.split('.').nth(1).and_then(|minor| minor.parse::<u8>().ok()).is_none_or(|minor| minor >= 34) {
@@ -74,14 +77,17 @@ pub(crate) fn with_endpoints_if_needed(manifest: &str) -> String {
     for slice in objects.filter(|object| object["kind"] == "EndpointSlice") {
         let ready =
             slice["endpoints"].as_array().into_iter().flatten().filter(|one| one["conditions"]["ready"] != false);
-        let addresses = Vec::from_iter(ready.map(|one| json!({"ip": one["addresses"][0]})));
-        let subsets =
-            Vec::from_iter((!addresses.is_empty()).then(|| json!({"addresses": addresses, "ports": slice["ports"]})));
-        let metadata = json!({"name": slice["metadata"]["labels"]["kubernetes.io/service-name"], "namespace": slice["metadata"]["namespace"]});
+        let addresses: Vec<_> = ready.map(|one| json!({"ip": one["addresses"][0]})).collect();
+        let mut subsets = Vec::new();
+        if !addresses.is_empty() {
+            subsets.push(json!({"addresses": addresses, "ports": slice["ports"]}));
+        }
+        let service = &slice["metadata"]["labels"]["kubernetes.io/service-name"];
+        let metadata = json!({"name": service, "namespace": slice["metadata"]["namespace"]});
         let endpoints = json!({"apiVersion": "v1", "kind": "Endpoints", "metadata": metadata, "subsets": subsets});
         by_service.entry(metadata.to_string()).or_insert(document(&endpoints));
     }
-    format!("{manifest}\n{}", String::from_iter(by_service.into_values()))
+    format!("{manifest}\n{}", by_service.into_values().collect::<String>())
 }
 
 /// A Service with one ready endpoint.
@@ -180,6 +186,7 @@ pub fn pod(name: &str, sidecars: Option<&str>) -> String {
     document(&json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}))
 }
 
+/// `object` as one YAML document.
 pub fn document(object: &Value) -> String {
     format!("---\n{object}\n")
 }

@@ -1,3 +1,5 @@
+//! Certificate authorities and certificates for tests.
+
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -10,10 +12,10 @@ use rustls::{ClientConfig, ConfigBuilder, RootCertStore, ServerConfig};
 
 use crate::lab;
 
-/// A CA.
+/// A certificate authority whose certificates are written to the lab's directory.
 pub struct Pki {
     issuer: CertifiedIssuer<'static, KeyPair>,
-    /// Where its certificate is.
+    /// The path of the CA's certificate.
     pub ca_file: String,
 }
 
@@ -24,6 +26,7 @@ pub struct Identity {
 }
 
 impl Pki {
+    /// Makes a self-signed root.
     pub fn new(name: &str) -> Self {
         Self::make(name, CertifiedIssuer::self_signed)
     }
@@ -38,7 +41,7 @@ impl Pki {
         (self.issuer.pem(), self.issuer.key().serialize_pem())
     }
 
-    /// As a `caBundle` field holds it.
+    /// The CA's certificate in the base64 form of a `caBundle` field.
     pub fn bundle(&self) -> String {
         BASE64_STANDARD.encode(self.issuer.pem())
     }
@@ -66,7 +69,7 @@ impl Pki {
         self.sign(params)
     }
 
-    /// A certificate that was for both the kubelet and the agent on `node`, until 2020.
+    /// A certificate that names both the kubelet and the agent on `node`, and that expired in 2020.
     pub fn issue_expired(&self, node: &str) -> Identity {
         let mut params = subject(&format!("system:node:{node}"), Some("system:nodes"), &[]);
         params.subject_alt_names.push(SanType::URI(format!("spiffe://cluster.local/node/{node}").try_into().unwrap()));
@@ -101,12 +104,12 @@ impl Pki {
 }
 
 impl Identity {
-    /// As flags of Hookway's.
+    /// The flags that make Hookway serve this certificate.
     pub fn flags(&self) -> String {
         format!("--tls-cert-file {} --tls-key-file {}", self.certificate_file, self.key_file)
     }
 
-    /// TLS settings for a client that presents this, and trusts the certificates in `ca_file`.
+    /// TLS settings for a client that presents this certificate, and trusts those in `ca_file`.
     pub(crate) fn client_config(&self, ca_file: &str) -> Arc<ClientConfig> {
         let chain = vec![CertificateDer::from_pem_file(&self.certificate_file).unwrap()];
         let key = PrivateKeyDer::from_pem_file(&self.key_file).unwrap();

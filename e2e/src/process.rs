@@ -1,4 +1,4 @@
-//! Running programs.
+//! Runs programs in the foreground or the background.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -11,7 +11,7 @@ use nix::unistd::Pid;
 use crate::lab::LOGS;
 use crate::wait::{eventually, holds};
 
-/// Runs `command` to its end. `Ok` is what it printed, and `Err` what it complained of.
+/// Runs `command` until it exits. On success it returns standard output, and on failure both output streams.
 pub fn output(command: &mut Command) -> Result<String, String> {
     let output = command.output().map_err(|error| format!("cannot run {:?}: {error}", command.get_program()))?;
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim_end().to_owned();
@@ -25,6 +25,7 @@ pub struct Process {
 }
 
 impl Process {
+    /// Starts `command`, with its output in a log file that is named after `name`.
     pub fn spawn(name: &str, command: &mut Command) -> Self {
         static STARTED: AtomicUsize = AtomicUsize::new(0);
         let log = PathBuf::from(format!("{LOGS}/{:02}-{name}", STARTED.fetch_add(1, Ordering::Relaxed)));
@@ -45,21 +46,24 @@ impl Process {
         self.child.try_wait().unwrap().is_some()
     }
 
+    /// Waits for the process to exit.
     #[track_caller]
     pub fn wait(&mut self) -> ExitStatus {
         eventually("the process to exit", || self.child.try_wait().unwrap().ok_or("it is still running"))
     }
 
-    /// As `kill -9` does.
+    /// Sends SIGKILL, and waits for the process to exit.
     pub fn kill(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
 
+    /// Everything that the process has printed so far.
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.log).unwrap()).into()
     }
 
+    /// Waits until the process has printed `text`.
     #[track_caller]
     pub fn wait_for_log(&self, text: &str) {
         eventually(text, || holds(self.log(), |log| log.contains(text)).map_err(|_| "it was not logged"));

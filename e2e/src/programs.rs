@@ -1,4 +1,4 @@
-//! Finding the programs that the lab runs, and installing those that are missing.
+//! Finds the programs that the lab runs, and installs those that are missing.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -11,6 +11,7 @@ use aws_lc_rs::digest::{SHA256, digest};
 
 use crate::output;
 
+/// How much of a cluster a lab runs, which decides the programs that it needs.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Tier {
     Demo,
@@ -18,7 +19,7 @@ pub(crate) enum Tier {
     Full,
 }
 
-/// The library that gives a process a wall clock of its own.
+/// The path of libfaketime, which gives a process a wall clock of its own.
 pub fn faketime_library() -> String {
     let folders =
         [&format!("/usr/lib/{}-linux-gnu/faketime", env::consts::ARCH), "/usr/lib64/faketime", "/usr/lib/faketime"];
@@ -34,7 +35,7 @@ pub(crate) fn cni_folder() -> Result<&'static str, String> {
     found.ok_or("the lab needs the CNI plugins; install the package containernetworking-plugins".into())
 }
 
-/// A PATH on which every program of `tier` is found.
+/// Returns a PATH on which every program of `tier` is found, after installing any that are missing.
 pub(crate) fn search_path(tier: Tier) -> Result<OsString, String> {
     let cache = cache_folder()?;
     let asked = env::var("LAB_KUBERNETES").ok().filter(|version| !version.is_empty());
@@ -42,7 +43,8 @@ pub(crate) fn search_path(tier: Tier) -> Result<OsString, String> {
     if !version.split('.').all(|number| number.parse::<u16>().is_ok()) {
         return Err(format!("LAB_KUBERNETES is a version such as 1.30 or 1.30.3, not {version:?}"));
     }
-    let (installed, helm) = (cache.join(format!("kubernetes-{version}")), cache.join(format!("helm-{HELM}")));
+    let installed = cache.join(format!("kubernetes-{version}"));
+    let helm = cache.join(format!("helm-{HELM}"));
     let mut folders: Vec<_> = env::var_os("KUBEBUILDER_ASSETS").map(PathBuf::from).into_iter().collect();
     folders.extend(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
     folders.extend(["/usr/sbin".into(), "/sbin".into(), installed.join("bin"), helm.join("bin")]);
@@ -113,7 +115,8 @@ fn if_missing(
     })
 }
 
-/// Fills a staging folder and then renames it, so that an interrupted install is never taken for a whole one.
+/// Installs `packages` into a staging directory and then renames it, so that an interrupted install is never taken for
+/// a complete one.
 fn install(
     folder: &Path,
     conda: Option<&Path>,
@@ -163,7 +166,7 @@ fn unpack(url: &str, checksums_url: &str, member: &str, bin: &Path) -> Result<()
     fs::remove_file(archive).map_err(|error| error.to_string())
 }
 
-/// Checks the file against the checksum that its makers publish beside it.
+/// Downloads a file, and checks it against the checksum that its makers publish beside it.
 fn download(url: &str, checksums_url: &str, to: &Path) -> Result<(), String> {
     let curl = |url: &str| {
         let mut command = Command::new("curl");
@@ -187,7 +190,7 @@ pub(crate) fn sha256(bytes: &[u8]) -> String {
     digest(&SHA256, bytes).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// The demo needs the first three, and the light tier four.
+/// The programs of a cluster. The demo needs the first three, and the light tier the first four.
 const CLUSTER: [&str; 8] = [
     "etcd",
     "kube-apiserver",
@@ -198,6 +201,7 @@ const CLUSTER: [&str; 8] = [
     "kubelet",
     "kube-proxy",
 ];
+/// The further programs of the full tier, each with its Debian package.
 const CONTAINERS: [(&str, &str); 5] = [
     ("containerd", "containerd"),
     ("ctr", "containerd"),
@@ -205,6 +209,7 @@ const CONTAINERS: [(&str, &str); 5] = [
     ("busybox", "busybox-static"),
     ("iptables", "iptables"),
 ];
+/// The programs that every lab needs, each with its Debian package.
 const SYSTEM: [(&str, &str); 7] = [
     ("curl", "curl"),
     ("unshare", "util-linux"),
@@ -241,7 +246,8 @@ mod tests {
             CLUSTER.join(" ")
         );
         output(Command::new("sh").args(["-ec", &script]).current_dir(&folder)).unwrap();
-        let (url, bin) = (format!("file://{}", folder.path().display()), folder.path().join("bin"));
+        let url = format!("file://{}", folder.path().display());
+        let bin = folder.path().join("bin");
         from_releases(&bin, KUBERNETES, &url, &url).unwrap();
         for program in CLUSTER {
             assert_eq!(fs::read_to_string(bin.join(program)).unwrap().trim(), program);

@@ -1,4 +1,4 @@
-//! Running this program again, inside namespaces of its own.
+//! Runs the current test or program again, inside new namespaces that isolate it from the machine.
 
 use std::io::Read;
 use std::process::{Command, ExitCode, Stdio};
@@ -13,7 +13,8 @@ pub fn test(body: impl FnOnce(&Lab)) {
     run_test(Tier::Light, body);
 }
 
-/// The same, for a test of the full tier. Mark it `#[ignore]`, so that it runs only where it is asked for.
+/// Runs `body` in a new lab of the full tier, which needs root. Mark the test `#[ignore]`, so that it runs only when it
+/// is asked for.
 pub fn full_test(body: impl FnOnce(&Lab)) {
     run_test(Tier::Full, body);
 }
@@ -51,12 +52,13 @@ pub fn program(body: impl FnOnce(&Lab)) -> ExitCode {
     if child.wait().unwrap().success() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-/// A variable whose name starts with `LAB_`, which are the only ones that reach the inside of a lab.
+/// Reads the variable `name`, which must start with `LAB_`. No other variable reaches the inside of a lab.
 pub fn setting<T: std::str::FromStr>(name: &str) -> Option<T> {
     let text = env::var(name).ok().filter(|text| !text.is_empty())?;
     Some(text.parse().unwrap_or_else(|_| panic!("{name} cannot be {text:?}")))
 }
 
+/// The command that runs this executable again in new namespaces, with the programs of `tier` on its PATH.
 fn sandboxed(tier: Tier) -> Result<Command, String> {
     if tier == Tier::Full && !nix::unistd::geteuid().is_root() {
         return Err("the full tier runs real containers, which needs root".into());
@@ -84,7 +86,8 @@ fn sandboxed(tier: Tier) -> Result<Command, String> {
     Ok(command)
 }
 
-/// This is the first process of its PID namespace: when it exits, the kernel ends all the others.
+/// Sets up the lab from the inside. This is the first process of its PID namespace, so when it exits, the kernel ends
+/// all the others.
 fn enter() -> Lab {
     assert_eq!(std::process::id(), 1, "{INSIDE} is for the lab's own use");
     // Standard input closes when the process outside dies, however it dies.
@@ -103,7 +106,8 @@ fn enter() -> Lab {
     Lab::new()
 }
 
+/// The variable that tells the process that it is already inside its namespaces.
 pub(crate) const INSIDE: &str = "INSIDE_HOOKWAY_LAB";
-/// Guards against a name that matches no test, which the harness would call a success.
+/// What a test prints at its end. The test harness would otherwise report success for a name that matches no test.
 const FINISHED: &str = "the lab's test ran to its end";
 const TIME_LIMIT: Duration = Duration::from_secs(300);

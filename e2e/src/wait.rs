@@ -1,15 +1,15 @@
-//! Waiting on conditions.
+//! Waits for conditions, so that tests need no fixed sleeps.
 
 use std::fmt::Debug;
 use std::time::{Duration, Instant};
 
-/// Retries until `attempt` succeeds. The limit is only there to end a test that has failed.
+/// Retries `attempt` until it succeeds. The timeout is generous, because it only has to end a test that has failed.
 #[track_caller]
 pub fn eventually<T, E: Debug>(what: &str, attempt: impl FnMut() -> Result<T, E>) -> T {
     within(90, what, attempt)
 }
 
-/// Retries until `attempt` succeeds, for a limit that Hookway promises.
+/// Retries `attempt` until it succeeds, and panics after `seconds`. Use it to test a time limit that Hookway promises.
 #[track_caller]
 pub fn within<T, E: Debug>(seconds: u64, what: &str, mut attempt: impl FnMut() -> Result<T, E>) -> T {
     let start = Instant::now();
@@ -24,7 +24,8 @@ pub fn within<T, E: Debug>(seconds: u64, what: &str, mut attempt: impl FnMut() -
     }
 }
 
-/// `seen` as a result, so that a wait that fails can show it.
+/// Returns `Ok(seen)` if `condition` is true of it, and `Err(seen)` if not, so that a wait that times out can show the
+/// value.
 pub fn holds<T>(seen: T, condition: impl FnOnce(&T) -> bool) -> Result<T, T> {
     if condition(&seen) { Ok(seen) } else { Err(seen) }
 }

@@ -1,3 +1,5 @@
+//! A mock webhook server.
+
 use std::io::{self, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
@@ -12,19 +14,20 @@ use serde_json::{Value, json};
 use crate::http::{message, read_message};
 use crate::pki::Identity;
 
-/// An HTTPS server that plays every part that an API server calls: `/validate`, `/mutate`, `/add-container`,
-/// `/v1beta1` (which replies in that version's way), `/convert`, and the aggregated API `metrics.lab.test/v1`.
+/// An HTTPS server that answers every kind of call that an API server makes: `/validate`, `/mutate`, `/add-container`,
+/// `/v1beta1` (which replies as that version does), `/convert`, and the aggregated API `metrics.lab.test/v1`.
 ///
-/// It keeps connections alive. Below `/validate/`, `quick` answers at once, `slow` after 100 ms, `split` writes its
-/// header and its body 50 ms apart, and `closing` closes the connection after its reply. Each also answers with
-/// `-large` after its name.
+/// It keeps connections alive. The paths below `/validate/` vary the timing: `quick` answers at once, `slow` after 100
+/// ms, `split` writes its header and its body 50 ms apart, and `closing` closes the connection after its reply. Each of
+/// those names may end in `-large`, which gives the API server a separate connection pool for it.
 pub struct Webhook {
-    /// Appears in its replies.
+    /// The name that appears in its replies, so that a test can tell which server answered.
     name: String,
     tls: Arc<ServerConfig>,
 }
 
 impl Webhook {
+    /// Serves `listener` on background threads until the process ends.
     pub fn start(name: &str, listener: TcpListener, identity: &Identity) {
         let webhook = Arc::new(Self { name: name.into(), tls: identity.server_config() });
         thread::spawn(move || {

@@ -26,12 +26,14 @@ pub struct Writers {
 pub struct Write {
     /// The value of the label `hook`, by which a webhook selects the ConfigMap.
     pub hook: &'static str,
-    /// Go's client sends a request of more than 4 KiB in several writes, and retries it in fewer cases.
+    /// The size of the ConfigMap's data. Go's client sends a request of more than 4 KiB in several writes, and retries
+    /// it in fewer cases.
     pub bytes: usize,
+    /// The time between two writes.
     pub pause: Duration,
 }
 
-/// What has become of the writes.
+/// How many writes were made, and the cause of each one that failed.
 #[derive(Clone, Debug, Default)]
 pub struct WriteResults {
     pub writes: usize,
@@ -73,7 +75,7 @@ impl Writers {
         eventually("further writes", || holds(progress(), has_advanced));
     }
 
-    /// The writes that have finished since the last call, once those that are in flight now have.
+    /// Waits for the writes that are in flight, and returns the results since the last call.
     #[track_caller]
     pub fn take(&self) -> WriteResults {
         self.wait_for(2);

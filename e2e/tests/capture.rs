@@ -10,10 +10,11 @@ use crate::support::{SERVICE, ask, assert_has, hosts, proxy, reach, serve_name};
 
 const SERVICE_V6: &str = "[fd00:96::50]:443";
 const HOST_STATE: &str = "nft list ruleset; ip rule; ip -6 rule; ip route show table all | grep -v fe80::";
-/// Rejects ClusterIPs at kube-proxy's priority, by sending them to a closed port.
+/// A script that adds an nftables table at kube-proxy's priority, which rejects ClusterIPs by sending them to a closed
+/// port.
 pub(crate) const OTHER_TABLE: &str = "nft 'table ip other { chain out { type nat hook output priority -100; \
                                       ip daddr 10.96.0.0/16 dnat to 10.0.0.21; }; }'";
-/// For a second Hookway that shares no listener with the first.
+/// The flags of a second Hookway that shares no listener with the first.
 const BESIDE: &str = "--capture-port 616 --admin-listen 127.0.0.1:15030 --egress-socket off --route direct";
 
 #[test]
@@ -279,7 +280,7 @@ fn with_nft(lab: &Lab, host: &Host, manifests: &str, script: &str) -> std::proce
     command
 }
 
-/// A dual-stack Service, and its pod.
+/// Makes two hosts and a pod, and returns them with the manifests of the pod's dual-stack Service.
 fn set_up(lab: &Lab) -> (Host, Host, String) {
     let (host, worker) = hosts(lab);
     serve_name(&worker, "10.244.1.7:9443", "pod");

@@ -1,4 +1,4 @@
-//! Certificates that look after themselves, and those that an operator brings.
+//! Certificates that Hookway issues and renews, and those that an operator supplies.
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -20,7 +20,8 @@ use crate::support::{
 fn a_rotation_across_hosts_fails_no_call_and_ends_the_old_ca() {
     test(|lab| {
         let apis = two_api_servers(lab);
-        let (api, worker) = (&apis[0], closed_worker(lab, 1));
+        let api = &apis[0];
+        let worker = closed_worker(lab, 1);
         serve_name(&worker, "10.244.1.7:9443", "pod");
         api.kubectl
             .run_on(
@@ -36,8 +37,11 @@ fn a_rotation_across_hosts_fails_no_call_and_ends_the_old_ca() {
             let pod = api.kubectl.run_on("create --dry-run=server -o json", &objects::pod("probe", Some("logger")))?;
             holds(pod, |pod| pod.contains("hookway.dev/injected")).map(drop)
         };
-        apis.iter().for_each(|api| eventually("the injector", || inject(api)));
-        let (old_ca, old_agent) = (gateways[0].status()["certificates"]["ca"].clone(), stored_identity(lab, &worker));
+        for api in &apis {
+            eventually("the injector", || inject(api));
+        }
+        let old_ca = gateways[0].status()["certificates"]["ca"].clone();
+        let old_agent = stored_identity(lab, &worker);
 
         let certs = |arguments: &str| {
             output(&mut Hookway::command(
@@ -81,7 +85,8 @@ fn a_rotation_waits_for_a_host_that_has_not_caught_up() {
                 &format!("--role proxy --kubeconfig {} --ca-dir {}", api.kubectl.kubeconfig, lab.path(folder)),
             )
         };
-        let (first, elsewhere) = (start(&api.host, "first").ready(), lab.control_plane_host(1));
+        let first = start(&api.host, "first").ready();
+        let elsewhere = lab.control_plane_host(1);
         eventually("the roots", || api.kubectl.run("-n hookway-system get configmap hookway-roots"));
         start(&elsewhere, "stranger").wait_until_unready("this host's CA is not the one published");
 
@@ -132,7 +137,8 @@ fn a_ca_that_has_expired_is_named_and_rotates_by_itself() {
 fn short_lived_certificates_from_an_operators_intermediate_are_renewed_unnoticed() {
     test(|lab| {
         // As cert-manager lays out a CA's Secret.
-        let (root, intermediate) = (Pki::new("root"), |root: &Pki| root.intermediate("intermediate").pems());
+        let root = Pki::new("root");
+        let intermediate = |root: &Pki| root.intermediate("intermediate").pems();
         let (certificate, key) = intermediate(&root);
         lab.write("ca/tls.crt", certificate.clone() + &root.pems().0);
         lab.write("ca/tls.key", key);
@@ -214,7 +220,9 @@ fn renewal_follows_the_wall_clock_and_a_slow_clock_is_tolerated() {
 #[test]
 fn given_certificate_files_reload_and_a_bad_pair_keeps_the_last_good() {
     test(|lab| {
-        let (pki, host, worker) = (Pki::new("issuer"), lab.control_plane_host(0), closed_worker(lab, 1));
+        let pki = Pki::new("issuer");
+        let host = lab.control_plane_host(0);
+        let worker = closed_worker(lab, 1);
         serve_name(&worker, "10.244.1.7:9443", "pod");
         // As a kubelet updates a mounted Secret: one link moves to a new folder.
         let mount = |version: &str, certificate: &Identity, key: &Identity| {
@@ -263,8 +271,10 @@ fn given_certificate_files_reload_and_a_bad_pair_keeps_the_last_good() {
 #[test]
 fn the_egress_listener_serves_the_api_server_and_curl_but_no_agent() {
     test(|lab| {
-        let (host, worker) = (lab.control_plane_host(0), closed_worker(lab, 1));
-        let (ca_dir, client) = (format!("--ca-dir {}", lab.path("ca")), lab.path("egress-client"));
+        let host = lab.control_plane_host(0);
+        let worker = closed_worker(lab, 1);
+        let ca_dir = format!("--ca-dir {}", lab.path("ca"));
+        let client = lab.path("egress-client");
         let issue = |out: &str| {
             output(&mut Hookway::command(&host, &format!("certs issue kube-apiserver --out {out} {ca_dir}")))
         };

@@ -148,7 +148,8 @@ fn the_charts_injector_and_one_in_tumblrs_deployment_wait_for_late_role_bindings
         let kubectl = &cluster.api.kubectl;
         let serving = lab.pki.issue("injector", None, &["k8s-sidecar-injector.hookway-system.svc"]);
         kubectl.must(&format!(
-            "-n hookway-system create secret generic k8s-sidecar-injector --from-file sidecar-injector.crt={} --from-file sidecar-injector.key={}",
+            "-n hookway-system create secret generic k8s-sidecar-injector \
+             --from-file sidecar-injector.crt={} --from-file sidecar-injector.key={}",
             serving.certificate_file, serving.key_file
         ));
         kubectl.apply(&config_map("hookway-system", "ours", "hookway.dev/sidecar=true", SIDECAR));
@@ -171,7 +172,8 @@ fn the_charts_injector_and_one_in_tumblrs_deployment_wait_for_late_role_bindings
                 .is_ok()
         };
         let all_wait = || {
-            let (ours, theirs) = (cluster.pods("app.kubernetes.io/name=hookway"), cluster.pods("k8s-app"));
+            let ours = cluster.pods("app.kubernetes.io/name=hookway");
+            let theirs = cluster.pods("k8s-app");
             let explained = ours.iter().filter(|pod| says(pod, 15020, "cannot list secrets")).count()
                 + theirs.iter().filter(|pod| says(pod, 9000, "cannot list configmaps")).count();
             holds((explained, cluster.ready_and_restarts()), |seen| *seen == (3, (0, 0)))
@@ -207,7 +209,8 @@ fn the_charts_injector_and_one_in_tumblrs_deployment_wait_for_late_role_bindings
 #[ignore = "it shares the full tier's static build"]
 fn a_tarball_matches_its_checksum_and_its_binary_needs_no_other_file() {
     image_test(|lab| {
-        let (version, binaries) = (env!("CARGO_PKG_VERSION"), repository_file("target/static/dev"));
+        let version = env!("CARGO_PKG_VERSION");
+        let binaries = repository_file("target/static/dev");
         let arch = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
         let printed = lab.control_plane_host(0).sh(&format!(
             "{} {binaries} {WORK} {arch} >/dev/null; cd {WORK}
@@ -231,8 +234,8 @@ impl Cluster {
     fn start(lab: &Lab, count: u8) -> Self {
         let api = lab.api_server(&lab.control_plane_host(0), ApiServerOptions::default());
         let controllers = lab.controllers_with(&api, &["garbagecollector"]);
-        let nodes =
-            Vec::from_iter((1..=count).map(|number| lab.kube_node(&lab.bare_worker(number), number, &api, "nftables")));
+        let nodes: Vec<_> =
+            (1..=count).map(|number| lab.kube_node(&lab.bare_worker(number), number, &api, "nftables")).collect();
         api.host.sh(&format!(
             "mkdir -p {WORK}/dist {WORK}/bin; cd {WORK}; ln -s {} deploy; ln -s {} dist; ln -s {} bin
              ip route add 10.96.0.0/16 via {}",
@@ -243,10 +246,9 @@ impl Cluster {
         ));
         for node in &nodes {
             api.host.route_to_pods_of(&node.host);
-            nodes
-                .iter()
-                .filter(|other| other.host.ip != node.host.ip)
-                .for_each(|other| other.host.route_to_pods_of(&node.host));
+            for other in nodes.iter().filter(|other| other.host.ip != node.host.ip) {
+                other.host.route_to_pods_of(&node.host);
+            }
             // Calls to a Service come in by eth0 and may leave by it, and a redirect would send them past kube-proxy.
             node.host
                 .sh("echo 0 | tee /proc/sys/net/ipv4/conf/*/send_redirects; echo 1 > /proc/sys/net/ipv4/ip_forward");
@@ -277,7 +279,7 @@ impl Cluster {
         answers(Ok(dns::summary(reply)), "NoError 10.96.0.50")
     }
 
-    /// By its address, so that it needs no DNS.
+    /// Calls `demo/web` through the gateway. It dials by address, so that it needs no DNS.
     fn calls_gateway(&self) -> Result<(), String> {
         let address =
             self.api.kubectl.run("-n hookway-system get service hookway-egress -o jsonpath={.spec.clusterIP}")?;
@@ -329,6 +331,6 @@ fn answers(result: Result<String, String>, expected: &str) -> Result<(), String>
 }
 
 const GUIDE: &str = "docs/guides/in-cluster.md";
-/// Stands in for the repository, which the guide's commands must not write to.
+/// The working directory of the guide's commands. It stands in for the repository, which they must not write to.
 const WORK: &str = "/run/lab/work";
 const SIDECAR: &str = "name: side\ncontainers: [{name: side, image: side}]";

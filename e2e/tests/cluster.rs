@@ -1,4 +1,4 @@
-//! Following the cluster, as DNS shows it.
+//! Hookway's watches keep up with the cluster, as its DNS answers show.
 
 use hookway_e2e::{
     ApiServer, ApiServerOptions, Hookway, Host, Inbound, Lab, dns, eventually, holds, objects, test, under_load,
@@ -181,7 +181,8 @@ fn manifests_are_followed_and_a_broken_one_keeps_its_last_good_content() {
     });
 }
 
-/// Hookway is ready once it has listed. Only a change that it sees shows that its watch is open too.
+/// Adds the Service `old`, and waits for Hookway to see it. Hookway is ready once it has listed, so only a change shows
+/// that its watch is open too.
 fn add_old_by_watch(api: &ApiServer) {
     api.kubectl.apply(&objects::service("old", &["10.96.0.51"]));
     wait_for(&api.host, "old", "NoError 10.96.0.51");
@@ -192,7 +193,7 @@ fn replace_old_with_new(api: &ApiServer) {
     api.kubectl.apply(&objects::service("new", &["10.96.0.52"]));
 }
 
-/// `old` goes and `new` comes, while `hook` never fails.
+/// Waits until `old` no longer resolves and `new` does, and checks that `hook` resolves throughout.
 fn assert_caught_up(host: &Host) {
     under_load(
         || holds(address_of(host, "hook"), |answer| answer == "NoError 10.96.0.50").map(drop),

@@ -117,12 +117,10 @@ fn the_flag_reference_is_what_the_binary_prints() {
         // A subcommand repeats the global flags, under their headings.
         let own = if command.contains(' ') { help.split("\n\nCluster:").next().unwrap() } else { &help };
         format!("\n## {command}\n\n```text\n{own}\n```\n")
-            + &String::from_iter(names.map(|name| section(&format!("{command} {name}"))))
+            + &names.map(|name| section(&format!("{command} {name}"))).collect::<String>()
     }
-    let (path, page) = (
-        repository_file("docs/reference/flags.md"),
-        format!("# Flags\n\nMade from the binary by `make flags`.\n{}", section("hookway")),
-    );
+    let path = repository_file("docs/reference/flags.md");
+    let page = format!("# Flags\n\nMade from the binary by `make flags`.\n{}", section("hookway"));
     if hookway_e2e::setting("LAB_REWRITE") == Some(true) {
         std::fs::write(&path, &page).unwrap();
     }

@@ -29,7 +29,9 @@ fn other_names_are_forwarded_by_zone_with_failover_and_over_tcp_when_large() {
         );
         assert_eq!((first.queries_for("corp").len(), corporate.queries_for("missing").len()), (0, 0));
 
-        (0..20).for_each(|number| assert_has(&address_of(&format!("n{number}.many.test.")), "NoError 10.244.1."));
+        for number in 0..20 {
+            assert_has(&address_of(&format!("n{number}.many.test.")), "NoError 10.244.1.");
+        }
         let (ports, ids): (BTreeSet<_>, BTreeSet<_>) =
             [&first, &second].iter().flat_map(|one| one.queries_for("many")).unzip();
         assert!([ports, ids].iter().all(|seen| seen.len() > 15 && seen.last().unwrap() - seen.first().unwrap() > 5000));
@@ -89,7 +91,8 @@ fn a_loop_is_found_and_ended() {
         assert_eq!(dns::over_udp(&host, "www.test.", "A"), "Refused");
         hookway.stop();
 
-        let (stub, relaying) = (host.on(|| UdpSocket::bind("127.0.0.53:53")).unwrap(), host.clone());
+        let stub = host.on(|| UdpSocket::bind("127.0.0.53:53")).unwrap();
+        let relaying = host.clone();
         let (asked, questions) = std::sync::mpsc::channel();
         thread::spawn(move || {
             let mut query = [0; 512];
@@ -161,7 +164,7 @@ fn junk_slow_clients_and_a_silent_upstream_delay_no_cluster_name() {
         let stream = host.connect(dns::SERVER).unwrap();
         let replies = dns::pipelined(&stream, &[("www.test.", "A"), ("hook.demo.svc.", "A")]);
         stream.shutdown(Shutdown::Write).unwrap();
-        assert_eq!(Vec::from_iter(replies), [HOOK, "ServFail"]);
+        assert_eq!(replies.into_iter().collect::<Vec<_>>(), [HOOK, "ServFail"]);
 
         // Waiting behind the upstream would take 3 s, and behind a slow client 10.
         let is_prompt = || {
@@ -180,7 +183,8 @@ fn junk_slow_clients_and_a_silent_upstream_delay_no_cluster_name() {
                     host.connect(dns::SERVER).and_then(|mut stream| stream.write_all(&[0, 40, 1]).map(|()| stream))
                 })
                 .collect();
-            let (socket, junk) = (host.on(|| UdpSocket::bind("127.0.0.1:0")).unwrap(), payload(9000));
+            let socket = host.on(|| UdpSocket::bind("127.0.0.1:0")).unwrap();
+            let junk = payload(9000);
             for number in 0..3000 {
                 socket.send_to(&junk[number..number + number % 90], dns::SERVER).unwrap();
                 socket.send_to(&dns::query(&format!("n{number}.test."), "A"), dns::SERVER).unwrap();
@@ -206,7 +210,7 @@ fn dns_over_tls_follows_a_rotation_of_the_ca() {
             let tls = ClientConnection::new(Pki::client_trusting(roots), "dns.lab.test".try_into().unwrap()).unwrap();
             let mut stream = StreamOwned::new(tls, host.connect("127.0.0.1:853").unwrap());
             stream.conn.complete_io(&mut stream.sock).map_err(|error| error.to_string())?;
-            holds(Vec::from_iter(dns::pipelined(stream, &[("hook.demo.svc.", "A"); 2])).join(","), |both| {
+            holds(dns::pipelined(stream, &[("hook.demo.svc.", "A"); 2]).collect::<Vec<_>>().join(","), |both| {
                 *both == [HOOK; 2].join(",")
             })
             .map(drop)
@@ -231,7 +235,8 @@ fn glibc_musl_go_and_curl_work_with_it_as_the_hosts_only_resolver() {
             struct addrinfo *found, hints = {.ai_socktype = SOCK_STREAM};
             char text[64];
             if (count != 2 || getaddrinfo(names[1], NULL, &hints, &found)) return 1;
-            return getnameinfo(found->ai_addr, found->ai_addrlen, text, sizeof text, NULL, 0, NI_NUMERICHOST) || puts(text) < 0;
+            return getnameinfo(found->ai_addr, found->ai_addrlen, text, sizeof text, NULL, 0, NI_NUMERICHOST)
+                || puts(text) < 0;
         }"#;
     test(|lab| {
         let (host, worker) = hosts(lab);

@@ -1,10 +1,10 @@
-//! The same questions to Hookway and to CoreDNS, on one API server.
+//! Hookway and CoreDNS answer the same questions, from one API server.
 
 use hookway_e2e::dns::{self, Upstream};
 use hookway_e2e::{ApiServerOptions, Host, Process, eventually, holds, objects, test};
 use serde_json::json;
 
-/// Names without a final dot are under the cluster domain.
+/// The questions that both servers must answer alike. A name without a final dot is under the cluster domain.
 const AGREED: &[(&str, &str)] = &[
     ("hook.demo.svc", "A AAAA SRV TXT MX HTTPS CNAME"),
     ("HOOK.Demo.SVC", "A"),
@@ -44,7 +44,8 @@ const AGREED: &[(&str, &str)] = &[
     ("missing.lab.test.", "A"),
 ];
 
-/// Each with Hookway's answer. docs/reference/dns.md gives the reasons.
+/// The questions that Hookway answers differently on purpose, each with its answer. docs/reference/dns.md gives the
+/// reasons.
 const DIFFERENT: &[(&str, &str, &str)] = &[
     ("hook.demo.svc.", "A", "NoError 10.96.0.50"),
     ("_tcp.hook.demo.svc", "A", "NoError"),
@@ -123,7 +124,7 @@ fn hookway_answers_as_coredns_does() {
     });
 }
 
-/// The code and the records, and whether a denial has the SOA that lets it be cached.
+/// Describes a reply: its code, its records, and whether a negative answer has the SOA that lets it be cached.
 fn answer(host: &Host, server: &str, name: &str, wanted: &str) -> String {
     let full = if name.ends_with('.') { name.into() } else { format!("{name}.cluster.local.") };
     let reply = dns::ask(host, server, &dns::query(&full, wanted));

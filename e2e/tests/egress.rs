@@ -137,7 +137,8 @@ fn odd_clients_get_a_clear_answer_and_harm_no_other() {
             (&oversized, "HTTP/1.1 431 hookway: "),
             (&with_early_bytes, "HTTP/1.1 200 OK\r\n\r\npod\n"),
         ] {
-            let (mut stream, mut reply) = (hookway.egress_socket().unwrap(), vec![0; expected.len()]);
+            let mut stream = hookway.egress_socket().unwrap();
+            let mut reply = vec![0; expected.len()];
             stream.write_all(request.as_bytes()).unwrap();
             assert_eq!(reach(&hookway, EgressSocket, SERVICE).unwrap(), "pod");
             stream.set_read_timeout(Some(Duration::from_secs(20))).unwrap();

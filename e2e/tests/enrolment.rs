@@ -1,4 +1,4 @@
-//! Who is let in as an agent, and who is not.
+//! Which clients may enrol as an agent, and which are refused.
 
 use std::io::{BufRead, BufReader, Write};
 use std::sync::Arc;
@@ -13,7 +13,8 @@ use crate::support::{SERVICE, ask, assert_has, assert_reset, beside, closed_work
 #[test]
 fn an_agent_without_a_good_certificate_is_refused_with_the_reason() {
     test(|lab| {
-        let (ours, foreign) = (Pki::new("operator"), Pki::new("foreign"));
+        let ours = Pki::new("operator");
+        let foreign = Pki::new("foreign");
         lab.write("ca/ca.crt", ours.pems().0);
         lab.write("ca/ca.key", ours.pems().1);
         let (api, worker, gateway) = cluster(lab, &format!("--ca-dir {}", lab.path("ca")));
@@ -57,8 +58,8 @@ fn an_agent_without_a_good_certificate_is_refused_with_the_reason() {
             let mut anonymous = Arc::unwrap_or_clone(Pki::client_trusting(&ours.ca_file));
             anonymous.alpn_protocols = vec![protocol.into()];
             let tls = ClientConnection::new(anonymous.into(), "hookway-gateway".try_into().unwrap()).unwrap();
-            let (mut stream, mut verdict) =
-                (StreamOwned::new(tls, worker.connect("10.0.0.10:15443").unwrap()), String::new());
+            let mut stream = StreamOwned::new(tls, worker.connect("10.0.0.10:15443").unwrap());
+            let mut verdict = String::new();
             stream.write_all(request.as_bytes()).and_then(|()| BufReader::new(stream).read_line(&mut verdict)).unwrap();
             assert_has(&verdict, "it sent no certificate");
         }
@@ -77,7 +78,8 @@ fn a_token_enrols_only_the_node_of_its_own_live_pod() {
         let (api, worker, gateway) = cluster(lab, "");
         api.kubectl.must("-n hookway-system create serviceaccount other");
         for (name, account) in [("agent", "hookway-agent"), ("gone", "hookway-agent"), ("other", "other")] {
-            let spec = json!({"nodeName": "node-1", "serviceAccountName": account, "containers": [{"name": "a", "image": "a"}]});
+            let containers = json!([{"name": "a", "image": "a"}]);
+            let spec = json!({"nodeName": "node-1", "serviceAccountName": account, "containers": containers});
             let metadata = json!({"name": name, "namespace": "hookway-system"});
             api.kubectl.apply(&objects::document(
                 &json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}),
@@ -88,8 +90,8 @@ fn a_token_enrols_only_the_node_of_its_own_live_pod() {
         let bound = |pod: &str, audience: &str| {
             format!("--audience {audience} --bound-object-kind Pod --bound-object-name {pod}")
         };
-        let (good, orphaned) =
-            (token("hookway-agent", &bound("agent", "hookway")), token("hookway-agent", &bound("gone", "hookway")));
+        let good = token("hookway-agent", &bound("agent", "hookway"));
+        let orphaned = token("hookway-agent", &bound("gone", "hookway"));
         api.kubectl.must("-n hookway-system delete pod gone --force");
         let forged = format!("{}.{}", orphaned.rsplit_once('.').unwrap().0, good.rsplit_once('.').unwrap().1);
         let roots = || api.kubectl.run(r"-n hookway-system get configmap hookway-roots -o jsonpath={.data.ca\.crt}");
@@ -141,8 +143,8 @@ fn deleting_a_node_closes_its_tunnel_and_keeps_it_out() {
 }
 
 fn cluster(lab: &Lab, flags: &str) -> (ApiServer, Host, Hookway) {
-    let (api, worker) =
-        (lab.api_server(&lab.control_plane_host(0), ApiServerOptions::default()), closed_worker(lab, 1));
+    let api = lab.api_server(&lab.control_plane_host(0), ApiServerOptions::default());
+    let worker = closed_worker(lab, 1);
     api.kubectl.run_on("create", &(objects::node(&worker) + &objects::node(&lab.worker(2)))).unwrap();
     let gateway = lab.hookway(&api.host, &format!("--role proxy {flags}")).ready();
     (api, worker, gateway)

@@ -49,7 +49,8 @@ fn logs_exec_cp_port_forward_and_proxy_work_through_the_egress_socket() {
     full_test(|lab| {
         let cluster = Cluster::start(lab, options(Inbound::EgressSocket, false));
         let kubectl = &cluster.api.kubectl;
-        let script = "echo page > /tmp/index.html; httpd -p 8080 -h /tmp; mkfifo /lines; echo first; while :; do cat /lines; done";
+        let script = "echo page > /tmp/index.html; httpd -p 8080 -h /tmp; \
+                      mkfifo /lines; echo first; while :; do cat /lines; done";
         run_pod(&cluster.api, "shell", merged(pod_spec(&["sh", "-c", script]), json!({"nodeName": "node-1"})));
         wait_for_failure(&cluster.api, "-n demo logs shell", "egress.sock");
 
@@ -113,7 +114,10 @@ fn a_deployment_runs_with_its_sidecar_and_a_job_with_a_native_one_completes() {
         let kubectl = &cluster.api.kubectl;
         let mut container = pod_spec(&["sh", "-c", "touch /shared/up; sleep 600"])["containers"][0].take();
         container = merged(container, json!({"name": "side", "volumeMounts": []}));
-        let shared = json!({"volumes": [{"name": "shared", "emptyDir": {}}], "volumeMounts": [{"name": "shared", "mountPath": "/shared"}]});
+        let shared = json!({
+            "volumes": [{"name": "shared", "emptyDir": {}}],
+            "volumeMounts": [{"name": "shared", "mountPath": "/shared"}],
+        });
         lab.write(
             "sidecars/side.json",
             merged(shared, json!({"name": "side", "native": true, "containers": [container]})).to_string(),
@@ -127,8 +131,8 @@ fn a_deployment_runs_with_its_sidecar_and_a_job_with_a_native_one_completes() {
             let pod =
                 merged(pod_spec(&["sh", "-c", &format!("until [ -e /shared/up ]; do sleep 0.1; done; {then}")]), pod);
             let template = json!({"metadata": {"labels": {"app": kind}, "annotations": annotations}, "spec": pod});
-            let (metadata, spec) =
-                (json!({"name": "work", "namespace": "demo"}), merged(spec, json!({"template": template})));
+            let metadata = json!({"name": "work", "namespace": "demo"});
+            let spec = merged(spec, json!({"template": template}));
             kubectl.apply(&objects::document(
                 &json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec}),
             ));
@@ -139,7 +143,8 @@ fn a_deployment_runs_with_its_sidecar_and_a_job_with_a_native_one_completes() {
 
         kubectl.must("-n demo wait --for condition=Complete job/work --timeout 90s");
         kubectl.must("-n demo rollout status deployment/work --timeout 90s");
-        let running = "-n demo get pods -l app=Deployment -o jsonpath={.items[*].status.containerStatuses[?(@.ready==true)].name}";
+        let running = "-n demo get pods -l app=Deployment \
+                       -o jsonpath={.items[*].status.containerStatuses[?(@.ready==true)].name}";
         assert_eq!(kubectl.must(running), "main side main side");
     });
 }
@@ -149,7 +154,8 @@ fn a_deployment_runs_with_its_sidecar_and_a_job_with_a_native_one_completes() {
 fn a_pod_whose_cluster_dns_is_hookway_resolves_short_and_full_names() {
     full_test(|lab| {
         let cluster = Cluster::start(lab, ApiServerOptions::default());
-        let (api, worker) = (&cluster.api, &cluster.nodes[0].host);
+        let api = &cluster.api;
+        let worker = &cluster.nodes[0].host;
         api.host.route_to_pods_of(worker);
         api.kubectl.apply(&objects::service("hook", &["10.96.0.50"]));
         let _dns = lab.hookway(&api.host, "--role dns --dns-listen 0.0.0.0:53").ready();
@@ -165,13 +171,15 @@ fn a_pod_whose_cluster_dns_is_hookway_resolves_short_and_full_names() {
     });
 }
 
-/// `start_agents` returns those that it runs outside the cluster, which are started again after the outage.
+/// Checks that the cluster recovers from a power cut under a webhook on `resources`. `start_agents` returns the agents
+/// that it runs outside the cluster, which are started again after the outage.
 fn recovers_from_cold(lab: &Lab, resources: &str, start_agents: impl Fn(&Cluster) -> Vec<Hookway>) {
     let mut cluster = Cluster::start(lab, ApiServerOptions::default());
     let start_gateway = |api: &ApiServer| lab.hookway(&api.host, "--role proxy --capture webhooks --route tunnel");
     // Under this webhook Kubernetes cannot record a new address for its pod, so the pod keeps its node's.
     run_webhook(lab, &cluster.api, json!({"nodeName": "node-1", "hostNetwork": true}));
-    let (gateway, agents) = (start_gateway(&cluster.api), start_agents(&cluster));
+    let gateway = start_gateway(&cluster.api);
+    let agents = start_agents(&cluster);
     gateway.wait_for_agents(&["node-1", "node-2"]);
     cluster
         .api
@@ -182,7 +190,9 @@ fn recovers_from_cold(lab: &Lab, resources: &str, start_agents: impl Fn(&Cluster
     let were_outside = !agents.is_empty();
     drop((gateway, agents, cluster.controllers.take()));
     cluster.api.kill();
-    cluster.nodes.iter_mut().for_each(KubeNode::power_off);
+    for node in &mut cluster.nodes {
+        node.power_off();
+    }
     // With no stored certificate or list, each agent must find the gateway and enrol under the webhook.
     cluster.api.host.sh(&format!("rm -rf {}", lab.path("*/state")));
 
@@ -190,8 +200,11 @@ fn recovers_from_cold(lab: &Lab, resources: &str, start_agents: impl Fn(&Cluster
     cluster.api.restart();
     wait_for_failure(&cluster.api, WRITE, "failed calling webhook");
     cluster.controllers = Some(lab.controllers(&cluster.api));
-    cluster.nodes.iter_mut().for_each(KubeNode::power_on);
-    let (gateway, _agents) = (start_gateway(&cluster.api), were_outside.then(|| start_agents(&cluster)));
+    for node in &mut cluster.nodes {
+        node.power_on();
+    }
+    let gateway = start_gateway(&cluster.api);
+    let _agents = were_outside.then(|| start_agents(&cluster));
 
     gateway.wait_for_agents(&["node-1", "node-2"]);
     assert_has(&gateway.log(), "issued an agent's certificate");
@@ -199,10 +212,12 @@ fn recovers_from_cold(lab: &Lab, resources: &str, start_agents: impl Fn(&Cluster
     run_pod(&cluster.api, "afterwards", pod_spec(&["sleep", "600"]));
 }
 
-/// As kubeadm sets one up: the API server, a kubelet, kube-proxy, an agent and a webhook's pod, all on one host.
+/// Checks Hookway on a control-plane node as kubeadm sets one up: the API server, a kubelet, kube-proxy, an agent and a
+/// webhook's pod, all on one host.
 fn control_plane_node_is_unharmed(lab: &Lab, proxy_mode: &str) {
     let api = lab.api_server(&lab.control_plane_host(0), ApiServerOptions::default());
-    let (_controllers, node) = (lab.controllers(&api), lab.kube_node(&api.host, 0, &api, proxy_mode));
+    let _controllers = lab.controllers(&api);
+    let node = lab.kube_node(&api.host, 0, &api, proxy_mode);
     node.wait_until_ready(&api);
     let mut gateway = lab.hookway(&api.host, "--role proxy --capture all --route tunnel");
     let _agent = lab.agent(&api.host, &api, &beside(lab, 1)).ready();
@@ -243,7 +258,9 @@ impl Cluster {
             lab.kube_node(&worker, number, &api, "nftables")
         };
         let nodes: Vec<_> = (1..=2).map(start).collect();
-        nodes.iter().for_each(|node| node.wait_until_ready(&api));
+        for node in &nodes {
+            node.wait_until_ready(&api);
+        }
         Self { api, controllers, nodes }
     }
 
@@ -275,7 +292,8 @@ fn run_pod(api: &ApiServer, name: &str, spec: Value) {
     });
 }
 
-/// On the host's network, so it needs no CNI and no cluster DNS. Its state is in memory, and goes with its node.
+/// A DaemonSet of agents. They use the host's network, so they need no CNI and no cluster DNS. Their state is in
+/// memory, and is lost with the node.
 fn agent_daemon_set() -> String {
     let mut spec =
         pod_spec(&["/run/lab/bin/hookway", "--role=agent", "--token-file=/token/token", "--state-dir=/state"]);

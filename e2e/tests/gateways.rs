@@ -66,7 +66,8 @@ fn agents_with_only_a_kubelets_kubeconfig_join_every_gateway_and_follow_changes(
 #[test]
 fn an_agent_keeps_dialling_the_last_gateway_when_no_lease_is_left_or_can_be_written() {
     test(|lab| {
-        let (api, worker) = (lab.api_server(&lab.control_plane_host(0), ApiServerOptions::default()), lab.worker(1));
+        let api = lab.api_server(&lab.control_plane_host(0), ApiServerOptions::default());
+        let worker = lab.worker(1);
         api.kubectl.run_on("create", &objects::node(&worker)).unwrap();
         let mut gateway = lab.hookway(&api.host, "--role proxy").ready();
         let mut agent = lab.agent(&worker, &api, "").ready();
@@ -258,7 +259,8 @@ fn the_wire_shows_a_payload_on_the_direct_path_and_none_in_the_tunnel() {
                 stream.write_all(SECRET).and_then(|()| stream.read_exact(&mut [0; SECRET.len()])).unwrap();
             }
             tap.set_read_timeout(Some(Duration::from_millis(100))).unwrap();
-            let (mut seen, mut frame) = (Vec::<u8>::new(), vec![0; 1 << 16]);
+            let mut seen = Vec::<u8>::new();
+            let mut frame = vec![0; 1 << 16];
             while let Ok(length) = tap.read(&mut frame) {
                 seen.extend(&frame[..length]);
             }

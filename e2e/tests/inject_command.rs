@@ -23,7 +23,8 @@ spec:\r
     spec:\r
       template:\r
         metadata:\r
-          annotations: {hookway.dev/inject: 'logger,mesh-proxy', mesh.example/intercept: on, mesh.example/skip-ports: '22,25'}\r
+          annotations: {hookway.dev/inject: 'logger,mesh-proxy', mesh.example/intercept: on, \
+                        mesh.example/skip-ports: '22,25'}\r
         spec:\r
           restartPolicy: Never\r
           containers: [{name: app, image: app, env: [{name: PORT, value: 8080}]}]\r
@@ -60,9 +61,11 @@ fn its_output_is_accepted_by_the_api_server_and_needs_no_second_pass() {
         assert_eq!(
             inject(&api.host, &format!("--explain -f {file} 2>&1")).unwrap().lines().collect::<Vec<_>>(),
             [
-                r#"warning: CronJob demo/nightly: the sidecar "logger" may keep this pod from finishing; set hookway.dev/native: "true""#,
+                "warning: CronJob demo/nightly: the sidecar \"logger\" may keep this pod from finishing; \
+                 set hookway.dev/native: \"true\"",
                 "CronJob demo/nightly: injected with logger:latest, mesh-proxy:latest",
-                "Pod demo/plain: not injected, because it has no hookway.dev/inject annotation, and its namespace has no default",
+                "Pod demo/plain: not injected, because it has no hookway.dev/inject annotation, \
+                 and its namespace has no default",
             ]
         );
     });

@@ -58,7 +58,9 @@ fn two_hosts_that_start_together_share_one_ca_and_one_registration() {
         let hookways = apis.each_ref().map(|api| injector(lab, api, "")).map(Hookway::ready);
         let [first, second] = hookways.each_ref().map(|hookway| hookway.status()["certificates"]["ca"].clone());
         assert!(first.is_string() && first == second);
-        apis.iter().for_each(|api| wait_for_injection(api, "logger", "app logger"));
+        for api in &apis {
+            wait_for_injection(api, "logger", "app logger");
+        }
         wait_for_policy(&apis[0], "Fail");
 
         let kubectl = &apis[0].kubectl;
@@ -141,9 +143,10 @@ fn a_review_in_flight_is_finished_on_sigterm() {
         };
         assert_eq!(hookway_e2e::exchange(connect(), "POST /mutate", "{}").unwrap().status, 400);
         let send_head = |length: usize| {
-            let (mut stream, mut status) = (connect(), [0; 25]);
-            write!(stream, "POST /mutate HTTP/1.1\r\nExpect: 100-continue\r\nContent-Type: application/json\r\nContent-Length: {length}\r\n\r\n")
-                .unwrap();
+            let mut stream = connect();
+            let mut status = [0; 25];
+            let head = "POST /mutate HTTP/1.1\r\nExpect: 100-continue\r\nContent-Type: application/json";
+            write!(stream, "{head}\r\nContent-Length: {length}\r\n\r\n").unwrap();
             stream.read_exact(&mut status).unwrap();
             (stream, String::from_utf8_lossy(&status).into_owned())
         };

@@ -1,4 +1,4 @@
-//! Neither another webhook nor anything else in the process can fail a call. The API server's own calls are the judge.
+//! Neither another webhook nor anything else in the process can fail a call, as judged by the API server's own calls.
 
 use std::fs::{File, OpenOptions};
 use std::io::Write;
@@ -115,7 +115,7 @@ fn a_thread_that_is_lost_to_a_lasting_error_ends_the_process_without_having_spun
 pub(crate) struct LogPipe {
     path: String,
     reader: Process,
-    /// Keeps the reader from seeing the end between two processes.
+    /// A write end that stays open, so that the reader sees no EOF between two processes.
     writer: File,
 }
 

@@ -12,7 +12,8 @@ use crate::support::{SERVICE, Tunnel, assert_has, reach, serve_name};
 #[test]
 fn slow_and_oversized_clients_keep_nobody_else_from_any_listener() {
     test(|lab| {
-        let (host, worker) = (lab.control_plane_host(0), lab.worker(1));
+        let host = lab.control_plane_host(0);
+        let worker = lab.worker(1);
         serve_name(&worker, "10.244.1.7:9443", "hook");
         hookway_e2e::Webhook::start(
             "relayed",
@@ -27,7 +28,8 @@ fn slow_and_oversized_clients_keep_nobody_else_from_any_listener() {
         lab.write("world.yaml", service_with_pod("hook", "10.96.0.50", "10.244.1.7") + &relayed);
         lab.write("nodes.yaml", objects::node(&worker));
         let flags = format!(
-            "{} --role dns,injector --dns-upstream off --dns-tls-listen :853 --egress-listen :8131 --relay-listen :15444",
+            "{} --role dns,injector --dns-upstream off --dns-tls-listen :853 \
+             --egress-listen :8131 --relay-listen :15444",
             Tunnel::gateway_flags(lab)
         );
         let mut capped = host.command("prlimit");
@@ -56,11 +58,10 @@ fn slow_and_oversized_clients_keep_nobody_else_from_any_listener() {
         }
         // More than the admin server and the injector hold. Each sends the start of a TLS record, or of a request.
         let slow = ports.map(|port| {
-            Vec::from_iter(
-                (0..1100)
-                    .map(|_| connect(port))
-                    .inspect(|mut socket| drop(socket.write(if [0, 15020].contains(&port) { b"C" } else { b"\x16" }))),
-            )
+            (0..1100)
+                .map(|_| connect(port))
+                .inspect(|mut socket| drop(socket.write(if [0, 15020].contains(&port) { b"C" } else { b"\x16" })))
+                .collect::<Vec<_>>()
         });
 
         let _agent = Hookway::start(&worker, &Tunnel::agent_flags(lab, &host, "node-1")).ready();
@@ -77,10 +78,8 @@ fn slow_and_oversized_clients_keep_nobody_else_from_any_listener() {
         );
         assert_eq!(dns::over_tcp(&host, &[("hook.demo.svc.", "A")]), ["NoError 10.96.0.50"]);
         assert_eq!(
-            Vec::from_iter(dns::pipelined(
-                over_tls(853, &lab.path("ca/ca.crt"), "localhost"),
-                &[("hook.demo.svc.", "A")]
-            )),
+            dns::pipelined(over_tls(853, &lab.path("ca/ca.crt"), "localhost"), &[("hook.demo.svc.", "A")])
+                .collect::<Vec<_>>(),
             ["NoError 10.96.0.50"]
         );
         assert_eq!(
@@ -98,7 +97,8 @@ fn slow_and_oversized_clients_keep_nobody_else_from_any_listener() {
         ))
         .unwrap();
         host.sh(&format!(
-            "cd {}; curl -sSf --max-time 5 --proxy https://localhost:8131 --proxy-cacert ca.crt --proxy-cert tls.crt --proxy-key tls.key \
+            "cd {}; curl -sSf --max-time 5 --proxy https://localhost:8131 \
+             --proxy-cacert ca.crt --proxy-cert tls.crt --proxy-key tls.key \
              --cacert {} https://relayed.demo.svc/apis/metrics.lab.test/v1",
             lab.path("client"),
             lab.pki.ca_file
@@ -118,7 +118,8 @@ fn slow_and_oversized_clients_keep_nobody_else_from_any_listener() {
 #[test]
 fn a_kill_at_any_system_call_of_a_write_leaves_a_ca_that_opens() {
     test(|lab| {
-        let (host, binary) = (lab.control_plane_host(0), Hookway::binary());
+        let host = lab.control_plane_host(0);
+        let binary = Hookway::binary();
         let certs =
             |folder: &str, command: &str| format!("{} certs {command} --ca-dir {}", binary.display(), lab.path(folder));
         let world = lab.write("world.yaml", "");
@@ -126,7 +127,8 @@ fn a_kill_at_any_system_call_of_a_write_leaves_a_ca_that_opens() {
             .ready()
             .stop();
         let signing = |folder| host.sh(&format!("{} | grep '^ca '", certs(folder, "status")));
-        let (original, mut kills) = (signing("original"), 0);
+        let original = signing("original");
+        let mut kills = 0;
         for calls in ["write", "fsync", "fchmod", "/^rename", "/^unlink"] {
             for nth in 1.. {
                 let rotate = format!(

@@ -13,10 +13,10 @@ use crate::support::{flags, options};
 pub(crate) const BLUE: &str = "10.244.1.7";
 pub(crate) const GREEN: &str = "10.244.1.8";
 
-/// Each way in which a webhook answers, with small reviews and with ones the size of a real pod.
+/// A writer for each way in which a webhook answers, with small reviews and with ones the size of a real pod.
 ///
-/// Each writer of large ones has a webhook's path, and so a pool of connections, to itself. In a shared pool, Go's
-/// client loses such a call now and then to a race that `soak::close_race` measures.
+/// Each writer of large reviews has a webhook's path, and so a pool of connections, to itself. In a shared pool, Go's
+/// client now and then loses such a call to a race that `soak::close_race` measures.
 pub(crate) const WRITES: [Write; 9] = [
     write("quick", 0),
     write("quick", 0),
@@ -40,7 +40,7 @@ pub(crate) struct Loaded<'a> {
 }
 
 impl<'a> Loaded<'a> {
-    /// The only way from the API server to the pods is through `inbound` and the tunnel.
+    /// Starts the cluster. The API server can reach the pods only through `inbound` and the tunnel.
     pub(crate) fn start(lab: &'a Lab, inbound: Inbound, common_flags: &str) -> Self {
         let api = lab.api_server(&lab.control_plane_host(0), options(inbound, false));
         let flags = format!("--role proxy {} {common_flags}", flags(inbound));
@@ -69,7 +69,7 @@ impl<'a> Loaded<'a> {
         Self { lab, api, worker, gateway, agent, start_gateway, agent_flags: agent_flags.into() }
     }
 
-    /// Returns once the calls work, and go through Hookway.
+    /// Starts the writers, and returns once their calls work and go through Hookway.
     pub(crate) fn writers(&self) -> Writers {
         let writers = Writers::start(self.lab, &self.api.host, &WRITES);
         eventually("calls through the agent", || {

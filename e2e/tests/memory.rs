@@ -15,13 +15,13 @@ use socket2::{Domain, Socket, Type};
 
 use crate::support::{SERVICE, Tunnel, assert_has, call, hosts, proxy, reach, serve};
 
-/// In MiB, as the page states them.
+/// The idle memory in MiB. This and the following bounds are those that the page states.
 const IDLE: usize = 32;
 const REVIEWS: usize = 128;
 const DENSEST_REVIEW: usize = 192;
 const DNS_CACHE: usize = 8;
 const DNS_ZONE: usize = 16;
-/// For threads, the allocator, and the kernel's own records of the process.
+/// The MiB allowed for threads, the allocator, and the kernel's own records of the process.
 const SPARE: usize = 8;
 /// What the kernel holds for a client of the egress socket that has stalled.
 const UNIX_SOCKET_KIB: usize = 256;
@@ -293,7 +293,7 @@ fn at_once<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
     })
 }
 
-/// cgroup v2 counts the kernel's socket buffers too, and those are not Hookway's to bound.
+/// Makes the host's TCP buffers small. cgroup v2 counts them too, and they are not Hookway's to bound.
 fn shrink_socket_buffers(host: &Host) {
     host.sh("echo 4096 65536 65536 | tee /proc/sys/net/ipv4/tcp_rmem /proc/sys/net/ipv4/tcp_wmem");
 }
@@ -351,7 +351,7 @@ fn review(namespace: &str, sidecar: &str, fields: &Value) -> String {
 
 /// The first byte that asks the pod to send without end, and to read nothing.
 const FLOOD: u8 = b'f';
-/// The one that asks it to do nothing at all.
+/// The first byte that asks the pod to do nothing at all.
 const STALL: u8 = b's';
 
 fn start_pod(host: &Host, worker: &Host) {
@@ -409,7 +409,7 @@ fn forwarder(lab: &Lab) -> (Hookway, Arc<AtomicBool>) {
         let query = read_framed(&mut stream)?;
         // Many small records are the dearest when parsed, and a few large ones are the quickest.
         let reply = if query[12..].starts_with(b"\x05stale") {
-            answer(&query, 1, &Vec::from_iter((0..250).map(|last| (A, vec![192, 0, 2, last]))))
+            answer(&query, 1, &(0..250).map(|last| (A, vec![192, 0, 2, last])).collect::<Vec<_>>())
         } else {
             answer(&query, 3600, &[(A, vec![192, 0, 2, 1]), (NULL, vec![0; 4000])])
         };
@@ -437,7 +437,7 @@ fn answer(query: &[u8], ttl: u32, records: &[(u16, Vec<u8>)]) -> Vec<u8> {
     reply
 }
 
-/// Returns the length of the reply.
+/// Sends one query over TCP, and returns the length of the reply.
 fn ask_over_tcp(stream: &mut TcpStream, name: &str) -> io::Result<usize> {
     write_framed(stream, &dns::query(name, "A"))?;
     Ok(read_framed(stream)?.len())

@@ -96,10 +96,10 @@ struct Prometheus {
 }
 
 impl Prometheus {
-    /// With the shipped rules, but for their waits, which promtool's test covers.
+    /// Starts Prometheus with the shipped alert rules, but without their `for` delays, which promtool's test covers.
     fn start(lab: &Lab, host: &Host, targets: &[&str]) -> Self {
         let rules = fs::read_to_string(repository_file(ALERTS)).unwrap();
-        let rules = Vec::from_iter(rules.lines().filter(|line| !line.trim().starts_with("for:"))).join("\n");
+        let rules = rules.lines().filter(|line| !line.trim().starts_with("for:")).collect::<Vec<_>>().join("\n");
         let config = json!({
             "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
             "rule_files": [lab.write("alerts.yaml", rules)],
@@ -120,12 +120,12 @@ impl Prometheus {
     /// For each series, the values of `labels` with spaces between.
     fn labels(&self, query: &str, labels: &[&str]) -> BTreeSet<String> {
         let describe = |series: &Value| {
-            Vec::from_iter(labels.iter().filter_map(|label| series["metric"][label].as_str())).join(" ")
+            labels.iter().filter_map(|label| series["metric"][label].as_str()).collect::<Vec<_>>().join(" ")
         };
         self.query(query).unwrap().iter().map(describe).collect()
     }
 
-    /// Waits until these fire, and no other.
+    /// Waits until these alerts fire, and no other.
     #[track_caller]
     fn wait_for_alerts(&self, expected: &[&str]) {
         let firing = || self.labels(r#"ALERTS{alertstate="firing"}"#, &["alertname", "webhook"]);
@@ -133,7 +133,7 @@ impl Prometheus {
     }
 }
 
-/// With their variables filled in, as Grafana would.
+/// The dashboard's queries, with their variables filled in as Grafana would.
 fn dashboard_queries() -> Vec<String> {
     let text = fs::read_to_string(repository_file("deploy/monitoring/dashboard.json")).unwrap();
     let dashboard: Value =
@@ -144,7 +144,8 @@ fn dashboard_queries() -> Vec<String> {
 }
 
 fn expiring_in_two_days(lab: &Lab) -> Identity {
-    let (mut params, key) = (rcgen::CertificateParams::default(), rcgen::KeyPair::generate().unwrap());
+    let mut params = rcgen::CertificateParams::default();
+    let key = rcgen::KeyPair::generate().unwrap();
     params.not_after = (SystemTime::now() + Duration::from_hours(48)).into();
     let certificate_file = lab.write("expiring.crt", params.self_signed(&key).unwrap().pem());
     Identity { certificate_file, key_file: lab.write("expiring.key", key.serialize_pem()) }

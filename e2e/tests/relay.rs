@@ -19,7 +19,9 @@ const MANAGED: ApiServerOptions = ApiServerOptions { egress: hookway_e2e::Egress
 #[test]
 fn the_listener_passes_opted_in_services_and_closes_everything_else() {
     test(|lab| {
-        let (client, stranger, worker) = (lab.control_plane_host(0), lab.control_plane_host(1), lab.worker(1));
+        let client = lab.control_plane_host(0);
+        let stranger = lab.control_plane_host(1);
+        let worker = lab.worker(1);
         start_webhook(lab, &worker, "hook", "10.244.1.7:9443");
         start_webhook(lab, &worker, "private", "10.244.1.8:9443");
         let opted_in = service_with_pod("hook", "10.96.0.50", "10.244.1.7").replacen(
@@ -36,14 +38,14 @@ fn the_listener_passes_opted_in_services_and_closes_everything_else() {
 
         // The ClientHello goes as records of 40 bytes, in segments of 7.
         let call = |from: &Host, name: &'static str| {
-            let (mut stream, mut hello) = (from.connect("10.0.0.21:15444")?, Vec::new());
+            let mut stream = from.connect("10.0.0.21:15444")?;
+            let mut hello = Vec::new();
             let mut tls =
                 rustls::ClientConnection::new(Pki::client_trusting(&lab.pki.ca_file), name.try_into().unwrap())
                     .unwrap();
             tls.write_tls(&mut hello)?;
-            let records = Vec::from_iter(
-                hello[5..].chunks(40).flat_map(|part| [&[22, 3, 1, 0, part.len() as u8], part].concat()),
-            );
+            let records: Vec<_> =
+                hello[5..].chunks(40).flat_map(|part| [&[22, 3, 1, 0, part.len() as u8], part].concat()).collect();
             stream.set_nodelay(true)?;
             for segment in records.chunks(7) {
                 stream.write_all(segment)?;
@@ -163,7 +165,8 @@ fn needing_1_34_a_webhook_that_gates_hookway_waits_for_its_exemption() {
 fn real_pods_go_from_failing_to_working_by_the_annotation_and_stay_working() {
     image_test(|lab| {
         let api = lab.api_server(&lab.control_plane_host(0), MANAGED);
-        let (kubectl, _controllers) = (&api.kubectl, lab.controllers_with(&api, &["garbagecollector", "podgc"]));
+        let kubectl = &api.kubectl;
+        let _controllers = lab.controllers_with(&api, &["garbagecollector", "podgc"]);
         let sh = |script: &str| {
             let setup = format!(
                 "cd {}; export KUBECONFIG={} PATH={}:$PATH",
@@ -192,7 +195,8 @@ fn real_pods_go_from_failing_to_working_by_the_annotation_and_stay_working() {
         let every_object =
             "service/hook validatingwebhookconfiguration/pods crd/widgets.lab.test apiservice/v1.metrics.lab.test";
         let pods = || kubectl.must("-n demo get pods -o jsonpath={..uid}");
-        let (before, old_pods) = (stored(&api, every_object), pods());
+        let before = stored(&api, every_object);
+        let old_pods = pods();
 
         let other_client = || nodes[0].host.connect("10.96.0.50:443").map(drop).map_err(|error| error.to_string());
         eventually("kube-proxy", other_client);
@@ -218,7 +222,8 @@ fn real_pods_go_from_failing_to_working_by_the_annotation_and_stay_working() {
         for (namespace, deployment) in [("demo", "hook"), ("hookway-system", "hookway-relay")] {
             under_load(every_call, || {
                 sh(&format!(
-                    "kubectl -n {namespace} rollout restart deployment {deployment}; kubectl -n {namespace} rollout status deployment {deployment} --timeout 90s"
+                    "kubectl -n {namespace} rollout restart deployment {deployment}
+                     kubectl -n {namespace} rollout status deployment {deployment} --timeout 90s"
                 ));
                 eventually("the old pods to go", || {
                     holds(kubectl.must(&format!("-n {namespace} get pods")), |pods| !pods.contains("Terminating"))
@@ -227,7 +232,8 @@ fn real_pods_go_from_failing_to_working_by_the_annotation_and_stay_working() {
         }
         for command in ["apply --server-side", "apply"] {
             kubectl.run_on(command, &product).unwrap();
-            let ports = "get validatingwebhookconfiguration/pods crd/widgets.lab.test apiservice/v1.metrics.lab.test -o jsonpath={..service.port}";
+            let ports = "get validatingwebhookconfiguration/pods crd/widgets.lab.test apiservice/v1.metrics.lab.test \
+                         -o jsonpath={..service.port}";
             within(5, "the drift to be repaired", || holds(kubectl.must(ports), |ports| ports == "61443 61443 61443"));
         }
         eventually("every call", every_call);
@@ -270,14 +276,17 @@ fn managed_cluster<const N: usize>(lab: &Lab) -> (ApiServer, [Host; N]) {
 
 fn connect(workers: &[&Host]) {
     for worker in workers {
-        workers.iter().filter(|other| other.ip != worker.ip).for_each(|other| worker.route_to_pods_of(other));
-        worker.sh("echo 1 > /proc/sys/net/ipv4/ip_forward; nft 'table inet firewall { chain inbound { type filter hook prerouting priority -310; \
+        for other in workers.iter().filter(|other| other.ip != worker.ip) {
+            worker.route_to_pods_of(other);
+        }
+        worker.sh("echo 1 > /proc/sys/net/ipv4/ip_forward
+                   nft 'table inet firewall { chain inbound { type filter hook prerouting priority -310; \
                    ip saddr 10.0.0.10 tcp dport != 15444 tcp flags & (syn | ack) == syn drop; }; \
                    chain outbound { type nat hook postrouting priority 90; ip daddr 10.0.0.10 masquerade; }; }'");
     }
 }
 
-/// With the chart's ServiceAccount.
+/// Starts a relay on `worker`, with the chart's ServiceAccount.
 fn start_relay(api: &ApiServer, worker: &Host, flags: &str) -> Hookway {
     let mut kubeconfig: Value = serde_json::from_slice(&std::fs::read(&api.kubectl.kubeconfig).unwrap()).unwrap();
     kubeconfig["users"][0]["user"] =
@@ -313,14 +322,17 @@ fn start_nodes(lab: &Lab, api: &ApiServer, numbers: [u8; 2]) -> [KubeNode; 2] {
     nodes
 }
 
-/// Somebody else's product: two pods behind a Service whose port has no name, and three callers that spell out the port.
+/// The manifests of a third party's product: two pods behind a Service whose port has no name, and three callers that
+/// spell out the port.
 fn product_manifests(lab: &Lab) -> String {
     let identity = lab.pki.issue("hook", None, &["hook.demo.svc"]);
     let mut spec = pod_spec(&["/run/lab/bin/examples/webhook", "hook", &identity.certificate_file, &identity.key_file]);
     spec["terminationGracePeriodSeconds"] = 10.into();
     spec["containers"][0]["readinessProbe"] = json!({"tcpSocket": {"port": 9443}, "periodSeconds": 1});
-    let (labels, metadata) = (json!({"app": "hook"}), json!({"name": "hook", "namespace": "demo"}));
-    let deployment = json!({"replicas": 2, "selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": spec}});
+    let labels = json!({"app": "hook"});
+    let metadata = json!({"name": "hook", "namespace": "demo"});
+    let template = json!({"metadata": {"labels": labels}, "spec": spec});
+    let deployment = json!({"replicas": 2, "selector": {"matchLabels": labels}, "template": template});
     let service = json!({"clusterIP": "10.96.0.50", "selector": labels, "ports": [{"port": 443, "targetPort": 9443}]});
     let on_pods = objects::admission_webhook("Validating", "pods", &by_service(&lab.pki, "hook", "/validate"))
         .replace(r#"metadata.name":"demo""#, r#"metadata.name":"apps""#);
@@ -332,13 +344,14 @@ fn product_manifests(lab: &Lab) -> String {
         + &callers.replace(r#""service":{"#, r#""service":{"port":443,"#)
 }
 
-/// What the objects say, without what the API server and kubectl keep, and without the operator's own annotation.
+/// The objects as they are stored, without the fields that the API server and kubectl maintain, and without the
+/// operator's own annotation.
 fn stored(api: &ApiServer, objects: &str) -> Vec<Value> {
     let content = |object: &Value| {
         let annotations =
             object["metadata"]["annotations"].as_object().into_iter().flatten().map(|(key, _)| key.clone());
-        let annotations =
-            Vec::from_iter(annotations.filter(|key| key != "hookway.dev/relay" && !key.starts_with("kubectl.")));
+        let annotations: Vec<_> =
+            annotations.filter(|key| key != "hookway.dev/relay" && !key.starts_with("kubectl.")).collect();
         json!([annotations, object["metadata"]["labels"], object["spec"], object["webhooks"]])
     };
     api.kubectl.get(&format!("-n demo {objects}")).unwrap()["items"].as_array().unwrap().iter().map(content).collect()

@@ -8,8 +8,9 @@ use crate::support::{assert_has, cluster_with_webhook, mutating};
 fn each_credential_is_refused_what_the_page_says() {
     test(|lab| {
         let api = lab.api_server(&lab.control_plane_host(0), ApiServerOptions::default());
-        let (chart, uses) = (repository_file("deploy/helm/hookway"), ["injector", "dns", "gateway", "relay"]);
-        let values = String::from_iter(uses.map(|name| format!(" --values {chart}/uses/{name}.yaml")));
+        let chart = repository_file("deploy/helm/hookway");
+        let uses = ["injector", "dns", "gateway", "relay"];
+        let values = uses.map(|name| format!(" --values {chart}/uses/{name}.yaml")).concat();
         api.kubectl.apply(&api.host.sh(&format!("helm template {chart} --namespace hookway-system {values}")));
         let account = |name: &str| format!("--as system:serviceaccount:hookway-system:hookway-{name}");
         let never =
@@ -54,8 +55,8 @@ fn a_local_user_gets_no_way_into_the_cluster_and_no_key() {
         let as_user = |uid: u32, command: &str| {
             api.host.try_sh(&format!("setpriv --reuid {uid} --regid {uid} --clear-groups {command}"))
         };
-        let (key, webhook) =
-            (format!("{}/state/ca-copy/ca.key", api.host.folder()), "curl -sSk --max-time 2 https://10.96.0.50/");
+        let key = format!("{}/state/ca-copy/ca.key", api.host.folder());
+        let webhook = "curl -sSk --max-time 2 https://10.96.0.50/";
         for command in [&format!("cat {key}"), webhook, "curl -sS --unix-socket /run/hookway/egress.sock http://none/"]
         {
             eventually(command, || as_user(0, command));
@@ -75,14 +76,12 @@ fn a_local_user_gets_no_way_into_the_cluster_and_no_key() {
 
 #[test]
 fn the_page_names_only_tests_that_exist() {
-    let (page, tests) = (
-        std::fs::read_to_string(repository_file("docs/reference/security.md")).unwrap(),
-        std::env::current_exe().unwrap(),
-    );
+    let page = std::fs::read_to_string(repository_file("docs/reference/security.md")).unwrap();
+    let tests = std::env::current_exe().unwrap();
     let listed = hookway_e2e::output(std::process::Command::new(tests).arg("--list")).unwrap();
-    let named = Vec::from_iter(page.split('`').skip(1).step_by(2).filter(|word| word.contains("::")));
+    let named: Vec<_> = page.split('`').skip(1).step_by(2).filter(|word| word.contains("::")).collect();
     assert!(named.len() > 10);
-    named
-        .into_iter()
-        .for_each(|name| assert!(listed.lines().any(|line| line.starts_with(name)), "there is no test {name}"));
+    for name in named {
+        assert!(listed.lines().any(|line| line.starts_with(name)), "there is no test {name}");
+    }
 }

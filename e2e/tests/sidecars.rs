@@ -1,4 +1,4 @@
-//! Which pods get what, on a real API server.
+//! Which pods get which sidecars, on a real API server.
 
 use hookway_e2e::{
     ApiServer, ApiServerOptions, Hookway, Lab, Webhook, eventually, holds, objects, repository_file, test,
@@ -204,7 +204,8 @@ fn oversized_and_endless_work_is_refused_over_either_http_and_strangers_are_kept
         let caller = lab.pki.issue("kube-apiserver", None, &[]);
         let post = |options: &str, body: &str| {
             host.try_sh(&format!(
-                "curl -sS -m 30 -w ' %{{http_code}} %{{http_version}}' --cacert {} -H Content-Type:application/json {options} \
+                "curl -sS -m 30 -w ' %{{http_code}} %{{http_version}}' --cacert {} \
+                 -H Content-Type:application/json {options} \
                  --data-binary @{} https://127.0.0.1:9443/mutate",
                 lab.path("ca/ca.crt"),
                 lab.write("body", body)
@@ -238,7 +239,7 @@ fn start(lab: &Lab, flags: &str) -> (ApiServer, Hookway) {
     (api, hookway)
 }
 
-/// What kubectl prints beside a pod that it could create.
+/// The warnings that kubectl prints when it creates `pod`.
 fn warnings(api: &ApiServer, pod: &str) -> String {
     api.kubectl.run_on("create --dry-run=server --warnings-as-errors", pod).err().unwrap_or_default()
 }

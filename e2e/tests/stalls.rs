@@ -86,7 +86,9 @@ fn a_burst_past_the_stream_limit_is_served_or_refused_by_the_deadline() {
         let (held, refused): (Vec<_>, Vec<_>) =
             burst(gateway, SERVICE).into_iter().map(verdict).partition(Result::is_ok);
         assert_eq!((held.len(), gateway.agents().len()), (75, 1));
-        refused.into_iter().for_each(|refusal| assert_has(&refusal.unwrap_err(), "it holds 75 of the 100 streams"));
+        for refusal in refused {
+            assert_has(&refusal.unwrap_err(), "it holds 75 of the 100 streams");
+        }
         drop(held);
         eventually("a free stream", || call(gateway, SERVICE));
     });
@@ -133,7 +135,7 @@ fn an_upload_on_a_link_too_slow_for_probes_to_pass_it_is_not_taken_for_silence()
 
 const UPLOAD: usize = 600 << 10;
 
-/// The pod's first byte from the client says what to send.
+/// Starts a tunnel and a pod. The first byte that a client sends tells the pod what to send back.
 fn start(lab: &Lab, gateway_flags: &str, agent_flags: &str) -> Tunnel {
     let tunnel = Tunnel::start(lab, gateway_flags, agent_flags);
     // Small kernel buffers, so that a stall reaches Hookway soon and costs the machine little.
@@ -166,12 +168,13 @@ fn request(gateway: &Hookway, wanted: u8) -> Socket {
 }
 
 fn download(gateway: &Hookway) {
-    let (mut stream, mut received) = (request(gateway, b'd'), Vec::new());
+    let mut stream = request(gateway, b'd');
+    let mut received = Vec::new();
     stream.shutdown(Shutdown::Write).and_then(|()| stream.read_to_end(&mut received)).unwrap();
     assert!(received == payload(10 << 20));
 }
 
-/// A stalled stream holds at least half of its window of 512 KiB.
+/// Waits until `streams` streams have stalled, which is when each has buffered at least half of its window of 512 KiB.
 fn wait_for_stalls(gateway: &Hookway, streams: u32) {
     let least = f64::from(streams * (256 << 10));
     eventually("the streams to stall", || {

@@ -176,7 +176,7 @@ fn the_access_log_has_one_line_for_each_connection_however_it_ends() {
         let lines = log.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
         let lines = lines.filter(|line| line["duration_ms"].is_u64()).map(|line| json!(fields.map(|key| &line[key])));
         assert_eq!(
-            Vec::from_iter(lines),
+            lines.into_iter().collect::<Vec<_>>(),
             [
                 json!(["egress-socket", SERVICE, "demo/hook:443", "agent", "node-1", "closed", 2, 8]),
                 json!(["egress-socket", "10.96.0.50:80", "demo/hook:80", null, null, "port-missing", 0, 0]),

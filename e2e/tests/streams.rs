@@ -53,7 +53,7 @@ fn connections_spread_and_pass_over_endpoints_that_refuse_or_are_silent(lab: &La
     eventually("the change", || holds(reach(&hookway, Inbound::Capture, SERVICE).unwrap(), |name| name == "eight"));
     for inbound in INBOUNDS {
         let answered: BTreeSet<_> = (0..100).map(|_| reach(&hookway, inbound, SERVICE).unwrap()).collect();
-        assert_eq!(Vec::from_iter(answered), ["eight", "seven"]);
+        assert_eq!(answered.into_iter().collect::<Vec<_>>(), ["eight", "seven"]);
     }
 }
 
@@ -62,14 +62,18 @@ fn a_connection_outlives_its_pods_readiness_but_not_its_pod(lab: &Lab, path: Pat
     serve_name(&worker, "10.244.1.7:9443", "old");
     serve_name(&worker, "10.244.1.8:9443", "new");
     let pooled = INBOUNDS.map(|inbound| hookway.dial(inbound, SERVICE).unwrap());
-    pooled.iter().for_each(|stream| assert_eq!(ask(stream).unwrap(), "old"));
+    for stream in &pooled {
+        assert_eq!(ask(stream).unwrap(), "old");
+    }
 
     let stopping = objects::endpoint_with("10.244.1.7", json!({"ready": false, "serving": false, "terminating": true}));
     set_endpoints(lab, &[stopping, objects::endpoint("10.244.1.8")]);
     eventually("the change", || holds(reach(&hookway, Inbound::Capture, SERVICE).unwrap(), |name| name == "new"));
     // Nothing should happen, so there is no condition to wait for. This covers three sweeps.
     thread::sleep(Duration::from_millis(1600));
-    pooled.iter().for_each(|stream| assert_eq!(ask(stream).unwrap(), "old"));
+    for stream in &pooled {
+        assert_eq!(ask(stream).unwrap(), "old");
+    }
 
     worker.drop_incoming("ip daddr 10.244.1.7");
     set_endpoints(lab, &[objects::endpoint("10.244.1.8")]);
@@ -100,10 +104,12 @@ fn a_half_closed_connection_carries_a_late_reply_either_way(lab: &Lab, path: Pat
     const SILENCE: Duration = Duration::from_secs(25);
     const LENGTH: usize = 20 << 20;
     let (hookway, worker, _agent) = set_up(lab, path, "");
-    hookway.host.sh("cd /proc/sys/net/netfilter; echo 15 | tee nf_conntrack_tcp_timeout_close_wait nf_conntrack_tcp_timeout_fin_wait");
+    hookway.host.sh("cd /proc/sys/net/netfilter
+         echo 15 | tee nf_conntrack_tcp_timeout_close_wait nf_conntrack_tcp_timeout_fin_wait");
     let (uploads, uploaded) = mpsc::channel();
     serve(&worker, "10.244.1.7:9443", move |mut stream| {
-        let (mut first_to_close, mut received) = ([0], Vec::new());
+        let mut first_to_close = [0];
+        let mut received = Vec::new();
         stream.read_exact(&mut first_to_close)?;
         if first_to_close == *b"s" {
             stream.shutdown(Shutdown::Write)?;
@@ -135,27 +141,34 @@ fn a_half_closed_connection_carries_a_late_reply_either_way(lab: &Lab, path: Pat
 
 fn a_thousand_silent_half_closed_connections_are_freed(lab: &Lab, path: Path) {
     let (hookway, worker, _agent) = set_up(lab, path, "--half-close-timeout 3s");
-    let (listener, baseline) = (worker.listen("10.244.1.7:9443"), hookway.open_descriptors());
+    let listener = worker.listen("10.244.1.7:9443");
+    let baseline = hookway.open_descriptors();
     let dial = |n: usize| (hookway.dial(INBOUNDS[n % 2], SERVICE).unwrap(), listener.accept().unwrap());
     let open: Vec<_> = (0..1000).map(dial).collect();
     eventually("all to be open", || {
         holds(hookway.metric("hookway_proxy_open_connections", &[]), |count| *count == 1000.0)
     });
-    open.iter().for_each(|(client, _)| client.shutdown(Shutdown::Write).unwrap());
+    for (client, _) in &open {
+        client.shutdown(Shutdown::Write).unwrap();
+    }
     eventually("all to be freed", || holds(hookway.open_descriptors(), |count| *count <= baseline));
-    open.iter().for_each(|(client, _)| assert_reset(client));
+    for (client, _) in &open {
+        assert_reset(client);
+    }
 }
 
 fn a_clean_end_and_a_reset_each_arrive_as_they_were(lab: &Lab, path: Path) {
     let (mut hookway, worker, _agent) = set_up(lab, path, "");
     let listener = worker.listen("10.244.1.7:9443");
     let connect = |inbound| {
-        let (mut client, (mut backend, _)) = (hookway.dial(inbound, SERVICE).unwrap(), listener.accept().unwrap());
+        let mut client = hookway.dial(inbound, SERVICE).unwrap();
+        let (mut backend, _) = listener.accept().unwrap();
         client.write_all(b"?").and_then(|()| backend.read_exact(&mut [0])).unwrap();
         (client, backend)
     };
     for inbound in INBOUNDS {
-        let ((mut client, mut backend), mut received) = (connect(inbound), Vec::new());
+        let (mut client, mut backend) = connect(inbound);
+        let mut received = Vec::new();
         thread::spawn(move || backend.write_all(&payload(1 << 20)).unwrap());
         client.read_to_end(&mut received).unwrap();
         assert!(received == payload(1 << 20));
@@ -188,7 +201,8 @@ fn a_server_that_speaks_first_is_heard(lab: &Lab, path: Path) {
     for inbound in INBOUNDS {
         // On a busy machine any one attempt can be late. A proxy that waits for the client is late every time.
         eventually("a banner within 100 ms", || {
-            let (start, mut banner) = (Instant::now(), String::new());
+            let start = Instant::now();
+            let mut banner = String::new();
             hookway.dial(inbound, SERVICE).unwrap().read_to_string(&mut banner).unwrap();
             assert_eq!(banner, "banner");
             holds(start.elapsed(), |took| took.as_millis() < 100)
@@ -200,23 +214,29 @@ fn a_stop_with_no_successor_serves_until_its_deadline_and_cuts_the_rest(lab: &La
     let (mut hookway, worker, _agent) = set_up(lab, path, "--drain-timeout 4s");
     serve_name(&worker, "10.244.1.7:9443", "pod");
     let open = INBOUNDS.map(|inbound| hookway.dial(inbound, SERVICE).unwrap());
-    open.iter().for_each(|stream| assert_eq!(ask(stream).unwrap(), "pod"));
+    for stream in &open {
+        assert_eq!(ask(stream).unwrap(), "pod");
+    }
 
     hookway.signal(Signal::SIGTERM);
     hookway.wait_until_unready("draining");
     for inbound in INBOUNDS {
         assert_eq!(reach(&hookway, inbound, SERVICE).unwrap(), "pod");
     }
-    open.iter().for_each(|stream| assert_eq!(ask(stream).unwrap(), "pod"));
+    for stream in &open {
+        assert_eq!(ask(stream).unwrap(), "pod");
+    }
 
-    open.iter().for_each(assert_reset);
+    for stream in &open {
+        assert_reset(stream);
+    }
     assert!(hookway.wait().success());
     assert_has(&hookway.log(), "connections_cut=2");
     assert!(hookway.egress_socket().is_err());
     assert_eq!(hookway.host.sh("nft list ruleset"), "");
 }
 
-/// A proxy for `demo/hook`, whose pod at 10.244.1.7 the test supplies.
+/// Starts a proxy for `demo/hook`, whose pod at 10.244.1.7 the test supplies.
 fn set_up(lab: &Lab, path: Path, flags: &str) -> (Hookway, Host, Option<Hookway>) {
     if let Path::Tunnel = path {
         let Tunnel { gateway, agent, worker } = Tunnel::start(lab, flags, "");

@@ -12,12 +12,13 @@ use socket2::Socket;
 
 pub(crate) const INBOUNDS: [Inbound; 2] = [Inbound::Capture, Inbound::EgressSocket];
 pub(crate) const SERVICE: &str = "10.96.0.50:443";
-/// Prints the name of the webhook that [`mutating`] leads to.
+/// The kubectl arguments that call the webhook of [`mutating`], and print the name of the server that answered.
 pub(crate) const CREATE: &str = "-n demo create configmap allowed --dry-run=server -o jsonpath={.data.mutated-by}";
 
 /// A control-plane host that reaches a worker's pods, but no Service address.
 pub(crate) fn hosts(lab: &Lab) -> (Host, Host) {
-    let (host, worker) = (lab.control_plane_host(0), lab.worker(1));
+    let host = lab.control_plane_host(0);
+    let worker = lab.worker(1);
     host.route_to_pods_of(&worker);
     (host, worker)
 }
@@ -31,7 +32,7 @@ pub(crate) fn cluster_with_webhook(lab: &Lab, options: ApiServerOptions) -> (Api
     (api, worker)
 }
 
-/// Each is known by its Lease, which it writes only after it is ready.
+/// Starts two API servers, and waits for their identity Leases, which each writes only after it is ready.
 pub(crate) fn two_api_servers(lab: &Lab) -> [ApiServer; 2] {
     let apis = [0, 1].map(|number| lab.api_server(&lab.control_plane_host(number), ApiServerOptions::default()));
     let leases = || apis[0].kubectl.must("-n kube-system get leases -l apiserver.kubernetes.io/identity -o name");
@@ -43,7 +44,7 @@ pub(crate) fn start_webhook(lab: &Lab, worker: &Host, name: &str, address: &str)
     Webhook::start(name, worker.listen(address), &lab.pki.issue(name, None, &[&format!("{name}.demo.svc")]));
 }
 
-/// A webhook on ConfigMaps.
+/// A mutating webhook on ConfigMaps that calls `service`.
 pub(crate) fn mutating(lab: &Lab, service: &str) -> String {
     objects::admission_webhook("Mutating", "configmaps", &objects::by_service(&lab.pki, service, "/mutate"))
 }
@@ -62,13 +63,14 @@ pub(crate) fn config_map(namespace: &str, name: &str, label: &str, definition: &
     )
 }
 
-/// The Events in `demo` that tell of a refused call. The API server can add its own to a Service that is new.
+/// The Events in `demo` that report a refused call. They are filtered, because the API server can add Events of its own
+/// to a new Service.
 pub(crate) fn refusal_events(kubectl: &Kubectl) -> Vec<Value> {
     let all = kubectl.get("-n demo events").unwrap();
     all["items"].as_array().unwrap().iter().filter(|event| event["reason"] == "CallRefused").cloned().collect()
 }
 
-/// How an API server uses `inbound`.
+/// The API server's options for sending its calls through `inbound`.
 pub(crate) fn options(inbound: Inbound, aggregator_routing: bool) -> ApiServerOptions {
     ApiServerOptions {
         egress: if inbound == Inbound::Capture { Egress::Direct } else { Egress::Socket },
@@ -76,11 +78,12 @@ pub(crate) fn options(inbound: Inbound, aggregator_routing: bool) -> ApiServerOp
     }
 }
 
-/// How Hookway offers `inbound`.
+/// Hookway's flags for accepting calls through `inbound`.
 pub(crate) fn flags(inbound: Inbound) -> &'static str {
     if inbound == Inbound::Capture { "--capture webhooks" } else { "" }
 }
 
+/// Waits until the kubectl `command` fails with `symptom` in its error.
 #[track_caller]
 pub(crate) fn wait_for_failure(api: &ApiServer, command: &str, symptom: &str) {
     let has_symptom = |result: &Result<String, String>| result.as_ref().is_err_and(|error| error.contains(symptom));
@@ -108,9 +111,10 @@ pub(crate) struct Tunnel {
 }
 
 impl Tunnel {
-    /// `demo/hook` has one endpoint, 10.244.1.7, whose server the test supplies.
+    /// Starts both ends. `demo/hook` has one endpoint, 10.244.1.7, whose server the test supplies.
     pub(crate) fn start(lab: &Lab, gateway_flags: &str, agent_flags: &str) -> Self {
-        let (host, worker) = (lab.control_plane_host(0), closed_worker(lab, 1));
+        let host = lab.control_plane_host(0);
+        let worker = closed_worker(lab, 1);
         lab.write("world.yaml", objects::service_with_pod("hook", "10.96.0.50", "10.244.1.7"));
         lab.write("nodes.yaml", objects::node(&worker));
         let gateway = Hookway::start(&host, &format!("{} {gateway_flags}", Self::gateway_flags(lab)));
@@ -136,7 +140,7 @@ impl Tunnel {
     }
 }
 
-/// For a second agent on a host.
+/// The flags that let a further agent run on a host that already has one.
 pub(crate) fn beside(lab: &Lab, number: u16) -> String {
     format!("--admin-listen 127.0.0.1:{} --state-dir {}", 15020 + number, lab.path(&format!("state-{number}")))
 }
@@ -180,7 +184,7 @@ pub(crate) fn ask(mut stream: impl Read + Write) -> Result<String, String> {
     String::from_utf8_lossy(&reply[..length]).strip_suffix('\n').map(Into::into).ok_or("closed".into())
 }
 
-/// Who answers at `target`.
+/// Connects to `target` through Hookway, and returns the name of the [`serve_name`] server that answers.
 pub(crate) fn reach(hookway: &Hookway, inbound: Inbound, target: &str) -> Result<String, String> {
     ask(hookway.dial(inbound, target)?)
 }
@@ -195,7 +199,7 @@ pub(crate) fn assert_has(text: &str, expected: &str) {
     assert!(text.contains(expected), "expected {expected:?} in {text:?}");
 }
 
-/// Bytes in which a lost, doubled or misplaced run shows.
+/// Test data in which any lost, repeated or reordered bytes are noticed.
 pub(crate) fn payload(length: usize) -> Vec<u8> {
     let block: Vec<u8> = (0..65_521u32).map(|n| (n.wrapping_mul(2_654_435_761) >> 24) as u8).collect();
     let mut bytes = block.repeat(length / block.len() + 1);

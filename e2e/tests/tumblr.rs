@@ -12,7 +12,8 @@ use crate::support::{assert_has, config_map};
 fn under_its_entrypoint_with_its_rbac_and_either_review_version_it_injects() {
     test(|lab| {
         let api = lab.api_server(&lab.control_plane_host(0), ApiServerOptions::default());
-        let (kubectl, host) = (&api.kubectl, &api.host);
+        let kubectl = &api.kubectl;
+        let host = &api.host;
         kubectl.must("-n demo create serviceaccount injector");
         kubectl.must("-n demo create role injector --verb get,list,watch --resource configmaps");
         kubectl.must("-n demo create rolebinding injector --role injector --serviceaccount demo:injector");

@@ -137,7 +137,8 @@ fn slow_down_a_relist(api_proxy: &ApiProxy) -> usize {
     begun.first_pages
 }
 
-/// Hookway is ready once it has listed. Only a change that it sees shows that its watch is open too.
+/// Makes a change, and waits for Hookway to see it. Hookway is ready once it has listed, so only a change shows that
+/// its watch is open too.
 fn wait_for_the_watch(api: &ApiServer) {
     api.kubectl.apply(&objects::service("watched", &["10.96.0.51"]));
     eventually("the watch", || answers(api, "watched", "NoError 10.96.0.51"));

@@ -176,7 +176,8 @@ fn calls_pass_through(lab: &Lab, inbound: Inbound) {
         api.kubectl.must("-n demo annotate service hook hookway.dev/capture=true");
         eventually("the rules", || holds(hookway.metric("hookway_capture_targets", &[]), |count| *count == 2.0));
     }
-    worker.sh("nft 'table inet count { chain in { type filter hook input priority 0; tcp dport 9443 tcp flags syn counter; }; }'");
+    worker.sh("nft 'table inet count { chain in { type filter hook input priority 0; \
+               tcp dport 9443 tcp flags syn counter; }; }'");
     register_every_call(lab, &api);
     wait_for_every_call(&api);
 

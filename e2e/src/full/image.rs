@@ -1,4 +1,4 @@
-//! The one container image, built here since the lab reaches no registry.
+//! The container image that the lab's pods run. It is built here, because the lab can reach no registry.
 
 use std::path::Path;
 use std::process::Command;
@@ -27,7 +27,8 @@ pub(super) fn build_once() {
         done
         tar -C root -cf layer.tar .
         printf '{{"os":"linux","architecture":"{}","config":{{"Cmd":["sleep","86400"],"Env":["PATH=/bin"]}},
-            "rootfs":{{"type":"layers","diff_ids":["sha256:%s"]}}}}' "$(sha256sum < layer.tar | cut -c1-64)" > config.json
+            "rootfs":{{"type":"layers","diff_ids":["sha256:%s"]}}}}' \
+            "$(sha256sum < layer.tar | cut -c1-64)" > config.json
         echo '[{{"Config":"config.json","RepoTags":["{NAME}"],"Layers":["layer.tar"]}}]' > manifest.json
         tar -cf {ARCHIVE} manifest.json config.json layer.tar"#,
         crate::programs::ARCH,

@@ -18,11 +18,12 @@ pub struct Controllers {
 }
 
 impl Lab {
+    /// Starts the scheduler, and a controller manager with only the controllers that pods need.
     pub fn controllers(&self, api: &ApiServer) -> Controllers {
         self.controllers_with(api, &[])
     }
 
-    /// The same, with further controllers such as `garbagecollector`.
+    /// Starts the scheduler and the controller manager, with further controllers such as `garbagecollector`.
     pub fn controllers_with(&self, api: &ApiServer, more: &[&str]) -> Controllers {
         let start = |program: &str, flags: &[String]| {
             let mut command = api.host.command(program);
@@ -39,7 +40,8 @@ impl Lab {
     }
 }
 
-/// The spec of a pod that runs `command`. It has busybox, and sees the lab's folder, with Cargo's output in `bin/`.
+/// The spec of a pod that runs `command`. The pod has busybox, Cargo's output in `/run/lab/bin`, and the lab's
+/// certificates in `/run/lab/pki`.
 pub fn pod_spec(command: &[&str]) -> Value {
     json!({
         "automountServiceAccountToken": false,

@@ -1,3 +1,5 @@
+//! A real Kubernetes node on a host of the lab.
+
 use std::process::Command;
 
 use serde_json::json;
@@ -22,7 +24,8 @@ impl Lab {
     /// Makes `host` a Node whose pods are in 10.244.`number`.0/24. `proxy_mode` is `nftables` or `iptables`.
     pub fn kube_node(&self, host: &Host, number: u8, api: &ApiServer, proxy_mode: &str) -> KubeNode {
         image::build_once();
-        let (name, folder) = (&host.name, host.folder());
+        let name = &host.name;
+        let folder = host.folder();
         let network = json!({"cniVersion": "0.4.0", "name": "pods", "plugins": [{
             "type": "bridge",
             "bridge": "cni0",
@@ -32,7 +35,8 @@ impl Lab {
         self.write(&format!("{name}/cni/pods.conflist"), network.to_string());
         let containerd = self.write(&format!("{name}/containerd.toml"), containerd_config(&folder));
         let kubelet = self.write(&format!("{name}/kubelet.json"), self.kubelet_config(&folder));
-        let (credentials, admin) = (self.kubelet_kubeconfig(api, name), &api.kubectl.kubeconfig);
+        let credentials = self.kubelet_kubeconfig(api, name);
+        let admin = &api.kubectl.kubeconfig;
 
         // kubelet sets three sysctls that belong to the whole machine, so here it is shown files that already agree.
         let script = format!(
@@ -93,7 +97,7 @@ impl KubeNode {
         eventually("the Node to be ready", || holds(self.readiness(api), |status| status == "True"));
     }
 
-    /// Runs a script that must succeed where the node's containerd is.
+    /// Runs a script that must succeed in the node's mount namespace, where it can reach containerd.
     #[track_caller]
     pub fn sh(&self, script: &str) -> String {
         // `unshare` is itself in the node's mount namespace.
@@ -102,19 +106,21 @@ impl KubeNode {
         output(&mut command).unwrap_or_else(|error| panic!("on {}, `{script}` failed: {error}", self.host.name))
     }
 
-    /// The status of its Ready condition.
+    /// The status of the Node's Ready condition.
     pub fn readiness(&self, api: &ApiServer) -> String {
         let condition = r#"-o jsonpath={.status.conditions[?(@.type=="Ready")].status}"#;
         api.kubectl.run(&format!("get node {} {condition}", self.host.name)).unwrap_or_else(|error| error)
     }
 
-    /// As a power cut does: every container dies, and only `/var/lib` survives.
+    /// Simulates a power cut: every container dies, and only `/var/lib` survives.
     pub fn power_off(&mut self) {
         self.process.kill();
         // Cgroups are the one thing that namespaces do not take with them. Each can go once its processes have.
         let script = format!(
             "for id in $(ls {}/lib/containerd/io.containerd.runtime.v2.task/k8s.io); do
-                for cgroup in /sys/fs/cgroup/k8s.io/$id /sys/fs/cgroup/*/k8s.io/$id; do [ ! -d $cgroup ] || rmdir $cgroup; done
+                for cgroup in /sys/fs/cgroup/k8s.io/$id /sys/fs/cgroup/*/k8s.io/$id; do
+                    [ ! -d $cgroup ] || rmdir $cgroup
+                done
             done
             ! ss -Hltn | grep :10250",
             self.host.folder()

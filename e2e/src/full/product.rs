@@ -7,7 +7,8 @@ use crate::lab::{Lab, repository_file};
 use crate::process::output;
 use crate::sandbox::{INSIDE, full_test};
 
-/// A [`full_test`] that needs [`product_image`]. It is built first, outside the lab, once for all such tests.
+/// Runs a [`full_test`] that needs [`product_image`]. The image is built first, outside the lab, once for all such
+/// tests.
 pub fn image_test(body: impl FnOnce(&Lab)) {
     static BUILT: OnceLock<Result<String, String>> = OnceLock::new();
     let build = || {
@@ -30,7 +31,7 @@ pub fn image_test(body: impl FnOnce(&Lab)) {
     full_test(body);
 }
 
-/// The path of the archive.
+/// The path of the image's archive.
 pub fn product_image() -> String {
     repository_file(&format!("{DIST}/hookway-image.tar"))
 }

@@ -1,4 +1,4 @@
-//! Finding what a release had, and this tree has lost. Whatever has been added is no difference.
+//! Finds what a release had and this tree has lost. Additions are not differences.
 
 use serde_json::{Value, json};
 

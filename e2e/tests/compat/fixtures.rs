@@ -16,7 +16,7 @@ impl Fixtures {
         Self(repository_file(&format!("e2e/fixtures/{release}")).into())
     }
 
-    /// Those of every release.
+    /// The fixtures of every release.
     pub(super) fn all() -> Vec<Self> {
         let entries = fs::read_dir(repository_file("e2e/fixtures")).unwrap().map(|entry| entry.unwrap().path());
         let all: Vec<_> = entries.filter(|path| path.is_dir()).map(Self).collect();

@@ -14,7 +14,8 @@ use crate::support::{
 pub(super) const RELAYED: &str = "-n demo service/hook mutatingwebhookconfiguration/configmaps \
                                   crd/widgets.lab.test apiservice/v1.metrics.lab.test";
 
-/// A host with every role and an agent, which have carried a call, refused one, and injected a pod.
+/// A host with every role, and an agent. They have proxied a call, refused one and injected a pod, so every metric has
+/// a value.
 pub(super) struct ActiveCluster {
     pub(super) api: ApiServer,
     pub(super) gateway: Hookway,
@@ -56,12 +57,12 @@ pub(super) fn api_server(lab: &Lab) -> ApiServer {
     lab.api_server(&lab.control_plane_host(0), ApiServerOptions::default())
 }
 
-/// For a gateway that uses the API server on `api_host`, whether or not one runs there.
+/// The flags of a gateway that uses the API server on `api_host`, whether or not one runs there.
 pub(super) fn gateway_flags(lab: &Lab, api_host: &Host) -> String {
     format!("--kubeconfig {}", lab.kubeconfig(api_host, "hookway", None))
 }
 
-/// The same for the agent of node-1.
+/// The flags of node-1's agent, which uses the API server on `api_host`.
 pub(super) fn agent_flags(lab: &Lab, api_host: &Host) -> String {
     format!("--role agent --kubeconfig {}", lab.kubeconfig(api_host, "system:node:node-1", Some("system:nodes")))
 }
@@ -108,7 +109,7 @@ pub(super) fn snapshot_worker(lab: &Lab, host: &Host) -> Host {
     worker
 }
 
-/// What a gateway with `--capture webhooks` makes of [`snapshot_objects`].
+/// The DNS answers and connection results that a gateway with `--capture webhooks` gives for [`snapshot_objects`].
 pub(super) fn snapshot_answers(gateway: &Hookway) -> Value {
     let questions = [
         ("hook.demo.svc.", "A"),
@@ -168,7 +169,7 @@ pub(super) fn start_relay(version: &Version, api: &ApiServer, worker: &Host) -> 
     version.start(worker, &flags).ready()
 }
 
-/// A relay that has carried a call to `demo/hook`, and refused a connection.
+/// Starts a relay, and has it proxy a call to `demo/hook` and refuse a connection.
 pub(super) fn active_relay(version: &Version, api: &ApiServer, worker: &Host) -> Hookway {
     let relay = start_relay(version, api, worker);
     wait_for_mutation(api, "hook");

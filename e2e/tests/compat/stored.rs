@@ -81,7 +81,8 @@ fn a_rotation_that_was_signing_with_the_new_ca_is_finished(lab: &Lab, fixtures: 
     finish_rotation(lab, fixtures, "signing-with-new", "ca");
 }
 
-/// `successor` is the key under which `hookway certs status` shows the new CA in that phase.
+/// Opens a CA rotation that was recorded in `phase`, and finishes it. `successor` is the key under which `hookway certs
+/// status` shows the new CA in that phase.
 fn finish_rotation(lab: &Lab, fixtures: &Fixtures, phase: &str, successor: &str) {
     let api = setups::api_server(lab);
     create(&api.kubectl, &fixtures.json(&format!("rotation/{phase}/secret.json")));
@@ -288,7 +289,7 @@ fn with_bundle_of(lab: &Lab, relayed: &Value) -> Value {
     serde_json::from_str(&relayed.to_string().replace(recorded, &lab.pki.bundle())).unwrap()
 }
 
-/// The slices are owned by `demo/hook`, which has another uid in this cluster.
+/// Creates the relay's recorded EndpointSlices. Their owner is `demo/hook`, which has another uid in this cluster.
 fn create_relay_slices(api: &ApiServer, fixtures: &Fixtures) {
     let mut slices = fixtures.json("relay/slices.json");
     let service = api.kubectl.get("-n demo service hook").unwrap();

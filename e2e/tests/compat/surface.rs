@@ -211,7 +211,9 @@ fn add_keys(path: &str, value: &Value, names: &mut Names) {
         Value::Number(_) => "number",
         Value::String(_) => "string",
         Value::Array(items) => {
-            items.iter().for_each(|item| add_keys(&format!("{path}[]"), item, names));
+            for item in items {
+                add_keys(&format!("{path}[]"), item, names);
+            }
             "array"
         }
         Value::Object(entries) => {

@@ -6,9 +6,10 @@ use std::process::Command;
 use hookway_e2e::{Hookway, Host, faketime_library, output, repository_file, setting};
 use serde_json::Value;
 
-/// When fixtures are recorded. Their certificates have all expired since, so no later date can change a result.
+/// The time on the wall clock when fixtures are recorded. Their certificates have all expired since, so no later date
+/// can change a result.
 pub(super) const RECORDING_TIME: &str = "2015-01-01 00:00:00";
-/// When fixtures are opened. Their certificates are valid, and their Leases live.
+/// The time on the wall clock when fixtures are opened. Their certificates are then valid, and their Leases live.
 pub(super) const OPENING_TIME: &str = "2015-01-01 00:01:00";
 
 /// A binary, and the source that it was built from.

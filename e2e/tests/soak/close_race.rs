@@ -1,4 +1,4 @@
-//! Measuring how often ending a connection between calls fails a call all the same, in the worst case.
+//! Measures how often closing a connection between two calls still fails a call, in the worst case.
 
 use std::time::Duration;
 

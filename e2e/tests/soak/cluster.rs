@@ -1,4 +1,4 @@
-//! The cluster that is soaked.
+//! The cluster of the soak test.
 
 use std::sync::atomic::AtomicU8;
 use std::thread;
@@ -18,22 +18,28 @@ pub(super) struct Cluster<'a> {
     pub(super) generation: AtomicU8,
 }
 
-/// Each with its ClusterIP, and its pods' first address on each worker.
+/// The Services, each with its ClusterIP and the last byte of its first pod's address on each worker.
 pub(super) const SERVICES: [(&str, &str, u8); 3] =
     [("hook", "10.32.0.50", 10), ("alpha", "10.32.0.51", 20), ("beta", "10.32.0.52", 30)];
 
 /// One process's resident MiB, descriptors and tasks.
 #[derive(Debug)]
-pub(super) struct Usage([u64; 3]);
+pub(super) struct Usage {
+    resident_mib: u64,
+    descriptors: u64,
+    tasks: u64,
+}
 
 impl<'a> Cluster<'a> {
     pub(super) fn start(lab: &'a Lab) -> Self {
         let hosts = [0, 1, 2].map(|number| Machine::boot(lab, lab.control_plane_host(number)));
         let apis = hosts.each_ref().map(|host| host.start_api_server(lab, &[]));
         let workers = [1, 2, 3].map(|number| Machine::boot(lab, closed_worker(lab, number)));
-        apis.iter().for_each(|api| drop(eventually("the API server", || api.run("get --raw /readyz"))));
+        for api in &apis {
+            eventually("the API server", || api.run("get --raw /readyz"));
+        }
         let mut manifests =
-            objects::namespace("demo") + &String::from_iter(workers.iter().map(|worker| objects::node(&worker.host)));
+            objects::namespace("demo") + &workers.iter().map(|worker| objects::node(&worker.host)).collect::<String>();
         for (name, cluster_ip, first) in SERVICES {
             let captured = service(name, &[cluster_ip]).replacen(
                 r#""metadata":{"#,
@@ -54,7 +60,8 @@ impl<'a> Cluster<'a> {
         thread::scope(|scope| {
             for (host, api) in hosts.iter().zip(&apis) {
                 let install = format!("./hookway install host --capture webhooks --kubeconfig {}", api.kubeconfig);
-                scope.spawn(move || host.sh(&format!("mkdir -m 700 /var/lib/hookway; mount -t tmpfs -o size=4m,mode=700 tmpfs /var/lib/hookway; {install}")));
+                let mount = "mkdir -m 700 /var/lib/hookway; mount -t tmpfs -o size=4m,mode=700 tmpfs /var/lib/hookway";
+                scope.spawn(move || host.sh(&format!("{mount}; {install}")));
             }
             for worker in &workers {
                 let kubeconfig = hosts[0].kubeconfig(lab, &format!("system:node:{}", worker.host.name), "system:nodes");
@@ -70,7 +77,8 @@ impl<'a> Cluster<'a> {
         Self { lab, hosts, apis, workers, generation: AtomicU8::new(0) }
     }
 
-    /// The gateways', and then the agents'. A process that does not answer has the most of everything.
+    /// The usage of the gateways, and then of the agents. A process that does not answer gets huge figures, so that the
+    /// check fails.
     pub(super) fn usage(&self) -> Vec<Usage> {
         let of = |machine: &Machine, port: u16| {
             let reply = machine
@@ -82,7 +90,7 @@ impl<'a> Cluster<'a> {
             };
             let [bytes, descriptors, tasks] = ["process_resident_memory_bytes ", "process_open_fds ", "hookway_tasks "]
                 .map(|name| value(name).unwrap_or(1e15) as u64);
-            Usage([bytes >> 20, descriptors, tasks])
+            Usage { resident_mib: bytes >> 20, descriptors, tasks }
         };
         self.hosts
             .iter()
@@ -91,7 +99,7 @@ impl<'a> Cluster<'a> {
             .collect()
     }
 
-    /// No process has found a file of its own unreadable, however it was stopped.
+    /// Checks that no process has found a file of its own unreadable, however it was stopped.
     pub(super) fn assert_state_opened(&self) {
         let complaints = self.hosts[0].host.sh(&format!(
             "cat {}/90-hookway* | grep -E 'cannot be read|unusable|panicked' || true",
@@ -102,15 +110,18 @@ impl<'a> Cluster<'a> {
 }
 
 impl Usage {
-    /// `slack` is in descriptors and in tasks. Memory also grows with the code that has been run, which is no leak.
+    /// Whether no process has grown by more than `slack` descriptors and tasks, or 16 MiB. Memory also grows with the
+    /// code that has been run, which is no leak.
     pub(super) fn is_near(now: &[Self], baseline: &[Self], slack: u64) -> bool {
         now.iter().zip(baseline).all(|(now, then)| {
-            now.0.iter().zip(then.0).zip([16, slack, slack]).all(|((now, then), slack)| *now <= then + slack)
+            now.resident_mib <= then.resident_mib + 16
+                && now.descriptors <= then.descriptors + slack
+                && now.tasks <= then.tasks + slack
         })
     }
 }
 
-/// One on each of the first two workers.
+/// The addresses of a Service's pods, one on each of the first two workers.
 pub(super) fn pods(first: u8, generation: u8) -> [String; 2] {
     [1, 2].map(|worker| format!("10.244.{worker}.{}", first + generation))
 }

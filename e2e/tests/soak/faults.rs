@@ -1,4 +1,4 @@
-//! What is done to the cluster. Each fault returns once a path exists again, and the sleeps are how long it lasts.
+//! The faults of the soak test. Each returns once the pods can be reached again, and its sleeps are how long it lasts.
 
 use std::sync::atomic::Ordering;
 use std::thread::sleep;
@@ -15,7 +15,7 @@ pub(super) enum Expectation {
     Recovery,
 }
 
-/// It is told which of the three hosts, or workers, to take.
+/// A fault. Its second argument says which of the three hosts, or workers, it hits.
 type Fault = fn(&Cluster<'_>, usize);
 
 pub(super) const FAULTS: [(&str, Expectation, Fault); 19] = [
@@ -51,7 +51,9 @@ pub(super) const FAULTS: [(&str, Expectation, Fault); 19] = [
     ("kill of an API server", Expectation::Recovery, restart_api_server),
     ("kill of etcd", Expectation::Recovery, |cluster, _| {
         cluster.lab.restart_etcd();
-        (0..3).for_each(|n| wait_for_api_server(cluster, n));
+        for n in 0..3 {
+            wait_for_api_server(cluster, n);
+        }
     }),
     // A restarted API server has no history from before its start.
     ("expiry of watches", Expectation::Recovery, |cluster, n| {
@@ -81,25 +83,27 @@ pub(super) const FAULTS: [(&str, Expectation, Fault); 19] = [
     }),
 ];
 
-/// As a rollout does: the old pods terminate for a while beside the new, and are then unlisted.
+/// Replaces every pod as a rollout does: the old ones terminate for a while beside the new ones, and are then unlisted.
 fn churn(cluster: &Cluster<'_>, host: usize) {
     let old = cluster.generation.fetch_xor(1, Ordering::Relaxed);
     for with_old in [true, false] {
         let listed = |first| {
             let leaving = pods(first, old)
                 .map(|ip| endpoint_with(&ip, json!({"ready": false, "serving": true, "terminating": true})));
-            Vec::from_iter(
-                pods(first, old ^ 1).iter().map(|ip| endpoint(ip)).chain(leaving.into_iter().filter(|_| with_old)),
-            )
+            let mut endpoints = pods(first, old ^ 1).map(|ip| endpoint(&ip)).to_vec();
+            if with_old {
+                endpoints.extend(leaving);
+            }
+            endpoints
         };
         // A real webhook closes its connections as it stops. This one cannot, so it is left out.
         cluster.apis[host]
-            .apply(&String::from_iter(SERVICES[1..].iter().map(|(name, _, first)| slice(name, &listed(*first)))));
+            .apply(&SERVICES[1..].iter().map(|(name, _, first)| slice(name, &listed(*first))).collect::<String>());
         sleep(SHORT / 2);
     }
 }
 
-/// A start is when the state directory is used most.
+/// Restarts Hookway during a fault, because it uses its state directory most when it starts.
 fn with_restart(host: &Machine, inject: &str, heal: &str) {
     host.sh(&format!("{inject}; systemctl restart hookway; sleep 2; {heal}"));
 }
@@ -131,5 +135,5 @@ fn wait_for_api_server(cluster: &Cluster<'_>, host: usize) {
 }
 
 const SHORT: Duration = Duration::from_secs(4);
-/// Longer than a tunnel may be silent.
+/// The length of a long fault, which is longer than a tunnel may be silent.
 const LONG: Duration = Duration::from_secs(9);

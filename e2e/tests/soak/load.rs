@@ -1,4 +1,4 @@
-//! The calls that go on throughout, and what became of each.
+//! The calls that are made throughout the soak test, and their results.
 
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
@@ -19,7 +19,7 @@ pub(super) struct Load {
 }
 
 struct Call {
-    /// Its host and its kind.
+    /// The index of the host that made the call, and of its entry in [`PROBES`].
     probe: (usize, usize),
     started: Instant,
     ended: Instant,
@@ -28,7 +28,7 @@ struct Call {
 
 type Probe = fn(&Cluster<'_>, usize) -> Result<(), String>;
 
-/// Each with its pause in milliseconds. Those that run kubectl cost the most.
+/// The kinds of call, each with the pause after it in milliseconds. Those that run kubectl cost the most.
 const PROBES: [(&str, u64, Probe); 5] = [
     ("webhook", 700, |cluster, host| expect(cluster.apis[host].run(&format!("{CREATE} --request-timeout 8s")), "hook")),
     ("injection", 900, |cluster, host| expect(containers(&cluster.apis[host], Some("logger")), "app logger")),
@@ -55,10 +55,9 @@ impl Load {
                 let (name, pause, call) = PROBES[probe.1];
                 scope.spawn(move || {
                     while !load.is_stopped.load(Ordering::Relaxed) {
-                        let (started, failure) = (
-                            Instant::now(),
-                            call(cluster, probe.0).err().map(|error| format!("{name} on cp-{}: {error}", probe.0)),
-                        );
+                        let started = Instant::now();
+                        let failure =
+                            call(cluster, probe.0).err().map(|error| format!("{name} on cp-{}: {error}", probe.0));
                         load.calls.lock().unwrap().push(Call { probe, started, ended: Instant::now(), failure });
                         thread::sleep(Duration::from_millis(pause));
                     }
@@ -128,7 +127,9 @@ pub(super) fn serve_transfers(worker: &Host, ip: &str, service: &'static str) {
 }
 
 fn transfer(host: &Host, service: usize) -> io::Result<()> {
-    let ((name, cluster_ip, _), upload, mut download) = (SERVICES[service], payload(LENGTH), Vec::new());
+    let (name, cluster_ip, _) = SERVICES[service];
+    let upload = payload(LENGTH);
+    let mut download = Vec::new();
     let mut stream = host.connect(&format!("{cluster_ip}:443"))?;
     socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
     stream.set_read_timeout(Some(TRANSFER_TIMEOUT)).and(stream.set_write_timeout(Some(TRANSFER_TIMEOUT)))?;

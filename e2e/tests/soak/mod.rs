@@ -1,5 +1,5 @@
-//! Faults under load, on three hosts and three workers that run the installed units. [`plain_route`] is a second arm,
-//! which compares Hookway with kube-proxy. `make soak` runs both for longer.
+//! Soak tests, which inject faults under load. The test here has three hosts and three workers that run the installed
+//! units, and [`plain_route`] compares Hookway with kube-proxy. `make soak` runs both for longer.
 
 mod close_race;
 mod cluster;
@@ -19,22 +19,26 @@ use self::load::Load;
 #[ignore = "needs root, for systemd"]
 fn calls_stay_whole_and_recover_through_faults() {
     full_test(|lab| {
-        let (seconds, seed) = (setting("LAB_SOAK_SECONDS").unwrap_or(30), setting("LAB_SOAK_SEED").unwrap_or(1));
+        let seconds = setting("LAB_SOAK_SECONDS").unwrap_or(30);
+        let seed = setting("LAB_SOAK_SEED").unwrap_or(1);
         let mut faults = chosen(&FAULTS, |(name, ..)| name);
         if faults.is_empty() {
-            return println!("the chosen fault is not one of this arm's");
+            return println!("the chosen fault belongs to the other soak test");
         }
-        let (cluster, mut random) = (Cluster::start(lab), fastrand::Rng::with_seed(seed));
+        let cluster = Cluster::start(lab);
+        let mut random = fastrand::Rng::with_seed(seed);
 
         let (calls, baseline) = Load::run(&cluster, |load| {
             load.wait_until_calls_succeed(Instant::now());
-            let (started, baseline) = (Instant::now(), cluster.usage());
+            let started = Instant::now();
+            let baseline = cluster.usage();
             for round in (0..).take_while(|_| started.elapsed() < Duration::from_secs(seconds)) {
                 if round % faults.len() == 0 {
                     random.shuffle(&mut faults);
                 }
-                let ((name, expectation, inject), target, began) =
-                    (faults[round % faults.len()], random.usize(..3), Instant::now());
+                let (name, expectation, inject) = faults[round % faults.len()];
+                let target = random.usize(..3);
+                let began = Instant::now();
                 print!("{:4} s  {name} ({target}): ", started.elapsed().as_secs());
                 inject(&cluster, target);
                 let healed = Instant::now();
@@ -59,7 +63,7 @@ fn calls_stay_whole_and_recover_through_faults() {
     });
 }
 
-/// Those of `all` whose names contain `LAB_SOAK_ONLY`, which one of the two comparison must have.
+/// Selects the faults of `all` whose names contain `LAB_SOAK_ONLY`. One of the two soak tests must have such a fault.
 fn chosen<T>(all: &[T], name: impl Fn(&T) -> &str) -> Vec<&T> {
     let only: String = setting("LAB_SOAK_ONLY").unwrap_or_default();
     let is_known = plain_route::has_event(&only) || FAULTS.iter().any(|(name, ..)| name.contains(&only));

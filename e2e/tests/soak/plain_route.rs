@@ -13,7 +13,7 @@ use serde_json::json;
 use crate::isolation::LogPipe;
 use crate::loaded::{BLUE, GREEN, Loaded, Order, WRITES, configuration, hung_webhook, webhook, write};
 
-/// Each returns once the event is over. Its sleeps are how long the event lasts.
+/// An event in the cluster. It returns once the event is over, and its sleeps are how long the event lasts.
 type Event = fn(&mut Comparison<'_>);
 
 const EVENTS: [(&str, Event); 11] = [
@@ -44,12 +44,14 @@ const EVENTS: [(&str, Event); 11] = [
     ("stop and start of the agent", |comparison| comparison.ours.restart_agent(Order::AfterTheExit)),
 ];
 
+/// The two API servers that are compared, and the means to disturb them.
 struct Comparison<'a> {
-    /// For Hookway's arm, and for the plain one. They come first, so that they stop before their API servers do.
+    /// The writers through Hookway, and those by the plain route. They come first, so that they stop before their API
+    /// servers do.
     writers: [Writers; 2],
     ours: Loaded<'a>,
     plain: ApiServer,
-    /// Between the gateway and its API server.
+    /// The proxy between the gateway and its API server.
     api_proxy: &'a ApiProxy,
     log: &'a LogPipe,
     selected: &'static str,
@@ -63,7 +65,7 @@ fn hookway_loses_no_more_calls_than_a_plain_route() {
         let mut random = fastrand::Rng::with_seed(setting("LAB_SOAK_SEED").unwrap_or(1));
         let mut events = super::chosen(&EVENTS, |(name, _)| name);
         if events.is_empty() {
-            return println!("the chosen fault is not one of this arm's");
+            return println!("the chosen fault belongs to the other soak test");
         }
 
         let api = lab.api_server(&lab.control_plane_host(0), ApiServerOptions::default());
@@ -125,14 +127,14 @@ fn plain_route(lab: &Lab, ours: &Loaded<'_>) -> (ApiServer, Process) {
     (api, process)
 }
 
-/// Both pods go on serving.
+/// Points the Service at the other pod, while both go on serving.
 fn switch_selector(comparison: &mut Comparison<'_>) {
     comparison.selected = other_pod(comparison.selected);
     comparison.ours.select(&[endpoint(comparison.selected)]);
     sleep(SETTLE_TIME);
 }
 
-/// The old pod terminates beside the new one, and then refuses connections.
+/// Replaces the pod. The old one terminates beside the new one, and then refuses connections.
 fn roll_out(comparison: &mut Comparison<'_>) {
     let old = comparison.selected;
     comparison.selected = other_pod(old);
@@ -168,7 +170,7 @@ fn hang_a_webhook(comparison: &mut Comparison<'_>) {
     ours.api.kubectl.must("delete validatingwebhookconfiguration hung");
 }
 
-/// As `helm install` does: the Service is there first, and writes follow the registration at once.
+/// Registers a webhook as `helm install` does: the Service is there first, and writes follow the registration at once.
 fn register_a_webhook(comparison: &mut Comparison<'_>) {
     let Comparison { ours, plain, .. } = comparison;
     ours.api.kubectl.apply(&objects::service_with_pod("late", "10.96.0.52", BLUE));
@@ -188,5 +190,5 @@ fn other_pod(pod: &str) -> &'static str {
     if pod == BLUE { GREEN } else { BLUE }
 }
 
-/// Long enough for kube-proxy, which waits a second between two syncs.
+/// How long each step of an event lasts. It is long enough for kube-proxy, which waits a second between two syncs.
 const SETTLE_TIME: Duration = Duration::from_secs(3);

@@ -36,7 +36,9 @@ macro_rules! pair {
                 #[test]
                 #[ignore = "run by `make compat`"]
                 fn $check() {
-                    hookway_e2e::test(|lab| super::$check(&MixedVersions::new(lab, Version::$gateway(), Version::$agent())));
+                    hookway_e2e::test(|lab| {
+                        super::$check(&MixedVersions::new(lab, Version::$gateway(), Version::$agent()))
+                    });
                 }
             )+
         }
@@ -56,7 +58,7 @@ struct MixedVersions<'a> {
 }
 
 impl<'a> MixedVersions<'a> {
-    /// `demo/hook` has one endpoint, 10.244.1.7, whose server the test supplies.
+    /// Sets up the cluster. `demo/hook` has one endpoint, 10.244.1.7, whose server the test supplies.
     fn new(lab: &'a Lab, gateway_version: Version, agent_version: Version) -> Self {
         let api = setups::api_server(lab);
         let worker = closed_worker(lab, 1);
