@@ -99,6 +99,9 @@ fn run_suites(options: &Options) -> ExitCode {
     fs::write(options.out.join("table.md"), &table).unwrap();
     fs::write(options.out.join("performance.svg"), plot::svg(&rows)).unwrap();
     println!("\n{table}");
+    for miss in rows.iter().filter_map(Row::missed_target) {
+        println!("Target missed. {miss}");
+    }
     match (failed.is_empty(), rows.is_empty()) {
         (true, false) => return ExitCode::SUCCESS,
         (true, true) => eprintln!("No row was chosen. The suites are {}.", SUITES.map(|(name, _)| name).join(", ")),

@@ -39,36 +39,35 @@ impl Row {
         [0.0, 0.5, 1.0].map(|share| quantile(&judged, share))
     }
 
-    pub(crate) fn is_met(&self) -> Option<bool> {
-        match self.target {
-            Target::AtMost(bound) => Some(self.spread()[1] <= bound),
-            Target::AtLeast(bound) => Some(self.spread()[1] >= bound),
-            Target::None => None,
-        }
-    }
-
+    /// The row as a line of a Markdown table.
     pub(crate) fn line(&self) -> String {
-        let Self { work, unit, .. } = self;
         let [low, middle, high] = self.spread();
-        let figure = |samples: &[f64]| format!("{} {unit}", rounded(median(samples)));
-        let (peer, ratio, suffix) = match &self.peer {
-            Some((name, theirs)) => (format!("{name}: {}", figure(theirs)), format!("{middle:.2}×"), "×".into()),
-            None => (String::new(), String::new(), format!(" {unit}")),
+        let figure = |samples: &[f64]| format!("{} {}", rounded(median(samples)), self.unit);
+        let peer_and_ratio = match &self.peer {
+            Some((name, theirs)) => format!("{name}: {} | {middle:.2}×", figure(theirs)),
+            None => " | ".into(),
         };
         let spread =
             if self.ours.len() > 1 { format!("{}–{}", rounded(low), rounded(high)) } else { "one run".into() };
-        let target = match self.target {
-            Target::AtMost(bound) => format!("≤ {bound}{suffix}"),
-            Target::AtLeast(bound) => format!("≥ {bound}{suffix}"),
-            Target::None => String::new(),
+        format!("| {} | {} | {peer_and_ratio} | {spread} |", self.work, figure(&self.ours))
+    }
+
+    /// Says how the median misses the row's target, if it does.
+    pub(crate) fn missed_target(&self) -> Option<String> {
+        let [_, middle, _] = self.spread();
+        let wanted = match self.target {
+            Target::AtMost(bound) if middle > bound => format!("at most {bound}"),
+            Target::AtLeast(bound) if middle < bound => format!("at least {bound}"),
+            _ => return None,
         };
-        let verdict = self.is_met().map_or("", |is_met| if is_met { "met" } else { "**missed**" });
-        format!("| {work} | {} | {peer} | {ratio} | {spread} | {target} | {verdict} |", figure(&self.ours))
+        let unit = if self.peer.is_some() { "×".into() } else { format!(" {}", self.unit) };
+        Some(format!("{}: {}{unit}, where the target is {wanted}{unit}", self.work, rounded(middle)))
     }
 }
 
+/// The Markdown table of docs/reference/performance.md.
 pub(crate) fn table(rows: &[Row]) -> String {
-    let head = "| Work | Hookway | Peer | Ratio | Spread | Target | |\n|---|---|---|---|---|---|---|\n";
+    let head = "| Work | Hookway | Peer | Ratio | Spread |\n|---|---|---|---|---|\n";
     rows.iter().fold(head.into(), |table, row| table + &row.line() + "\n")
 }
 
