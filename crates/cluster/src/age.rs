@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use hookway_base::lock;
 
-use crate::store::Cluster;
+use crate::snapshot::store::Cluster;
 
 /// The age of the oldest data that this process serves, from `cluster` or from any mirror. Zero while all is current.
 pub fn data_age(cluster: Option<&Cluster>) -> Duration {

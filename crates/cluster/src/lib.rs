@@ -6,40 +6,32 @@
 //! writes a webhook sees ([`admission`]), and the marks on Hookway's objects ([`registration`], [`relayed`]).
 
 pub mod admission;
-pub mod api;
+#[path = "membership.rs"]
 pub mod presence;
 pub mod registration;
 pub mod relayed;
 pub mod status;
 
 mod age;
-mod cache;
-mod endpoints;
-mod events;
-mod index;
-mod live;
-mod manifests;
-mod mirror;
+mod client;
 mod model;
 mod names;
 mod snapshot;
-mod store;
-mod watch;
-mod wire;
 
 pub use age::{data_age, mirrors_age};
-pub use endpoints::{Backend, Backends};
-pub use events::Events;
-pub use live::WatchOptions;
-pub use manifests::snapshot_from_text;
-pub use mirror::Mirror;
+pub use client::api;
+pub use client::events::Events;
+pub use client::reflector::Mirror;
+pub use client::watch::Collection;
 pub use model::{
     Call, Caller, Endpoint, Key, Kind, Node, PodId, Port, Protocol, Readiness, Service, ServiceType, Slice,
 };
 pub use names::{ClusterDomain, is_label};
 pub use snapshot::Snapshot;
-pub use store::Cluster;
-pub use watch::Collection;
+pub use snapshot::endpoints::{Backend, Backends};
+pub use snapshot::from_api::WatchOptions;
+pub use snapshot::from_files::snapshot_from_text;
+pub use snapshot::store::Cluster;
 
 /// The label by which an EndpointSlice names its Service.
 pub const SERVICE_LABEL: &str = "kubernetes.io/service-name";

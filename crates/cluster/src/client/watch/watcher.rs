@@ -19,7 +19,8 @@ use tokio::time::{Instant, timeout};
 use super::object::{RawObject, ResourceVersion};
 use super::request::{self, Failure};
 use super::{Collection, LONGEST_BACKOFF};
-use crate::api::{ApiError, transport};
+use crate::api::ApiError;
+use crate::client::transport;
 
 pub(super) enum Event {
     Apply(ResourceVersion, RawObject),

@@ -6,12 +6,12 @@ use std::time::{Duration, SystemTime};
 use hookway_base::{Check, Health, supervisor};
 use tracing::{info, warn};
 
+use super::decode;
+use super::disk_cache::Cache;
+use super::store::Cluster;
 use crate::api::{ApiError, Connection};
-use crate::cache::Cache;
+use crate::client::watch::{Collection, RawObject, Store};
 use crate::model::{Key, Kind};
-use crate::store::Cluster;
-use crate::watch::{Collection, RawObject, Store};
-use crate::wire;
 
 pub struct WatchOptions<'a> {
     /// Only these are watched, so a role needs no permission that it does not use.
@@ -59,7 +59,7 @@ impl Store for Feed {
 
     fn apply(&mut self, key: Key, object: &RawObject) {
         // Its earlier version is dropped too: that could point at addresses that are now someone else's.
-        let object = wire::read(self.kind, &key, object.json()).unwrap_or_else(|problem| {
+        let object = decode::read(self.kind, &key, object.json()).unwrap_or_else(|problem| {
             warn!("ignoring {} {key}: {problem}", self.kind);
             None
         });

@@ -8,7 +8,7 @@ use hookway_base::supervisor;
 use kube::Client;
 use tracing::info;
 
-use super::Connection;
+use super::connection::Connection;
 
 impl Connection {
     /// The same connection, but every clone of its client takes up a renewed certificate. A watch does so when the API

@@ -14,8 +14,8 @@ use tokio::time::Instant;
 use tracing::{debug, info, warn};
 
 use crate::api::{self, ApiError};
-use crate::mirror::Mirror;
-use crate::watch::Collection;
+use crate::client::reflector::Mirror;
+use crate::client::watch::Collection;
 
 /// Annotations on a Lease.
 pub type Facts = BTreeMap<String, String>;

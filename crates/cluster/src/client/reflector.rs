@@ -10,7 +10,7 @@ use tracing::warn;
 
 use crate::age::Stale;
 use crate::api::ApiError;
-use crate::watch::{Collection, RawObject, Store};
+use crate::client::watch::{Collection, RawObject, Store};
 
 /// A live copy of a few whole objects, by name, or by `namespace/name` if they are from every namespace.
 /// The watch ends when the last clone is dropped.

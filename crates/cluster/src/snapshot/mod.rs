@@ -1,7 +1,17 @@
+//! The snapshot of the cluster, and the sources that keep it current.
+
+mod decode;
+mod disk_cache;
+pub(crate) mod endpoints;
+pub(crate) mod from_api;
+pub(crate) mod from_files;
+mod index;
+pub(crate) mod store;
+
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use crate::index::{Edit, Index};
+use self::index::{Edit, Index};
 use crate::model::{Call, Caller, Key, Kind, Node, Object, Service, ServiceType, Slice};
 
 /// The cluster at one moment. Its maps are persistent: a clone is cheap, and a change copies only what it touches.

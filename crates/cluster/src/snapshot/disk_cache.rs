@@ -9,9 +9,9 @@ use hookway_base::files::{create_private_folder, write_atomically_with};
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
+use super::store::Cluster;
 use crate::model::{Key, Kind, Object};
 use crate::snapshot::Snapshot;
-use crate::store::Cluster;
 
 #[derive(Clone)]
 pub(crate) struct Cache {

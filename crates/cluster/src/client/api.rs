@@ -1,10 +1,5 @@
 //! Calls to the API server, each with a deadline and an error that says what to do.
 
-mod connection;
-mod error;
-mod renewal;
-pub(crate) mod transport;
-
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Namespace;
@@ -12,8 +7,8 @@ use kube::api::{DeleteParams, ObjectMeta, PostParams};
 use kube::{Api, Client};
 use tracing::info;
 
-pub use self::connection::{ConnectError, Connection};
-pub use self::error::ApiError;
+pub use super::connection::{ConnectError, Connection};
+pub use super::error::ApiError;
 
 /// Makes one call, with a deadline.
 pub async fn call<T>(

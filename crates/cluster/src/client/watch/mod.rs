@@ -3,10 +3,10 @@
 //! The [`reflector`] runs a [`pager`] and a [`watcher`] side by side, and [`merge`] decides which of their objects is
 //! the newer. The reflectors of client-go and kube-rs do not watch while they list, and so are blind for that long.
 
+mod list_watch;
 mod merge;
 mod object;
 mod pager;
-mod reflector;
 mod request;
 mod watcher;
 
@@ -15,9 +15,9 @@ use std::time::Duration;
 use kube::api::{ApiResource, DynamicObject};
 use kube::{Client, Resource};
 
+use self::list_watch::Reflector;
+pub(crate) use self::list_watch::Store;
 pub(crate) use self::object::RawObject;
-use self::reflector::Reflector;
-pub(crate) use self::reflector::Store;
 use crate::model::Kind;
 
 /// Which objects to follow.

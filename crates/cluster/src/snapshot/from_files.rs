@@ -9,10 +9,10 @@ use hookway_base::yaml;
 use serde_json::Value;
 use tracing::{info, warn};
 
+use super::decode;
+use super::store::Cluster;
 use crate::model::{Key, Kind, Object};
 use crate::snapshot::Snapshot;
-use crate::store::Cluster;
-use crate::wire;
 
 impl Cluster {
     /// Reads the objects in files and folders, and follows changes to them.
@@ -130,7 +130,8 @@ fn collect(document: &Value, inherited: Option<(&str, &str)>, entries: &mut Vec<
     };
     let key =
         kind.key(text_at("namespace")?, text_at("name")?.ok_or_else(|| format!("{kind}: give it a metadata.name"))?);
-    let object = wire::read(kind, &key, &document.to_string()).map_err(|problem| format!("{kind} {key}: {problem}"))?;
+    let object =
+        decode::read(kind, &key, &document.to_string()).map_err(|problem| format!("{kind} {key}: {problem}"))?;
     entries.push((kind, key, object));
     Ok(())
 }
