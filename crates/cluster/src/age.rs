@@ -9,15 +9,15 @@ use crate::snapshot::store::Cluster;
 
 /// The age of the oldest data that this process serves, from `cluster` or from any mirror. Zero while all is current.
 pub fn data_age(cluster: Option<&Cluster>) -> Duration {
-    cluster.map(Cluster::age).unwrap_or_default().max(mirrors_age())
+    cluster.map(Cluster::age).unwrap_or_default().max(reflectors_age())
 }
 
 /// The longest that any mirror in this process has been giving objects that it can no longer follow.
-pub fn mirrors_age() -> Duration {
+fn reflectors_age() -> Duration {
     lock(&STALE).iter().filter_map(Weak::upgrade).map(|since| since.elapsed()).max().unwrap_or_default()
 }
 
-/// A mirror's staleness, which counts in [`mirrors_age`] until this is dropped.
+/// A mirror's staleness, which counts in [`reflectors_age`] until this is dropped.
 pub(crate) struct Stale {
     _since: Arc<Instant>,
 }

@@ -2,33 +2,34 @@
 //!
 //! Watches ([`Cluster::watch`]) or files ([`Cluster::from_manifests`]) feed one [`Snapshot`], which is immutable and
 //! replaced as a whole. This crate also owns the connection to the API server ([`api`]), and the small watches and
-//! Leases by which hosts coordinate ([`Mirror`], [`presence`]). What several crates must read alike is here too: which
+//! Leases by which hosts coordinate ([`Reflector`], [`membership`]). What several crates must read alike is here too: which
 //! writes a webhook sees ([`admission`]), and the marks on Hookway's objects ([`registration`], [`relayed`]).
 
 pub mod admission;
-#[path = "membership.rs"]
-pub mod presence;
+pub mod membership;
 pub mod registration;
 pub mod relayed;
 pub mod status;
 
 mod age;
 mod client;
+mod deprecated;
 mod model;
 mod names;
 mod snapshot;
 
-pub use age::{data_age, mirrors_age};
+pub use age::data_age;
 pub use client::api;
 pub use client::events::Events;
-pub use client::reflector::Mirror;
-pub use client::watch::Collection;
+pub use client::reflector::Reflector;
+pub use client::watch::WatchSpec;
+pub use deprecated::*;
 pub use model::{
     Call, Caller, Endpoint, Key, Kind, Node, PodId, Port, Protocol, Readiness, Service, ServiceType, Slice,
 };
 pub use names::{ClusterDomain, is_label};
 pub use snapshot::Snapshot;
-pub use snapshot::endpoints::{Backend, Backends};
+pub use snapshot::endpoints::{PortEndpoint, PortEndpoints};
 pub use snapshot::from_api::WatchOptions;
 pub use snapshot::from_files::snapshot_from_text;
 pub use snapshot::store::Cluster;

@@ -14,23 +14,23 @@ use tokio::time::Instant;
 use tracing::{debug, info, warn};
 
 use crate::api::{self, ApiError};
-use crate::client::reflector::Mirror;
-use crate::client::watch::Collection;
+use crate::client::reflector::Reflector;
+use crate::client::watch::WatchSpec;
 
 /// Annotations on a Lease.
-pub type Facts = BTreeMap<String, String>;
+pub type LeaseAnnotations = BTreeMap<String, String>;
 
 /// This host's Lease for one role.
-pub struct Presence {
+pub struct MemberLease {
     pub client: Client,
     pub namespace: String,
     pub role: &'static str,
     pub host: String,
 }
 
-impl Presence {
+impl MemberLease {
     /// Keeps the Lease renewed, with the latest `facts`, until the drain begins.
-    pub async fn keep(&self, mut facts: watch::Receiver<Facts>, shutdown: &Shutdown) {
+    pub async fn keep_renewed(&self, mut facts: watch::Receiver<LeaseAnnotations>, shutdown: &Shutdown) {
         let (mut backoff, mut last_error) = (Backoff::up_to(RENEW_INTERVAL / 2), None);
         let renewing = async {
             loop {
@@ -60,7 +60,7 @@ impl Presence {
     }
 
     /// Deletes the Lease if that can be done quickly. Otherwise it expires. A successor on this host keeps it.
-    pub async fn withdraw(&self) {
+    pub async fn release(&self) {
         if hookway_base::handover::is_successor_serving() {
             return;
         }
@@ -81,7 +81,7 @@ impl Presence {
         }
     }
 
-    fn lease(&self, facts: Facts) -> Lease {
+    fn lease(&self, facts: LeaseAnnotations) -> Lease {
         let mut metadata = api::own_metadata(&self.name());
         metadata.labels.get_or_insert_default().insert(ROLE_LABEL.into(), self.role.into());
         metadata.annotations = Some(facts);
@@ -127,11 +127,11 @@ pub async fn remove_abandoned(
 /// Tells which Leases this process has itself seen go unrenewed. Their own times mislead after a long shutdown, a
 /// restore of etcd, or on a host whose clock is wrong.
 #[derive(Default)]
-pub struct Unrenewed(BTreeMap<String, (Option<String>, Instant)>);
+pub struct StaleLeases(BTreeMap<String, (Option<String>, Instant)>);
 
-impl Unrenewed {
+impl StaleLeases {
     /// Those of `leases` that have been the same in every call for ten minutes.
-    pub fn among(&mut self, leases: &BTreeMap<String, Lease>) -> BTreeMap<String, Lease> {
+    pub fn observe(&mut self, leases: &BTreeMap<String, Lease>) -> BTreeMap<String, Lease> {
         self.0.retain(|name, (version, _)| leases.get(name).is_some_and(|lease| lease.resource_version() == *version));
         let mut is_idle = |name: &String, lease: &Lease| {
             let (_, since) = self.0.entry(name.clone()).or_insert_with(|| (lease.resource_version(), Instant::now()));
@@ -146,15 +146,15 @@ impl Unrenewed {
 }
 
 /// Follows the Leases of every host that runs `role`.
-pub fn watch_peers(client: &Client, namespace: &str, role: &str) -> Mirror<Lease> {
-    Mirror::start(client, Collection::of::<Lease>().in_namespace(namespace).labelled(&format!("{ROLE_LABEL}={role}")))
+pub fn watch_peers(client: &Client, namespace: &str, role: &str) -> Reflector<Lease> {
+    Reflector::start(client, WatchSpec::of::<Lease>().in_namespace(namespace).labelled(&format!("{ROLE_LABEL}={role}")))
 }
 
 /// Follows the Leases of every role that uses the CA.
-pub fn watch_all(client: &Client, namespace: &str) -> Mirror<Lease> {
-    Mirror::start(
+pub fn watch_all(client: &Client, namespace: &str) -> Reflector<Lease> {
+    Reflector::start(
         client,
-        Collection::of::<Lease>().in_namespace(namespace).labelled(&format!("{ROLE_LABEL},{ROLE_LABEL}!={RELAY_ROLE}")),
+        WatchSpec::of::<Lease>().in_namespace(namespace).labelled(&format!("{ROLE_LABEL},{ROLE_LABEL}!={RELAY_ROLE}")),
     )
 }
 
@@ -167,7 +167,7 @@ pub fn role_of(lease: &Lease) -> Option<&str> {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Peer {
     pub host: String,
-    pub facts: Facts,
+    pub facts: LeaseAnnotations,
     /// How long ago the Lease was renewed, by this host's clock.
     pub age: Duration,
 }
@@ -187,7 +187,7 @@ impl Peer {
         self.age.as_secs() < u64::from(LEASE_SECONDS)
     }
 
-    pub fn fact(&self, name: &str) -> Option<&str> {
+    pub fn annotation(&self, name: &str) -> Option<&str> {
         self.facts.get(name).map(String::as_str)
     }
 }
@@ -223,9 +223,9 @@ mod tests {
             let lease = |version| serde_json::from_value(serde_json::json!({"metadata": {"resourceVersion": version}}));
             BTreeMap::from([("gone".into(), lease("1").unwrap()), ("live".into(), lease(live).unwrap())])
         };
-        let mut unrenewed = Unrenewed::default();
-        assert!(unrenewed.among(&leases("2")).is_empty());
+        let mut unrenewed = StaleLeases::default();
+        assert!(unrenewed.observe(&leases("2")).is_empty());
         tokio::time::advance(Duration::from_secs(601)).await;
-        assert_eq!(Vec::from_iter(unrenewed.among(&leases("3")).into_keys()), ["gone"]);
+        assert_eq!(Vec::from_iter(unrenewed.observe(&leases("3")).into_keys()), ["gone"]);
     }
 }

@@ -15,10 +15,17 @@ use serde::{Deserialize, Deserializer, Serialize};
 pub struct Key(Arc<str>);
 
 impl Key {
+    /// Wraps text that is already a whole key, such as `default/kubernetes`.
+    pub fn new(key: &str) -> Self {
+        Self(key.into())
+    }
+
+    /// The key of an object in a namespace.
     pub fn namespaced(namespace: &str, name: &str) -> Self {
         Self(format!("{namespace}/{name}").into())
     }
 
+    /// The key of a cluster-scoped object, such as a Node.
     pub fn global(name: &str) -> Self {
         Self(name.into())
     }

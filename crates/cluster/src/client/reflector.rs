@@ -10,27 +10,27 @@ use tracing::warn;
 
 use crate::age::Stale;
 use crate::api::ApiError;
-use crate::client::watch::{Collection, RawObject, Store};
+use crate::client::watch::{RawObject, Store, WatchSpec};
 
 /// A live copy of a few whole objects, by name, or by `namespace/name` if they are from every namespace.
 /// The watch ends when the last clone is dropped.
-pub struct Mirror<K>(watch::Receiver<State<K>>);
+pub struct Reflector<K>(watch::Receiver<State<K>>);
 
-impl<K: Clone + DeserializeOwned + Send + Sync + 'static> Mirror<K> {
-    pub fn start(client: &Client, collection: Collection) -> Self {
-        Self::follow(client, collection, false)
+impl<K: Clone + DeserializeOwned + Send + Sync + 'static> Reflector<K> {
+    pub fn start(client: &Client, spec: WatchSpec) -> Self {
+        Self::follow(client, spec, false)
     }
 
     /// One that forgets its objects once it may no longer read them.
-    pub fn start_revocable(client: &Client, collection: Collection) -> Self {
-        Self::follow(client, collection.with_short_watches(), true)
+    pub fn start_revocable(client: &Client, spec: WatchSpec) -> Self {
+        Self::follow(client, spec.with_short_watches(), true)
     }
 
-    fn follow(client: &Client, collection: Collection, is_revocable: bool) -> Self {
+    fn follow(client: &Client, spec: WatchSpec, is_revocable: bool) -> Self {
         let (sender, receiver) = watch::channel(State { objects: None, error: None });
         let writer = Writer {
             sender: sender.clone(),
-            spans_namespaces: !collection.is_in_one_namespace(),
+            spans_namespaces: !spec.is_in_one_namespace(),
             is_revocable,
             withheld: BTreeMap::new(),
             digests: HashMap::new(),
@@ -39,7 +39,7 @@ impl<K: Clone + DeserializeOwned + Send + Sync + 'static> Mirror<K> {
         let client = client.clone();
         hookway_base::supervisor::spawn("a watch of Hookway's own objects", async move {
             tokio::select! {
-                () = collection.follow(client, writer) => {}
+                () = spec.follow(client, writer) => {}
                 () = sender.closed() => {}
             }
         });
@@ -63,7 +63,7 @@ impl<K: Clone + DeserializeOwned + Send + Sync + 'static> Mirror<K> {
         self.0.borrow().objects.clone()
     }
 
-    /// The object of a [`Collection::named`], if it exists.
+    /// The object of a [`WatchSpec::named`], if it exists.
     pub async fn object(&mut self) -> Result<Option<K>, ApiError> {
         Ok(self.objects().await?.values().next().cloned())
     }
@@ -76,7 +76,7 @@ impl<K: Clone + DeserializeOwned + Send + Sync + 'static> Mirror<K> {
     }
 }
 
-impl<K> Clone for Mirror<K> {
+impl<K> Clone for Reflector<K> {
     fn clone(&self) -> Self {
         Self(self.0.clone())
     }

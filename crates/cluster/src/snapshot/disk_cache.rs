@@ -113,7 +113,7 @@ mod tests {
 
         let (snapshot, _) = cache.load(&Kind::ALL).unwrap();
         assert_eq!(snapshot.service_at([10, 96, 0, 5].into()).unwrap().key.as_str(), "default/s");
-        assert!(snapshot.knows(&Kind::SERVICES) && !snapshot.knows(&[Kind::Node]));
+        assert!(snapshot.has_synced(&Kind::SERVICES) && !snapshot.has_synced(&[Kind::Node]));
         assert!(Cache::new(folder.path(), "https://b".into()).load(&Kind::ALL).is_none());
 
         std::fs::write(folder.path().join(FILE), "{\"version\": 1, \"ser").unwrap();

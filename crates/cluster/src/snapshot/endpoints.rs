@@ -7,28 +7,28 @@ use crate::snapshot::Snapshot;
 
 /// An endpoint with the port to dial.
 #[derive(Clone, Copy, Debug)]
-pub struct Backend<'a> {
+pub struct PortEndpoint<'a> {
     pub address: SocketAddr,
     pub endpoint: &'a Endpoint,
 }
 
 /// Where one port of a Service leads.
 #[derive(Debug)]
-pub struct Backends<'a> {
+pub struct PortEndpoints<'a> {
     /// The ready endpoints or, if there are none, those that serve while they terminate. Each appears once.
-    pub usable: Vec<Backend<'a>>,
+    pub usable: Vec<PortEndpoint<'a>>,
     /// How many other endpoints have the port.
     pub unusable: usize,
 }
 
 impl Snapshot {
-    pub fn backends(&self, service: &Key, port: &Port) -> Backends<'_> {
+    pub fn endpoints_for_port(&self, service: &Key, port: &Port) -> PortEndpoints<'_> {
         let mut all = Vec::new();
         for slice in self.slices_of(service.as_str()) {
             let same = |target: &&Port| target.name == port.name && target.protocol == port.protocol;
             if let Some(target) = slice.ports.iter().find(same) {
                 let at = |ip| SocketAddr::new(ip, target.number);
-                all.extend(slice.endpoints.iter().map(|endpoint| Backend { address: at(endpoint.ip), endpoint }));
+                all.extend(slice.endpoints.iter().map(|endpoint| PortEndpoint { address: at(endpoint.ip), endpoint }));
             }
         }
         // An endpoint that is moving between slices is in both. Its better state wins.
@@ -39,7 +39,7 @@ impl Snapshot {
         let any_ready = all.iter().any(|backend| backend.endpoint.readiness == Readiness::Ready);
         let wanted = if any_ready { Readiness::Ready } else { Readiness::Draining };
         all.retain(|backend| backend.endpoint.readiness == wanted && !self.is_superseded(backend.endpoint));
-        Backends { unusable: total - all.len(), usable: all }
+        PortEndpoints { unusable: total - all.len(), usable: all }
     }
 
     /// The endpoint, ready or not, that listens on `address`, and its Service.
@@ -53,7 +53,7 @@ impl Snapshot {
     }
 
     /// Whether `ip` still belongs to `pod`, ready or not.
-    pub fn pod_holds(&self, pod: PodId, ip: IpAddr) -> bool {
+    pub fn pod_has_ip(&self, pod: PodId, ip: IpAddr) -> bool {
         self.endpoints_at(ip).any(|endpoint| endpoint.pod == pod && !self.is_superseded(endpoint))
     }
 
@@ -97,7 +97,7 @@ mod tests {
 
     fn backends(snapshot: &Snapshot) -> (Vec<String>, usize) {
         let service = snapshot.service("a/hook").unwrap();
-        let found = snapshot.backends(&service.key, &service.ports[0]);
+        let found = snapshot.endpoints_for_port(&service.key, &service.ports[0]);
         (found.usable.iter().map(|backend| backend.address.to_string()).collect(), found.unusable)
     }
 
@@ -139,16 +139,16 @@ mod tests {
         let ip = "10.244.1.7".parse().unwrap();
         let old = slice("a", "old", HTTPS, &format!("{{addresses: [{ip}], targetRef: {{uid: old}}, {DRAINING}}}"));
         let new = slice("b", "new", HTTPS, &format!("{{addresses: [{ip}], targetRef: {{uid: new}}}}"));
-        assert!(world(std::slice::from_ref(&old)).pod_holds(PodId::of("old"), ip));
+        assert!(world(std::slice::from_ref(&old)).pod_has_ip(PodId::of("old"), ip));
 
         let reused = world(&[old.clone(), new.clone()]);
-        assert!(!reused.pod_holds(PodId::of("old"), ip) && reused.pod_holds(PodId::of("new"), ip));
+        assert!(!reused.pod_has_ip(PodId::of("old"), ip) && reused.pod_has_ip(PodId::of("new"), ip));
         assert_eq!(backends(&reused), (vec![], 1));
 
         let node = format!(
             "{{apiVersion: v1, kind: Node, metadata: {{name: n1}},
               status: {{addresses: [{{type: InternalIP, address: {ip}}}]}}}}"
         );
-        assert!(world(&[old, new, node]).pod_holds(PodId::of("old"), ip), "host network pods share an address");
+        assert!(world(&[old, new, node]).pod_has_ip(PodId::of("old"), ip), "host network pods share an address");
     }
 }

@@ -10,7 +10,7 @@ use super::decode;
 use super::disk_cache::Cache;
 use super::store::Cluster;
 use crate::api::{ApiError, Connection};
-use crate::client::watch::{Collection, RawObject, Store};
+use crate::client::watch::{RawObject, Store, WatchSpec};
 use crate::model::{Key, Kind};
 
 pub struct WatchOptions<'a> {
@@ -29,11 +29,11 @@ impl Cluster {
             cache.load(options.kinds).unwrap_or_else(|| (Default::default(), SystemTime::now()));
         let cluster = Self::new(snapshot);
         for &kind in options.kinds {
-            let collection = Collection::of_kind(kind, options.relist_interval);
-            let check = health.check(&collection.rbac_name(), "the first list from the API server");
+            let spec = WatchSpec::of_kind(kind, options.relist_interval);
+            let check = health.check(&spec.rbac_name(), "the first list from the API server");
             let feed = Feed { kind, cluster: cluster.clone(), first_list: Some(check), last_error: None };
             cluster.mark_stale(kind, current_at);
-            supervisor::spawn_forever("a watch of the cluster", collection.follow(connection.client.clone(), feed));
+            supervisor::spawn_forever("a watch of the cluster", spec.follow(connection.client.clone(), feed));
         }
         supervisor::spawn_forever("the storing of the snapshot", cache.keep(cluster.clone(), options.kinds.to_vec()));
         cluster

@@ -32,7 +32,7 @@ pub struct Snapshot {
 
 impl Snapshot {
     /// Whether these kinds have been read in full. Until then, an object's absence means nothing.
-    pub fn knows(&self, kinds: &[Kind]) -> bool {
+    pub fn has_synced(&self, kinds: &[Kind]) -> bool {
         kinds.iter().all(|kind| self.complete[*kind as usize])
     }
 
@@ -94,7 +94,7 @@ impl Snapshot {
     }
 
     /// The call behind the APIService `name`.
-    pub fn call_of_api(&self, name: &str) -> Option<&Call> {
+    pub fn api_service_call(&self, name: &str) -> Option<&Call> {
         match self.objects[Kind::ApiService as usize].get(name) {
             Some(Object::Caller(caller)) => caller.calls.first(),
             _ => None,
@@ -247,8 +247,8 @@ mod tests {
         let published = working.clone();
         assert!(!working.set(Kind::Service, key(1), Some(service(1, 1))), "the same object is no change");
         assert!(working.complete(Kind::Service, |_| false));
-        assert!(working.service_at(ip(1)).is_none() && working.knows(&[Kind::Service]));
-        assert!(published.service_at(ip(1)).is_some() && !published.knows(&[Kind::Service]));
+        assert!(working.service_at(ip(1)).is_none() && working.has_synced(&[Kind::Service]));
+        assert!(published.service_at(ip(1)).is_some() && !published.has_synced(&[Kind::Service]));
     }
 
     proptest! {

@@ -30,13 +30,13 @@ impl Cluster {
     }
 
     /// Waits until `kinds` have been read in full.
-    pub async fn known(&self, kinds: &[Kind]) {
+    pub async fn wait_for_sync(&self, kinds: &[Kind]) {
         let mut changes = self.changes();
-        while !self.load().knows(kinds) && changes.changed().await.is_ok() {}
+        while !self.load().has_synced(kinds) && changes.changed().await.is_ok() {}
     }
 
     /// Waits until every source is working.
-    pub async fn current(&self) {
+    pub async fn wait_until_current(&self) {
         while !self.is_current() {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }

@@ -14,10 +14,10 @@ use super::merge::Merge;
 use super::object::{RawObject, ResourceVersion};
 use super::pager::{self, Page};
 use super::watcher::{self, Event};
-use super::{Collection, LONGEST_BACKOFF};
+use super::{LONGEST_BACKOFF, WatchSpec};
 use crate::api::ApiError;
 
-/// Where a reflector keeps a collection.
+/// Where a reflector keeps a spec.
 ///
 /// A list is applied as it arrives, and only its deletions wait for its end. So nothing that still exists is ever
 /// missing, and a second copy of the collection is never held.
@@ -43,8 +43,8 @@ pub(crate) trait Store {
     fn report(&mut self, error: ApiError);
 }
 
-pub(super) struct Reflector<S: Store> {
-    collection: Collection,
+pub(super) struct ListWatch<S: Store> {
+    spec: WatchSpec,
     client: Client,
     store: S,
     merge: Merge<S::Key>,
@@ -74,10 +74,10 @@ enum WatchState {
     Broken,
 }
 
-impl<S: Store> Reflector<S> {
-    pub(super) fn new(collection: Collection, client: Client, store: S) -> Self {
+impl<S: Store> ListWatch<S> {
+    pub(super) fn new(spec: WatchSpec, client: Client, store: S) -> Self {
         Self {
-            collection,
+            spec,
             client,
             store,
             merge: Merge::default(),
@@ -112,19 +112,19 @@ impl<S: Store> Reflector<S> {
         self.relist_at = None;
         self.newest_before_list = self.newest;
         self.merge.begin_list();
-        self.list = Some(pager::pages(self.collection.clone(), self.client.clone()));
+        self.list = Some(pager::pages(self.spec.clone(), self.client.clone()));
     }
 
     fn take_page(&mut self, page: Page) {
         if page.is_first && page.version < self.newest_before_list {
-            warn!("the resource version of {} went back, as after a restore of etcd", self.collection.rbac_name());
+            warn!("the resource version of {} went back, as after a restore of etcd", self.spec.rbac_name());
             self.lose_watch(Duration::ZERO);
             self.merge.begin_list();
         }
         self.newest = self.newest.max(page.version);
         // From the first page, so that what has been listed stays current during the rest.
         if self.watch.is_none() {
-            self.watch = Some(watcher::events(self.collection.clone(), self.client.clone(), page.version));
+            self.watch = Some(watcher::events(self.spec.clone(), self.client.clone(), page.version));
             self.watch_state = WatchState::Following;
         }
         for object in page.objects {
@@ -139,7 +139,7 @@ impl<S: Store> Reflector<S> {
             self.is_synced = true;
             self.announce();
             // Spread out, so that the kinds and the hosts do not all list at once.
-            let interval = self.collection.relist_interval.mul_f64(1.0 - fastrand::f64() / 4.0);
+            let interval = self.spec.relist_interval.mul_f64(1.0 - fastrand::f64() / 4.0);
             self.relist_at = self.relist_at.or(Instant::now().checked_add(interval));
         }
     }

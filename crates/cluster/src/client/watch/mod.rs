@@ -15,14 +15,14 @@ use std::time::Duration;
 use kube::api::{ApiResource, DynamicObject};
 use kube::{Client, Resource};
 
-use self::list_watch::Reflector;
+use self::list_watch::ListWatch;
 pub(crate) use self::list_watch::Store;
 pub(crate) use self::object::RawObject;
 use crate::model::Kind;
 
 /// Which objects to follow.
 #[derive(Clone)]
-pub struct Collection {
+pub struct WatchSpec {
     resource: ApiResource,
     namespace: Option<String>,
     field_selector: Option<String>,
@@ -32,7 +32,7 @@ pub struct Collection {
     has_short_watches: bool,
 }
 
-impl Collection {
+impl WatchSpec {
     /// Every object of type `K`.
     pub fn of<K: Resource<DynamicType = ()>>() -> Self {
         Self::new(ApiResource::erase::<K>(&()))
@@ -71,9 +71,9 @@ impl Collection {
         [self.resource.plural.as_str(), &self.resource.group].join(".").trim_end_matches('.').into()
     }
 
-    /// Keeps `store` equal to the collection. Never returns.
+    /// Keeps `store` equal to the spec. Never returns.
     pub(crate) async fn follow(self, client: Client, store: impl Store) {
-        Reflector::new(self, client, store).run().await;
+        ListWatch::new(self, client, store).run().await;
     }
 
     fn new(resource: ApiResource) -> Self {

@@ -12,7 +12,7 @@ use serde::Deserialize;
 
 use super::object::{RawObject, ResourceVersion};
 use super::request::{self, Failure};
-use super::{Collection, LONGEST_BACKOFF};
+use super::{LONGEST_BACKOFF, WatchSpec};
 use crate::api::ApiError;
 
 pub(super) struct Page {
@@ -26,9 +26,9 @@ pub(super) struct Page {
 /// The pages of `collection`, and each failure on the way to them.
 ///
 /// A page that fails is asked for again. Only if that cannot work does the list start over, with a new first page.
-pub(super) fn pages(collection: Collection, client: Client) -> BoxStream<'static, Result<Page, ApiError>> {
+pub(super) fn pages(spec: WatchSpec, client: Client) -> BoxStream<'static, Result<Page, ApiError>> {
     let pager = Pager {
-        collection,
+        spec,
         client,
         continue_token: None,
         backoff: Backoff::up_to(LONGEST_BACKOFF),
@@ -39,7 +39,7 @@ pub(super) fn pages(collection: Collection, client: Client) -> BoxStream<'static
 }
 
 struct Pager {
-    collection: Collection,
+    spec: WatchSpec,
     client: Client,
     continue_token: Option<String>,
     backoff: Backoff,
@@ -66,7 +66,7 @@ impl Pager {
         if let Some(failure) = self.failure.take() {
             failure.wait(&mut self.backoff).await;
         }
-        let resource = self.collection.rbac_name();
+        let resource = self.spec.rbac_name();
         let fetched = tokio::time::timeout(PAGE_TIMEOUT, self.fetch(&resource)).await;
         let fetched = fetched.unwrap_or_else(|_| Err(ApiError::unanswered("list", &resource, "timed out").into()));
         match fetched {
@@ -93,13 +93,13 @@ impl Pager {
 
     async fn fetch(&mut self, resource: &str) -> Result<Page, Failure> {
         let params = ListParams {
-            label_selector: self.collection.label_selector.clone(),
-            field_selector: self.collection.field_selector.clone(),
-            limit: Some(self.collection.page_size),
+            label_selector: self.spec.label_selector.clone(),
+            field_selector: self.spec.field_selector.clone(),
+            limit: Some(self.spec.page_size),
             continue_token: self.continue_token.clone(),
             ..ListParams::default()
         };
-        let response = request::send(&self.client, "list", resource, self.collection.requests().list(&params)).await?;
+        let response = request::send(&self.client, "list", resource, self.spec.requests().list(&params)).await?;
         let mut body = response.into_body();
         let mut json = Vec::new();
         while let Some(frame) = body.frame().await {

@@ -18,7 +18,7 @@ use tokio::time::{Instant, timeout};
 
 use super::object::{RawObject, ResourceVersion};
 use super::request::{self, Failure};
-use super::{Collection, LONGEST_BACKOFF};
+use super::{LONGEST_BACKOFF, WatchSpec};
 use crate::api::ApiError;
 use crate::client::transport;
 
@@ -35,11 +35,11 @@ pub(super) enum Event {
 }
 
 /// What happens to `collection` after `version`.
-pub(super) fn events(collection: Collection, client: Client, version: ResourceVersion) -> BoxStream<'static, Event> {
+pub(super) fn events(spec: WatchSpec, client: Client, version: ResourceVersion) -> BoxStream<'static, Event> {
     let (sender, mut receiver) = mpsc::channel(1);
     let watcher = Watcher {
-        resource: collection.rbac_name(),
-        collection,
+        resource: spec.rbac_name(),
+        spec,
         client,
         events: sender,
         version,
@@ -53,7 +53,7 @@ pub(super) fn events(collection: Collection, client: Client, version: ResourceVe
 }
 
 struct Watcher {
-    collection: Collection,
+    spec: WatchSpec,
     resource: String,
     client: Client,
     events: mpsc::Sender<Event>,
@@ -107,7 +107,7 @@ impl Watcher {
 
     /// Makes one request. Returns `Ok` when the API server ends it.
     async fn watch(&mut self) -> Result<(), Failure> {
-        let is_long = self.is_pinged && !self.collection.has_short_watches;
+        let is_long = self.is_pinged && !self.spec.has_short_watches;
         let seconds = fastrand::u32(if is_long { LONG_WATCH_SECONDS } else { SHORT_WATCH_SECONDS });
         let body = self.open(seconds).await?;
         let opened_at = Instant::now();
@@ -123,12 +123,12 @@ impl Watcher {
 
     async fn open(&mut self, seconds: u32) -> Result<Body, Failure> {
         let params = WatchParams {
-            label_selector: self.collection.label_selector.clone(),
-            field_selector: self.collection.field_selector.clone(),
+            label_selector: self.spec.label_selector.clone(),
+            field_selector: self.spec.field_selector.clone(),
             timeout: Some(seconds),
             ..WatchParams::default()
         };
-        let request = self.collection.requests().watch(&params, &self.version.to_string()).map(transport::as_watch);
+        let request = self.spec.requests().watch(&params, &self.version.to_string()).map(transport::as_watch);
         let mut sending = pin!(timeout(OPEN_TIMEOUT, request::send(&self.client, "watch", &self.resource, request)));
         let sent = match timeout(GRACE, &mut sending).await {
             Ok(sent) => sent,

@@ -186,7 +186,7 @@ impl Server {
         };
         let client = Client::new(tower::service_fn(serve), "default");
         let seen = Arc::<Mutex<Seen>>::default();
-        tokio::spawn(Collection::of::<Node>().follow(client, seen.clone()));
+        tokio::spawn(WatchSpec::of::<Node>().follow(client, seen.clone()));
         Self { lists, watches, seen }
     }
 
