@@ -8,6 +8,9 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelecto
 use kube::core::{Selector, SelectorExt};
 use serde::Deserialize;
 
+pub use crate::deprecated::in_admission::*;
+use crate::well_known::NAMESPACE_NAME_LABEL;
+
 pub type Labels = BTreeMap<String, String>;
 
 /// One webhook of a mutating or a validating configuration.
@@ -90,7 +93,7 @@ impl Admission {
         let mut selector = self.namespace_selector.clone().unwrap_or_default();
         let values = Some(namespaces.into_iter().collect());
         selector.match_expressions.get_or_insert_default().push(LabelSelectorRequirement {
-            key: NAMESPACE_NAME.into(),
+            key: NAMESPACE_NAME_LABEL.into(),
             operator: "NotIn".into(),
             values,
         });
@@ -102,9 +105,6 @@ impl Admission {
 pub fn selects(selector: Option<&LabelSelector>, labels: &Labels) -> bool {
     selector.is_none_or(|selector| Selector::try_from(selector.clone()).is_ok_and(|selector| selector.matches(labels)))
 }
-
-/// The label that every namespace has.
-pub const NAMESPACE_NAME: &str = "kubernetes.io/metadata.name";
 
 #[cfg(test)]
 mod tests {

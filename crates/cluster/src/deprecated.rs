@@ -11,7 +11,9 @@ use k8s_openapi::api::coordination::v1::Lease;
 use tokio::sync::watch;
 
 use crate::membership::{LeaseAnnotations, MemberLease, Peer, StaleLeases};
-use crate::{Call, Cluster, Key, Kind, PodId, Port, PortEndpoint, PortEndpoints, Reflector, Snapshot, WatchSpec};
+use crate::{
+    Call, Cluster, Key, Kind, PodId, Port, PortEndpoint, PortEndpoints, Reflector, Snapshot, WatchSpec, well_known,
+};
 
 #[deprecated(note = "renamed to `Reflector`")]
 pub type Mirror<K> = Reflector<K>;
@@ -21,6 +23,9 @@ pub type Collection = WatchSpec;
 pub type Backend<'a> = PortEndpoint<'a>;
 #[deprecated(note = "renamed to `PortEndpoints`")]
 pub type Backends<'a> = PortEndpoints<'a>;
+
+#[deprecated(note = "renamed to `well_known::SERVICE_NAME_LABEL`")]
+pub const SERVICE_LABEL: &str = well_known::SERVICE_NAME_LABEL;
 
 #[deprecated(note = "use `data_age(None)`")]
 pub fn mirrors_age() -> Duration {
@@ -89,10 +94,10 @@ impl Peer {
 
 #[deprecated(note = "renamed to `membership`")]
 pub mod presence {
-    use crate::membership;
     pub use crate::membership::{
         Peer, api_server_host, api_server_hosts, object_name, remove_abandoned, role_of, watch_all, watch_peers,
     };
+    use crate::{membership, well_known};
 
     #[deprecated(note = "renamed to `membership::LeaseAnnotations`")]
     pub type Facts = membership::LeaseAnnotations;
@@ -100,5 +105,58 @@ pub mod presence {
     pub type Presence = membership::MemberLease;
     #[deprecated(note = "renamed to `membership::StaleLeases`")]
     pub type Unrenewed = membership::StaleLeases;
-    pub use crate::membership::{API_SERVER_LEASES, RELAY_ROLE, RESOURCE, ROLE_LABEL};
+
+    #[deprecated(note = "renamed to `well_known::API_SERVER_LEASE_SELECTOR`")]
+    pub const API_SERVER_LEASES: &str = well_known::API_SERVER_LEASE_SELECTOR;
+    #[deprecated(note = "renamed to `well_known::RELAY_ROLE`")]
+    pub const RELAY_ROLE: &str = well_known::RELAY_ROLE;
+    #[deprecated(note = "renamed to `well_known::LEASES_RESOURCE`")]
+    pub const RESOURCE: &str = well_known::LEASES_RESOURCE;
+    #[deprecated(note = "renamed to `well_known::ROLE_LABEL`")]
+    pub const ROLE_LABEL: &str = well_known::ROLE_LABEL;
+}
+
+#[deprecated(note = "moved to `well_known`")]
+pub mod registration {
+    use crate::well_known;
+
+    #[deprecated(note = "renamed to `well_known::INJECTOR_REGISTRATION`")]
+    pub const NAME: &str = well_known::INJECTOR_REGISTRATION;
+    #[deprecated(note = "renamed to `well_known::MUTATING_WEBHOOKS_RESOURCE`")]
+    pub const RESOURCE: &str = well_known::MUTATING_WEBHOOKS_RESOURCE;
+    #[deprecated(note = "renamed to `well_known::INSTALLED_BY_ANNOTATION`")]
+    pub const OWNER_ANNOTATION: &str = well_known::INSTALLED_BY_ANNOTATION;
+    #[deprecated(note = "renamed to `well_known::INSTALLED_BY_HOST`")]
+    pub const BY_HOST: &str = well_known::INSTALLED_BY_HOST;
+    #[deprecated(note = "renamed to `well_known::INSTALLED_BY_CHART`")]
+    pub const BY_CHART: &str = well_known::INSTALLED_BY_CHART;
+}
+
+#[deprecated(note = "moved to `well_known`")]
+pub mod relayed {
+    use crate::well_known;
+
+    #[deprecated(note = "renamed to `well_known::RELAY_ANNOTATION`")]
+    pub const ANNOTATION: &str = well_known::RELAY_ANNOTATION;
+    #[deprecated(note = "renamed to `well_known::RELAY_RECORD_ANNOTATION`")]
+    pub const RECORD: &str = well_known::RELAY_RECORD_ANNOTATION;
+    #[deprecated(note = "renamed to `well_known::RELAY_PORT_PREFIX`")]
+    pub const PORT_PREFIX: &str = well_known::RELAY_PORT_PREFIX;
+    #[deprecated(note = "use `well_known::SLICE_MANAGED_BY_LABEL` and `well_known::RELAY_SLICE_MANAGER`")]
+    pub const MANAGED_BY: (&str, &str) = (well_known::SLICE_MANAGED_BY_LABEL, well_known::RELAY_SLICE_MANAGER);
+
+    #[deprecated(note = "renamed to `well_known::parse_relay_port_name`")]
+    pub fn original_port(name: &str) -> Option<u16> {
+        well_known::parse_relay_port_name(name)
+    }
+
+    pub fn unmarked(json: &str) -> String {
+        json.replace(PORT_PREFIX, "relayed-").replace(MANAGED_BY.1, "relay")
+    }
+}
+
+/// The deprecated part of [`crate::admission`], which re-exports it.
+pub(crate) mod in_admission {
+    #[deprecated(note = "renamed to `well_known::NAMESPACE_NAME_LABEL`")]
+    pub const NAMESPACE_NAME: &str = crate::well_known::NAMESPACE_NAME_LABEL;
 }

@@ -3,13 +3,12 @@
 //! Watches ([`Cluster::watch`]) or files ([`Cluster::from_manifests`]) feed one [`Snapshot`], which is immutable and
 //! replaced as a whole. This crate also owns the connection to the API server ([`api`]), and the small watches and
 //! Leases by which hosts coordinate ([`Reflector`], [`membership`]). What several crates must read alike is here too: which
-//! writes a webhook sees ([`admission`]), and the marks on Hookway's objects ([`registration`], [`relayed`]).
+//! writes a webhook sees ([`admission`]), and the marks on Hookway's objects ([`well_known`]).
 
 pub mod admission;
 pub mod membership;
-pub mod registration;
-pub mod relayed;
 pub mod status;
+pub mod well_known;
 
 mod age;
 mod client;
@@ -33,6 +32,3 @@ pub use snapshot::endpoints::{PortEndpoint, PortEndpoints};
 pub use snapshot::from_api::WatchOptions;
 pub use snapshot::from_files::snapshot_from_text;
 pub use snapshot::store::Cluster;
-
-/// The label by which an EndpointSlice names its Service.
-pub const SERVICE_LABEL: &str = "kubernetes.io/service-name";

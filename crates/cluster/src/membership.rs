@@ -16,6 +16,9 @@ use tracing::{debug, info, warn};
 use crate::api::{self, ApiError};
 use crate::client::reflector::Reflector;
 use crate::client::watch::WatchSpec;
+use crate::well_known::{
+    API_SERVER_LEASE_SELECTOR, LEASES_RESOURCE, MANAGER, RELAY_ROLE, ROLE_LABEL, SYSTEM_NAMESPACE,
+};
 
 /// Annotations on a Lease.
 pub type LeaseAnnotations = BTreeMap<String, String>;
@@ -72,10 +75,11 @@ impl MemberLease {
 
     async fn write(&self, lease: &Lease) -> Result<Lease, ApiError> {
         let (leases, name) = (self.leases(), self.name());
-        let (params, patch) = (PatchParams::apply("hookway").force(), Patch::Apply(lease));
-        match api::call("patch", RESOURCE, leases.patch(&name, &params, &patch)).await {
+        let (params, patch) = (PatchParams::apply(MANAGER).force(), Patch::Apply(lease));
+        match api::call("patch", LEASES_RESOURCE, leases.patch(&name, &params, &patch)).await {
             Err(error) if error.is_not_found() => {
-                api::create_in(&self.client, &self.namespace, RESOURCE, || leases.patch(&name, &params, &patch)).await
+                api::create_in(&self.client, &self.namespace, LEASES_RESOURCE, || leases.patch(&name, &params, &patch))
+                    .await
             }
             result => result,
         }
@@ -118,7 +122,7 @@ pub async fn remove_abandoned(
     let api = Api::<Lease>::namespaced(client.clone(), namespace);
     for (name, lease) in leases.iter().filter(|(_, lease)| Peer::of(lease).age > Duration::from_hours(24)) {
         let unchanged = Preconditions { resource_version: lease.resource_version(), uid: None };
-        api::delete(&api, RESOURCE, name, &DeleteParams::default().preconditions(unchanged)).await?;
+        api::delete(&api, LEASES_RESOURCE, name, &DeleteParams::default().preconditions(unchanged)).await?;
         info!("deleted the Lease {name}, which has not been renewed for a day");
     }
     Ok(())
@@ -198,17 +202,13 @@ pub fn api_server_host(lease: &Lease) -> Option<String> {
 }
 
 pub async fn api_server_hosts(client: &Client) -> Result<BTreeSet<String>, ApiError> {
-    let (leases, params) =
-        (Api::<Lease>::namespaced(client.clone(), "kube-system"), ListParams::default().labels(API_SERVER_LEASES));
-    Ok(api::call("list", RESOURCE, leases.list(&params)).await?.iter().filter_map(api_server_host).collect())
+    let (leases, params) = (
+        Api::<Lease>::namespaced(client.clone(), SYSTEM_NAMESPACE),
+        ListParams::default().labels(API_SERVER_LEASE_SELECTOR),
+    );
+    Ok(api::call("list", LEASES_RESOURCE, leases.list(&params)).await?.iter().filter_map(api_server_host).collect())
 }
 
-/// Selects the Leases that API servers keep in kube-system.
-pub const API_SERVER_LEASES: &str = "apiserver.kubernetes.io/identity=kube-apiserver";
-pub const RELAY_ROLE: &str = "relay";
-pub const ROLE_LABEL: &str = "hookway.dev/role";
-/// As RBAC names it.
-pub const RESOURCE: &str = "leases.coordination.k8s.io";
 const RENEW_INTERVAL: Duration = Duration::from_secs(10);
 /// Long enough that a host whose clock is two minutes off still counts as live.
 const LEASE_SECONDS: u16 = 180;

@@ -52,6 +52,12 @@ impl Key {
         self.0.split_once('/').map_or(&self.0, |(_, name)| name)
     }
 
+    /// The DNS name `name.namespace.svc` of the Service with this key. The API server sends it as the SNI, and
+    /// expects the Service's certificate to have it as a SAN.
+    pub fn service_dns_name(&self) -> String {
+        format!("{}.{}.svc", self.name(), self.namespace())
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

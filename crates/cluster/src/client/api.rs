@@ -9,6 +9,7 @@ use tracing::info;
 
 pub use super::connection::{ConnectError, Connection};
 pub use super::error::ApiError;
+use crate::well_known::{MANAGED_BY_LABEL, MANAGER};
 
 /// Makes one call, with a deadline.
 pub async fn call<T>(
@@ -73,7 +74,7 @@ where
 
 /// The metadata of an object that Hookway makes.
 pub fn own_metadata(name: &str) -> ObjectMeta {
-    let labels = [("app.kubernetes.io/managed-by".into(), "hookway".into())];
+    let labels = [(MANAGED_BY_LABEL.into(), MANAGER.into())];
     ObjectMeta { name: Some(name.into()), labels: Some(labels.into()), ..ObjectMeta::default() }
 }
 

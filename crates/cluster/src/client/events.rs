@@ -11,13 +11,14 @@ use tokio::sync::mpsc;
 use tracing::warn;
 
 use crate::api;
+use crate::well_known::MANAGER;
 
 pub struct Events(mpsc::Sender<(ObjectReference, Event)>);
 
 impl Events {
     pub fn start(client: Client) -> Self {
         let (queue, mut waiting) = mpsc::channel::<(ObjectReference, Event)>(MAX_WAITING);
-        let reporter = Reporter { controller: "hookway".into(), instance: Some(host::name()) };
+        let reporter = Reporter { controller: MANAGER.into(), instance: Some(host::name()) };
         hookway_base::supervisor::spawn("the writer of Events", async move {
             // A recorder counts an Event as a repeat even if its note is new, so each note has one of its own.
             let mut recorders = HashMap::new();

@@ -12,7 +12,7 @@ use crate::model::{
     Call, Caller, Endpoint, Key, Kind, Node, Object, PodId, Port, Protocol, Readiness, Service, ServiceType, Slice,
 };
 use crate::names::{is_label, normal_host, split_service_name};
-use crate::relayed;
+use crate::well_known::{KUBELET_PORT, RELAY_SLICE_MANAGER, parse_relay_port_name};
 
 /// Reads one object. `None` is a valid object with nothing for us, such as a CRD that has no webhook.
 pub(crate) fn read(kind: Kind, key: &Key, json: &str) -> Result<Option<Object>, String> {
@@ -59,7 +59,7 @@ fn service(key: &Key, wire: Shell<ServiceSpec>) -> Result<Service, String> {
     };
     let is_true = |value: Value| value == "true" || value == true;
     let (added, own): (Vec<_>, Vec<_>) =
-        spec.ports.into_iter().partition(|port| relayed::original_port(&port.name).is_some());
+        spec.ports.into_iter().partition(|port| parse_relay_port_name(&port.name).is_some());
     Ok(Service {
         key: key.clone(),
         uid: wire.metadata.uid,
@@ -67,12 +67,12 @@ fn service(key: &Key, wire: Shell<ServiceSpec>) -> Result<Service, String> {
         ports: ports(own),
         asks_for_capture: is_true(wire.metadata.annotations.capture),
         asks_for_relay: is_true(wire.metadata.annotations.relay),
-        relay_ports: added.iter().filter_map(|port| port.port.zip(relayed::original_port(&port.name))).collect(),
+        relay_ports: added.iter().filter_map(|port| port.port.zip(parse_relay_port_name(&port.name))).collect(),
     })
 }
 
 fn slice(key: &Key, wire: EndpointSlice) -> Result<Option<Slice>, String> {
-    let is_ours = wire.metadata.labels.managed_by == relayed::MANAGED_BY.1;
+    let is_ours = wire.metadata.labels.managed_by == RELAY_SLICE_MANAGER;
     let Some(service) = wire.metadata.labels.service_name.filter(|_| wire.address_type != "FQDN" && !is_ours) else {
         return Ok(None);
     };
@@ -108,7 +108,8 @@ fn node(key: &Key, wire: WireNode) -> Node {
         uid: wire.metadata.uid,
         ips: ips.into(),
         host_names: host_names.into(),
-        kubelet_port: NonZeroU16::new(wire.status.daemon_endpoints.kubelet_endpoint.port).map_or(10250, u16::from),
+        kubelet_port: NonZeroU16::new(wire.status.daemon_endpoints.kubelet_endpoint.port)
+            .map_or(KUBELET_PORT, u16::from),
     }
 }
 
