@@ -8,7 +8,7 @@ use kube::{Api, Client};
 use tracing::info;
 
 pub use super::connection::{ConnectError, Connection};
-pub use super::error::ApiError;
+pub use super::error::{ApiError, ApiErrorKind};
 use crate::well_known::{MANAGED_BY_LABEL, MANAGER};
 
 /// Makes one call, with a deadline.
@@ -28,7 +28,7 @@ pub async fn call_within<T>(
 ) -> Result<T, ApiError> {
     match tokio::time::timeout(limit, request).await {
         Ok(result) => result.map_err(|error| ApiError::new(verb, resource, &error)),
-        Err(_) => Err(ApiError::unanswered(verb, resource, "timed out")),
+        Err(_) => Err(ApiError::timed_out(verb, resource)),
     }
 }
 
@@ -67,7 +67,7 @@ where
     match call("create", "namespaces", namespaces.create(&PostParams::default(), &object)).await {
         Ok(_) => info!("created the namespace {namespace}"),
         Err(error) if error.is_conflict() => {}
-        Err(error) => return Err(error.or_else_run(&format!("kubectl create namespace {namespace}"))),
+        Err(error) => return Err(error.suggesting_command(&format!("kubectl create namespace {namespace}"))),
     }
     call("create", resource, create()).await
 }

@@ -1,81 +1,225 @@
-//! Saying clearly why a call failed.
+//! Failed calls to the API server: a kind for code to match on, and a message that tells the operator what to do.
+
+use std::error::Error;
+use std::io;
 
 use hookway_base::text::root_cause;
+use kube::core::Status;
 
-/// A failed call, worded with the verb and resource that RBAC would have to grant.
+/// A failed call to the API server. Its message names the verb and the resource as an RBAC rule would.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("cannot {verb} {resource}: {cause}")]
 pub struct ApiError {
+    kind: ApiErrorKind,
     verb: &'static str,
     resource: String,
     cause: String,
-    code: Option<u16>,
+}
+
+/// Why a call to the API server failed.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+#[non_exhaustive]
+pub enum ApiErrorKind {
+    /// The API server rejected the credentials (401).
+    Unauthorized,
+    /// RBAC does not allow the call (403).
+    Forbidden,
+    /// Something other than RBAC, such as an admission webhook or a quota, denied the call (403).
+    Denied,
+    /// The object, its namespace or its resource does not exist (404).
+    NotFound,
+    /// The object already exists, or another writer has changed it since it was read (409).
+    Conflict,
+    /// A list or a watch cannot resume from its resource version. Either the version is too old (410), or it is in
+    /// the future because etcd has been restored (504).
+    Expired,
+    /// The API server is shedding load (429).
+    TooManyRequests,
+    /// The API server, or a load balancer in front of it, failed or timed out while handling the call (408 or 5xx).
+    ServerError,
+    /// The API server answered with any other error, as it does for an invalid object.
+    Rejected,
+    /// No response arrived before the deadline.
+    Timeout,
+    /// TLS failed, for example because the API server's certificate is not trusted.
+    Tls,
+    /// The request could not be sent, or the connection broke before the response was complete.
+    Unreachable,
+    /// The objects that were returned could not be decoded.
+    Unreadable,
 }
 
 impl ApiError {
-    /// In the text of each refusal by RBAC.
+    /// The words that the message of every [`ApiErrorKind::Forbidden`] error contains.
+    ///
+    /// They are for a reader that has only the text, as in another process's `/readyz`. Otherwise, use [`Self::kind`].
     pub const GRANT: &str = "grant the verb";
 
-    pub fn is_not_found(&self) -> bool {
-        self.code == Some(404)
-    }
-
-    /// RBAC refused it. A webhook's denial has the same code.
-    pub fn is_forbidden(&self) -> bool {
-        self.code == Some(403) && self.cause.contains(Self::GRANT)
-    }
-
-    pub fn unreadable(resource: &str, problem: &str) -> Self {
-        Self { verb: "read", resource: resource.into(), cause: problem.into(), code: None }
-    }
-
-    /// Another writer got there first.
-    pub fn is_conflict(&self) -> bool {
-        self.code == Some(409)
-    }
-
-    /// The same request may work later.
-    pub(crate) fn is_transient(&self) -> bool {
-        matches!(self.code, None | Some(408 | 429 | 500..)) && !self.is_expired()
-    }
-
-    pub(crate) fn is_too_many_requests(&self) -> bool {
-        self.code == Some(429)
-    }
-
-    pub(crate) fn is_unreadable(&self) -> bool {
-        self.verb == "read" && self.code.is_none()
-    }
-
-    /// The resource version that a watch or a list resumed from is too old, or from a history that has been undone.
-    pub(crate) fn is_expired(&self) -> bool {
-        self.code == Some(410) || (self.code == Some(504) && self.cause.contains("Too large resource version"))
-    }
-
-    pub(crate) fn new(verb: &'static str, resource: &str, error: &kube::Error) -> Self {
+    /// Classifies kube's `error` from a call that tried to `verb` the `resource`.
+    pub fn new(verb: &'static str, resource: &str, error: &kube::Error) -> Self {
         let kube::Error::Api(status) = error else {
-            return Self::unanswered(verb, resource, &root_cause(error));
+            return Self::unanswered(ApiErrorKind::of_client_error(error), verb, resource, &root_cause(error));
         };
-        let cause = match status.code {
-            401 => "the API server rejected Hookway's credentials; check --kubeconfig, and restart if it was renewed"
-                .into(),
-            403 if status.message.contains(" cannot ") => {
-                format!(
-                    "{}; {} {verb} on {resource}, as deploy/rbac.yaml and the chart do",
-                    status.message,
-                    Self::GRANT
-                )
+        let kind = ApiErrorKind::of_status(status);
+        let cause = match kind {
+            ApiErrorKind::Unauthorized => {
+                "the API server rejected Hookway's credentials; check --kubeconfig, and restart if it was renewed"
+                    .into()
+            }
+            ApiErrorKind::Forbidden => {
+                let grant = Self::GRANT;
+                format!("{}; {grant} {verb} on {resource}, as deploy/rbac.yaml and the chart do", status.message)
             }
             _ => status.message.trim().into(),
         };
-        Self { verb, resource: resource.into(), cause, code: Some(status.code) }
+        Self { kind, verb, resource: resource.into(), cause }
     }
 
-    pub(crate) fn unanswered(verb: &'static str, resource: &str, why: &str) -> Self {
-        Self { verb, resource: resource.into(), cause: format!("no answer from the API server: {why}"), code: None }
+    /// An error for objects of `resource` that could not be decoded.
+    pub fn unreadable(resource: &str, problem: &str) -> Self {
+        Self { kind: ApiErrorKind::Unreadable, verb: "read", resource: resource.into(), cause: problem.into() }
     }
 
-    pub(super) fn or_else_run(self, command: &str) -> Self {
+    /// Why the call failed.
+    pub fn kind(&self) -> ApiErrorKind {
+        self.kind
+    }
+
+    /// The verb of the call, such as `list`.
+    pub fn verb(&self) -> &'static str {
+        self.verb
+    }
+
+    /// The resource of the call, such as `leases.coordination.k8s.io`.
+    pub fn resource(&self) -> &str {
+        &self.resource
+    }
+
+    /// Whether the kind is [`ApiErrorKind::NotFound`].
+    pub fn is_not_found(&self) -> bool {
+        self.kind == ApiErrorKind::NotFound
+    }
+
+    /// Whether RBAC refused the call. A denial by a webhook has the same status code, but does not count.
+    pub fn is_forbidden(&self) -> bool {
+        self.kind == ApiErrorKind::Forbidden
+    }
+
+    /// Whether another writer created or changed the object first.
+    pub fn is_conflict(&self) -> bool {
+        self.kind == ApiErrorKind::Conflict
+    }
+
+    /// Whether the same request may succeed if it is sent again later.
+    pub(super) fn is_transient(&self) -> bool {
+        use ApiErrorKind::*;
+        matches!(self.kind, TooManyRequests | ServerError | Timeout | Tls | Unreachable | Unreadable)
+    }
+
+    /// An error for a call that got no response before its deadline.
+    pub(super) fn timed_out(verb: &'static str, resource: &str) -> Self {
+        Self::unanswered(ApiErrorKind::Timeout, verb, resource, "timed out")
+    }
+
+    /// An error for a call that got no response, or only a part of one.
+    pub(super) fn unanswered(kind: ApiErrorKind, verb: &'static str, resource: &str, reason: &str) -> Self {
+        Self { kind, verb, resource: resource.into(), cause: format!("no answer from the API server: {reason}") }
+    }
+
+    /// Adds to the message a command that the operator can run instead.
+    pub(super) fn suggesting_command(self, command: &str) -> Self {
         Self { cause: format!("{}, or run `{command}`", self.cause), ..self }
+    }
+}
+
+impl ApiErrorKind {
+    /// Classifies an error response. In two cases, only the API server's message tells two causes apart.
+    fn of_status(status: &Status) -> Self {
+        match status.code {
+            401 => Self::Unauthorized,
+            // The authorizer's message has the form `User "u" cannot list resource "r"`.
+            403 if status.message.contains(" cannot ") => Self::Forbidden,
+            403 => Self::Denied,
+            404 => Self::NotFound,
+            409 => Self::Conflict,
+            410 => Self::Expired,
+            504 if status.message.contains("Too large resource version") => Self::Expired,
+            429 => Self::TooManyRequests,
+            408 | 500.. => Self::ServerError,
+            _ => Self::Rejected,
+        }
+    }
+
+    /// Classifies a failure that came with no error response, by the first of its causes that is recognised.
+    fn of_client_error(error: &kube::Error) -> Self {
+        if let kube::Error::SerdeError(_) = error {
+            return Self::Unreadable;
+        }
+        let mut next: Option<&(dyn Error + 'static)> = Some(error);
+        while let Some(cause) = next {
+            if cause.is::<rustls::Error>() {
+                return Self::Tls;
+            }
+            next = match cause.downcast_ref::<io::Error>() {
+                Some(io_error) if io_error.kind() == io::ErrorKind::TimedOut => return Self::Timeout,
+                // The `source` of an `io::Error` skips the error that it wraps.
+                Some(io_error) => io_error.get_ref().map(|inner| inner as _),
+                None => cause.source(),
+            };
+        }
+        Self::Unreachable
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::ApiErrorKind::*;
+    use super::*;
+
+    fn error_response(code: u16, message: &str) -> ApiError {
+        let status = Status { code, message: message.into(), ..Status::default() };
+        ApiError::new("list", "services", &kube::Error::Api(status.boxed()))
+    }
+
+    #[test]
+    fn an_error_response_is_classified_by_its_status() {
+        for (code, message, kind) in [
+            (401, "Unauthorized", Unauthorized),
+            (403, r#"User "u" cannot list resource "services""#, Forbidden),
+            (403, r#"admission webhook "w" denied the request"#, Denied),
+            (404, "", NotFound),
+            (409, "", Conflict),
+            (410, "", Expired),
+            (422, "", Rejected),
+            (429, "", TooManyRequests),
+            (504, "Timeout: Too large resource version: 9, current: 2", Expired),
+            (504, "Timeout", ServerError),
+        ] {
+            assert_eq!(error_response(code, message).kind(), kind, "{code} {message}");
+        }
+    }
+
+    #[test]
+    fn a_denial_that_quotes_our_advice_is_not_taken_for_rbac() {
+        assert!(!error_response(403, "denied the request: grant the verb first").is_forbidden());
+    }
+
+    #[test]
+    fn a_refusal_by_rbac_says_what_to_grant() {
+        assert_eq!(
+            error_response(403, "User cannot list").to_string(),
+            "cannot list services: User cannot list; grant the verb list on services, as deploy/rbac.yaml and the \
+             chart do"
+        );
+    }
+
+    #[test]
+    fn a_failed_connection_is_classified_by_its_causes() {
+        let kind_of = |error: io::Error| ApiError::new("get", "pods", &kube::Error::Service(error.into())).kind();
+        let untrusted = rustls::Error::InvalidCertificate(rustls::CertificateError::UnknownIssuer);
+        // tokio-rustls wraps the error once, and hyper-rustls wraps it again.
+        assert_eq!(kind_of(io::Error::other(io::Error::new(io::ErrorKind::InvalidData, untrusted))), Tls);
+        assert_eq!(kind_of(io::ErrorKind::TimedOut.into()), Timeout);
+        assert_eq!(kind_of(io::ErrorKind::ConnectionRefused.into()), Unreachable);
     }
 }

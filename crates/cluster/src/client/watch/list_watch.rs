@@ -15,7 +15,7 @@ use super::object::{RawObject, ResourceVersion};
 use super::pager::{self, Page};
 use super::watcher::{self, Event};
 use super::{LONGEST_BACKOFF, WatchSpec};
-use crate::api::ApiError;
+use crate::api::{ApiError, ApiErrorKind};
 
 /// Where a reflector keeps a spec.
 ///
@@ -147,7 +147,7 @@ impl<S: Store> ListWatch<S> {
     fn take_list_error(&mut self, error: ApiError) {
         // The list may start over.
         self.newest_before_list = self.newest;
-        if error.is_expired() {
+        if error.kind() == ApiErrorKind::Expired {
             debug!("{error}; listing again");
         } else if !self.is_current() {
             self.store.report(error);
@@ -184,7 +184,7 @@ impl<S: Store> ListWatch<S> {
     async fn start_over(&mut self, since: Instant, error: ApiError) {
         self.lose_watch(since.elapsed());
         self.list = None;
-        if error.is_expired() {
+        if error.kind() == ApiErrorKind::Expired {
             debug!("{error}; listing again");
         } else {
             self.store.report(error);
@@ -209,7 +209,7 @@ impl<S: Store> ListWatch<S> {
             self.watch_state = WatchState::Delayed;
         }
         let Some(error) = error else { return };
-        if !error.is_too_many_requests() {
+        if error.kind() != ApiErrorKind::TooManyRequests {
             self.watch_state = WatchState::Broken;
         }
         // Lists are all that is left while the watch is forbidden.

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use super::object::{RawObject, ResourceVersion};
 use super::request::{self, Failure};
 use super::{LONGEST_BACKOFF, WatchSpec};
-use crate::api::ApiError;
+use crate::api::{ApiError, ApiErrorKind};
 
 pub(super) struct Page {
     /// The same in every page of a list.
@@ -68,7 +68,7 @@ impl Pager {
         }
         let resource = self.spec.rbac_name();
         let fetched = tokio::time::timeout(PAGE_TIMEOUT, self.fetch(&resource)).await;
-        let fetched = fetched.unwrap_or_else(|_| Err(ApiError::unanswered("list", &resource, "timed out").into()));
+        let fetched = fetched.unwrap_or_else(|_| Err(ApiError::timed_out("list", &resource).into()));
         match fetched {
             Ok(page) => {
                 // A list that always fails after its first page must not start over at full speed.
@@ -81,7 +81,7 @@ impl Pager {
             Err(failure) => {
                 let error = failure.error.clone();
                 // Starting over would only add to the load of a server that is shedding it.
-                self.retries = self.retries.saturating_add(u32::from(!error.is_too_many_requests()));
+                self.retries = self.retries.saturating_add(u32::from(error.kind() != ApiErrorKind::TooManyRequests));
                 if !error.is_transient() || self.retries > MAX_RETRIES {
                     self.continue_token = None;
                 }
@@ -103,7 +103,9 @@ impl Pager {
         let mut body = response.into_body();
         let mut json = Vec::new();
         while let Some(frame) = body.frame().await {
-            let frame = frame.map_err(|error| ApiError::unanswered("list", resource, &root_cause(&error)))?;
+            let frame = frame.map_err(|error| {
+                ApiError::unanswered(ApiErrorKind::Unreachable, "list", resource, &root_cause(&error))
+            })?;
             json.extend_from_slice(&frame.into_data().unwrap_or_default());
             if json.len() > MAX_PAGE_BYTES {
                 return Err(ApiError::unreadable(resource, "a page is larger than 1 GiB").into());

@@ -19,7 +19,7 @@ use tokio::time::{Instant, timeout};
 use super::object::{RawObject, ResourceVersion};
 use super::request::{self, Failure};
 use super::{LONGEST_BACKOFF, WatchSpec};
-use crate::api::ApiError;
+use crate::api::{ApiError, ApiErrorKind};
 use crate::client::transport;
 
 pub(super) enum Event {
@@ -93,7 +93,10 @@ impl Watcher {
             match result {
                 Ok(()) if started.elapsed() < GRACE => backoff.wait().await,
                 Ok(()) => {}
-                Err(failure) if failure.error.is_expired() || failure.error.is_unreadable() => {
+                Err(failure)
+                    if failure.error.kind() == ApiErrorKind::Expired
+                        || failure.error.kind() == ApiErrorKind::Unreadable =>
+                {
                     return self.emit(Event::Lost(self.heard_at, failure.error)).await;
                 }
                 Err(failure) => {
@@ -138,7 +141,7 @@ impl Watcher {
                 sending.await
             }
         };
-        let response = sent.map_err(|_| self.unanswered("timed out"))??;
+        let response = sent.map_err(|_| ApiError::timed_out("watch", &self.resource))??;
         self.is_pinged = response.version() == Version::HTTP_2;
         Ok(response.into_body())
     }
@@ -217,7 +220,7 @@ impl Watcher {
     }
 
     fn unanswered(&self, why: &str) -> Failure {
-        ApiError::unanswered("watch", &self.resource, why).into()
+        ApiError::unanswered(ApiErrorKind::Unreachable, "watch", &self.resource, why).into()
     }
 
     fn unreadable(&self, problem: &str) -> Failure {
