@@ -6,6 +6,7 @@
 //! writes a webhook sees ([`admission`]), and the marks on Hookway's objects ([`well_known`]).
 
 pub mod admission;
+pub mod callers;
 pub mod membership;
 pub mod status;
 pub mod well_known;
@@ -13,6 +14,7 @@ pub mod well_known;
 mod age;
 mod client;
 mod deprecated;
+mod lenient;
 mod model;
 mod names;
 mod snapshot;

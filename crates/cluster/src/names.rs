@@ -30,7 +30,7 @@ impl FromStr for ClusterDomain {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let domain = normal_host(text);
+        let domain = normalize_host(text);
         // Leaves room for two full labels and `svc` within the 253 characters of a name.
         if domain.len() > 121 || !domain.split('.').all(is_label) {
             return Err("expected a DNS name such as cluster.local");
@@ -52,7 +52,7 @@ pub(crate) fn split_service_name(host: &str) -> Option<(Key, Option<&str>)> {
     (labels.next()? == "svc").then(|| (Key::namespaced(namespace, name), labels.next()))
 }
 
-pub(crate) fn normal_host(host: &str) -> String {
+pub(crate) fn normalize_host(host: &str) -> String {
     host.strip_suffix('.').unwrap_or(host).to_ascii_lowercase()
 }
 

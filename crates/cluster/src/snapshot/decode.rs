@@ -4,31 +4,39 @@ use std::net::IpAddr;
 use std::num::NonZeroU16;
 use std::sync::Arc;
 
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
+use crate::callers::{CallDestination, CallerSpec, WebhookFields};
+use crate::lenient::lenient;
 use crate::model::{
     Call, Caller, Endpoint, Key, Kind, Node, Object, PodId, Port, Protocol, Readiness, Service, ServiceType, Slice,
 };
-use crate::names::{is_label, normal_host, split_service_name};
+use crate::names::{is_label, normalize_host, split_service_name};
 use crate::well_known::{KUBELET_PORT, RELAY_SLICE_MANAGER, parse_relay_port_name};
 
 /// Reads one object. `None` is a valid object with nothing for us, such as a CRD that has no webhook.
 pub(crate) fn read(kind: Kind, key: &Key, json: &str) -> Result<Option<Object>, String> {
-    let calls: Vec<Call> = match kind {
+    let destinations: Vec<CallDestination> = match kind {
         Kind::Service => return Ok(Some(Object::Service(Arc::new(service(key, parse(json)?)?)))),
         Kind::EndpointSlice => return Ok(slice(key, parse(json)?)?.map(|slice| Object::Slice(Arc::new(slice)))),
         Kind::Node => return Ok(Some(Object::Node(Arc::new(node(key, parse(json)?))))),
         Kind::ValidatingWebhookConfiguration | Kind::MutatingWebhookConfiguration => {
-            parse::<WebhookConfiguration>(json)?.webhooks.into_iter().filter_map(Webhook::call).collect()
+            parse::<WebhookConfiguration>(json)?.webhooks.iter().filter_map(WebhookFields::destination).collect()
         }
-        Kind::CustomResourceDefinition => {
-            let conversion = parse::<Shell<CrdSpec>>(json)?.spec.conversion;
-            conversion.and_then(|conversion| conversion.webhook?.call()).into_iter().collect()
+        Kind::CustomResourceDefinition | Kind::ApiService => {
+            parse::<Shell<CallerSpec>>(json)?.spec.destination().into_iter().collect()
         }
-        Kind::ApiService => parse::<Shell<ClientConfig>>(json)?.spec.call().into_iter().collect(),
     };
+    let call = |destination: CallDestination| {
+        let service = match &destination {
+            CallDestination::Service { key, .. } => key.clone(),
+            CallDestination::Url { host, .. } => split_service_name(&normalize_host(host))?.0,
+        };
+        Some(Call { service, port: destination.port() })
+    };
+    let calls: Vec<Call> = destinations.into_iter().filter_map(call).collect();
     Ok((!calls.is_empty()).then(|| Object::Caller(Arc::new(Caller { calls: calls.into() }))))
 }
 
@@ -51,7 +59,7 @@ fn service(key: &Key, wire: Shell<ServiceSpec>) -> Result<Service, String> {
     }
     let service_type = if spec.r#type.as_deref() == Some("ExternalName") {
         let host = spec.external_name.ok_or("spec.externalName: a Service of type ExternalName needs one")?;
-        ServiceType::ExternalName(normal_host(&host).into())
+        ServiceType::ExternalName(normalize_host(&host).into())
     } else if addresses.first().is_some_and(|address| address == "None") {
         ServiceType::Headless
     } else {
@@ -100,7 +108,7 @@ fn node(key: &Key, wire: WireNode) -> Node {
     for NodeAddress { address, .. } in addresses {
         match address.parse::<IpAddr>() {
             Ok(ip) => ips.push(ip.to_canonical()),
-            Err(_) => host_names.push(normal_host(&address).into()),
+            Err(_) => host_names.push(normalize_host(&address).into()),
         }
     }
     Node {
@@ -120,22 +128,6 @@ fn ports(wire: Vec<WirePort>) -> Box<[Port]> {
 
 fn ip(field: &str, text: &str) -> Result<IpAddr, String> {
     text.parse().map(|ip: IpAddr| ip.to_canonical()).map_err(|_| format!("{field}: {text:?} is not an IP address"))
-}
-
-/// Go writes an empty list or map as `null`, and so does a YAML key with nothing after it.
-fn nullable<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(deserializer: D) -> Result<T, D::Error> {
-    Ok(Option::deserialize(deserializer)?.unwrap_or_default())
-}
-
-/// Declares structs in which every field may be absent or null.
-macro_rules! lenient {
-    ($(struct $name:ident { $($(#[$attribute:meta])* $field:ident: $type:ty,)* })*) => {$(
-        #[derive(Default, Deserialize)]
-        #[serde(default, rename_all = "camelCase", expecting = "a mapping")]
-        struct $name {
-            $($(#[$attribute])* #[serde(deserialize_with = "nullable")] $field: $type,)*
-        }
-    )*};
 }
 
 #[derive(Deserialize)]
@@ -218,25 +210,7 @@ lenient! {
         port: u16,
     }
     struct WebhookConfiguration {
-        webhooks: Vec<Webhook>,
-    }
-    struct CrdSpec {
-        conversion: Option<Conversion>,
-    }
-    struct Conversion {
-        webhook: Option<Webhook>,
-    }
-    struct Webhook {
-        client_config: ClientConfig,
-    }
-    struct ClientConfig {
-        service: Option<ServiceReference>,
-        url: Option<String>,
-    }
-    struct ServiceReference {
-        namespace: String,
-        name: String,
-        port: Option<u16>,
+        webhooks: Vec<WebhookFields>,
     }
 }
 
@@ -248,23 +222,6 @@ impl Conditions {
             (false, true, true) => Readiness::Draining,
             (false, true, false) => Readiness::Stopping,
         }
-    }
-}
-
-impl Webhook {
-    fn call(self) -> Option<Call> {
-        self.client_config.call()
-    }
-}
-
-impl ClientConfig {
-    fn call(self) -> Option<Call> {
-        if let Some(ServiceReference { namespace, name, port }) = self.service {
-            return Some(Call { service: Key::namespaced(&namespace, &name), port: port.unwrap_or(443) });
-        }
-        let url: hyper::Uri = self.url?.parse().ok()?;
-        let (service, _) = split_service_name(&normal_host(url.host()?))?;
-        Some(Call { service, port: url.port_u16().unwrap_or(443) })
     }
 }
 
