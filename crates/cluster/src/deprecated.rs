@@ -4,15 +4,19 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use hookway_base::Shutdown;
+use hookway_base::files::FileError;
+use hookway_base::{Health, Shutdown};
 use k8s_openapi::api::coordination::v1::Lease;
 use tokio::sync::watch;
 
+use crate::api::Connection;
 use crate::membership::{LeaseAnnotations, MemberLease, Peer, StaleLeases};
 use crate::{
-    Call, Cluster, Key, Kind, PodId, Port, PortEndpoint, PortEndpoints, Reflector, Snapshot, WatchSpec, well_known,
+    Call, Cluster, ClusterDomain, Key, Kind, PodId, Port, PortEndpoint, PortEndpoints, Reflector, Snapshot,
+    WatchOptions, WatchSpec, well_known,
 };
 
 #[deprecated(note = "renamed to `Reflector`")]
@@ -55,6 +59,16 @@ impl Snapshot {
 }
 
 impl Cluster {
+    #[deprecated(note = "use `from_api`, which takes the cluster's domain; this assumes cluster.local")]
+    pub fn watch(connection: &Connection, options: &WatchOptions<'_>, health: &Health) -> Self {
+        Self::from_api(connection, options, &ClusterDomain::default(), health)
+    }
+
+    #[deprecated(note = "use `from_files`, which takes the cluster's domain; this assumes cluster.local")]
+    pub fn from_manifests(roots: &[PathBuf]) -> Result<Self, FileError> {
+        Self::from_files(roots, &ClusterDomain::default())
+    }
+
     #[deprecated(note = "renamed to `wait_for_sync`")]
     pub async fn known(&self, kinds: &[Kind]) {
         self.wait_for_sync(kinds).await;

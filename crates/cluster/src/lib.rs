@@ -1,6 +1,6 @@
 //! Hookway's view of a cluster.
 //!
-//! Watches ([`Cluster::watch`]) or files ([`Cluster::from_manifests`]) feed one [`Snapshot`], which is immutable and
+//! Watches ([`Cluster::from_api`]) or files ([`Cluster::from_files`]) feed one [`Snapshot`], which is immutable and
 //! replaced as a whole. This crate also owns the connection to the API server ([`api`]), and the small watches and
 //! Leases by which hosts coordinate ([`Reflector`], [`membership`]). What several crates must read alike is here too: which
 //! writes a webhook sees ([`admission`]), and the marks on Hookway's objects ([`well_known`]).

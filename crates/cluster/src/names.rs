@@ -46,7 +46,7 @@ impl fmt::Display for ClusterDomain {
 }
 
 /// Splits `name.namespace.svc[.domain]` into the Service and the domain.
-pub(crate) fn split_service_name(host: &str) -> Option<(Key, Option<&str>)> {
+fn split_service_name(host: &str) -> Option<(Key, Option<&str>)> {
     let mut labels = host.splitn(4, '.');
     let (name, namespace) = (labels.next()?, labels.next()?);
     (labels.next()? == "svc").then(|| (Key::namespaced(namespace, name), labels.next()))

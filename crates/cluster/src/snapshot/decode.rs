@@ -13,31 +13,42 @@ use crate::lenient::lenient;
 use crate::model::{
     Call, Caller, Endpoint, Key, Kind, Node, Object, PodId, Port, Protocol, Readiness, Service, ServiceType, Slice,
 };
-use crate::names::{is_label, normalize_host, split_service_name};
+use crate::names::{ClusterDomain, is_label, normalize_host};
 use crate::well_known::{KUBELET_PORT, RELAY_SLICE_MANAGER, parse_relay_port_name};
 
-/// Reads one object. `None` is a valid object with nothing for us, such as a CRD that has no webhook.
-pub(crate) fn read(kind: Kind, key: &Key, json: &str) -> Result<Option<Object>, String> {
-    let destinations: Vec<CallDestination> = match kind {
-        Kind::Service => return Ok(Some(Object::Service(Arc::new(service(key, parse(json)?)?)))),
-        Kind::EndpointSlice => return Ok(slice(key, parse(json)?)?.map(|slice| Object::Slice(Arc::new(slice)))),
-        Kind::Node => return Ok(Some(Object::Node(Arc::new(node(key, parse(json)?))))),
-        Kind::ValidatingWebhookConfiguration | Kind::MutatingWebhookConfiguration => {
-            parse::<WebhookConfiguration>(json)?.webhooks.iter().filter_map(WebhookFields::destination).collect()
+/// Turns the JSON of Kubernetes objects into the model.
+#[derive(Clone, Default)]
+pub(super) struct Decoder {
+    /// The cluster's DNS domain, which decides whether the URL of a webhook names a Service.
+    pub(super) domain: ClusterDomain,
+}
+
+impl Decoder {
+    /// Decodes one object. `None` means a valid object that Hookway has no use for, such as a CRD with no webhook.
+    pub(super) fn decode(&self, kind: Kind, key: &Key, json: &str) -> Result<Option<Object>, String> {
+        Ok(match kind {
+            Kind::Service => Some(Object::Service(Arc::new(service(key, parse(json)?)?))),
+            Kind::EndpointSlice => slice(key, parse(json)?)?.map(|slice| Object::Slice(Arc::new(slice))),
+            Kind::Node => Some(Object::Node(Arc::new(node(key, parse(json)?)))),
+            Kind::ValidatingWebhookConfiguration | Kind::MutatingWebhookConfiguration => {
+                let configuration: WebhookConfiguration = parse(json)?;
+                self.caller(configuration.webhooks.iter().filter_map(WebhookFields::destination))
+            }
+            Kind::CustomResourceDefinition | Kind::ApiService => {
+                self.caller(parse::<Shell<CallerSpec>>(json)?.spec.destination())
+            }
+        })
+    }
+
+    /// The object that calls those of `destinations` that are Services, or `None` if none of them is.
+    fn caller(&self, destinations: impl IntoIterator<Item = CallDestination>) -> Option<Object> {
+        let calls: Box<[Call]> =
+            destinations.into_iter().filter_map(|destination| destination.service_call(&self.domain)).collect();
+        if calls.is_empty() {
+            return None;
         }
-        Kind::CustomResourceDefinition | Kind::ApiService => {
-            parse::<Shell<CallerSpec>>(json)?.spec.destination().into_iter().collect()
-        }
-    };
-    let call = |destination: CallDestination| {
-        let service = match &destination {
-            CallDestination::Service { key, .. } => key.clone(),
-            CallDestination::Url { host, .. } => split_service_name(&normalize_host(host))?.0,
-        };
-        Some(Call { service, port: destination.port() })
-    };
-    let calls: Vec<Call> = destinations.into_iter().filter_map(call).collect();
-    Ok((!calls.is_empty()).then(|| Object::Caller(Arc::new(Caller { calls: calls.into() }))))
+        Some(Object::Caller(Arc::new(Caller { calls })))
+    }
 }
 
 fn parse<T: DeserializeOwned>(json: &str) -> Result<T, String> {
@@ -235,7 +246,7 @@ mod tests {
         if object.get("metadata").is_none() {
             object["metadata"] = json!({});
         }
-        read(kind, &kind.key(Some("demo"), "hook"), &object.to_string())
+        Decoder::default().decode(kind, &kind.key(Some("demo"), "hook"), &object.to_string())
     }
 
     fn calls(kind: Kind, object: Value) -> Vec<String> {
@@ -259,6 +270,23 @@ mod tests {
         assert_eq!(calls(Kind::CustomResourceDefinition, crd), ["a/s:7"]);
         assert_eq!(calls(Kind::ApiService, json!({"spec": service})), ["a/s:7"]);
         assert_eq!(read_value(Kind::ApiService, json!({"spec": {"service": null}})), Ok(None));
+    }
+
+    #[test]
+    fn a_url_outside_the_cluster_domain_is_not_a_call_to_a_service() {
+        for url in ["https://policy.prod.svc.corp.example/", "https://policy.prod.svc.clusterset.local/"] {
+            let webhooks = json!({"webhooks": [{"clientConfig": {"url": url}}]});
+            assert_eq!(calls(Kind::ValidatingWebhookConfiguration, webhooks), [""; 0], "{url}");
+        }
+    }
+
+    #[test]
+    fn a_url_in_a_custom_cluster_domain_is_a_call_to_a_service() {
+        let decoder = Decoder { domain: "corp.example".parse().unwrap() };
+        let webhooks = json!({"webhooks": [{"clientConfig": {"url": "https://policy.prod.svc.corp.example/"}}]});
+        let decoded = decoder.decode(Kind::ValidatingWebhookConfiguration, &Key::global("a"), &webhooks.to_string());
+        let calls = [Call { service: Key::new("prod/policy"), port: 443 }].into();
+        assert_eq!(decoded, Ok(Some(Object::Caller(Arc::new(Caller { calls })))));
     }
 
     #[test]

@@ -6,12 +6,13 @@ use std::time::{Duration, SystemTime};
 use hookway_base::{Check, Health, supervisor};
 use tracing::{info, warn};
 
-use super::decode;
+use super::decode::Decoder;
 use super::disk_cache::Cache;
 use super::store::Cluster;
 use crate::api::{ApiError, Connection};
 use crate::client::watch::{RawObject, Store, WatchSpec};
 use crate::model::{Key, Kind};
+use crate::names::ClusterDomain;
 
 pub struct WatchOptions<'a> {
     /// Only these are watched, so a role needs no permission that it does not use.
@@ -23,7 +24,12 @@ pub struct WatchOptions<'a> {
 
 impl Cluster {
     /// Starts watching, and returns at once: with the last run's snapshot if there is one, else with an empty one.
-    pub fn watch(connection: &Connection, options: &WatchOptions<'_>, health: &Health) -> Self {
+    pub fn from_api(
+        connection: &Connection,
+        options: &WatchOptions<'_>,
+        domain: &ClusterDomain,
+        health: &Health,
+    ) -> Self {
         let cache = Cache::new(options.state_dir, connection.config.cluster_url.to_string());
         let (snapshot, current_at) =
             cache.load(options.kinds).unwrap_or_else(|| (Default::default(), SystemTime::now()));
@@ -31,7 +37,8 @@ impl Cluster {
         for &kind in options.kinds {
             let spec = WatchSpec::of_kind(kind, options.relist_interval);
             let check = health.check(&spec.rbac_name(), "the first list from the API server");
-            let feed = Feed { kind, cluster: cluster.clone(), first_list: Some(check), last_error: None };
+            let decoder = Decoder { domain: domain.clone() };
+            let feed = Feed { kind, decoder, cluster: cluster.clone(), first_list: Some(check), last_error: None };
             cluster.mark_stale(kind, current_at);
             supervisor::spawn_forever("a watch of the cluster", spec.follow(connection.client.clone(), feed));
         }
@@ -43,6 +50,7 @@ impl Cluster {
 /// One kind's part of the snapshot.
 struct Feed {
     kind: Kind,
+    decoder: Decoder,
     cluster: Cluster,
     /// Only this keeps the process from being ready: after it, old data serves better than none.
     first_list: Option<Check>,
@@ -59,7 +67,7 @@ impl Store for Feed {
 
     fn apply(&mut self, key: Key, object: &RawObject) {
         // Its earlier version is dropped too: that could point at addresses that are now someone else's.
-        let object = decode::read(self.kind, &key, object.json()).unwrap_or_else(|problem| {
+        let object = self.decoder.decode(self.kind, &key, object.json()).unwrap_or_else(|problem| {
             warn!("ignoring {} {key}: {problem}", self.kind);
             None
         });

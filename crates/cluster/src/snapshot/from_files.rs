@@ -9,18 +9,20 @@ use hookway_base::yaml;
 use serde_json::Value;
 use tracing::{info, warn};
 
-use super::decode;
+use super::decode::Decoder;
 use super::store::Cluster;
 use crate::model::{Key, Kind, Object};
+use crate::names::ClusterDomain;
 use crate::snapshot::Snapshot;
 
 impl Cluster {
     /// Reads the objects in files and folders, and follows changes to them.
     ///
     /// A bad file is an error now. Later it is logged, and its last good content stays.
-    pub fn from_manifests(roots: &[PathBuf]) -> Result<Self, FileError> {
+    pub fn from_files(roots: &[PathBuf], domain: &ClusterDomain) -> Result<Self, FileError> {
         let listing = Listing::of(roots)?;
-        let mut manifests = Manifests::default();
+        let decoder = Decoder { domain: domain.clone() };
+        let mut manifests = Manifests { decoder, ..Manifests::default() };
         manifests.reread(&listing);
         if let Some(error) = manifests.errors.values().next() {
             return Err(error.clone());
@@ -56,12 +58,14 @@ impl Cluster {
 /// The snapshot of a cluster that holds just the objects in `text`, which is YAML or JSON.
 pub fn snapshot_from_text(text: &str) -> Result<Snapshot, String> {
     let mut snapshot = Snapshot::default();
-    Manifests { files: [(PathBuf::new(), parse(text)?)].into(), ..Manifests::default() }.fill(&mut snapshot);
+    Manifests { files: [(PathBuf::new(), parse(&Decoder::default(), text)?)].into(), ..Manifests::default() }
+        .fill(&mut snapshot);
     Ok(snapshot)
 }
 
 #[derive(Default)]
 struct Manifests {
+    decoder: Decoder,
     listing: Listing,
     files: BTreeMap<PathBuf, Vec<Entry>>,
     errors: BTreeMap<PathBuf, FileError>,
@@ -74,7 +78,9 @@ impl Manifests {
         self.files.retain(|path, _| listing.contains(path));
         self.errors.retain(|path, _| listing.is_unchanged(path, &self.listing));
         for path in listing.paths().filter(|path| !listing.is_unchanged(path, &self.listing)) {
-            match yaml::read_text(path).and_then(|text| parse(&text).map_err(|error| FileError::new(path, error))) {
+            match yaml::read_text(path)
+                .and_then(|text| parse(&self.decoder, &text).map_err(|error| FileError::new(path, error)))
+            {
                 Ok(entries) => drop(self.files.insert(path.into(), entries)),
                 Err(error) => drop(self.errors.insert(path.into(), error)),
             }
@@ -103,24 +109,30 @@ impl Manifests {
     }
 }
 
-fn parse(text: &str) -> Result<Vec<Entry>, String> {
+fn parse(decoder: &Decoder, text: &str) -> Result<Vec<Entry>, String> {
     let mut entries = Vec::new();
     for (index, document) in yaml::documents::<Value>(text)?.iter().enumerate() {
-        collect(document, None, &mut entries).map_err(|problem| format!("document {}: {problem}", index + 1))?;
+        collect(decoder, document, None, &mut entries)
+            .map_err(|problem| format!("document {}: {problem}", index + 1))?;
     }
     Ok(entries)
 }
 
 /// `inherited` is the API version and kind that a typed list, such as a ServiceList, gives to its items.
-fn collect(document: &Value, inherited: Option<(&str, &str)>, entries: &mut Vec<Entry>) -> Result<(), String> {
+fn collect(
+    decoder: &Decoder,
+    document: &Value,
+    inherited: Option<(&str, &str)>,
+    entries: &mut Vec<Entry>,
+) -> Result<(), String> {
     if let Value::Array(items) = document {
-        return items.iter().try_for_each(|item| collect(item, inherited, entries));
+        return items.iter().try_for_each(|item| collect(decoder, item, inherited, entries));
     }
     let Some((api_version, kind)) = document["apiVersion"].as_str().zip(document["kind"].as_str()).or(inherited) else {
         return Err("it is not a Kubernetes object; give it an apiVersion and a kind".into());
     };
     if let (Some(item_kind), items @ Value::Array(_)) = (kind.strip_suffix("List"), &document["items"]) {
-        return collect(items, (!item_kind.is_empty()).then_some((api_version, item_kind)), entries);
+        return collect(decoder, items, (!item_kind.is_empty()).then_some((api_version, item_kind)), entries);
     }
     let Some(kind) = known_kind(api_version, kind)? else { return Ok(()) };
     let text_at = |field: &str| match &document["metadata"][field] {
@@ -131,7 +143,7 @@ fn collect(document: &Value, inherited: Option<(&str, &str)>, entries: &mut Vec<
     let key =
         kind.key(text_at("namespace")?, text_at("name")?.ok_or_else(|| format!("{kind}: give it a metadata.name"))?);
     let object =
-        decode::read(kind, &key, &document.to_string()).map_err(|problem| format!("{kind} {key}: {problem}"))?;
+        decoder.decode(kind, &key, &document.to_string()).map_err(|problem| format!("{kind} {key}: {problem}"))?;
     entries.push((kind, key, object));
     Ok(())
 }
