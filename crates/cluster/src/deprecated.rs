@@ -164,6 +164,7 @@ pub mod relayed {
         well_known::parse_relay_port_name(name)
     }
 
+    #[deprecated(note = "it also rewrites names that merely contain a mark; use `snapshot_with_relays`")]
     pub fn unmarked(json: &str) -> String {
         json.replace(PORT_PREFIX, "relayed-").replace(MANAGED_BY.1, "relay")
     }

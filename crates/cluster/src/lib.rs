@@ -32,5 +32,5 @@ pub use names::{ClusterDomain, is_label};
 pub use snapshot::Snapshot;
 pub use snapshot::endpoints::{PortEndpoint, PortEndpoints};
 pub use snapshot::from_api::WatchOptions;
-pub use snapshot::from_files::snapshot_from_text;
+pub use snapshot::from_files::{InvalidManifest, snapshot_from_text, snapshot_with_relays};
 pub use snapshot::store::Cluster;

@@ -20,15 +20,38 @@ use crate::well_known::{KUBELET_PORT, RELAY_SLICE_MANAGER, parse_relay_port_name
 #[derive(Clone, Default)]
 pub(super) struct Decoder {
     /// The cluster's DNS domain, which decides whether the URL of a webhook names a Service.
-    pub(super) domain: ClusterDomain,
+    domain: ClusterDomain,
+    relay_objects: RelayObjects,
+}
+
+/// What a [`Decoder`] does with the Service ports and the EndpointSlices that the relay's controller has added.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum RelayObjects {
+    /// They are left out, so that Hookway's own routing and DNS lead to the pods, and never back to a relay.
+    #[default]
+    Omit,
+    /// They are kept, as the API server sees them.
+    Keep,
 }
 
 impl Decoder {
+    /// A decoder for Hookway's own routing and DNS in a cluster with this `domain`.
+    pub(super) fn new(domain: &ClusterDomain) -> Self {
+        Self { domain: domain.clone(), relay_objects: RelayObjects::Omit }
+    }
+
+    /// A decoder that keeps the ports and the EndpointSlices of the relay.
+    pub(super) fn keeping_relays() -> Self {
+        Self { domain: ClusterDomain::default(), relay_objects: RelayObjects::Keep }
+    }
+
     /// Decodes one object. `None` means a valid object that Hookway has no use for, such as a CRD with no webhook.
     pub(super) fn decode(&self, kind: Kind, key: &Key, json: &str) -> Result<Option<Object>, String> {
         Ok(match kind {
-            Kind::Service => Some(Object::Service(Arc::new(service(key, parse(json)?)?))),
-            Kind::EndpointSlice => slice(key, parse(json)?)?.map(|slice| Object::Slice(Arc::new(slice))),
+            Kind::Service => Some(Object::Service(Arc::new(service(key, parse(json)?, self.relay_objects)?))),
+            Kind::EndpointSlice => {
+                slice(key, parse(json)?, self.relay_objects)?.map(|slice| Object::Slice(Arc::new(slice)))
+            }
             Kind::Node => Some(Object::Node(Arc::new(node(key, parse(json)?)))),
             Kind::ValidatingWebhookConfiguration | Kind::MutatingWebhookConfiguration => {
                 let configuration: WebhookConfiguration = parse(json)?;
@@ -59,7 +82,7 @@ fn parse<T: DeserializeOwned>(json: &str) -> Result<T, String> {
     })
 }
 
-fn service(key: &Key, wire: Shell<ServiceSpec>) -> Result<Service, String> {
+fn service(key: &Key, wire: Shell<ServiceSpec>, relay_objects: RelayObjects) -> Result<Service, String> {
     if !is_label(key.name()) || !is_label(key.namespace()) {
         return Err("metadata: a name or namespace must be up to 63 lower-case letters, digits and hyphens".into());
     }
@@ -77,22 +100,25 @@ fn service(key: &Key, wire: Shell<ServiceSpec>) -> Result<Service, String> {
         ServiceType::ClusterIp(addresses.iter().map(|text| ip("spec.clusterIP", text)).collect::<Result<_, _>>()?)
     };
     let is_true = |value: Value| value == "true" || value == true;
-    let (added, own): (Vec<_>, Vec<_>) =
-        spec.ports.into_iter().partition(|port| parse_relay_port_name(&port.name).is_some());
+    let relay_ports = spec.ports.iter().filter_map(|port| port.port.zip(parse_relay_port_name(&port.name))).collect();
+    let mut own_ports = spec.ports;
+    if relay_objects == RelayObjects::Omit {
+        own_ports.retain(|port| parse_relay_port_name(&port.name).is_none());
+    }
     Ok(Service {
         key: key.clone(),
         uid: wire.metadata.uid,
         service_type,
-        ports: ports(own),
+        ports: ports(own_ports),
         asks_for_capture: is_true(wire.metadata.annotations.capture),
         asks_for_relay: is_true(wire.metadata.annotations.relay),
-        relay_ports: added.iter().filter_map(|port| port.port.zip(parse_relay_port_name(&port.name))).collect(),
+        relay_ports,
     })
 }
 
-fn slice(key: &Key, wire: EndpointSlice) -> Result<Option<Slice>, String> {
-    let is_ours = wire.metadata.labels.managed_by == RELAY_SLICE_MANAGER;
-    let Some(service) = wire.metadata.labels.service_name.filter(|_| wire.address_type != "FQDN" && !is_ours) else {
+fn slice(key: &Key, wire: EndpointSlice, relay_objects: RelayObjects) -> Result<Option<Slice>, String> {
+    let is_omitted = relay_objects == RelayObjects::Omit && wire.metadata.labels.managed_by == RELAY_SLICE_MANAGER;
+    let Some(service) = wire.metadata.labels.service_name.filter(|_| wire.address_type != "FQDN" && !is_omitted) else {
         return Ok(None);
     };
     let mut endpoints = Vec::with_capacity(wire.endpoints.len());
@@ -282,7 +308,7 @@ mod tests {
 
     #[test]
     fn a_url_in_a_custom_cluster_domain_is_a_call_to_a_service() {
-        let decoder = Decoder { domain: "corp.example".parse().unwrap() };
+        let decoder = Decoder::new(&"corp.example".parse().unwrap());
         let webhooks = json!({"webhooks": [{"clientConfig": {"url": "https://policy.prod.svc.corp.example/"}}]});
         let decoded = decoder.decode(Kind::ValidatingWebhookConfiguration, &Key::global("a"), &webhooks.to_string());
         let calls = [Call { service: Key::new("prod/policy"), port: 443 }].into();

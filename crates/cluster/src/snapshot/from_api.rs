@@ -37,7 +37,7 @@ impl Cluster {
         for &kind in options.kinds {
             let spec = WatchSpec::of_kind(kind, options.relist_interval);
             let check = health.check(&spec.rbac_name(), "the first list from the API server");
-            let decoder = Decoder { domain: domain.clone() };
+            let decoder = Decoder::new(domain);
             let feed = Feed { kind, decoder, cluster: cluster.clone(), first_list: Some(check), last_error: None };
             cluster.mark_stale(kind, current_at);
             supervisor::spawn_forever("a watch of the cluster", spec.follow(connection.client.clone(), feed));

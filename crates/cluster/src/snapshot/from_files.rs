@@ -21,7 +21,7 @@ impl Cluster {
     /// A bad file is an error now. Later it is logged, and its last good content stays.
     pub fn from_files(roots: &[PathBuf], domain: &ClusterDomain) -> Result<Self, FileError> {
         let listing = Listing::of(roots)?;
-        let decoder = Decoder { domain: domain.clone() };
+        let decoder = Decoder::new(domain);
         let mut manifests = Manifests { decoder, ..Manifests::default() };
         manifests.reread(&listing);
         if let Some(error) = manifests.errors.values().next() {
@@ -55,11 +55,30 @@ impl Cluster {
     }
 }
 
-/// The snapshot of a cluster that holds just the objects in `text`, which is YAML or JSON.
+/// Builds the snapshot of a cluster that holds just the objects in `text`, which is YAML or JSON.
+///
+/// The cluster's domain is taken to be `cluster.local`.
 pub fn snapshot_from_text(text: &str) -> Result<Snapshot, String> {
+    decode_snapshot(&Decoder::default(), text)
+}
+
+/// Builds a snapshot from `text` that shows what the API server dials.
+///
+/// Unlike [`snapshot_from_text`], it keeps the Service ports and the EndpointSlices that the relay's controller has
+/// added. It is for diagnosis only, because routing by it would send a relayed call back to the relay.
+pub fn snapshot_with_relays(text: &str) -> Result<Snapshot, InvalidManifest> {
+    decode_snapshot(&Decoder::keeping_relays(), text).map_err(InvalidManifest)
+}
+
+/// Text that does not hold valid Kubernetes objects. The message names the document and the field.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct InvalidManifest(String);
+
+fn decode_snapshot(decoder: &Decoder, text: &str) -> Result<Snapshot, String> {
+    let files = BTreeMap::from([(PathBuf::new(), parse(decoder, text)?)]);
     let mut snapshot = Snapshot::default();
-    Manifests { files: [(PathBuf::new(), parse(&Decoder::default(), text)?)].into(), ..Manifests::default() }
-        .fill(&mut snapshot);
+    Manifests { files, ..Manifests::default() }.fill(&mut snapshot);
     Ok(snapshot)
 }
 
@@ -195,6 +214,36 @@ mod tests {
             service("a")
         );
         assert_eq!(names(&snapshot_from_text(&text).unwrap()), ["a", "b"]);
+    }
+
+    #[test]
+    fn a_name_that_looks_like_a_mark_of_the_relay_is_kept() {
+        let snapshot = snapshot_with_relays(&service("my-hookway-relay-hook")).unwrap();
+        assert_eq!(names(&snapshot), ["my-hookway-relay-hook"]);
+    }
+
+    #[test]
+    fn the_ports_and_slices_of_the_relay_are_kept_only_on_request() {
+        let text = "
+apiVersion: v1
+kind: Service
+metadata: {name: hook}
+spec: {ports: [{name: https, port: 443}, {name: hookway-relay-443, port: 61443}]}
+---
+apiVersion: discovery.k8s.io/v1
+kind: EndpointSlice
+metadata:
+  name: relays
+  labels: {kubernetes.io/service-name: hook, endpointslice.kubernetes.io/managed-by: relay.hookway.dev}
+";
+        for (snapshot, ports, slices) in
+            [(snapshot_from_text(text).unwrap(), 1, 0), (snapshot_with_relays(text).unwrap(), 2, 1)]
+        {
+            let service = snapshot.service("default/hook").unwrap();
+            assert_eq!(service.ports.len(), ports);
+            assert_eq!(service.original_port(61443), 443);
+            assert_eq!(snapshot.slices_of("default/hook").len(), slices);
+        }
     }
 
     #[test]
