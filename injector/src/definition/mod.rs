@@ -2,18 +2,21 @@
 
 pub(crate) mod coerce;
 mod sidecar;
+mod source;
 mod template;
 
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use hookway_base::yaml;
+use hookway_base::yaml::{self, SourceMap};
 use hookway_certs::fingerprint;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use self::coerce::coerce;
 pub(crate) use self::sidecar::{Position, Sidecar};
+use self::source::DocumentSource;
 use self::template::Template;
 pub(crate) use self::template::{Context, with_deep_stack};
 
@@ -47,22 +50,26 @@ struct Header {
 impl Definition {
     /// Reads each document of `text`.
     pub(crate) fn parse_all(text: &str) -> Result<Vec<Self>, String> {
-        let headers = yaml::documents::<Header>(text)?;
-        // Kubernetes' own types give an error its line, but they cannot read a template.
-        let typed = match headers.iter().any(|header| header.template == Some(true)) {
-            true => Vec::new(),
-            false => yaml::documents::<sidecar::Typed>(text)?,
-        };
-        let documents = if typed.is_empty() { yaml::documents_as_typed(text)? } else { yaml::documents(text)? };
-        let typed = typed.into_iter().map(Some).chain(std::iter::repeat_with(|| None));
-        headers
-            .into_iter()
-            .zip(documents)
-            .zip(typed)
-            .map(|((header, document), typed)| {
-                Self::new(header, document, typed).map_err(|problem| with_line(problem, text))
-            })
-            .collect()
+        let source_map = SourceMap::new(text);
+        let source_of = |index| DocumentSource { map: &source_map, index };
+        let mut documents = yaml::parse(text)?;
+        let mut headers = Vec::new();
+        for (index, document) in documents.iter_mut().enumerate() {
+            headers.push(coerce::<Header>(document, Some(source_of(index)))?);
+        }
+        // A template is coerced after each rendering, when its source is gone, so `yes` and `0644` must survive the
+        // parse. The other definitions in a template's file are read by the same rules.
+        let has_template = headers.iter().any(|header| header.template == Some(true));
+        if has_template {
+            documents = yaml::parse_as_written(text)?;
+        }
+        let mut definitions = Vec::new();
+        for (index, (header, document)) in headers.into_iter().zip(documents).enumerate() {
+            let is_plain_beside_template = has_template && header.template != Some(true);
+            let source = if is_plain_beside_template { None } else { Some(source_of(index)) };
+            definitions.push(Self::new(header, document, source)?);
+        }
+        Ok(definitions)
     }
 
     pub(crate) fn inheriting(self, parent: Self) -> Self {
@@ -78,7 +85,7 @@ impl Definition {
     pub(crate) fn render(&self, context: &Context<'_>) -> Result<Arc<Sidecar>, String> {
         let mut layers = self.layers.iter().map(|layer| match layer {
             Layer::Plain(sidecar) => Ok(sidecar.clone()),
-            Layer::Template(template) => Sidecar::from_loose(template.render(context)?).map(Arc::new),
+            Layer::Template(template) => Sidecar::from_document(template.render(context)?, None).map(Arc::new),
         });
         let first = layers.next().unwrap_or_else(|| Ok(Arc::default()))?;
         layers.try_fold(first, |parent, child| {
@@ -86,7 +93,7 @@ impl Definition {
         })
     }
 
-    fn new(header: Header, mut document: Value, typed: Option<sidecar::Typed>) -> Result<Self, String> {
+    fn new(header: Header, mut document: Value, source: Option<DocumentSource<'_>>) -> Result<Self, String> {
         let name: Name = header.name.ok_or("it has no `name`; add one, such as `name: logger`")?.parse()?;
         let mut unknown_keys = Vec::new();
         if let Some(fields) = document.as_object_mut() {
@@ -96,12 +103,11 @@ impl Definition {
             fields.retain(|key, _| sidecar::is_key(key));
         }
         let fingerprint = fingerprint_of(json!([header.template == Some(true), document]));
-        let layer = match (header.template, typed) {
-            (Some(true), _) => Template::compile(document).and_then(|template| {
-                Sidecar::from_loose(template.skeleton()).map(|_| Layer::Template(template.into()))
+        let layer = match header.template {
+            Some(true) => Template::compile(&document, source).and_then(|template| {
+                Sidecar::from_document(template.skeleton(), None).map(|_| Layer::Template(template.into()))
             }),
-            (_, Some(typed)) => Sidecar::from_typed(document, &typed).map(|sidecar| Layer::Plain(sidecar.into())),
-            (_, None) => Sidecar::from_loose(document).map(|sidecar| Layer::Plain(sidecar.into())),
+            _ => Sidecar::from_document(document, source).map(|sidecar| Layer::Plain(sidecar.into())),
         };
         let layers = vec![layer.map_err(|problem| format!("{name}: {problem}"))?];
         Ok(Self { name, inherits: header.inherits.filter(|path| !path.is_empty()), unknown_keys, fingerprint, layers })
@@ -141,16 +147,6 @@ impl FromStr for Name {
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
-    }
-}
-
-/// A template's fault quotes its expression, and the parsed document no longer knows where that was.
-fn with_line(problem: String, text: &str) -> String {
-    let quoted =
-        problem.split('`').nth(1).and_then(|quoted| quoted.lines().next()).filter(|_| problem.contains("in `"));
-    match quoted.and_then(|quoted| text.lines().position(|line| line.contains(quoted))) {
-        Some(index) => format!("{problem} at line {}", index + 1),
-        None => problem,
     }
 }
 

@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::core::v1::{
     Container, EnvVar, HostAlias, LocalObjectReference, PodDNSConfig, Volume, VolumeMount,
 };
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::definition::coerce::conform;
+use super::coerce::coerce;
+use super::source::DocumentSource;
 
 /// The parts stay JSON, so that fields newer than this program reach the pod.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -36,7 +37,7 @@ pub(crate) struct Sidecar {
     pub(crate) allow_host_network: Option<bool>,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Position {
     First,
@@ -46,9 +47,10 @@ pub(crate) enum Position {
 /// Declares the format by Kubernetes' own types, and with it the list of its keys.
 macro_rules! format_keys {
     ($($field:ident $key:literal: $type:ty,)*) => {
-        #[derive(Deserialize, Serialize)]
+        #[derive(Deserialize)]
+        #[expect(dead_code, reason = "only the types of the fields are used")]
         #[serde(expecting = "a sidecar definition")]
-        pub(super) struct Typed {
+        struct Typed {
             $(#[serde(rename = $key)] $field: Option<$type>,)*
         }
 
@@ -81,14 +83,8 @@ format_keys! {
 }
 
 impl Sidecar {
-    /// From a document that has also been read as `typed`, which knows each scalar as it was written.
-    pub(super) fn from_typed(mut document: Value, typed: &Typed) -> Result<Self, String> {
-        take_scalars(&mut document, &serde_json::to_value(typed).map_err(|error| error.to_string())?);
-        Self::new(document)
-    }
-
-    pub(super) fn from_loose(mut document: Value) -> Result<Self, String> {
-        conform::<Typed>(&mut document)?;
+    pub(super) fn from_document(mut document: Value, source: Option<DocumentSource<'_>>) -> Result<Self, String> {
+        coerce::<Typed>(&mut document, source)?;
         Self::new(document)
     }
 
@@ -139,16 +135,6 @@ impl Sidecar {
             }
         }
         serde_json::from_value(document).map_err(|error| error.to_string())
-    }
-}
-
-/// Where Kubernetes wants text, an unquoted `8080` or `yes` means that text, as it was typed.
-fn take_scalars(raw: &mut Value, typed: &Value) {
-    match raw {
-        Value::Object(fields) => fields.iter_mut().for_each(|(key, value)| take_scalars(value, &typed[key])),
-        Value::Array(items) => items.iter_mut().enumerate().for_each(|(at, item)| take_scalars(item, &typed[at])),
-        _ if typed.is_null() => {}
-        _ => *raw = typed.clone(),
     }
 }
 

@@ -8,9 +8,12 @@ use std::collections::BTreeMap;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
+use hookway_base::yaml::PathSegment;
 use minijinja::value::{Serde, ValueKind};
 use minijinja::{AutoEscape, Environment, Expression, UndefinedBehavior};
 use serde_json::{Map, Value};
+
+use super::source::{DocumentSource, with_line};
 
 pub(super) struct Template {
     root: Node,
@@ -47,9 +50,12 @@ pub(crate) struct Context<'a> {
 type Scope = BTreeMap<String, minijinja::Value>;
 
 impl Template {
-    pub(super) fn compile(document: Value) -> Result<Self, String> {
-        let mut texts = ENVIRONMENT.clone();
-        Ok(Self { root: with_deep_stack(|| compile(document, false, &mut texts))??, texts })
+    pub(super) fn compile(document: &Value, source: Option<DocumentSource<'_>>) -> Result<Self, String> {
+        let mut compiler = Compiler { texts: ENVIRONMENT.clone(), path: Vec::new() };
+        match with_deep_stack(|| compiler.compile(document))? {
+            Ok(root) => Ok(Self { root, texts: compiler.texts }),
+            Err(problem) => Err(with_line(problem, source, &compiler.path)),
+        }
     }
 
     /// The document with every condition met and every expression left out: what can be checked without a pod.
@@ -174,55 +180,103 @@ impl Code {
     }
 }
 
-fn compile(value: Value, in_list: bool, texts: &mut Environment<'static>) -> Result<Node, String> {
-    let mut fields = match value {
-        Value::String(text) => return compile_text(text, texts),
-        Value::Array(items) => {
-            return items.into_iter().map(|item| compile(item, true, texts)).collect::<Result<_, _>>().map(Node::List);
-        }
-        Value::Object(fields) => fields,
-        literal => return Ok(Node::Literal(literal)),
-    };
-    let [condition, repeat, value] = ["$if", "$for", "$value"].map(|key| fields.shift_remove(key));
-    if let Some(key) = fields.keys().find(|key| key.starts_with('$') || value.is_some() || key.contains("{{")) {
-        return Err(format!(
-            "the key {key:?} cannot be here: keys are never filled in, and `$value` stands alone with `$if` and `$for`"
-        ));
-    }
-    let mut node = match value {
-        Some(value) => compile(value, false, texts)?,
-        None => Node::Map(
-            fields
-                .into_iter()
-                .map(|(key, value)| Ok((key, compile(value, false, texts)?)))
-                .collect::<Result<_, String>>()?,
-        ),
-    };
-    if let Some(condition) = condition {
-        let source = condition.as_str().map_or_else(|| condition.to_string(), Into::into);
-        node = Node::If(Code::compile(sole_expression(&source).unwrap_or(&source))?, node.into());
-    }
-    if let Some(repeat) = repeat {
-        let parts = repeat.as_str().and_then(|text| text.split_once(" in "));
-        let is_name = |name: &str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
-        let (name, source) = parts
-            .filter(|(name, _)| in_list && is_name(name))
-            .ok_or("`$for: NAME in EXPRESSION` repeats an item of a list")?;
-        node = Node::For(name.into(), Code::compile(source)?, node.into());
-    }
-    Ok(node)
+/// Turns a parsed document into a tree of [`Node`]s.
+struct Compiler<'a> {
+    texts: Environment<'static>,
+    /// The path of the value that is being compiled. After an error, it leads to the faulty value.
+    path: Vec<PathSegment<'a>>,
 }
 
-fn compile_text(text: String, texts: &mut Environment<'static>) -> Result<Node, String> {
-    if !text.contains("{{") && !text.contains("{%") {
-        return Ok(Node::Literal(text.into()));
+impl<'a> Compiler<'a> {
+    fn compile(&mut self, value: &'a Value) -> Result<Node, String> {
+        match value {
+            Value::String(text) => self.compile_text(text),
+            Value::Object(fields) => self.compile_map(fields),
+            Value::Array(items) => {
+                let mut nodes = Vec::new();
+                for (index, item) in items.iter().enumerate() {
+                    nodes.push(self.within(PathSegment::Index(index), |compiler| compiler.compile(item))?);
+                }
+                Ok(Node::List(nodes))
+            }
+            literal => Ok(Node::Literal(literal.clone())),
+        }
     }
-    if let Some(code) = sole_expression(&text).and_then(|source| Code::compile(source).ok()) {
-        return Ok(Node::Expression(code));
+
+    /// Compiles a mapping, and wraps it in the nodes for its `$if` and `$for`.
+    fn compile_map(&mut self, fields: &'a Map<String, Value>) -> Result<Node, String> {
+        let is_list_item = matches!(self.path.last(), Some(PathSegment::Index(_)));
+        let replacement = fields.get("$value");
+        let ordinary_fields = fields.iter().filter(|(key, _)| !matches!(key.as_str(), "$if" | "$for" | "$value"));
+        for (key, _) in ordinary_fields.clone() {
+            if key.starts_with('$') || key.contains("{{") || replacement.is_some() {
+                self.path.push(PathSegment::Key(key));
+                return Err(format!(
+                    "the key {key:?} cannot be here: keys are never filled in, and `$value` stands alone with `$if` \
+                     and `$for`"
+                ));
+            }
+        }
+
+        let mut node = match replacement {
+            Some(value) => self.within(PathSegment::Key("$value"), |compiler| compiler.compile(value))?,
+            None => {
+                let mut nodes = Vec::new();
+                for (key, value) in ordinary_fields {
+                    nodes.push((key.clone(), self.within(PathSegment::Key(key), |compiler| compiler.compile(value))?));
+                }
+                Node::Map(nodes)
+            }
+        };
+        if let Some(condition) = fields.get("$if") {
+            node = self.within(PathSegment::Key("$if"), |_| compile_if(condition, node))?;
+        }
+        if let Some(clause) = fields.get("$for") {
+            node = self.within(PathSegment::Key("$for"), |_| compile_for(clause, node, is_list_item))?;
+        }
+        Ok(node)
     }
-    check_length(&text)?;
-    texts.add_template_owned(text.clone(), text.clone()).map_err(|error| fault(&text, &describe(&error)))?;
-    Ok(Node::Text(text))
+
+    fn compile_text(&mut self, text: &str) -> Result<Node, String> {
+        if !text.contains("{{") && !text.contains("{%") {
+            return Ok(Node::Literal(text.into()));
+        }
+        if let Some(code) = sole_expression(text).and_then(|source| Code::compile(source).ok()) {
+            return Ok(Node::Expression(code));
+        }
+        check_length(text)?;
+        self.texts
+            .add_template_owned(text.to_owned(), text.to_owned())
+            .map_err(|error| fault(text, &describe(&error)))?;
+        Ok(Node::Text(text.into()))
+    }
+
+    /// Runs `compile` with `segment` added to the path. An error leaves the segment there.
+    fn within(
+        &mut self,
+        segment: PathSegment<'a>,
+        compile: impl FnOnce(&mut Self) -> Result<Node, String>,
+    ) -> Result<Node, String> {
+        self.path.push(segment);
+        let node = compile(self)?;
+        self.path.pop();
+        Ok(node)
+    }
+}
+
+fn compile_if(condition: &Value, body: Node) -> Result<Node, String> {
+    let source = condition.as_str().map_or_else(|| condition.to_string(), Into::into);
+    Ok(Node::If(Code::compile(sole_expression(&source).unwrap_or(&source))?, body.into()))
+}
+
+fn compile_for(clause: &Value, body: Node, is_list_item: bool) -> Result<Node, String> {
+    let is_identifier = |name: &str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    match clause.as_str().and_then(|text| text.split_once(" in ")) {
+        Some((variable, source)) if is_list_item && is_identifier(variable) => {
+            Ok(Node::For(variable.into(), Code::compile(source)?, body.into()))
+        }
+        _ => Err("`$for: NAME in EXPRESSION` repeats an item of a list".into()),
+    }
 }
 
 fn check_length(source: &str) -> Result<(), String> {
@@ -289,8 +343,8 @@ mod tests {
             "metadata": {"annotations": {"note": note}, "labels": {"app": "web"}},
             "spec": {"containers": [{"ports": [{"containerPort": 80}]}, {}, {"ports": [{"containerPort": 443}]}]},
         });
-        let document = hookway_base::yaml::documents(template).unwrap().remove(0);
-        Template::compile(document)?.render(&Context::new(&pod, "demo", &Serde(json!({"tag": "1.2"})).into()))
+        let document = hookway_base::yaml::parse(template).unwrap().remove(0);
+        Template::compile(&document, None)?.render(&Context::new(&pod, "demo", &Serde(json!({"tag": "1.2"})).into()))
     }
 
     #[test]
@@ -333,8 +387,8 @@ mod tests {
     fn no_chain_of_terms_overflows_the_stack() {
         for term in ["+1", "|d", ".a", "[0]"] {
             let chain = |length: usize| json!({"a": format!("{{{{ labels{} }}}}", term.repeat(length / term.len()))});
-            assert!(Template::compile(chain(MAX_SOURCE - 20)).is_ok());
-            assert!(Template::compile(chain(200_000)).err().unwrap().contains("over 8 KiB"));
+            assert!(Template::compile(&chain(MAX_SOURCE - 20), None).is_ok());
+            assert!(Template::compile(&chain(200_000), None).err().unwrap().contains("over 8 KiB"));
         }
     }
 

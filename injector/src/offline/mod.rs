@@ -10,7 +10,7 @@ use serde_json::Value;
 
 pub use self::lint::lint;
 use crate::admission::namespaces;
-use crate::definition::coerce::conform;
+use crate::definition::coerce::coerce;
 use crate::{Catalog, Decision, Outcome, Place, Policy, decide};
 
 pub struct Injected {
@@ -24,7 +24,7 @@ pub struct Injected {
 ///
 /// `destination` is the namespace of the objects that name none.
 pub fn inject(text: &str, destination: Option<&str>, catalog: &Catalog, policy: &Policy) -> Result<Injected, String> {
-    let [mut documents, mut as_typed] = yaml::manifests(text)?;
+    let yaml::ParsedManifests { mut documents, as_written: mut as_typed } = yaml::parse_manifests(text)?;
     if let Some(index) = documents.iter().position(|document| !document["kind"].is_string() && !document.is_array()) {
         return Err(format!("document {} is not a Kubernetes object; give it an apiVersion and a kind", index + 1));
     }
@@ -50,7 +50,7 @@ pub fn inject(text: &str, destination: Option<&str>, catalog: &Catalog, policy: 
             format!("{kind} {namespace}/{}", text_at("name").or_else(|| text_at("generateName")).unwrap_or_default());
         let Some(path) = pod_path(&kind, object) else { continue };
         let Some((slot, pod)) = object.pointer_mut(path).zip(as_typed.pointer_mut(path)) else { continue };
-        let conformed = conform::<PodTemplateSpec>(pod);
+        let conformed = coerce::<PodTemplateSpec>(pod, None).map(drop);
         let default = defaults.get(&namespace).map(String::as_str);
         let decide_in = |namespace| decide(pod, Place { namespace, default }, catalog, policy);
         let mut decision = decide_in(&namespace);

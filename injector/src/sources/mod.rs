@@ -131,7 +131,7 @@ fn read_values(path: Option<&Path>) -> Result<minijinja::Value, String> {
     let text = yaml::read_text(path).map_err(|error| format!("--sidecar-values {error}"))?;
     let mut values = serde_json::Map::new();
     let fault = |problem: &str| format!("--sidecar-values {}: {problem}", path.display());
-    for document in yaml::documents(&text).map_err(|problem| fault(&problem))? {
+    for document in yaml::parse(&text).map_err(|error| fault(&error.to_string()))? {
         let Value::Object(more) = document else { return Err(fault("expected `key: value` lines")) };
         values.extend(more);
     }
