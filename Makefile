@@ -58,7 +58,8 @@ soak:
 	@e2e/install-packages.sh systemd containers
 	LAB_SOAK_SECONDS=$(SECONDS) LAB_SOAK_SEED=$(SEED) LAB_SOAK_ONLY="$(FAULT)" \
 		cargo test --locked --workspace -- --test-threads 1 --ignored --nocapture soak::
-	$(if $(FAULT),,LAB_RESTARTS=$(RESTARTS) cargo test --locked --workspace -- --test-threads 1 --nocapture overlapping_restarts)
+	$(if $(FAULT),,LAB_RESTARTS=$(RESTARTS) \
+		cargo test --locked --workspace -- --test-threads 1 --nocapture overlapping_restarts)
 
 # A sanitizer would need nightly Rust, and the code under test has no `unsafe`.
 TARGET = connect
@@ -102,7 +103,8 @@ HOOKWAY =
 bench: $(if $(HOOKWAY),,static-$(NATIVE))
 	@e2e/install-packages.sh haproxy knot nginx dnsperf h2load
 	cargo build --locked --profile tuning --package hookway --package hookway-bench
-	target/tuning/hookway-bench --hookway "$(or $(HOOKWAY),$(STATIC)/$(NATIVE)/hookway)" --rounds $(ROUNDS) --only $(ONLY) \
+	target/tuning/hookway-bench --hookway "$(or $(HOOKWAY),$(STATIC)/$(NATIVE)/hookway)" \
+		--rounds $(ROUNDS) --only $(ONLY) \
 		$(addprefix --konnectivity-server=,$(KONNECTIVITY_SERVER)) $(addprefix --konnectivity-agent=,$(KONNECTIVITY_AGENT))
 
 manifests:

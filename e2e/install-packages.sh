@@ -10,7 +10,8 @@ for program in "$@"; do
     case $program in
     containers)
         needed="$needed containerd:containerd:containerd runc:runc:runc busybox:busybox-static:busybox"
-        needed="$needed iptables:iptables:iptables-nft host-local:containernetworking-plugins:containernetworking-plugins"
+        needed="$needed iptables:iptables:iptables-nft"
+        needed="$needed host-local:containernetworking-plugins:containernetworking-plugins"
         ;;
     musl) needed="$needed musl-gcc:musl-tools:musl-gcc" ;;
     systemd) needed="$needed systemd-analyze:systemd:systemd" ;;

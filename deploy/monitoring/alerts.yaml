@@ -8,7 +8,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} cannot reach the webhook {{ $labels.webhook }}. Run `hookway status` there."
-      # Well-kept certificates are renewed before the last quarter of their life, so short-lived ones raise no alarm.
+      # A certificate is normally renewed before the last quarter of its life, so a short-lived one raises no alarm.
       - alert: HookwayWebhookCertificateExpiring
         expr: |
           (

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Renders each of the chart's uses as a folder for `kubectl apply -k`: manifests.sh OUT.
+# Renders each of the chart's uses as a directory for `kubectl apply -k`: manifests.sh OUT.
 set -eu
 [ $# = 1 ] || { echo "usage: $0 OUT" >&2; exit 2; }
 chart=$(dirname "$0")/../helm/hookway

@@ -12,7 +12,7 @@ if [ ! -x "$tool/bin/cargo-semver-checks" ]; then
     CARGO_PROFILE_DEV_DEBUG=false cargo install --locked --debug --root "$tool" "cargo-semver-checks@$version"
 fi
 
-# Writes rustdoc's JSON for the crates in $1 to the folder $2. cargo-semver-checks can do this by the same flags, but
+# Writes rustdoc's JSON for the crates in $1 to the directory $2. cargo-semver-checks can do this too, but
 # it ignores Cargo.lock and builds the dependencies again for each crate. The binary is among the packages because it
 # chooses k8s-openapi's version.
 describe() {

@@ -4,8 +4,8 @@
 # Nothing is installed: apt works on a state of its own.
 set -eu
 suite=$1
-folder=$2/nft-$suite
-[ ! -x "$folder/bin/nft" ] || exit 0
+directory=$2/nft-$suite
+[ ! -x "$directory/bin/nft" ] || exit 0
 
 # shellcheck disable=SC2016 # The variable is apt's.
 mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | head -n 1)
@@ -14,9 +14,9 @@ if [ -z "$mirror" ]; then
     exit 1
 fi
 
-rm -rf "$folder"
-state=$folder/apt
-mkdir -p "$state/lists/partial" "$state/archives/partial" "$state/empty" "$folder/root" "$folder/bin"
+rm -rf "$directory"
+state=$directory/apt
+mkdir -p "$state/lists/partial" "$state/archives/partial" "$state/empty" "$directory/root" "$directory/bin"
 touch "$state/status"
 echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main" >"$state/sources.list"
 cat >"$state/apt.conf" <<END
@@ -32,17 +32,17 @@ END
 apt-get -c "$state/apt.conf" -qq update --error-on=any
 apt-get -c "$state/apt.conf" -qq install --download-only --no-install-recommends nftables
 for package in "$state"/archives/*.deb; do
-    dpkg-deb --extract "$package" "$folder/root"
+    dpkg-deb --extract "$package" "$directory/root"
 done
 rm -rf "$state"
 
 triplet=$(uname -m)-linux-gnu
-libraries=$folder/root/usr/lib/$triplet:$folder/root/lib/$triplet
-loader=$(find "$folder/root" -path "*/$triplet/ld-linux*" | head -n 1)
-cat >"$folder/nft.partial" <<END
+libraries=$directory/root/usr/lib/$triplet:$directory/root/lib/$triplet
+loader=$(find "$directory/root" -path "*/$triplet/ld-linux*" | head -n 1)
+cat >"$directory/nft.partial" <<END
 #!/bin/sh
-exec "$loader" --library-path "$libraries" "$folder/root/usr/sbin/nft" "\$@"
+exec "$loader" --library-path "$libraries" "$directory/root/usr/sbin/nft" "\$@"
 END
-chmod +x "$folder/nft.partial"
-"$folder/nft.partial" --version
-mv "$folder/nft.partial" "$folder/bin/nft"
+chmod +x "$directory/nft.partial"
+"$directory/nft.partial" --version
+mv "$directory/nft.partial" "$directory/bin/nft"

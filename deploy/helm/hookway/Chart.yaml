@@ -4,5 +4,5 @@ description: A sidecar injector, cluster DNS, and the agents and gateway that le
 type: application
 version: 0.1.0
 appVersion: 0.1.0
-# The preStop sleep, and the registration's matchConditions.
+# This is the oldest version that has the preStop sleep action, and the matchConditions that the injector registers.
 kubeVersion: ">=1.30.0-0"

@@ -1,12 +1,12 @@
-# Everything is off here. Each file in uses/ turns one use on, and they can be combined.
+# Every component is off by default. Each file in uses/ turns one on, and the files can be combined.
 
 image:
   # The image is not published. This is the name that `make image` gives it.
   repository: localhost/hookway
-  # Empty is the chart's appVersion.
+  # If this is empty, the tag is the chart's appVersion.
   tag: ""
   pullPolicy: IfNotPresent
-  # The names of Secrets.
+  # The names of the Secrets that hold the registry's credentials.
   pullSecrets: []
 
 clusterDomain: cluster.local
@@ -19,8 +19,8 @@ server:
   # How long a stopping pod goes on serving, while Services stop sending to it.
   stopDelaySeconds: 5
   extraArgs: []
-  # Enough for all three roles with every shared bound reached.
-  # docs/reference/limits.md gives the parts, and how to size a limit.
+  # The memory request is enough for all three roles with every shared buffer and cache full.
+  # docs/reference/limits.md explains the figure, and how to choose a limit.
   resources:
     requests: {cpu: 20m, memory: 288Mi}
   podAnnotations: {}
@@ -30,23 +30,23 @@ server:
 
 injector:
   enabled: false
-  # Sidecar definitions for every namespace: any key, and the definition as text.
+  # Sidecar definitions that pods in every namespace can use. A key is any name, and its value the definition as text.
   sidecars: {}
   # What templates in definitions see as `values`.
   values: {}
-  # Namespaces, which must exist, whose ConfigMaps may define sidecars for their own pods. Or ["*"].
+  # The namespaces whose ConfigMaps may define sidecars for their own pods. Each must exist. ["*"] means all of them.
   teamNamespaces: []
 
 dns:
   enabled: false
-  # The address to give kubelets as clusterDNS. Empty lets the cluster choose.
+  # The address to give kubelets as clusterDNS. If it is empty, the cluster chooses one.
   clusterIP: ""
-  # Each is [ZONE=]IP[:PORT]. With none, the node's resolvers are used.
+  # The resolvers for names outside the cluster, each as [ZONE=]IP[:PORT]. If there are none, the node's are used.
   upstreams: []
 
 gateway:
   enabled: false
-  # auto, tunnel or direct.
+  # How the gateway reaches pods: `direct`, through an agent (`tunnel`), or by whichever works (`auto`).
   route: auto
   # Further names and addresses that clients call the egress listener by.
   names: []
@@ -54,13 +54,13 @@ gateway:
     type: ClusterIP
     annotations: {}
 
-# The DaemonSet.
+# The DaemonSet of agents, which connect to the gateways and dial pods for them.
 agent:
   enabled: false
-  # On each node's loopback. A control-plane host's own Hookway has 15020.
+  # The admin port, on each node's loopback address. It is not 15020, which a control-plane host's own Hookway uses.
   adminPort: 15021
   extraArgs: []
-  # Enough for a full --tunnel-buffer. An agent with `--tunnel-buffer=16` in extraArgs needs 56Mi.
+  # The memory request is enough for a full --tunnel-buffer. With `--tunnel-buffer=16` in extraArgs, 56Mi is enough.
   resources:
     requests: {cpu: 10m, memory: 128Mi}
   podAnnotations: {}
@@ -69,18 +69,19 @@ agent:
     - operator: Exists
   priorityClassName: system-node-critical
 
-# A second Deployment, on the nodes' own network. `helm uninstall` keeps it, and `hookway uninstall --relay` removes it.
+# The relay, which is a second Deployment on the nodes' own network. Webhooks depend on it, so `helm uninstall` keeps
+# it. `hookway uninstall --relay` restores the webhooks and removes it.
 relay:
   enabled: false
-  # At most one on each node. A Service that is called on two ports needs four, so that each port has a spare.
+  # Each node runs at most one replica. A Service that is called on two ports needs four, so that each port has a spare.
   replicas: 2
   # The one port that the control plane must reach on the nodes.
   port: 15444
   # Relay every webhook's Service that has a selector, and is not annotated hookway.dev/relay: "false".
   all: false
-  # The control plane's ranges. Empty admits every source.
+  # The address ranges of the control plane. If this is empty, every source may connect.
   sourceRanges: []
-  # On each node's loopback.
+  # The admin port, on each node's loopback address.
   adminPort: 15022
   extraArgs: []
   resources:

@@ -161,7 +161,7 @@ spec:
   # A node's old agent is stopped only once its new one is ready, so the node is never without a tunnel.
   updateStrategy:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 10%}
-  # An agent is ready with its first tunnel. This gives it time for the rest.
+  # An agent is ready as soon as it has one tunnel. This gives it time to connect to the other gateways.
   minReadySeconds: 3
   selector:
     matchLabels:
@@ -174,7 +174,7 @@ spec:
         app.kubernetes.io/component: agent
     spec:
       serviceAccountName: hookway-chart-agent
-      # It reaches the kubelet on loopback, and needs no CNI and no cluster DNS.
+      # The agent reaches the kubelet on loopback, and needs no CNI and no cluster DNS.
       hostNetwork: true
       dnsPolicy: Default
       # The variables that describe a Service named hookway-… could be taken for settings.

@@ -63,7 +63,7 @@ rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [hookway-ca], verbs: [get, list, update, watch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, delete, list, patch, watch]}
   - {apiGroups: [""], resources: [configmaps], verbs: [list, watch]}
-  # It registers once its Service has a ready endpoint.
+  # The injector registers its webhook once its Service has a ready endpoint.
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -9,7 +9,7 @@ app.kubernetes.io/name: hookway
 app.kubernetes.io/component: {{ . }}
 {{- end }}
 
-{{/* Takes the root, a name and a component. */}}
+{{/* An object's metadata. Takes the root context, a name and a component. */}}
 {{- define "hookway.metadata" -}}
 name: {{ .name }}
 namespace: {{ .root.Release.Namespace | quote }}
@@ -17,7 +17,7 @@ labels:
   {{- include "hookway.labels" .component | nindent 2 }}
 {{- end }}
 
-{{/* For what other people's webhooks depend on, and so must outlive the release. */}}
+{{/* Marks an object that other people's webhooks depend on, and that must therefore outlive the release. */}}
 {{- define "hookway.kept" -}}
 annotations:
   helm.sh/resource-policy: keep

@@ -30,7 +30,7 @@
 {{- define "hookway.rules.injector.namespace" }}
 {{- include "hookway.rules.ca" . }}
 {{- include "hookway.rules.sidecars" . }}
-# It registers once its Service has a ready endpoint.
+# The injector registers its webhook once its Service has a ready endpoint.
 - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
 {{- end }}
 

@@ -13,7 +13,7 @@ spec:
   # A node's old agent is stopped only once its new one is ready, so the node is never without a tunnel.
   updateStrategy:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 10%}
-  # An agent is ready with its first tunnel. This gives it time for the rest.
+  # An agent is ready as soon as it has one tunnel. This gives it time to connect to the other gateways.
   minReadySeconds: 3
   selector:
     matchLabels:
@@ -23,7 +23,7 @@ spec:
       {{- include "hookway.podMetadata" (dict "component" "agent" "values" $values) | nindent 6 }}
     spec:
       serviceAccountName: {{ $account }}
-      # It reaches the kubelet on loopback, and needs no CNI and no cluster DNS.
+      # The agent reaches the kubelet on loopback, and needs no CNI and no cluster DNS.
       hostNetwork: true
       dnsPolicy: Default
       {{- include "hookway.pod" (dict "root" . "values" $values) | nindent 6 }}

@@ -16,10 +16,10 @@ metadata:
   {{- include "hookway.kept" . | nindent 2 }}
 spec:
   replicas: {{ $values.replicas }}
-  # A node has room for one, so a rollout must not wait for a spare node.
+  # Only one replica fits on a node, so a rollout must not wait for a spare node.
   strategy:
     rollingUpdate: {maxUnavailable: 1, maxSurge: 0}
-  # Time for the controller to list a new relay, before the next one goes.
+  # This gives the controller time to add a new replica to the EndpointSlices, before the next one is stopped.
   minReadySeconds: 3
   selector:
     matchLabels:

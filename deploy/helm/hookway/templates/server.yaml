@@ -1,6 +1,6 @@
 {{- $roles := include "hookway.serverRoles" . }}
 {{- if not (or $roles .Values.agent.enabled .Values.relay.enabled) }}
-{{- fail "nothing is turned on; give --values with a file from the chart's uses/ folder" }}
+{{- fail "nothing is turned on; give --values with a file from the chart's uses/ directory" }}
 {{- end }}
 {{- if $roles }}
 {{- $values := .Values.server }}
