@@ -5,24 +5,24 @@ use std::sync::Arc;
 
 use serde_json::json;
 
-use crate::definition::{Definition, Name, fingerprint_of};
+use crate::definition::{Definition, DefinitionName, fingerprint_of};
 
 /// Sidecar definitions by name, and what was wrong with those that could not be read.
 #[derive(Default)]
 pub struct Catalog {
     /// The operator's, which every namespace sees.
-    shared: Shelf,
+    shared: DefinitionMap,
     /// Each team's, by its namespace.
-    teams: BTreeMap<String, Shelf>,
+    teams: BTreeMap<String, DefinitionMap>,
     pub(crate) values: minijinja::Value,
     problems: Vec<String>,
 }
 
-type Shelf = BTreeMap<Name, Definition>;
+type DefinitionMap = BTreeMap<DefinitionName, Definition>;
 
 /// What one file, or one key of a ConfigMap, holds.
 #[derive(Clone, Default)]
-pub(crate) struct Entry {
+pub(crate) struct CatalogEntry {
     pub(crate) origin: String,
     /// The only namespace that may use it.
     pub(crate) team: Option<String>,
@@ -31,7 +31,7 @@ pub(crate) struct Entry {
     pub(crate) problem: Option<String>,
 }
 
-impl Entry {
+impl CatalogEntry {
     /// The next version of this entry.
     pub(crate) fn updated(self, read: Result<Vec<Definition>, String>) -> Self {
         match read {
@@ -52,11 +52,11 @@ impl Catalog {
 
     /// The same on hosts whose definitions and values say the same, wherever those are kept.
     pub fn fingerprint(&self) -> String {
-        let all = self.shared.values().chain(self.teams.values().flat_map(Shelf::values));
+        let all = self.shared.values().chain(self.teams.values().flat_map(DefinitionMap::values));
         let definitions = Vec::from_iter(all.map(|definition| &definition.fingerprint));
         // Values matter only to templates.
         let has_templates =
-            self.teams.values().chain([&self.shared]).flat_map(Shelf::values).any(Definition::is_template);
+            self.teams.values().chain([&self.shared]).flat_map(DefinitionMap::values).any(Definition::is_template);
         let values = has_templates.then(|| serde_json::to_value(&self.values).ok());
         fingerprint_of(json!([self.names(), definitions, values]))
     }
@@ -67,11 +67,11 @@ impl Catalog {
     }
 
     /// A ConfigMap beats a file of the same name. Between two of a kind, the first wins and the second is a problem.
-    pub(crate) fn new(files: &[Entry], config_maps: &[Entry], values: minijinja::Value) -> Self {
+    pub(crate) fn new(files: &[CatalogEntry], config_maps: &[CatalogEntry], values: minijinja::Value) -> Self {
         let mut catalog = Self { values, ..Self::default() };
         for entries in [files, config_maps] {
             let mut origins = BTreeMap::new();
-            for Entry { origin, team, definitions, problem } in entries {
+            for CatalogEntry { origin, team, definitions, problem } in entries {
                 catalog.problems.extend(problem.iter().map(|problem| format!("{origin}: {problem}")));
                 for definition in definitions.iter() {
                     if let Some(first) = origins.get(&(team, &definition.name)) {
@@ -98,16 +98,17 @@ impl Catalog {
 
     /// What pods in `namespace` can ask for.
     pub(crate) fn visible_in(&self, namespace: &str) -> impl Iterator<Item = &Definition> {
-        self.shared.values().chain(self.teams.get(namespace).into_iter().flat_map(Shelf::values))
+        self.shared.values().chain(self.teams.get(namespace).into_iter().flat_map(DefinitionMap::values))
     }
 
-    pub(crate) fn get(&self, name: &Name, namespace: &str) -> Option<&Definition> {
+    pub(crate) fn get(&self, name: &DefinitionName, namespace: &str) -> Option<&Definition> {
         self.shared.get(name).or_else(|| self.teams.get(namespace)?.get(name))
     }
 
     #[cfg(test)]
     pub(crate) fn from_text(text: &str) -> Self {
-        let entry = Entry { definitions: Definition::parse_all(text).unwrap().into(), ..Entry::default() };
+        let entry =
+            CatalogEntry { definitions: Definition::parse_all(text).unwrap().into(), ..CatalogEntry::default() };
         Self::new(&[entry], &[], minijinja::Value::UNDEFINED)
     }
 }
@@ -134,7 +135,7 @@ mod tests {
     #[test]
     fn a_config_map_beats_a_file_and_a_team_beats_nobody() {
         let entry = |team: Option<&str>, name: &str, mark: &str| {
-            let entry = Entry { origin: mark.into(), team: team.map(Into::into), ..Entry::default() };
+            let entry = CatalogEntry { origin: mark.into(), team: team.map(Into::into), ..CatalogEntry::default() };
             entry.updated(Definition::parse_all(&format!("{{name: {name}, {mark}: 1}}")))
         };
         let maps = [

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use crate::INJECT_ANNOTATION;
 use crate::catalog::Catalog;
-use crate::definition::{Context, Definition, Name};
-use crate::patch::editor::{Editor, PatchText};
+use crate::definition::{Definition, DefinitionName, TemplateContext};
+use crate::patch::editor::{PatchEditor, PatchText};
 use crate::patch::{self, ANNOTATIONS};
 
 /// The settings that bear on every pod.
@@ -22,7 +22,7 @@ pub struct Policy {
 
 /// Where a pod is being created.
 #[derive(Clone, Copy)]
-pub struct Place<'a> {
+pub struct PodNamespace<'a> {
     pub namespace: &'a str,
     /// What the namespace gives to pods that say nothing, if it is labelled for that. Empty if it names nothing.
     pub default: Option<&'a str>,
@@ -78,8 +78,8 @@ impl Policy {
 }
 
 /// Decides what `pod` gains. The result of an injection needs no further one.
-pub fn decide(pod: &Value, place: Place<'_>, catalog: &Catalog, policy: &Policy) -> Decision {
-    let Decision { outcome, warnings } = decide_on(Cow::Borrowed(pod), place, catalog, policy);
+pub fn decide(pod: &Value, place: PodNamespace<'_>, catalog: &Catalog, policy: &Policy) -> Decision {
+    let Decision { outcome, warnings } = decide_for_reply(Cow::Borrowed(pod), place, catalog, policy);
     let outcome = match outcome {
         Outcome::Injected { names, operations, .. } => match applied(pod, &operations) {
             Ok((operations, pod)) => Outcome::Injected { names, operations, pod },
@@ -92,9 +92,9 @@ pub fn decide(pod: &Value, place: Place<'_>, catalog: &Catalog, policy: &Policy)
 }
 
 /// The same, for a reply. A pod that is given away need not be copied, and comes back with its sidecars in outline.
-pub(crate) fn decide_on(
+pub(crate) fn decide_for_reply(
     pod: Cow<'_, Value>,
-    place: Place<'_>,
+    place: PodNamespace<'_>,
     catalog: &Catalog,
     policy: &Policy,
 ) -> Decision<PatchText> {
@@ -109,7 +109,7 @@ pub(crate) fn decide_on(
 }
 
 /// What a stored pod asked for, if it was never injected. Only its metadata is read.
-pub fn lacks_sidecar(pod: &Value, place: Place<'_>, policy: &Policy) -> Option<String> {
+pub fn lacks_sidecar(pod: &Value, place: PodNamespace<'_>, policy: &Policy) -> Option<String> {
     let annotation = |key: &str| pod["metadata"]["annotations"][key].as_str();
     // With no definitions, every pod that would be injected asks for one that is missing.
     match choose(pod, place, &Catalog::default(), policy) {
@@ -128,7 +128,7 @@ pub(crate) fn asks_for_the_default(pod: &Value) -> bool {
 }
 
 /// Whether [`decide`] would have to fill in a template, which can be slow.
-pub(crate) fn needs_templates(pod: &Value, place: Place<'_>, catalog: &Catalog, policy: &Policy) -> bool {
+pub(crate) fn needs_templates(pod: &Value, place: PodNamespace<'_>, catalog: &Catalog, policy: &Policy) -> bool {
     choose(pod, place, catalog, policy).is_ok_and(|request| request.definitions.iter().any(|one| one.is_template()))
 }
 
@@ -139,7 +139,7 @@ fn applied(pod: &Value, patch: &[u8]) -> Result<(Vec<Value>, Value), Box<dyn std
     Ok((serde_json::from_slice(patch)?, pod))
 }
 
-struct Request<'a> {
+struct RequestedSidecars<'a> {
     definitions: Vec<&'a Definition>,
     by_tumblrs_annotation: bool,
 }
@@ -147,10 +147,10 @@ struct Request<'a> {
 /// An `Err` is an outcome that is known without looking further.
 fn choose<'a>(
     pod: &Value,
-    place: Place<'_>,
+    place: PodNamespace<'_>,
     catalog: &'a Catalog,
     policy: &Policy,
-) -> Result<Request<'a>, Outcome<PatchText>> {
+) -> Result<RequestedSidecars<'a>, Outcome<PatchText>> {
     let skip = |reason| Err(Outcome::Skipped(reason));
     let annotations = &pod["metadata"]["annotations"];
     let annotation = |key: &str| annotations[key].as_str().map(str::trim).filter(|text| !text.is_empty());
@@ -170,13 +170,13 @@ fn choose<'a>(
         Some("") => return skip(Skip::NoDefault),
         Some(asked) => asked,
     };
-    let find = |text: &str| text.parse::<Name>().ok().and_then(|name| catalog.get(&name, place.namespace));
+    let find = |text: &str| text.parse::<DefinitionName>().ok().and_then(|name| catalog.get(&name, place.namespace));
     if by_tumblrs_annotation {
         if annotation(&policy.tumblr_status()).is_some_and(|status| status.eq_ignore_ascii_case("injected")) {
             return skip(Skip::AlreadyInjected);
         }
         let definition = find(asked).ok_or_else(|| Outcome::Skipped(Skip::Missing(asked.into())))?;
-        return Ok(Request { definitions: vec![definition], by_tumblrs_annotation });
+        return Ok(RequestedSidecars { definitions: vec![definition], by_tumblrs_annotation });
     }
     let mut definitions = Vec::<&Definition>::new();
     for text in asked.split(',').map(str::trim).filter(|text| !text.is_empty()) {
@@ -188,7 +188,7 @@ fn choose<'a>(
     if definitions.is_empty() {
         return Err(Outcome::Denied(unknown(asked, catalog, place.namespace)));
     }
-    Ok(Request { definitions, by_tumblrs_annotation })
+    Ok(RequestedSidecars { definitions, by_tumblrs_annotation })
 }
 
 fn unknown(asked: &str, catalog: &Catalog, namespace: &str) -> String {
@@ -200,8 +200,8 @@ fn unknown(asked: &str, catalog: &Catalog, namespace: &str) -> String {
 
 fn inject(
     pod: Cow<'_, Value>,
-    place: Place<'_>,
-    request: &Request<'_>,
+    place: PodNamespace<'_>,
+    request: &RequestedSidecars<'_>,
     catalog: &Catalog,
     policy: &Policy,
     warnings: &mut Vec<String>,
@@ -216,7 +216,7 @@ fn inject(
     let (mut names, mut containers) =
         record(INJECTED_ANNOTATION).zip(record(CONTAINERS_ANNOTATION).filter(is_intact)).unwrap_or_default();
 
-    let (context, mut sidecars) = (Context::new(&pod, place.namespace, &catalog.values), Vec::new());
+    let (context, mut sidecars) = (TemplateContext::new(&pod, place.namespace, &catalog.values), Vec::new());
     for definition in request.definitions.iter().filter(|definition| !names.contains(&definition.name.to_string())) {
         let failed = |problem| Outcome::Denied(format!("the sidecar definition {} failed: {problem}", definition.name));
         sidecars.push((&definition.name, definition.render(&context).map_err(failed)?));
@@ -238,7 +238,7 @@ fn inject(
         return Err(Outcome::Skipped(skip));
     }
 
-    let mut editor = Editor::new(pod.into_owned());
+    let mut editor = PatchEditor::new(pod.into_owned());
     patch::apply(&mut editor, &sidecars, warnings).map_err(Outcome::Denied)?;
     if request.by_tumblrs_annotation {
         editor.set(ANNOTATIONS, &policy.tumblr_status(), json!("injected"));
@@ -288,7 +288,7 @@ mod tests {
             Catalog::from_text("name: a\n---\nname: b:v2\nallowHostNetwork: true\n---\nname: c\nhostNetwork: true");
         let pod = json!({"metadata": {"annotations": annotations}, "spec": {"containers": [{}], "hostNetwork": host_network}});
         let Decision { outcome, warnings } =
-            decide(&pod, Place { namespace, default }, &catalog, &Policy::new(Some("own"), "t"));
+            decide(&pod, PodNamespace { namespace, default }, &catalog, &Policy::new(Some("own"), "t"));
         let summary = match outcome {
             Outcome::Injected { names, .. } => names.join(" "),
             Outcome::Skipped(skip) => format!("{skip:?}"),

@@ -5,12 +5,12 @@ use std::sync::LazyLock;
 
 use serde_json::{Value, json};
 
-use crate::admission::review::Review;
-use crate::catalog::Entry;
-use crate::decision::decide_on;
+use crate::admission::review::AdmissionReview;
+use crate::catalog::CatalogEntry;
+use crate::decision::decide_for_reply;
 use crate::definition::{Definition, with_deep_stack};
 use crate::patch::editor::PatchText;
-use crate::{Catalog, Decision, Outcome, Place, Policy};
+use crate::{Catalog, Decision, Outcome, PodNamespace, Policy};
 
 /// A definition that is taken can be applied, or says why not.
 pub fn definitions(bytes: &[u8]) {
@@ -28,12 +28,12 @@ pub fn review(bytes: &[u8]) {
         let side = "{name: side, containers: [{name: side, image: a}], env: [{name: A, value: b}], volumes: [{name: v, emptyDir: {}}]}";
         catalog_of(Definition::parse_all(side).expect("it is valid"))
     });
-    let decided = |parse: fn(&[u8]) -> Result<Review, String>| {
+    let decided = |parse: fn(&[u8]) -> Result<AdmissionReview, String>| {
         let review = parse(bytes).ok()?;
         let decision = inject(review.new_pod()?.0, &CATALOG);
         Some((review.reply(&decision), decision))
     };
-    let (whole, outline) = (decided(Review::parse), decided(Review::parse_outline));
+    let (whole, outline) = (decided(AdmissionReview::parse), decided(AdmissionReview::parse_partial));
     assert_eq!(whole.as_ref().map(|(reply, _)| reply), outline.as_ref().map(|(reply, _)| reply));
     let Some((_, decision)) = whole else { return };
     if let Outcome::Injected { pod, .. } = decision.outcome {
@@ -42,13 +42,13 @@ pub fn review(bytes: &[u8]) {
 }
 
 fn catalog_of(definitions: Vec<Definition>) -> Catalog {
-    Catalog::new(&[Entry::default().updated(Ok(definitions))], &[], minijinja::Value::UNDEFINED)
+    Catalog::new(&[CatalogEntry::default().updated(Ok(definitions))], &[], minijinja::Value::UNDEFINED)
 }
 
 fn inject(pod: &Value, catalog: &Catalog) -> Decision<PatchText> {
-    decide_on(
+    decide_for_reply(
         Cow::Borrowed(pod),
-        Place { namespace: "demo", default: None },
+        PodNamespace { namespace: "demo", default: None },
         catalog,
         &Policy::new(None, "injector.tumblr.com"),
     )

@@ -13,6 +13,7 @@ mod admission;
 mod catalog;
 mod decision;
 mod definition;
+mod deprecated;
 mod patch;
 mod registration;
 mod sources;
@@ -21,8 +22,9 @@ pub use admission::namespaces::default_in as namespace_default;
 pub use admission::server::Injector;
 pub use admission::tumblr_metrics::{TUMBLR_BUCKETS, TumblrMetrics};
 pub use catalog::Catalog;
-pub use decision::{Decision, Outcome, Place, Policy, Skip, decide, lacks_sidecar};
-pub use registration::{DEFINITIONS_FACT, InjectorService, ROLE as INJECTOR_ROLE, Registration};
+pub use decision::{Decision, Outcome, PodNamespace, Policy, Skip, decide, lacks_sidecar};
+pub use deprecated::*;
+pub use registration::{InjectorService, Registration};
 pub use sources::{ConfigMapScope, Definitions, Teams};
 
 /// On a pod, or as a namespace's default: the definitions to inject, separated by commas, or `false`.

@@ -6,8 +6,8 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use hookway_base::accept::Limited;
-use hookway_base::http::{self, Request, Response};
+use hookway_base::net::accept::LimitedListener;
+use hookway_base::net::http::{self, Request, Response};
 use hookway_cluster::admission::NAMESPACE_NAME;
 use hookway_cluster::api::{self, ApiError};
 use hookway_cluster::{Key, Kind, SERVICE_LABEL};
@@ -21,7 +21,7 @@ use tokio::net::TcpListener;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
-use crate::writer::{MANAGER, SETTLE, slice_of_relays};
+use crate::writer::{MANAGER, PROPAGATION_DELAY, slice_of_relays};
 
 pub(crate) struct Canary {
     pub(crate) service: Key,
@@ -47,11 +47,11 @@ impl Canary {
         let canary = Self { service, address, ca_bundle, token: token.clone() };
         hookway_base::supervisor::spawn_forever(
             "the relay's canary",
-            Limited::new("canary", listener, MAX_CONNECTIONS).serve(pending(), move |stream, slot| {
+            LimitedListener::new("canary", listener, MAX_CONNECTIONS).serve(pending(), move |stream, slot| {
                 let (acceptor, token) = (TlsAcceptor::from(config.clone()), token.clone());
-                tokio::spawn(timeout(PATIENCE, async move {
+                tokio::spawn(timeout(CANARY_TIMEOUT, async move {
                     if let Ok(stream) = acceptor.accept(stream).await {
-                        http::serve(stream, PATIENCE, ready(()), |request| deny(request, token.clone())).await;
+                        http::serve(stream, CANARY_TIMEOUT, ready(()), |request| deny(request, token.clone())).await;
                     }
                     drop(slot);
                 }));
@@ -68,12 +68,12 @@ impl Canary {
                 .await
                 .map_err(|error| format!("its canary cannot be made: {error}"))?;
         }
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + CANARY_TIMEOUT;
         loop {
             let refusal = self.trigger(client).await.err().map(|error| error.to_string());
             match refusal {
                 Some(refusal) if refusal.contains(&self.token) => return Ok(()),
-                _ if Instant::now() < deadline => sleep(SETTLE / 5).await,
+                _ if Instant::now() < deadline => sleep(PROPAGATION_DELAY / 5).await,
                 Some(refusal) if refusal.contains("no endpoints available") || refusal.contains(": endpoints \"") => {
                     return Err("the API server takes no notice of EndpointSlices, as before Kubernetes 1.34, which \
                                 the relay needs"
@@ -94,7 +94,7 @@ impl Canary {
     /// What is left behind matches nothing but the canary's own dry run, and is replaced by the next attempt.
     pub(crate) async fn clean_up(&self, client: &Client, relay: SocketAddr) {
         let delete = async |(kind, name, _): (Kind, String, Value)| {
-            drop(timeout(SETTLE * 2, self.api(client, kind).delete(&name, &DeleteParams::default())).await)
+            drop(timeout(PROPAGATION_DELAY * 2, self.api(client, kind).delete(&name, &DeleteParams::default())).await)
         };
         join_all(self.objects(relay).map(delete)).await;
     }
@@ -161,6 +161,6 @@ async fn deny(request: Request, token: String) -> Response {
 }
 
 const LABEL: &str = "hookway.dev/canary";
-const PATIENCE: Duration = Duration::from_secs(5);
+const CANARY_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_CONNECTIONS: usize = 16;
 const MAX_REVIEW_BYTES: usize = 64 << 10;

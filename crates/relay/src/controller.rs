@@ -6,11 +6,11 @@ use std::time::Duration;
 use futures_util::future::{BoxFuture, select_all};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use hookway_base::Throttle;
+use hookway_base::limits::LogThrottle;
 use hookway_cluster::admission::{Labels, NAMESPACE_NAME};
 use hookway_cluster::api::ApiError;
 use hookway_cluster::relayed::MANAGED_BY;
-use hookway_cluster::{Collection, Key, Kind, Mirror};
+use hookway_cluster::{Key, Kind, Reflector, WatchSpec};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::Namespace;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
@@ -21,16 +21,16 @@ use metrics::gauge;
 use tokio::time::sleep;
 use tracing::warn;
 
-use crate::deadlock::{self, Own};
-use crate::objects::{Caller, OwnSlice, Reference, Service};
-use crate::plan::{Case, Step, plan};
+use crate::deadlock::{self, DeadlockContext};
+use crate::objects::{Caller, PartialService, RelaySlice, ServiceCall};
+use crate::plan::{RelayStep, ServiceState, plan};
 use crate::replica;
-use crate::work_queue::Turns;
-use crate::writer::{Change, SETTLE, Writer};
+use crate::work_queue::WorkQueue;
+use crate::writer::{ObjectPatch, ObjectWriter, PROPAGATION_DELAY};
 
 /// Which Services to relay.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Choice {
+pub(crate) enum RelayScope {
     Annotated,
     /// Every one that is called, unless it is annotated `false`.
     All,
@@ -39,46 +39,46 @@ pub(crate) enum Choice {
 
 pub(crate) struct Controller {
     namespace: String,
-    choice: Choice,
-    services: Mirror<Service>,
-    callers: Vec<(Kind, Mirror<Caller>)>,
-    slices: Mirror<EndpointSlice>,
-    namespaces: Mirror<PartialObjectMeta<Namespace>>,
-    relays: Mirror<Lease>,
+    choice: RelayScope,
+    services: Reflector<PartialService>,
+    callers: Vec<(Kind, Reflector<Caller>)>,
+    slices: Reflector<EndpointSlice>,
+    namespaces: Reflector<PartialObjectMeta<Namespace>>,
+    relays: Reflector<Lease>,
     /// The obstacles that have been reported, and still stand.
     told: BTreeSet<(Key, String)>,
 }
 
-pub(crate) fn watch_own_slices(client: &Client) -> Mirror<EndpointSlice> {
-    Mirror::start(client, Collection::of::<EndpointSlice>().labelled(&format!("{}={}", MANAGED_BY.0, MANAGED_BY.1)))
+pub(crate) fn watch_own_slices(client: &Client) -> Reflector<EndpointSlice> {
+    Reflector::start(client, WatchSpec::of::<EndpointSlice>().labelled(&format!("{}={}", MANAGED_BY.0, MANAGED_BY.1)))
 }
 
 /// A step that is under way.
-type Work<'a> = BoxFuture<'a, (Key, Result<(), ApiError>)>;
+type RunningStep<'a> = BoxFuture<'a, (Key, Result<(), ApiError>)>;
 
 impl Controller {
-    pub(crate) fn start(client: &Client, namespace: &str, choice: Choice) -> Self {
-        let of = |kind| Collection::of_kind(kind, RELIST_INTERVAL);
+    pub(crate) fn start(client: &Client, namespace: &str, choice: RelayScope) -> Self {
+        let of = |kind| WatchSpec::of_kind(kind, RELIST_INTERVAL);
         Self {
             namespace: namespace.into(),
             choice,
-            services: Mirror::start(client, of(Kind::Service)),
-            callers: Kind::CALLERS.into_iter().map(|kind| (kind, Mirror::start(client, of(kind)))).collect(),
+            services: Reflector::start(client, of(Kind::Service)),
+            callers: Kind::CALLERS.into_iter().map(|kind| (kind, Reflector::start(client, of(kind)))).collect(),
             slices: watch_own_slices(client),
-            namespaces: Mirror::start(client, Collection::of::<Namespace>()),
+            namespaces: Reflector::start(client, WatchSpec::of::<Namespace>()),
             relays: replica::watch_relays(client, namespace),
             told: BTreeSet::new(),
         }
     }
 
-    /// Services go side by side, so that one whose writes hang holds up no other. With [`Choice::None`], this returns
+    /// Services go side by side, so that one whose writes hang holds up no other. With [`RelayScope::None`], this returns
     /// once nothing is left to undo.
-    pub(crate) async fn run(mut self, writer: &Writer) {
+    pub(crate) async fn run(mut self, writer: &ObjectWriter) {
         let (mut work, mut turns, complaints) =
-            (FuturesUnordered::new(), Turns::default(), Throttle::once_in(Duration::from_secs(30)));
+            (FuturesUnordered::new(), WorkQueue::default(), LogThrottle::once_in(Duration::from_secs(30)));
         loop {
             match self.next_steps(writer).await {
-                Ok(steps) if steps.is_empty() && work.is_empty() && self.choice == Choice::None => return,
+                Ok(steps) if steps.is_empty() && work.is_empty() && self.choice == RelayScope::None => return,
                 Ok(steps) => work.extend(turns.begin(steps)),
                 Err(error) if complaints.allows(&error.to_string()) => {
                     warn!("the relay's controller is waiting: {error}")
@@ -103,26 +103,26 @@ impl Controller {
             self.services.changed().boxed(),
             self.slices.changed().boxed(),
             self.relays.changed().boxed(),
-            sleep(SETTLE).boxed(),
+            sleep(PROPAGATION_DELAY).boxed(),
         ];
         changes.extend(self.callers.iter_mut().map(|(_, callers)| callers.changed().boxed()));
         select_all(changes).await;
         sleep(BATCH).await;
     }
 
-    async fn next_steps<'a>(&mut self, writer: &'a Writer) -> Result<Vec<(Key, Work<'a>)>, ApiError> {
+    async fn next_steps<'a>(&mut self, writer: &'a ObjectWriter) -> Result<Vec<(Key, RunningStep<'a>)>, ApiError> {
         let (services, namespaces) = (self.services.objects().await?, self.namespaces.objects().await?);
         let relays = replica::proven(&*self.relays.objects().await?);
         let mut callers = Vec::new();
         for (kind, mirror) in &mut self.callers {
             callers.push((*kind, mirror.objects().await?));
         }
-        let mut involved = BTreeMap::<Key, (Vec<Reference<'_>>, Vec<OwnSlice>)>::new();
+        let mut involved = BTreeMap::<Key, (Vec<ServiceCall<'_>>, Vec<RelaySlice>)>::new();
         for reference in callers.iter().flat_map(|(kind, all)| all.values().flat_map(|caller| caller.references(*kind)))
         {
             involved.entry(reference.service.clone()).or_default().0.push(reference);
         }
-        for (key, slice) in self.slices.objects().await?.values().filter_map(OwnSlice::of) {
+        for (key, slice) in self.slices.objects().await?.values().filter_map(RelaySlice::of) {
             involved.entry(key).or_default().1.push(slice);
         }
         for (key, _) in services.iter().filter(|(_, service)| !service.added_ports().is_empty()) {
@@ -131,11 +131,11 @@ impl Controller {
 
         let is_wanted = |key: &Key| match (self.choice, services.get(key.as_str())) {
             _ if key.as_str() == "default/kubernetes" => false,
-            (Choice::None, _) => false,
-            (choice, None) => choice == Choice::All,
+            (RelayScope::None, _) => false,
+            (choice, None) => choice == RelayScope::All,
             // With no selector it may lead to the control plane's own side, as EKS's metrics API does.
             (choice, Some(service)) => {
-                service.asks_for_relay().unwrap_or(choice == Choice::All && !service.spec.selector.is_empty())
+                service.asks_for_relay().unwrap_or(choice == RelayScope::All && !service.spec.selector.is_empty())
             }
         };
         let labels_of = |name: &str| {
@@ -145,7 +145,7 @@ impl Controller {
         };
         let relayed_namespaces =
             Vec::from_iter(BTreeSet::from_iter(involved.keys().filter(|key| is_wanted(key)).map(Key::namespace)));
-        let own = Own { namespace: &self.namespace, labels_of: &labels_of, relayed_namespaces };
+        let own = DeadlockContext { namespace: &self.namespace, labels_of: &labels_of, relayed_namespaces };
         let (mut steps, mut standing) = (Vec::new(), BTreeSet::new());
         for (key, (references, slices)) in &involved {
             let (service, is_wanted) = (services.get(key.as_str()), is_wanted(key));
@@ -153,8 +153,13 @@ impl Controller {
                 .iter()
                 .map(|one| (one.clone(), is_wanted.then(|| deadlock::objection(one, &own)).flatten()))
                 .collect();
-            let case =
-                Case { service, is_wanted, references, slices, relays: relays.as_deref().map_err(String::as_str) };
+            let case = ServiceState {
+                service,
+                is_wanted,
+                references,
+                slices,
+                relays: relays.as_deref().map_err(String::as_str),
+            };
             let (step, obstacles) = plan(&case);
             for obstacle in obstacles {
                 if let Some(service) = service.filter(|_| {
@@ -181,10 +186,10 @@ impl Drop for Controller {
     }
 }
 
-fn take<'a>(writer: &'a Writer, key: Key, case: &Case<'_>, step: Step) -> Work<'a> {
+fn take<'a>(writer: &'a ObjectWriter, key: Key, case: &ServiceState<'_>, step: RelayStep) -> RunningStep<'a> {
     let service = case.service.cloned();
     let mut by_caller = BTreeMap::<_, Vec<_>>::new();
-    if let Step::Point(changes) = &step {
+    if let RelayStep::Point(changes) = &step {
         for (index, port, original) in changes {
             let (reference, _) = &case.references[*index];
             by_caller
@@ -193,21 +198,21 @@ fn take<'a>(writer: &'a Writer, key: Key, case: &Case<'_>, step: Step) -> Work<'
                 .push((reference, *port, *original));
         }
     }
-    let changes = Vec::from_iter(by_caller.values().filter_map(|changes| Change::pointing(changes)));
+    let changes = Vec::from_iter(by_caller.values().filter_map(|changes| ObjectPatch::pointing(changes)));
     Box::pin(async move {
         let result = match (&step, &service) {
-            (Step::Point(_), _) => {
+            (RelayStep::Point(_), _) => {
                 futures_util::stream::iter(changes)
                     .map(|change| writer.change(change))
                     .buffer_unordered(8)
                     .fold(Ok(()), async |all, one| all.and(one))
                     .await
             }
-            (Step::SetPorts(ports), Some(service)) => writer.set_ports(&key, service, ports).await,
-            (Step::SetPorts(_), None) => Ok(()),
-            (Step::Slices { put, delete }, _) => writer.set_slices(&key, service.as_ref(), put, delete).await,
+            (RelayStep::SetPorts(ports), Some(service)) => writer.set_ports(&key, service, ports).await,
+            (RelayStep::SetPorts(_), None) => Ok(()),
+            (RelayStep::Slices { put, delete }, _) => writer.set_slices(&key, service.as_ref(), put, delete).await,
         };
-        sleep(SETTLE).await;
+        sleep(PROPAGATION_DELAY).await;
         (key, result)
     })
 }

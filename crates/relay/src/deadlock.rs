@@ -2,13 +2,13 @@
 
 use hookway_base::text::shell_word;
 use hookway_cluster::admission::{Admission, Labels, Write};
-use hookway_cluster::presence::{RELAY_ROLE, ROLE_LABEL};
 use hookway_cluster::relayed::MANAGED_BY;
+use hookway_cluster::well_known::{RELAY_ROLE, ROLE_LABEL};
 use serde_json::json;
 
-use crate::objects::Reference;
+use crate::objects::ServiceCall;
 
-pub(crate) struct Own<'a> {
+pub(crate) struct DeadlockContext<'a> {
     pub(crate) namespace: &'a str,
     pub(crate) labels_of: &'a (dyn Fn(&str) -> Labels + Sync),
     /// Those of the Services that are, or are to be, relayed.
@@ -16,7 +16,7 @@ pub(crate) struct Own<'a> {
 }
 
 /// What `reference` gates, and the command that ends that. `None` if it gates nothing of Hookway's.
-pub(crate) fn objection(reference: &Reference<'_>, own: &Own<'_>) -> Option<String> {
+pub(crate) fn objection(reference: &ServiceCall<'_>, own: &DeadlockContext<'_>) -> Option<String> {
     let admission = reference.admission.as_ref().filter(|admission| admission.fails_closed())?;
     let sees = |namespace: &str, writes: &[(&str, &str, &str)], labels: &[(&str, &str)]| {
         let (namespace_labels, labels) = (
@@ -122,7 +122,7 @@ mod tests {
             "objectSelector": not("app.kubernetes.io/name"), "namespaceSelector": not("theirs"),
         });
         let caller: Caller = serde_json::from_value(json!({"metadata": {}, "webhooks": [webhook]})).unwrap();
-        let own = Own { namespace: "h", labels_of: &|_| Labels::new(), relayed_namespaces: vec![] };
+        let own = DeadlockContext { namespace: "h", labels_of: &|_| Labels::new(), relayed_namespaces: vec![] };
         let said = objection(&caller.references(Kind::ValidatingWebhookConfiguration)[0], &own).unwrap();
         assert!(said.contains("/namespaceSelector/matchExpressions/-") && !said.contains("theirs"), "{said}");
         assert!(said.contains(r#"["h","kube-system","kube-node-lease"]"#), "{said}");

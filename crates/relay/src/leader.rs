@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use hookway_cluster::api::{self, ApiError};
-use hookway_cluster::presence::RESOURCE;
-use hookway_cluster::{Collection, Mirror};
+use hookway_cluster::well_known::LEASES_RESOURCE;
+use hookway_cluster::{Reflector, WatchSpec};
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use k8s_openapi::jiff::Timestamp;
@@ -14,17 +14,17 @@ use tokio::time::{Instant, sleep, timeout};
 
 pub(crate) const NAME: &str = "hookway-relay-controller";
 
-pub(crate) struct Leadership {
+pub(crate) struct LeaderElection {
     api: Api<Lease>,
-    mirror: Mirror<Lease>,
+    mirror: Reflector<Lease>,
     identity: String,
     /// As this process last wrote it, while it leads.
     held: Option<Lease>,
 }
 
-impl Leadership {
+impl LeaderElection {
     pub(crate) fn new(client: &Client, namespace: &str, identity: String) -> Self {
-        let mirror = Mirror::start(client, Collection::of::<Lease>().in_namespace(namespace).named(NAME));
+        let mirror = Reflector::start(client, WatchSpec::of::<Lease>().in_namespace(namespace).named(NAME));
         Self { api: Api::namespaced(client.clone(), namespace), mirror, identity, held: None }
     }
 
@@ -50,7 +50,7 @@ impl Leadership {
     /// Takes the Lease from whoever has it, for `term`. The other stops when it next tries to renew.
     pub(crate) async fn seize(&mut self, term: Duration) -> Result<(), ApiError> {
         loop {
-            let lease = api::call("get", RESOURCE, self.api.get_opt(NAME)).await?;
+            let lease = api::call("get", LEASES_RESOURCE, self.api.get_opt(NAME)).await?;
             match self.write(lease, Some(term)).await {
                 Err(error) if error.is_conflict() => sleep(RENEW_INTERVAL / 10).await,
                 Err(error) => return Err(error),
@@ -80,7 +80,7 @@ impl Leadership {
     /// Lets a successor take over at once.
     pub(crate) async fn release(&mut self) {
         // A renewal that was cut short may have been stored all the same.
-        let latest = api::call_within(CALL_LIMIT, "get", RESOURCE, self.api.get(NAME)).await.ok();
+        let latest = api::call_within(CALL_LIMIT, "get", LEASES_RESOURCE, self.api.get(NAME)).await.ok();
         if let Some(lease) = latest
             .filter(|lease| lease.spec.as_ref().and_then(|spec| spec.holder_identity.as_ref()) == Some(&self.identity))
         {
@@ -102,7 +102,7 @@ impl Leadership {
                 api::call_within(
                     CALL_LIMIT,
                     "update",
-                    RESOURCE,
+                    LEASES_RESOURCE,
                     self.api.replace(NAME, &params, &Lease { metadata, spec }),
                 )
                 .await
@@ -111,7 +111,7 @@ impl Leadership {
                 api::call_within(
                     CALL_LIMIT,
                     "create",
-                    RESOURCE,
+                    LEASES_RESOURCE,
                     self.api.create(&params, &Lease { metadata: api::own_metadata(NAME), spec }),
                 )
                 .await

@@ -1,6 +1,6 @@
 //! Pointing webhooks at the relay entrance, for control planes that can dial only node addresses.
 //!
-//! Each [`Relay`] proves with a `canary` that the API server reaches it, and then announces itself in a Lease. One of
+//! Each [`RelayReplica`] proves with a `canary` that the API server reaches it, and then announces itself in a Lease. One of
 //! them is the `leader`, and runs the `controller`. For each Service, `plan` gives the next step towards this, and
 //! `writer` takes it:
 //!
@@ -14,6 +14,7 @@
 mod canary;
 mod controller;
 mod deadlock;
+mod deprecated;
 mod leader;
 mod objects;
 mod plan;
@@ -22,5 +23,6 @@ mod uninstall;
 mod work_queue;
 mod writer;
 
-pub use replica::{Relay, RelayOptions};
+pub use deprecated::*;
+pub use replica::{RelayOptions, RelayReplica};
 pub use uninstall::restore;

@@ -30,30 +30,30 @@ pub(crate) struct Annotations {
 }
 
 #[derive(Clone, Deserialize)]
-pub(crate) struct Service {
+pub(crate) struct PartialService {
     pub(crate) metadata: Metadata,
-    pub(crate) spec: ServiceSpec,
+    pub(crate) spec: PartialServiceSpec,
 }
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
-pub(crate) struct ServiceSpec {
+pub(crate) struct PartialServiceSpec {
     pub(crate) r#type: String,
     #[serde(rename = "clusterIP")]
     pub(crate) cluster_ip: String,
     pub(crate) selector: BTreeMap<String, String>,
-    pub(crate) ports: Vec<Port>,
+    pub(crate) ports: Vec<PartialServicePort>,
 }
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
-pub(crate) struct Port {
+pub(crate) struct PartialServicePort {
     pub(crate) name: String,
     pub(crate) port: u16,
     pub(crate) protocol: String,
 }
 
-impl Service {
+impl PartialService {
     /// `None` if its annotation says neither.
     pub(crate) fn asks_for_relay(&self) -> Option<bool> {
         self.metadata.annotations.as_ref()?.relay.as_ref()?.parse().ok()
@@ -89,7 +89,7 @@ struct Conversion {
 
 /// One place where a caller names a Service.
 #[derive(Clone)]
-pub(crate) struct Reference<'a> {
+pub(crate) struct ServiceCall<'a> {
     pub(crate) kind: Kind,
     pub(crate) caller: &'a Caller,
     pub(crate) admission: Option<Admission>,
@@ -100,12 +100,12 @@ pub(crate) struct Reference<'a> {
 }
 
 impl Caller {
-    pub(crate) fn references(&self, kind: Kind) -> Vec<Reference<'_>> {
+    pub(crate) fn references(&self, kind: Kind) -> Vec<ServiceCall<'_>> {
         let reference = |place: String, config: &WebhookClientConfig, admission| {
             let named = config.service.as_ref()?;
             let (service, port) =
                 (Key::namespaced(&named.namespace, &named.name), named.port.unwrap_or(443).try_into().ok()?);
-            Some(Reference { kind, caller: self, admission, pointer: format!("{place}/service/port"), service, port })
+            Some(ServiceCall { kind, caller: self, admission, pointer: format!("{place}/service/port"), service, port })
         };
         let admissions = self.webhooks.iter().flatten().enumerate().filter_map(|(index, webhook)| {
             let mut admission = webhook.clone();
@@ -136,9 +136,9 @@ impl Caller {
     }
 }
 
-impl Reference<'_> {
+impl ServiceCall<'_> {
     /// The port that it had before it was switched. The Service knows too, in case the record has been lost.
-    pub(crate) fn original(&self, service: Option<&Service>) -> u16 {
+    pub(crate) fn original(&self, service: Option<&PartialService>) -> u16 {
         let by_service =
             || service?.added_ports().into_iter().find(|(_, added)| *added == self.port).map(|(original, _)| original);
         self.caller
@@ -156,14 +156,14 @@ pub(crate) fn record_key(service: &Key, port: u16) -> String {
 
 /// An EndpointSlice of the controller's.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct OwnSlice {
+pub(crate) struct RelaySlice {
     pub(crate) name: String,
     /// The Service's port that it relays. `None` for a bridge.
     pub(crate) original: Option<u16>,
     pub(crate) relays: Vec<SocketAddr>,
 }
 
-impl OwnSlice {
+impl RelaySlice {
     pub(crate) fn of(slice: &EndpointSlice) -> Option<(Key, Self)> {
         let service = Key::namespaced(&slice.namespace()?, slice.labels().get(SERVICE_LABEL)?);
         let port = slice.ports.iter().flatten().next();

@@ -3,22 +3,22 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 
-use crate::objects::{OwnSlice, Reference, Service, record_key};
+use crate::objects::{PartialService, RelaySlice, ServiceCall, record_key};
 
 /// Everything that bears on one Service.
-pub(crate) struct Case<'a> {
-    pub(crate) service: Option<&'a Service>,
+pub(crate) struct ServiceState<'a> {
+    pub(crate) service: Option<&'a PartialService>,
     pub(crate) is_wanted: bool,
     /// Each with why it must not be relayed, if it must not.
-    pub(crate) references: Vec<(Reference<'a>, Option<String>)>,
-    pub(crate) slices: &'a [OwnSlice],
+    pub(crate) references: Vec<(ServiceCall<'a>, Option<String>)>,
+    pub(crate) slices: &'a [RelaySlice],
     /// Those that have proved themselves, in order. An error says why there is none.
     pub(crate) relays: Result<&'a [SocketAddr], &'a str>,
 }
 
 #[derive(Debug, PartialEq)]
-pub(crate) enum Step {
-    /// By their place in [`Case::references`]: the port to call, and the original.
+pub(crate) enum RelayStep {
+    /// By their place in [`ServiceState::references`]: the port to call, and the original.
     Point(Vec<(usize, u16, u16)>),
     /// The added ports that the Service should have, by the port that each stands for.
     SetPorts(BTreeMap<u16, u16>),
@@ -29,7 +29,7 @@ pub(crate) enum Step {
 }
 
 /// The step to take, if any, and what keeps the Service from being relayed as was asked.
-pub(crate) fn plan(case: &Case<'_>) -> (Option<Step>, Vec<String>) {
+pub(crate) fn plan(case: &ServiceState<'_>) -> (Option<RelayStep>, Vec<String>) {
     let mut obstacles = Vec::new();
     let service = case
         .service
@@ -68,7 +68,7 @@ pub(crate) fn plan(case: &Case<'_>) -> (Option<Step>, Vec<String>) {
         _ => {}
     }
 
-    let has_stale_record = |reference: &Reference<'_>| {
+    let has_stale_record = |reference: &ServiceCall<'_>| {
         reference
             .caller
             .record()
@@ -80,7 +80,7 @@ pub(crate) fn plan(case: &Case<'_>) -> (Option<Step>, Vec<String>) {
             && (is_switched(*index) || (service.is_none() && has_stale_record(&case.references[*index].0)))
     });
     let to_restore = Vec::from_iter(to_restore.map(|index| (index, originals[index], originals[index])));
-    let added = case.service.map(Service::added_ports).unwrap_or_default();
+    let added = case.service.map(PartialService::added_ports).unwrap_or_default();
     let in_use = BTreeMap::from_iter(
         relayable
             .iter()
@@ -100,18 +100,18 @@ pub(crate) fn plan(case: &Case<'_>) -> (Option<Step>, Vec<String>) {
     let to_switch = Vec::from_iter(to_switch.filter(|(index, port, _)| case.references[*index].0.port != *port));
 
     let step = if !to_restore.is_empty() {
-        Some(Step::Point(to_restore))
+        Some(RelayStep::Point(to_restore))
     } else if ports != added {
-        Some(Step::SetPorts(ports))
+        Some(RelayStep::SetPorts(ports))
     } else if !put.is_empty() || !delete.is_empty() {
-        Some(Step::Slices { put, delete })
+        Some(RelayStep::Slices { put, delete })
     } else {
-        (!to_switch.is_empty()).then_some(Step::Point(to_switch))
+        (!to_switch.is_empty()).then_some(RelayStep::Point(to_switch))
     };
     (step, obstacles)
 }
 
-fn unfit(service: &Service) -> Option<&'static str> {
+fn unfit(service: &PartialService) -> Option<&'static str> {
     let spec = &service.spec;
     if spec.r#type != "ClusterIP" || spec.cluster_ip == "None" {
         return Some("only a ClusterIP Service that is not headless can be relayed");
@@ -152,7 +152,7 @@ fn assign(
 
 /// Keeps each number that the Service or a reference already has, and finds free ones for the rest.
 fn number<'a>(
-    service: &Service,
+    service: &PartialService,
     originals: impl Iterator<Item = &'a u16>,
     added: &BTreeMap<u16, u16>,
     in_use: &BTreeMap<u16, u16>,
@@ -198,13 +198,13 @@ mod tests {
         fn settle(&mut self, is_wanted: bool, relays: &[u8]) -> Vec<String> {
             let relays = Vec::from_iter(relays.iter().map(|last| SocketAddr::from(([10, 0, 0, *last], 15444))));
             for _ in 0..12 {
-                let service: Service = serde_json::from_value(self.service.clone()).unwrap();
+                let service: PartialService = serde_json::from_value(self.service.clone()).unwrap();
                 let webhooks =
                     Vec::from_iter(self.called.iter().map(
                         |port| json!({"clientConfig": {"service": {"namespace": "a", "name": "b", "port": port}}}),
                     ));
                 let caller: Caller = serde_json::from_value(json!({"metadata": {}, "webhooks": webhooks})).unwrap();
-                let slices = Vec::from_iter(self.slices.iter().map(|(port, relays)| OwnSlice {
+                let slices = Vec::from_iter(self.slices.iter().map(|(port, relays)| RelaySlice {
                     name: port.to_string(),
                     original: Some(*port),
                     relays: relays.clone(),
@@ -220,7 +220,7 @@ mod tests {
                 {
                     assert!(service.added_ports()[original] == *port && !self.slices[original].is_empty());
                 }
-                match plan(&Case { service: Some(&service), is_wanted, references, slices: &slices, relays }) {
+                match plan(&ServiceState { service: Some(&service), is_wanted, references, slices: &slices, relays }) {
                     (None, obstacles) => return obstacles,
                     (Some(step), _) => self.take(step),
                 }
@@ -228,10 +228,10 @@ mod tests {
             panic!("it does not settle")
         }
 
-        fn take(&mut self, step: Step) {
+        fn take(&mut self, step: RelayStep) {
             match step {
-                Step::Point(changes) => changes.into_iter().for_each(|(index, port, _)| self.called[index] = port),
-                Step::SetPorts(added) => {
+                RelayStep::Point(changes) => changes.into_iter().for_each(|(index, port, _)| self.called[index] = port),
+                RelayStep::SetPorts(added) => {
                     let ports = self.service["spec"]["ports"].as_array_mut().unwrap();
                     ports.truncate(2);
                     ports.extend(
@@ -240,7 +240,7 @@ mod tests {
                             .map(|(original, port)| json!({"name": format!("hookway-relay-{original}"), "port": port})),
                     );
                 }
-                Step::Slices { put, delete } => {
+                RelayStep::Slices { put, delete } => {
                     for (port, relay) in
                         put.iter().flat_map(|(port, relays)| relays.iter().map(move |relay| (port, relay)))
                     {

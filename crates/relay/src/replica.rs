@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use hookway_base::{Backoff, Check, Health, Shutdown, Throttle, host};
-use hookway_cluster::presence::{self, Facts, Peer, Presence, RELAY_ROLE, Unrenewed};
-use hookway_cluster::{Key, Mirror};
+use hookway_base::{Check, Health, Shutdown, host, limits::Backoff, limits::LogThrottle};
+use hookway_cluster::membership::{self, LeaseAnnotations, MemberLease, Peer, StaleLeases};
+use hookway_cluster::well_known::RELAY_ROLE;
+use hookway_cluster::{Key, Reflector};
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::Client;
 use metrics::gauge;
@@ -16,10 +17,10 @@ use tokio::sync::watch;
 use tracing::{info, warn};
 
 use crate::canary::Canary;
-use crate::controller::{self, Choice, Controller};
-use crate::leader::Leadership;
-use crate::objects::OwnSlice;
-use crate::writer::Writer;
+use crate::controller::{self, Controller, RelayScope};
+use crate::leader::LeaderElection;
+use crate::objects::RelaySlice;
+use crate::writer::ObjectWriter;
 
 pub struct RelayOptions {
     pub client: Client,
@@ -30,13 +31,13 @@ pub struct RelayOptions {
     pub relays_all: bool,
 }
 
-pub struct Relay {
+pub struct RelayReplica {
     options: RelayOptions,
     canary: Canary,
     ports: ArcSwap<HashMap<Key, u16>>,
 }
 
-impl Relay {
+impl RelayReplica {
     pub async fn start(options: RelayOptions, health: &Health, shutdown: &Shutdown) -> Result<Arc<Self>, String> {
         let canary = Canary::start(&options.namespace, options.address).await?;
         let relay = Arc::new(Self { options, canary, ports: ArcSwap::default() });
@@ -62,7 +63,7 @@ impl Relay {
         loop {
             let (all, before) = (slices.objects().await.unwrap_or_default(), self.ports.load_full());
             let mut ports = HashMap::new();
-            for (key, OwnSlice { original, relays, .. }) in all.values().filter_map(OwnSlice::of) {
+            for (key, RelaySlice { original, relays, .. }) in all.values().filter_map(RelaySlice::of) {
                 let Some(original) = original else { continue };
                 // API servers go on dialling for a moment after this relay has been taken off a port.
                 if relays.contains(&self.options.address)
@@ -79,8 +80,8 @@ impl Relay {
     async fn announce(self: Arc<Self>, check: Check, shutdown: Shutdown) {
         let RelayOptions { client, namespace, address, .. } = &self.options;
         let presence =
-            Presence { client: client.clone(), namespace: namespace.clone(), role: RELAY_ROLE, host: host::name() };
-        let (facts, announced) = watch::channel(Facts::new());
+            MemberLease { client: client.clone(), namespace: namespace.clone(), role: RELAY_ROLE, host: host::name() };
+        let (facts, announced) = watch::channel(LeaseAnnotations::new());
         let proving = async {
             let mut backoff = Backoff::up_to(LONGEST_BACKOFF);
             loop {
@@ -103,18 +104,18 @@ impl Relay {
         };
         tokio::select! {
             () = proving => {}
-            () = presence.keep(announced, &shutdown) => {}
+            () = presence.keep_renewed(announced, &shutdown) => {}
         }
-        presence.withdraw().await;
+        presence.release().await;
         self.canary.clean_up(client, *address).await;
     }
 
     async fn lead(self: Arc<Self>, shutdown: Shutdown) {
         let RelayOptions { client, namespace, address, relays_all } = &self.options;
         let (mut leadership, writer) =
-            (Leadership::new(client, namespace, format!("{} {address}", host::name())), Writer::new(client));
+            (LeaderElection::new(client, namespace, format!("{} {address}", host::name())), ObjectWriter::new(client));
         let (mut backoff, complaints) =
-            (Backoff::up_to(Duration::from_secs(2)), Throttle::once_in(Duration::from_secs(60)));
+            (Backoff::up_to(Duration::from_secs(2)), LogThrottle::once_in(Duration::from_secs(60)));
         let campaigning = async {
             loop {
                 gauge!("hookway_relay_leader").set(0);
@@ -122,7 +123,7 @@ impl Relay {
                     Ok(()) => {
                         info!("this relay now runs the controller");
                         gauge!("hookway_relay_leader").set(1);
-                        let choice = if *relays_all { Choice::All } else { Choice::Annotated };
+                        let choice = if *relays_all { RelayScope::All } else { RelayScope::Annotated };
                         tokio::select! {
                             error = leadership.hold() => warn!("this relay no longer runs the controller: {error}"),
                             () = remove_abandoned(client, namespace) => {}
@@ -147,25 +148,25 @@ impl Relay {
 
 /// A relay whose node dies leaves its Lease behind.
 async fn remove_abandoned(client: &Client, namespace: &str) {
-    let (relays, mut unrenewed) = (watch_relays(client, namespace), Unrenewed::default());
+    let (relays, mut unrenewed) = (watch_relays(client, namespace), StaleLeases::default());
     loop {
         tokio::time::sleep(Duration::from_secs(60)).await;
-        let idle = unrenewed.among(&relays.latest().unwrap_or_default());
-        if let Err(error) = presence::remove_abandoned(client, namespace, &idle).await {
+        let idle = unrenewed.observe(&relays.latest().unwrap_or_default());
+        if let Err(error) = membership::remove_abandoned(client, namespace, &idle).await {
             warn!("{error}");
         }
     }
 }
 
-pub(crate) fn watch_relays(client: &Client, namespace: &str) -> Mirror<Lease> {
-    presence::watch_peers(client, namespace, RELAY_ROLE)
+pub(crate) fn watch_relays(client: &Client, namespace: &str) -> Reflector<Lease> {
+    membership::watch_peers(client, namespace, RELAY_ROLE)
 }
 
 /// The addresses of the live relays that have passed their canary, in order. An error says why there is none.
 pub(crate) fn proven(leases: &BTreeMap<String, Lease>) -> Result<Vec<SocketAddr>, String> {
     let live = Vec::from_iter(leases.values().map(Peer::of).filter(|peer| peer.age < SILENCE_LIMIT));
     let mut addresses =
-        Vec::from_iter(live.iter().filter_map(|peer| peer.fact(ADDRESS_FACT)?.parse::<SocketAddr>().ok()));
+        Vec::from_iter(live.iter().filter_map(|peer| peer.annotation(ADDRESS_FACT)?.parse::<SocketAddr>().ok()));
     addresses.sort();
     addresses.dedup();
     // A slice has one family and one port. While those are being changed, the relays of the larger kind serve.
@@ -173,7 +174,8 @@ pub(crate) fn proven(leases: &BTreeMap<String, Lease>) -> Result<Vec<SocketAddr>
     let Some(commonest) =
         addresses.iter().map(kind).max_by_key(|one| addresses.iter().filter(|other| kind(other) == *one).count())
     else {
-        let problem = live.iter().find_map(|peer| Some(format!(": on {}, {}", peer.host, peer.fact(PROBLEM_FACT)?)));
+        let problem =
+            live.iter().find_map(|peer| Some(format!(": on {}, {}", peer.host, peer.annotation(PROBLEM_FACT)?)));
         return Err(format!("no relay has passed its canary{}", problem.unwrap_or(" yet".into())));
     };
     Ok(addresses.into_iter().filter(|address| kind(address) == commonest).take(MAX_RELAYS).collect())

@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use hookway_cluster::api::{self, ApiError};
-use hookway_cluster::presence::{self, RELAY_ROLE, ROLE_LABEL};
+use hookway_cluster::well_known::{LEASES_RESOURCE, RELAY_ROLE, ROLE_LABEL};
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams};
 use kube::{Api, Client};
 use tokio::time::{sleep, timeout};
 
-use crate::controller::{Choice, Controller};
-use crate::leader::{self, Leadership};
-use crate::writer::{SETTLE, Writer};
+use crate::controller::{Controller, RelayScope};
+use crate::leader::{self, LeaderElection};
+use crate::writer::{ObjectWriter, PROPAGATION_DELAY};
 
 /// Restores every relayed object, and then deletes the relay that a chart has kept. Returns what to tell the operator,
 /// or `None` if the cluster has no relay.
@@ -21,7 +21,7 @@ pub async fn restore(client: &Client, namespace: &str, is_dry_run: bool) -> Resu
         (Api::<Lease>::namespaced(client.clone(), namespace), Api::<Deployment>::namespaced(client.clone(), namespace));
     let found = async {
         let is_charts = api::call("get", "deployments.apps", deployments.get_metadata_opt(DEPLOYMENT)).await?.is_some();
-        let has_lease = api::call("get", presence::RESOURCE, leases.get_metadata_opt(leader::NAME)).await?.is_some();
+        let has_lease = api::call("get", LEASES_RESOURCE, leases.get_metadata_opt(leader::NAME)).await?.is_some();
         Ok::<_, ApiError>((
             is_charts,
             has_lease,
@@ -37,9 +37,8 @@ pub async fn restore(client: &Client, namespace: &str, is_dry_run: bool) -> Resu
             Api::<Lease>::all(client.clone()),
             ListParams::default().fields(&format!("metadata.name={}", leader::NAME)),
         );
-        let found = api::call("list", presence::RESOURCE, all.list_metadata(&named))
-            .await
-            .map_err(|error| error.to_string())?;
+        let found =
+            api::call("list", LEASES_RESOURCE, all.list_metadata(&named)).await.map_err(|error| error.to_string())?;
         if let Some(other) = found.iter().find_map(|lease| lease.metadata.namespace.as_ref()) {
             return Err(format!(
                 "the relay runs in the namespace {other}, and would undo this; give --namespace {other}"
@@ -52,17 +51,17 @@ pub async fn restore(client: &Client, namespace: &str, is_dry_run: bool) -> Resu
         ));
     }
     if is_charts || has_lease {
-        Leadership::new(client, namespace, "hookway uninstall".into())
+        LeaderElection::new(client, namespace, "hookway uninstall".into())
             .seize(TERM)
             .await
             .map_err(|error| error.to_string())?;
     }
-    let writer = Writer::new(client);
-    timeout(TERM / 2, Controller::start(client, namespace, Choice::None).run(&writer)).await.map_err(
+    let writer = ObjectWriter::new(client);
+    timeout(TERM / 2, Controller::start(client, namespace, RelayScope::None).run(&writer)).await.map_err(
         |_| "some objects could not be restored, for the reasons above, so the relay has been kept; if a webhook refuses the writes, set its failurePolicy to Ignore, and run this again",
     )?;
     // For the last Events.
-    sleep(SETTLE).await;
+    sleep(PROPAGATION_DELAY).await;
     if has_lease && !is_charts {
         return Ok(Some(format!(
             "Every relayed object is restored. Stop each relay within {} minutes, or it will relay them again.",
@@ -102,7 +101,7 @@ async fn remove_chart_objects(client: &Client, namespace: &str) -> Result<(), Ap
         Api::<Lease>::namespaced(client.clone(), namespace),
         ListParams::default().labels(&format!("{ROLE_LABEL}={RELAY_ROLE}")),
     );
-    api::call("deletecollection", presence::RESOURCE, leases.delete_collection(&params, &relays)).await.map(drop)
+    api::call("deletecollection", LEASES_RESOURCE, leases.delete_collection(&params, &relays)).await.map(drop)
 }
 
 const DEPLOYMENT: &str = "hookway-relay";

@@ -5,14 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use hookway_cluster::Key;
 
 #[derive(Default)]
-pub(crate) struct Turns {
+pub(crate) struct WorkQueue {
     busy: BTreeSet<Key>,
     /// The number of each Service's last turn, for as long as it has steps to take.
     last: BTreeMap<Key, u64>,
     taken: u64,
 }
 
-impl Turns {
+impl WorkQueue {
     /// Those of `steps` that begin now. The longest wait goes first, so steps that keep failing do not take every turn.
     pub(crate) fn begin<T>(&mut self, mut steps: Vec<(Key, T)>) -> Vec<T> {
         steps.retain(|(key, _)| !self.busy.contains(key));
@@ -49,7 +49,7 @@ mod tests {
 
     #[test]
     fn services_that_keep_failing_take_their_turns_in_a_ring() {
-        let (mut turns, count) = (Turns::default(), MAX_STEPS + 5);
+        let (mut turns, count) = (WorkQueue::default(), MAX_STEPS + 5);
         let mut begun = turns.begin(steps(count));
         for ended in 0..count * 2 {
             turns.end(&key(begun[ended]));
@@ -60,7 +60,7 @@ mod tests {
 
     #[test]
     fn a_step_that_hangs_is_not_repeated_and_holds_up_no_other() {
-        let mut turns = Turns::default();
+        let mut turns = WorkQueue::default();
         assert_eq!(turns.begin(steps(2)), [0, 1]);
         turns.end(&key(1));
         assert_eq!(turns.begin(steps(3)), [2, 1]);

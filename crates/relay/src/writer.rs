@@ -16,15 +16,15 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use crate::objects::{Metadata, Reference, Service, record_key};
+use crate::objects::{Metadata, PartialService, ServiceCall, record_key};
 
-pub(crate) struct Writer {
+pub(crate) struct ObjectWriter {
     client: Client,
     events: Events,
 }
 
 /// One object's patch, and what to say of it.
-pub(crate) struct Change {
+pub(crate) struct ObjectPatch {
     kind: Kind,
     metadata: Metadata,
     operations: Vec<Value>,
@@ -33,11 +33,11 @@ pub(crate) struct Change {
 }
 
 /// How long a write gets to reach every API server, kube-proxy and relay, before the next relies on it.
-pub(crate) const SETTLE: Duration = Duration::from_secs(1);
+pub(crate) const PROPAGATION_DELAY: Duration = Duration::from_secs(1);
 
-impl Change {
+impl ObjectPatch {
     /// Points one caller's references at new ports. Each comes with that port and its original.
-    pub(crate) fn pointing(changes: &[(&Reference<'_>, u16, u16)]) -> Option<Self> {
+    pub(crate) fn pointing(changes: &[(&ServiceCall<'_>, u16, u16)]) -> Option<Self> {
         let (first, port, original) = changes.first()?;
         let mut record = first.caller.record();
         record.extend(
@@ -46,7 +46,7 @@ impl Change {
                 .filter(|(_, port, original)| port != original)
                 .map(|(one, port, original)| (record_key(&one.service, *port), *original)),
         );
-        let port_after = |one: &Reference<'_>| {
+        let port_after = |one: &ServiceCall<'_>| {
             changes.iter().find(|(changed, ..)| changed.pointer == one.pointer).map_or(one.port, |(_, port, _)| *port)
         };
         let in_use = Vec::from_iter(
@@ -76,14 +76,14 @@ impl Change {
     }
 }
 
-impl Writer {
+impl ObjectWriter {
     pub(crate) fn new(client: &Client) -> Self {
         Self { client: client.clone(), events: Events::start(client.clone()) }
     }
 
     /// It fails with a conflict if the object has changed since it was read.
-    pub(crate) async fn change(&self, change: Change) -> Result<(), ApiError> {
-        let Change { kind, metadata, operations, reason, note } = change;
+    pub(crate) async fn change(&self, change: ObjectPatch) -> Result<(), ApiError> {
+        let ObjectPatch { kind, metadata, operations, reason, note } = change;
         let patched = self.patch(kind, &metadata, &metadata.resource_version, operations).await?;
         self.tell(kind, &metadata, EventType::Normal, reason, &note);
         // A field that has no manager can be applied by anyone, so the owner's server-side apply meets no conflict.
@@ -103,7 +103,7 @@ impl Writer {
     pub(crate) async fn set_ports(
         &self,
         key: &Key,
-        service: &Service,
+        service: &PartialService,
         wanted: &BTreeMap<u16, u16>,
     ) -> Result<(), ApiError> {
         let ports = || service.spec.ports.iter().enumerate();
@@ -140,7 +140,7 @@ impl Writer {
                 ),
             )
         };
-        self.change(Change { kind: Kind::Service, metadata: service.metadata.clone(), operations, reason, note })
+        self.change(ObjectPatch { kind: Kind::Service, metadata: service.metadata.clone(), operations, reason, note })
             .await?;
         if let Some((_, name)) = renaming {
             self.await_port_name(key, name).await?;
@@ -151,7 +151,7 @@ impl Writer {
     pub(crate) async fn set_slices(
         &self,
         key: &Key,
-        service: Option<&Service>,
+        service: Option<&PartialService>,
         put: &BTreeMap<u16, Vec<SocketAddr>>,
         delete: &[String],
     ) -> Result<(), ApiError> {
@@ -193,7 +193,7 @@ impl Writer {
 
     /// Lists the Service's pods under both the old name and the new, so that its other clients lose them for no moment.
     /// The next plan finds these slices unwanted, and deletes them.
-    async fn bridge(&self, key: &Key, service: &Service) -> Result<(), ApiError> {
+    async fn bridge(&self, key: &Key, service: &PartialService) -> Result<(), ApiError> {
         for (number, slice) in self.pod_slices(key).await?.into_iter().enumerate() {
             let Some(port) = slice.ports.into_iter().flatten().next() else { continue };
             let ports =
@@ -201,7 +201,7 @@ impl Writer {
             let content = json!({"addressType": slice.address_type, "endpoints": slice.endpoints, "ports": ports});
             self.put_slice(key, service, &format!("hookway-bridge-{number}"), content).await?;
         }
-        sleep(SETTLE).await;
+        sleep(PROPAGATION_DELAY).await;
         Ok(())
     }
 
@@ -215,7 +215,7 @@ impl Writer {
             {
                 break;
             }
-            sleep(SETTLE / 5).await;
+            sleep(PROPAGATION_DELAY / 5).await;
         }
         Ok(())
     }
@@ -226,7 +226,13 @@ impl Writer {
         Ok(api::call("list", SLICES, self.slices(key).list(&params)).await?.items)
     }
 
-    async fn put_slice(&self, key: &Key, service: &Service, suffix: &str, mut slice: Value) -> Result<(), ApiError> {
+    async fn put_slice(
+        &self,
+        key: &Key,
+        service: &PartialService,
+        suffix: &str,
+        mut slice: Value,
+    ) -> Result<(), ApiError> {
         let name = format!("{}-{suffix}", key.name());
         let owner = json!({"apiVersion": "v1", "kind": "Service", "name": key.name(), "uid": service.metadata.uid});
         slice["metadata"] = json!({"name": name, "labels": {SERVICE_LABEL: key.name(), MANAGED_BY.0: MANAGED_BY.1}, "ownerReferences": [owner]});

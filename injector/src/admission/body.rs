@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hookway_base::http::{Request, STREAM_WINDOW};
+use hookway_base::net::http::{Request, STREAM_WINDOW};
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Bytes, Incoming};
 use hyper::header::CONTENT_TYPE;
@@ -10,40 +10,44 @@ use hyper::{StatusCode, Version};
 use memmap2::MmapMut;
 use tokio::time::{Instant, timeout_at};
 
-use super::memory::{Arrival, Permit, Room};
+use super::memory::{MemoryPermit, RequestReservation, ReviewMemory};
 
-pub(crate) type Refusal = (StatusCode, String);
+pub(crate) type HttpError = (StatusCode, String);
 
 /// The JSON of a review.
-pub(crate) struct Body {
-    storage: Storage,
+pub(crate) struct ReviewBody {
+    storage: BodyStorage,
     /// No fewer than the values in it.
     values: usize,
 }
 
-enum Storage {
+enum BodyStorage {
     Small(Vec<u8>),
     /// In a mapping of its own, which goes back to the kernel on drop. malloc would keep it, and in pieces.
     Large {
         mapping: MmapMut,
         length: usize,
-        _room: Permit,
+        _room: MemoryPermit,
     },
 }
 
-impl Body {
+impl ReviewBody {
     /// A small review counts only as it arrives, so a client cannot take up room by announcing a size. The rest of a
     /// large one is left unread until there is room for all of it.
-    pub(crate) async fn read(request: Request, room: &Room, arrival: &Arrival) -> Result<Self, Refusal> {
+    pub(crate) async fn read(
+        request: Request,
+        room: &ReviewMemory,
+        arrival: &RequestReservation,
+    ) -> Result<Self, HttpError> {
         let largest = check_head(&request)?;
         // What its connection takes in for it while it is not being read.
         let unread = if request.version() == Version::HTTP_2 { STREAM_WINDOW as usize } else { 0 };
-        let mut frames = Frames { incoming: request.into_body(), values: 0 };
+        let mut frames = BodyFrames { incoming: request.into_body(), values: 0 };
         let mut start = Vec::new();
         loop {
             arrival.holds(BYTES_PER_REQUEST + start.capacity());
             let Some(data) = frames.next().await? else {
-                return Ok(Self { storage: Storage::Small(start), values: frames.values });
+                return Ok(Self { storage: BodyStorage::Small(start), values: frames.values });
             };
             if start.len() + data.len() > LARGEST_SMALL_BODY {
                 start.reserve_exact(data.len());
@@ -57,13 +61,13 @@ impl Body {
         let mut mapping = MmapMut::map_anon(largest)
             .map_err(|error| (StatusCode::SERVICE_UNAVAILABLE, format!("no memory for the review: {error}")))?;
         let length = read_rest(start.into(), &mut frames, &mut mapping, room).await?;
-        Ok(Self { storage: Storage::Large { mapping, length, _room: permit }, values: frames.values })
+        Ok(Self { storage: BodyStorage::Large { mapping, length, _room: permit }, values: frames.values })
     }
 
     pub(crate) fn json(&self) -> &[u8] {
         match &self.storage {
-            Storage::Small(bytes) => bytes,
-            Storage::Large { mapping, length, .. } => &mapping[..*length],
+            BodyStorage::Small(bytes) => bytes,
+            BodyStorage::Large { mapping, length, .. } => &mapping[..*length],
         }
     }
 
@@ -74,7 +78,7 @@ impl Body {
 }
 
 /// Returns the most bytes that the body can have.
-fn check_head(request: &Request) -> Result<usize, Refusal> {
+fn check_head(request: &Request) -> Result<usize, HttpError> {
     let largest = match request.body().size_hint().upper() {
         Some(0) => return Err((StatusCode::BAD_REQUEST, "the request has no body".into())),
         Some(size) => usize::try_from(size).ok().filter(|size| *size <= MAX_BYTES).ok_or_else(too_large)?,
@@ -89,15 +93,20 @@ fn check_head(request: &Request) -> Result<usize, Refusal> {
 
 /// Fills `buffer` with `start` and all that follows, and returns the length. A client that stalls may not keep others
 /// waiting.
-async fn read_rest(start: Bytes, frames: &mut Frames, buffer: &mut [u8], room: &Room) -> Result<usize, Refusal> {
+async fn read_rest(
+    start: Bytes,
+    frames: &mut BodyFrames,
+    buffer: &mut [u8],
+    room: &ReviewMemory,
+) -> Result<usize, HttpError> {
     let mut data = start;
     let mut length = 0;
-    let mut due = Progress::after(0);
+    let mut due = ReadDeadline::after(0);
     loop {
         buffer.get_mut(length..length + data.len()).ok_or_else(too_large)?.copy_from_slice(&data);
         length += data.len();
         if length >= due.length {
-            due = Progress::after(length);
+            due = ReadDeadline::after(length);
         }
         data = match timeout_at(due.at, frames.next()).await {
             Ok(next) => match next? {
@@ -106,7 +115,7 @@ async fn read_rest(start: Bytes, frames: &mut Frames, buffer: &mut [u8], room: &
             },
             Err(_) if room.is_full_of_large_bodies() => return Err((StatusCode::SERVICE_UNAVAILABLE, STALLED.into())),
             Err(_) => {
-                due = Progress::after(length);
+                due = ReadDeadline::after(length);
                 Bytes::new()
             }
         };
@@ -114,25 +123,25 @@ async fn read_rest(start: Bytes, frames: &mut Frames, buffer: &mut [u8], room: &
 }
 
 /// How much of a large body must have arrived, and by when.
-struct Progress {
+struct ReadDeadline {
     length: usize,
     at: Instant,
 }
 
-impl Progress {
+impl ReadDeadline {
     fn after(length: usize) -> Self {
         Self { length: length + LEAST_BYTES_PER_SECOND, at: Instant::now() + Duration::from_secs(1) }
     }
 }
 
-struct Frames {
+struct BodyFrames {
     incoming: Incoming,
     values: usize,
 }
 
-impl Frames {
+impl BodyFrames {
     /// The next bytes, or `None` at the end. Cancelling it loses nothing.
-    async fn next(&mut self) -> Result<Option<Bytes>, Refusal> {
+    async fn next(&mut self) -> Result<Option<Bytes>, HttpError> {
         let Some(frame) = self.incoming.frame().await else { return Ok(None) };
         let frame = frame.map_err(|error| (StatusCode::BAD_REQUEST, format!("cannot read the review: {error}")))?;
         let data = frame.into_data().unwrap_or_default();
@@ -144,7 +153,7 @@ impl Frames {
     }
 }
 
-fn too_large() -> Refusal {
+fn too_large() -> HttpError {
     (StatusCode::PAYLOAD_TOO_LARGE, format!("a review may be {} MiB", MAX_BYTES >> 20))
 }
 

@@ -1,6 +1,6 @@
 //! What a namespace gives to pods that ask for nothing.
 
-use hookway_cluster::{Collection, Mirror, api};
+use hookway_cluster::{Reflector, WatchSpec, api};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{Api, Client, ResourceExt};
 use serde_json::Value;
@@ -9,13 +9,13 @@ use crate::{INJECT_ANNOTATION, NAMESPACE_LABEL};
 
 pub(crate) struct Namespaces {
     api: Api<Namespace>,
-    labelled: Mirror<Value>,
+    labelled: Reflector<Value>,
 }
 
 impl Namespaces {
     pub(crate) fn watch(client: &Client) -> Self {
-        let labelled = Collection::of::<Namespace>().labelled(&format!("{NAMESPACE_LABEL}=enabled"));
-        Self { api: Api::all(client.clone()), labelled: Mirror::start(client, labelled) }
+        let labelled = WatchSpec::of::<Namespace>().labelled(&format!("{NAMESPACE_LABEL}=enabled"));
+        Self { api: Api::all(client.clone()), labelled: Reflector::start(client, labelled) }
     }
 
     /// `is_labelled` is the API server's word for it, or the pod's. It can be ahead of our watch, so a miss is then looked up.

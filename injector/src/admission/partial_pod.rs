@@ -10,7 +10,7 @@ use serde::de::{DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 
 #[derive(Default)]
-pub(crate) struct Outline(pub(crate) Value);
+pub(crate) struct PartialPod(pub(crate) Value);
 
 pub(crate) fn of_container(container: &Value) -> Value {
     CONTAINER.deserialize(container).unwrap_or_default()
@@ -28,46 +28,54 @@ pub(crate) fn service_account(spec: &Value) -> &str {
 }
 
 /// All that `decision` and `patch` read.
-const POD: Shape = Shape::Only(&[
-    ("metadata", Shape::Only(&[("annotations", Shape::Whole), ("labels", Shape::Whole), ("namespace", Shape::Whole)])),
+const POD: Projection = Projection::Only(&[
+    (
+        "metadata",
+        Projection::Only(&[
+            ("annotations", Projection::Whole),
+            ("labels", Projection::Whole),
+            ("namespace", Projection::Whole),
+        ]),
+    ),
     (
         "spec",
-        Shape::Only(&[
+        Projection::Only(&[
             ("containers", CONTAINER),
             ("initContainers", CONTAINER),
-            ("volumes", Shape::Name),
-            ("imagePullSecrets", Shape::Name),
-            ("hostAliases", Shape::Only(&[])),
-            ("dnsConfig", Shape::Whole),
-            ("dnsPolicy", Shape::Whole),
-            ("hostNetwork", Shape::Whole),
-            ("hostPID", Shape::Whole),
-            ("restartPolicy", Shape::Whole),
-            ("serviceAccount", Shape::Whole),
-            ("serviceAccountName", Shape::Whole),
+            ("volumes", Projection::Name),
+            ("imagePullSecrets", Projection::Name),
+            ("hostAliases", Projection::Only(&[])),
+            ("dnsConfig", Projection::Whole),
+            ("dnsPolicy", Projection::Whole),
+            ("hostNetwork", Projection::Whole),
+            ("hostPID", Projection::Whole),
+            ("restartPolicy", Projection::Whole),
+            ("serviceAccount", Projection::Whole),
+            ("serviceAccountName", Projection::Whole),
         ]),
     ),
 ]);
-const CONTAINER: Shape = Shape::Only(&[("name", Shape::Whole), ("env", Shape::Name), ("volumeMounts", Shape::Whole)]);
+const CONTAINER: Projection =
+    Projection::Only(&[("name", Projection::Whole), ("env", Projection::Name), ("volumeMounts", Projection::Whole)]);
 
 /// What to keep of a value, or of each item if it is a list.
 #[derive(Clone, Copy)]
-enum Shape {
+enum Projection {
     Whole,
     Only(Fields),
     /// An object becomes its `name`.
     Name,
 }
 
-type Fields = &'static [(&'static str, Shape)];
+type Fields = &'static [(&'static str, Projection)];
 
-impl<'de> Deserialize<'de> for Outline {
+impl<'de> Deserialize<'de> for PartialPod {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         POD.deserialize(deserializer).map(Self)
     }
 }
 
-impl<'de> DeserializeSeed<'de> for Shape {
+impl<'de> DeserializeSeed<'de> for Projection {
     type Value = Value;
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Value, D::Error> {
@@ -75,7 +83,7 @@ impl<'de> DeserializeSeed<'de> for Shape {
     }
 }
 
-impl<'de> Visitor<'de> for Shape {
+impl<'de> Visitor<'de> for Projection {
     type Value = Value;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -89,9 +97,9 @@ impl<'de> Visitor<'de> for Shape {
             Self::Name => &[("name", Self::Whole)],
         };
         let (mut kept, mut name) = (Map::new(), Value::Null);
-        while let Some(field) = entries.next_key_seed(Field(fields))? {
+        while let Some(field) = entries.next_key_seed(FieldLookup(fields))? {
             match (field, self) {
-                (None, _) => entries.next_value_seed(Nothing)?,
+                (None, _) => entries.next_value_seed(SkipValue)?,
                 (Some(_), Self::Name) => name = entries.next_value()?,
                 (Some((key, shape)), _) => drop(kept.insert(key.into(), entries.next_value_seed(shape)?)),
             }
@@ -134,9 +142,9 @@ impl<'de> Visitor<'de> for Shape {
 
 /// Passes over a value. Unlike `IgnoredAny`, it refuses just what reading the value would, such as deep nesting.
 #[derive(Clone, Copy)]
-struct Nothing;
+struct SkipValue;
 
-impl<'de> DeserializeSeed<'de> for Nothing {
+impl<'de> DeserializeSeed<'de> for SkipValue {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
@@ -152,7 +160,7 @@ macro_rules! pass_over {
     };
 }
 
-impl<'de> Visitor<'de> for Nothing {
+impl<'de> Visitor<'de> for SkipValue {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -173,18 +181,18 @@ impl<'de> Visitor<'de> for Nothing {
 }
 
 /// Finds a key among the fields, without copying it.
-struct Field(Fields);
+struct FieldLookup(Fields);
 
-impl<'de> DeserializeSeed<'de> for Field {
-    type Value = Option<(&'static str, Shape)>;
+impl<'de> DeserializeSeed<'de> for FieldLookup {
+    type Value = Option<(&'static str, Projection)>;
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Self::Value, D::Error> {
         deserializer.deserialize_str(self)
     }
 }
 
-impl Visitor<'_> for Field {
-    type Value = Option<(&'static str, Shape)>;
+impl Visitor<'_> for FieldLookup {
+    type Value = Option<(&'static str, Projection)>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a key")

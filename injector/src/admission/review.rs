@@ -4,45 +4,45 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::admission::partial_pod::Outline;
+use crate::admission::partial_pod::PartialPod;
 use crate::decision::{Decision, Outcome};
 use crate::patch::editor::PatchText;
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Review<Pod: Default = Value> {
+pub(crate) struct AdmissionReview<Pod: Default = Value> {
     api_version: Option<String>,
-    request: Request<Pod>,
+    request: AdmissionRequest<Pod>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Request<Pod: Default> {
+struct AdmissionRequest<Pod: Default> {
     uid: String,
     operation: Option<String>,
-    resource: Option<Resource>,
+    resource: Option<GroupResource>,
     sub_resource: Option<String>,
     namespace: Option<String>,
     object: Pod,
 }
 
 #[derive(Deserialize)]
-struct Resource {
+struct GroupResource {
     group: Option<String>,
     resource: Option<String>,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Reply<'a> {
+struct ReviewReply<'a> {
     api_version: &'a str,
     kind: &'a str,
-    response: Response<'a>,
+    response: AdmissionResponse<'a>,
 }
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Response<'a> {
+struct AdmissionResponse<'a> {
     allowed: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     status: Option<Value>,
@@ -53,7 +53,7 @@ struct Response<'a> {
     warnings: Vec<String>,
 }
 
-impl Review {
+impl AdmissionReview {
     pub(crate) fn parse(body: &[u8]) -> Result<Self, String> {
         serde_json::from_slice(body).map_err(|error| match error.to_string() {
             deep if deep.starts_with("recursion limit") => "a review may be nested 128 levels deep".into(),
@@ -61,13 +61,18 @@ impl Review {
         })
     }
 
-    /// The same, with only the pod's [`Outline`].
-    pub(crate) fn parse_outline(body: &[u8]) -> Result<Self, String> {
+    /// The same, with only the pod's [`PartialPod`].
+    pub(crate) fn parse_partial(body: &[u8]) -> Result<Self, String> {
         // Checking all of the text at once is quicker than checking each string.
-        let outlined = str::from_utf8(body).ok().and_then(|text| serde_json::from_str::<Review<Outline>>(text).ok());
-        let Some(Review { api_version, request }) = outlined else { return Self::parse(body) };
-        let Request { uid, operation, resource, sub_resource, namespace, object: Outline(object) } = request;
-        Ok(Self { api_version, request: Request { uid, operation, resource, sub_resource, namespace, object } })
+        let outlined =
+            str::from_utf8(body).ok().and_then(|text| serde_json::from_str::<AdmissionReview<PartialPod>>(text).ok());
+        let Some(AdmissionReview { api_version, request }) = outlined else { return Self::parse(body) };
+        let AdmissionRequest { uid, operation, resource, sub_resource, namespace, object: PartialPod(object) } =
+            request;
+        Ok(Self {
+            api_version,
+            request: AdmissionRequest { uid, operation, resource, sub_resource, namespace, object },
+        })
     }
 
     /// Takes out the pod, which a reply does not need.
@@ -78,7 +83,7 @@ impl Review {
 
     /// The pod and its namespace, if one is being created. An existing pod's containers cannot be changed.
     pub(crate) fn new_pod(&self) -> Option<(&Value, &str)> {
-        let Request { operation, resource, sub_resource, namespace, object, .. } = &self.request;
+        let AdmissionRequest { operation, resource, sub_resource, namespace, object, .. } = &self.request;
         let is = |found: Option<&str>, wanted| found.is_none_or(|found| found == wanted);
         let creates_pod = is(operation.as_deref(), "CREATE")
             && resource.as_ref().is_none_or(|of| is(of.resource.as_deref(), "pods") && is(of.group.as_deref(), ""))
@@ -92,18 +97,21 @@ impl Review {
         // The API server drops a warning that holds a control character.
         let warnings =
             warnings.iter().map(|text| format!("hookway: {:.240}", hookway_base::text::one_line(text))).collect();
-        let plain = Response { allowed: true, uid: &self.request.uid, warnings, ..Response::default() };
+        let plain =
+            AdmissionResponse { allowed: true, uid: &self.request.uid, warnings, ..AdmissionResponse::default() };
         let (response, patch) = match outcome {
             Outcome::Skipped(_) => (plain, None),
-            Outcome::Denied(message) => {
-                (Response { allowed: false, status: Some(json!({"code": 400, "message": message})), ..plain }, None)
-            }
+            Outcome::Denied(message) => (
+                AdmissionResponse { allowed: false, status: Some(json!({"code": 400, "message": message})), ..plain },
+                None,
+            ),
             Outcome::Injected { operations, .. } => {
-                (Response { patch_type: Some("JSONPatch"), ..plain }, Some(operations))
+                (AdmissionResponse { patch_type: Some("JSONPatch"), ..plain }, Some(operations))
             }
         };
         let api_version = self.api_version.as_deref().unwrap_or("admission.k8s.io/v1");
-        let text = serde_json::to_string(&Reply { api_version, kind: "AdmissionReview", response }).unwrap_or_default();
+        let text =
+            serde_json::to_string(&ReviewReply { api_version, kind: "AdmissionReview", response }).unwrap_or_default();
         // Base64 needs no escapes, and looking for them would take longer than all the rest of a reply.
         match patch.zip(text.strip_suffix("}}")) {
             Some((patch, open)) => [open, r#","patch":""#, &BASE64_STANDARD.encode(patch), r#""}}"#].concat().into(),
@@ -117,11 +125,11 @@ mod tests {
     use super::*;
     use crate::decision::Skip;
 
-    fn review(version: &str, change: (&str, Value)) -> Review {
+    fn review(version: &str, change: (&str, Value)) -> AdmissionReview {
         let mut request =
             json!({"uid": "u1", "operation": "CREATE", "resource": {"group": "", "resource": "pods"}, "object": {}});
         request[change.0] = change.1;
-        Review::parse(json!({"apiVersion": version, "request": request}).to_string().as_bytes()).unwrap()
+        AdmissionReview::parse(json!({"apiVersion": version, "request": request}).to_string().as_bytes()).unwrap()
     }
 
     #[test]

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hookway_base::Shutdown;
-use hookway_base::accept::Limited;
-use hookway_base::http::{self, Request, Response};
+use hookway_base::net::accept::LimitedListener;
+use hookway_base::net::http::{self, Request, Response};
 use hookway_certs::Certs;
 use http_body_util::Full;
 use hyper::body::Bytes;
@@ -21,12 +21,14 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tracing::{debug, info};
 
-use super::body::{Body, Refusal};
-use super::memory::{Arrival, Permit, Room};
+use super::body::{HttpError, ReviewBody};
+use super::memory::{MemoryPermit, RequestReservation, ReviewMemory};
 use crate::admission::namespaces::Namespaces;
-use crate::admission::review::Review;
+use crate::admission::review::AdmissionReview;
 use crate::admission::tumblr_metrics::TumblrMetrics;
-use crate::decision::{Decision, Outcome, Place, Policy, Skip, asks_for_the_default, decide_on, needs_templates};
+use crate::decision::{
+    Decision, Outcome, PodNamespace, Policy, Skip, asks_for_the_default, decide_for_reply, needs_templates,
+};
 use crate::definition::with_deep_stack;
 use crate::patch::editor::PatchText;
 use crate::sources::Definitions;
@@ -48,40 +50,42 @@ pub(crate) const DEFAULT_PATH: &str = "/mutate/default";
 impl Injector {
     /// Serves until the drain, and then finishes the reviews that have begun.
     pub fn start(self, listener: TcpListener, shutdown: &Shutdown) {
-        let server = Arc::new(Server {
+        let server = Arc::new(AdmissionServer {
             namespaces: self.client.as_ref().map(Namespaces::watch),
-            room: Room::new(),
+            room: ReviewMemory::new(),
             lanes: Default::default(),
             lane_hasher: RandomState::new(),
-            meters: Meters::new(),
+            meters: ReviewMetrics::new(),
             injector: self,
         });
         let shutdown = shutdown.clone();
         shutdown.clone().spawn_support(async move {
-            let serving =
-                Limited::new("injector", listener, MAX_CONNECTIONS).serve(shutdown.draining(), |stream, slot| {
+            let serving = LimitedListener::new("injector", listener, MAX_CONNECTIONS).serve(
+                shutdown.draining(),
+                |stream, slot| {
                     let (server, signal) = (server.clone(), shutdown.clone());
-                    shutdown.spawn_until_cut(async move {
+                    shutdown.spawn_connection(async move {
                         server.serve(stream, &signal).await;
                         drop(slot);
                     });
-                });
+                },
+            );
             serving.await;
         });
     }
 }
 
-struct Server {
+struct AdmissionServer {
     injector: Injector,
     namespaces: Option<Namespaces>,
-    room: Room,
+    room: ReviewMemory,
     /// Each namespace's templates run in one lane, so that one team's slow ones seldom hold up another's.
     lanes: [Arc<Mutex<()>>; LANES],
     lane_hasher: RandomState,
-    meters: Meters,
+    meters: ReviewMetrics,
 }
 
-struct Meters {
+struct ReviewMetrics {
     injected: Counter,
     unchanged: Counter,
     denied: Counter,
@@ -89,7 +93,7 @@ struct Meters {
     duration: Histogram,
 }
 
-impl Meters {
+impl ReviewMetrics {
     fn new() -> Self {
         let [injected, unchanged, denied, invalid] = ["injected", "unchanged", "denied", "invalid"]
             .map(|result| counter!("hookway_injector_reviews_total", "result" => result));
@@ -97,7 +101,7 @@ impl Meters {
     }
 }
 
-impl Server {
+impl AdmissionServer {
     async fn serve(self: Arc<Self>, stream: TcpStream, shutdown: &Shutdown) {
         let handle = |request| self.clone().respond(request);
         let Some(certs) = &self.injector.certs else {
@@ -147,15 +151,15 @@ impl Server {
         response
     }
 
-    async fn mutate(self: &Arc<Self>, request: Request, arrival: &Arrival) -> Result<Response, Refusal> {
+    async fn mutate(self: &Arc<Self>, request: Request, arrival: &RequestReservation) -> Result<Response, HttpError> {
         let is_labelled = request.uri().path() == DEFAULT_PATH;
-        let body = Body::read(request, &self.room, arrival).await?;
+        let body = ReviewBody::read(request, &self.room, arrival).await?;
         let mut parsing = Some(self.room.for_parsing(body.parsed_size()).await);
-        let mut review = match Review::parse_outline(body.json()) {
+        let mut review = match AdmissionReview::parse_partial(body.json()) {
             Ok(review) => review,
             Err(problem) if self.injector.as_tumblr => {
                 TumblrMetrics::count(None);
-                return self.reply(&Review::default(), &plain(Outcome::Denied(problem)));
+                return self.reply(&AdmissionReview::default(), &plain(Outcome::Denied(problem)));
             }
             Err(problem) => return Err((StatusCode::BAD_REQUEST, problem)),
         };
@@ -168,10 +172,10 @@ impl Server {
 
     fn conclude(
         &self,
-        review: &Review,
+        review: &AdmissionReview,
         namespace: Option<&str>,
         decision: &Decision<PatchText>,
-    ) -> Result<Response, Refusal> {
+    ) -> Result<Response, HttpError> {
         let response = self.reply(review, decision)?;
         let reviews = match &decision.outcome {
             Outcome::Injected { .. } => &self.meters.injected,
@@ -188,7 +192,7 @@ impl Server {
         Ok(response)
     }
 
-    fn reply(&self, review: &Review, decision: &Decision<PatchText>) -> Result<Response, Refusal> {
+    fn reply(&self, review: &AdmissionReview, decision: &Decision<PatchText>) -> Result<Response, HttpError> {
         let mut json = review.reply(decision);
         if json.len() <= LARGEST_SMALL_REPLY {
             return Ok(http::respond(StatusCode::OK, "application/json", json));
@@ -206,9 +210,9 @@ impl Server {
     async fn decide(
         self: &Arc<Self>,
         outline: Value,
-        parsing: &mut Option<Permit>,
+        parsing: &mut Option<MemoryPermit>,
         namespace: &str,
-        body: Body,
+        body: ReviewBody,
         is_labelled: bool,
     ) -> Result<Decision<PatchText>, String> {
         let is_labelled = is_labelled || asks_for_the_default(&outline);
@@ -223,7 +227,7 @@ impl Server {
             .await
             .map_err(|_| "Hookway could not read the cluster in time; try again")??;
         let catalog = self.injector.definitions.catalog();
-        let place = Place { namespace, default: default.as_deref() };
+        let place = PodNamespace { namespace, default: default.as_deref() };
         let decision = if needs_templates(&outline, place, &catalog, &self.injector.policy) {
             drop(outline);
             *parsing = None;
@@ -235,16 +239,16 @@ impl Server {
             // It goes on if the review times out, so it takes its turn and its room along.
             let work = move || {
                 let _turn = turn;
-                let (pod, namespace) = Review::parse(body.json())?.take_new_pod().unwrap_or_default();
-                let place = Place { namespace: &namespace, default: default.as_deref() };
-                Ok::<_, String>((decide_on(Cow::Owned(pod), place, &catalog, &server.injector.policy), room))
+                let (pod, namespace) = AdmissionReview::parse(body.json())?.take_new_pod().unwrap_or_default();
+                let place = PodNamespace { namespace: &namespace, default: default.as_deref() };
+                Ok::<_, String>((decide_for_reply(Cow::Owned(pod), place, &catalog, &server.injector.policy), room))
             };
             let working = tokio::task::spawn_blocking(|| with_deep_stack(work));
             let (decision, room) = working.await.map_err(|error| error.to_string())???;
             *parsing = Some(room);
             decision
         } else {
-            decide_on(Cow::Owned(outline), place, &catalog, &self.injector.policy)
+            decide_for_reply(Cow::Owned(outline), place, &catalog, &self.injector.policy)
         };
         match decision.outcome {
             Outcome::Skipped(Skip::Missing(_)) if !self.injector.definitions.is_complete() => Err(INCOMPLETE.into()),
@@ -256,7 +260,7 @@ impl Server {
 /// A reply that keeps its room until the connection has sent it.
 struct LargeReply {
     json: Vec<u8>,
-    _room: Permit,
+    _room: MemoryPermit,
 }
 
 impl AsRef<[u8]> for LargeReply {

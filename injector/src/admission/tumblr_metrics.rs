@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use hookway_base::http::Response;
+use hookway_base::net::http::Response;
 use hyper::Method;
 use hyper::body::Body;
 use metrics::{Gauge, counter, gauge, histogram};

@@ -18,11 +18,11 @@ use self::coerce::coerce;
 pub(crate) use self::sidecar::{Position, Sidecar};
 use self::source::DocumentSource;
 use self::template::Template;
-pub(crate) use self::template::{Context, with_deep_stack};
+pub(crate) use self::template::{TemplateContext, with_deep_stack};
 
 #[derive(Clone)]
 pub(crate) struct Definition {
-    pub(crate) name: Name,
+    pub(crate) name: DefinitionName,
     /// The file that it builds on, relative to its own.
     pub(crate) inherits: Option<String>,
     /// Keys that mean nothing. They are ignored, as tumblr's injector ignores them.
@@ -41,7 +41,7 @@ enum Layer {
 
 #[derive(Deserialize)]
 #[serde(expecting = "a sidecar definition")]
-struct Header {
+struct DefinitionHeader {
     name: Option<String>,
     inherits: Option<String>,
     template: Option<bool>,
@@ -55,7 +55,7 @@ impl Definition {
         let mut documents = yaml::parse(text)?;
         let mut headers = Vec::new();
         for (index, document) in documents.iter_mut().enumerate() {
-            headers.push(coerce::<Header>(document, Some(source_of(index)))?);
+            headers.push(coerce::<DefinitionHeader>(document, Some(source_of(index)))?);
         }
         // A template is coerced after each rendering, when its source is gone, so `yes` and `0644` must survive the
         // parse. The other definitions in a template's file are read by the same rules.
@@ -82,7 +82,7 @@ impl Definition {
     }
 
     /// What one pod gains.
-    pub(crate) fn render(&self, context: &Context<'_>) -> Result<Arc<Sidecar>, String> {
+    pub(crate) fn render(&self, context: &TemplateContext<'_>) -> Result<Arc<Sidecar>, String> {
         let mut layers = self.layers.iter().map(|layer| match layer {
             Layer::Plain(sidecar) => Ok(sidecar.clone()),
             Layer::Template(template) => Sidecar::from_document(template.render(context)?, None).map(Arc::new),
@@ -93,8 +93,8 @@ impl Definition {
         })
     }
 
-    fn new(header: Header, mut document: Value, source: Option<DocumentSource<'_>>) -> Result<Self, String> {
-        let name: Name = header.name.ok_or("it has no `name`; add one, such as `name: logger`")?.parse()?;
+    fn new(header: DefinitionHeader, mut document: Value, source: Option<DocumentSource<'_>>) -> Result<Self, String> {
+        let name: DefinitionName = header.name.ok_or("it has no `name`; add one, such as `name: logger`")?.parse()?;
         let mut unknown_keys = Vec::new();
         if let Some(fields) = document.as_object_mut() {
             unknown_keys.extend(
@@ -122,16 +122,16 @@ pub(crate) fn fingerprint_of(mut value: Value) -> String {
 
 /// `name[:version]` in lower case. No version is the same as `latest`, which is a tag like any other.
 #[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub(crate) struct Name(String);
+pub(crate) struct DefinitionName(String);
 
-impl Name {
+impl DefinitionName {
     /// With its version spelled out, as tumblr's metric has it.
     pub(crate) fn in_full(&self) -> String {
         if self.0.contains(':') { self.0.clone() } else { format!("{}:latest", self.0) }
     }
 }
 
-impl FromStr for Name {
+impl FromStr for DefinitionName {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -144,7 +144,7 @@ impl FromStr for Name {
     }
 }
 
-impl fmt::Display for Name {
+impl fmt::Display for DefinitionName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
     }
@@ -161,7 +161,7 @@ mod tests {
     }
 
     fn render(definition: &Definition) -> Arc<Sidecar> {
-        definition.render(&Context::new(&json!({}), "demo", &minijinja::Value::UNDEFINED)).unwrap()
+        definition.render(&TemplateContext::new(&json!({}), "demo", &minijinja::Value::UNDEFINED)).unwrap()
     }
 
     #[test]
@@ -205,7 +205,7 @@ mod tests {
     #[test]
     fn no_version_means_latest() {
         for text in ["a:", "A:Latest", " a "] {
-            assert_eq!(text.parse::<Name>().unwrap().in_full(), "a:latest");
+            assert_eq!(text.parse::<DefinitionName>().unwrap().in_full(), "a:latest");
         }
     }
 

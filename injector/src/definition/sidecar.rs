@@ -50,7 +50,7 @@ macro_rules! format_keys {
         #[derive(Deserialize)]
         #[expect(dead_code, reason = "only the types of the fields are used")]
         #[serde(expecting = "a sidecar definition")]
-        struct Typed {
+        struct SidecarSchema {
             $(#[serde(rename = $key)] $field: Option<$type>,)*
         }
 
@@ -84,7 +84,7 @@ format_keys! {
 
 impl Sidecar {
     pub(super) fn from_document(mut document: Value, source: Option<DocumentSource<'_>>) -> Result<Self, String> {
-        coerce::<Typed>(&mut document, source)?;
+        coerce::<SidecarSchema>(&mut document, source)?;
         Self::new(document)
     }
 

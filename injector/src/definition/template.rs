@@ -16,42 +16,42 @@ use serde_json::{Map, Value};
 use super::source::{DocumentSource, with_line};
 
 pub(super) struct Template {
-    root: Node,
-    /// Holds each [`Node::Text`], compiled, under its own source.
+    root: TemplateNode,
+    /// Holds each [`TemplateNode::Text`], compiled, under its own source.
     texts: Environment<'static>,
 }
 
-enum Node {
+enum TemplateNode {
     Literal(Value),
     /// A value that is one `{{ … }}` and nothing else, and so may be a number.
-    Expression(Code),
+    Expression(CompiledExpression),
     Text(String),
     List(Vec<Self>),
     Map(Vec<(String, Self)>),
-    If(Code, Box<Self>),
-    For(String, Code, Box<Self>),
+    If(CompiledExpression, Box<Self>),
+    For(String, CompiledExpression, Box<Self>),
 }
 
-struct Code {
+struct CompiledExpression {
     source: String,
     compiled: Expression<'static, 'static>,
 }
 
 /// What a pod's templates can see, and what they may spend.
-pub(crate) struct Context<'a> {
+pub(crate) struct TemplateContext<'a> {
     pod: &'a Value,
     namespace: &'a str,
     values: &'a minijinja::Value,
     /// Made on first use, since most definitions are no templates.
-    variables: OnceCell<(Scope, Instant)>,
+    variables: OnceCell<(Variables, Instant)>,
     spent: Cell<usize>,
 }
 
-type Scope = BTreeMap<String, minijinja::Value>;
+type Variables = BTreeMap<String, minijinja::Value>;
 
 impl Template {
     pub(super) fn compile(document: &Value, source: Option<DocumentSource<'_>>) -> Result<Self, String> {
-        let mut compiler = Compiler { texts: ENVIRONMENT.clone(), path: Vec::new() };
+        let mut compiler = TemplateCompiler { texts: ENVIRONMENT.clone(), path: Vec::new() };
         match with_deep_stack(|| compiler.compile(document))? {
             Ok(root) => Ok(Self { root, texts: compiler.texts }),
             Err(problem) => Err(with_line(problem, source, &compiler.path)),
@@ -63,33 +63,40 @@ impl Template {
         self.root.skeleton().unwrap_or_default()
     }
 
-    pub(super) fn render(&self, context: &Context<'_>) -> Result<Value, String> {
+    pub(super) fn render(&self, context: &TemplateContext<'_>) -> Result<Value, String> {
         Ok(self.fill(&self.root, &context.variables().0, context)?.pop().unwrap_or_default())
     }
 
     /// No value for a condition that fails, and several for a repeat.
-    fn fill(&self, node: &Node, scope: &Scope, context: &Context<'_>) -> Result<Vec<Value>, String> {
+    fn fill(
+        &self,
+        node: &TemplateNode,
+        scope: &Variables,
+        context: &TemplateContext<'_>,
+    ) -> Result<Vec<Value>, String> {
         context.spend(NODE_COST)?;
         let value = match node {
-            Node::Literal(value) => value.clone(),
-            Node::Expression(code) => scalar(&code.eval(scope)?).map_err(|problem| fault(&code.source, problem))?,
-            Node::Text(source) => {
+            TemplateNode::Literal(value) => value.clone(),
+            TemplateNode::Expression(code) => {
+                scalar(&code.eval(scope)?).map_err(|problem| fault(&code.source, problem))?
+            }
+            TemplateNode::Text(source) => {
                 let text = self.texts.get_template(source).and_then(|text| text.render(scope.clone()));
                 text.map_err(|error| fault(source, &describe(&error)))?.into()
             }
-            Node::List(items) => {
+            TemplateNode::List(items) => {
                 items.iter().map(|item| self.fill(item, scope, context)).collect::<Result<Vec<_>, _>>()?.concat().into()
             }
-            Node::Map(fields) => {
+            TemplateNode::Map(fields) => {
                 let mut filled = Map::new();
                 for (key, node) in fields {
                     filled.extend(self.fill(node, scope, context)?.pop().map(|value| (key.clone(), value)));
                 }
                 filled.into()
             }
-            Node::If(code, node) if code.eval(scope)?.is_true() => return self.fill(node, scope, context),
-            Node::If(..) => return Ok(Vec::new()),
-            Node::For(name, code, node) => {
+            TemplateNode::If(code, node) if code.eval(scope)?.is_true() => return self.fill(node, scope, context),
+            TemplateNode::If(..) => return Ok(Vec::new()),
+            TemplateNode::For(name, code, node) => {
                 let (mut scope, mut values) = (scope.clone(), Vec::new());
                 for item in code.eval(&scope)?.try_iter().map_err(|error| fault(&code.source, &describe(&error)))? {
                     scope.insert(name.clone(), item);
@@ -111,7 +118,7 @@ pub(crate) fn with_deep_stack<T: Send>(work: impl FnOnce() -> T + Send) -> Resul
     })
 }
 
-impl Node {
+impl TemplateNode {
     fn skeleton(&self) -> Option<Value> {
         match self {
             Self::Literal(value) => Some(value.clone()),
@@ -128,12 +135,12 @@ impl Node {
     }
 }
 
-impl<'a> Context<'a> {
+impl<'a> TemplateContext<'a> {
     pub(crate) fn new(pod: &'a Value, namespace: &'a str, values: &'a minijinja::Value) -> Self {
         Self { pod, namespace, values, variables: OnceCell::new(), spent: Cell::new(0) }
     }
 
-    fn variables(&self) -> &(Scope, Instant) {
+    fn variables(&self) -> &(Variables, Instant) {
         self.variables.get_or_init(|| {
             let (metadata, spec) = (&self.pod["metadata"], &self.pod["spec"]);
             let map = |value: &Value| Serde(value.as_object().cloned().unwrap_or_default()).into();
@@ -166,7 +173,7 @@ impl<'a> Context<'a> {
     }
 }
 
-impl Code {
+impl CompiledExpression {
     fn compile(source: &str) -> Result<Self, String> {
         check_length(source)?;
         let compiled = ENVIRONMENT
@@ -175,20 +182,20 @@ impl Code {
         Ok(Self { source: source.trim().into(), compiled })
     }
 
-    fn eval(&self, scope: &Scope) -> Result<minijinja::Value, String> {
+    fn eval(&self, scope: &Variables) -> Result<minijinja::Value, String> {
         self.compiled.eval(scope.clone()).map_err(|error| fault(&self.source, &describe(&error)))
     }
 }
 
-/// Turns a parsed document into a tree of [`Node`]s.
-struct Compiler<'a> {
+/// Turns a parsed document into a tree of [`TemplateNode`]s.
+struct TemplateCompiler<'a> {
     texts: Environment<'static>,
     /// The path of the value that is being compiled. After an error, it leads to the faulty value.
     path: Vec<PathSegment<'a>>,
 }
 
-impl<'a> Compiler<'a> {
-    fn compile(&mut self, value: &'a Value) -> Result<Node, String> {
+impl<'a> TemplateCompiler<'a> {
+    fn compile(&mut self, value: &'a Value) -> Result<TemplateNode, String> {
         match value {
             Value::String(text) => self.compile_text(text),
             Value::Object(fields) => self.compile_map(fields),
@@ -197,14 +204,14 @@ impl<'a> Compiler<'a> {
                 for (index, item) in items.iter().enumerate() {
                     nodes.push(self.within(PathSegment::Index(index), |compiler| compiler.compile(item))?);
                 }
-                Ok(Node::List(nodes))
+                Ok(TemplateNode::List(nodes))
             }
-            literal => Ok(Node::Literal(literal.clone())),
+            literal => Ok(TemplateNode::Literal(literal.clone())),
         }
     }
 
     /// Compiles a mapping, and wraps it in the nodes for its `$if` and `$for`.
-    fn compile_map(&mut self, fields: &'a Map<String, Value>) -> Result<Node, String> {
+    fn compile_map(&mut self, fields: &'a Map<String, Value>) -> Result<TemplateNode, String> {
         let is_list_item = matches!(self.path.last(), Some(PathSegment::Index(_)));
         let replacement = fields.get("$value");
         let ordinary_fields = fields.iter().filter(|(key, _)| !matches!(key.as_str(), "$if" | "$for" | "$value"));
@@ -225,7 +232,7 @@ impl<'a> Compiler<'a> {
                 for (key, value) in ordinary_fields {
                     nodes.push((key.clone(), self.within(PathSegment::Key(key), |compiler| compiler.compile(value))?));
                 }
-                Node::Map(nodes)
+                TemplateNode::Map(nodes)
             }
         };
         if let Some(condition) = fields.get("$if") {
@@ -237,26 +244,26 @@ impl<'a> Compiler<'a> {
         Ok(node)
     }
 
-    fn compile_text(&mut self, text: &str) -> Result<Node, String> {
+    fn compile_text(&mut self, text: &str) -> Result<TemplateNode, String> {
         if !text.contains("{{") && !text.contains("{%") {
-            return Ok(Node::Literal(text.into()));
+            return Ok(TemplateNode::Literal(text.into()));
         }
-        if let Some(code) = sole_expression(text).and_then(|source| Code::compile(source).ok()) {
-            return Ok(Node::Expression(code));
+        if let Some(code) = sole_expression(text).and_then(|source| CompiledExpression::compile(source).ok()) {
+            return Ok(TemplateNode::Expression(code));
         }
         check_length(text)?;
         self.texts
             .add_template_owned(text.to_owned(), text.to_owned())
             .map_err(|error| fault(text, &describe(&error)))?;
-        Ok(Node::Text(text.into()))
+        Ok(TemplateNode::Text(text.into()))
     }
 
     /// Runs `compile` with `segment` added to the path. An error leaves the segment there.
     fn within(
         &mut self,
         segment: PathSegment<'a>,
-        compile: impl FnOnce(&mut Self) -> Result<Node, String>,
-    ) -> Result<Node, String> {
+        compile: impl FnOnce(&mut Self) -> Result<TemplateNode, String>,
+    ) -> Result<TemplateNode, String> {
         self.path.push(segment);
         let node = compile(self)?;
         self.path.pop();
@@ -264,16 +271,16 @@ impl<'a> Compiler<'a> {
     }
 }
 
-fn compile_if(condition: &Value, body: Node) -> Result<Node, String> {
+fn compile_if(condition: &Value, body: TemplateNode) -> Result<TemplateNode, String> {
     let source = condition.as_str().map_or_else(|| condition.to_string(), Into::into);
-    Ok(Node::If(Code::compile(sole_expression(&source).unwrap_or(&source))?, body.into()))
+    Ok(TemplateNode::If(CompiledExpression::compile(sole_expression(&source).unwrap_or(&source))?, body.into()))
 }
 
-fn compile_for(clause: &Value, body: Node, is_list_item: bool) -> Result<Node, String> {
+fn compile_for(clause: &Value, body: TemplateNode, is_list_item: bool) -> Result<TemplateNode, String> {
     let is_identifier = |name: &str| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
     match clause.as_str().and_then(|text| text.split_once(" in ")) {
         Some((variable, source)) if is_list_item && is_identifier(variable) => {
-            Ok(Node::For(variable.into(), Code::compile(source)?, body.into()))
+            Ok(TemplateNode::For(variable.into(), CompiledExpression::compile(source)?, body.into()))
         }
         _ => Err("`$for: NAME in EXPRESSION` repeats an item of a list".into()),
     }
@@ -344,7 +351,11 @@ mod tests {
             "spec": {"containers": [{"ports": [{"containerPort": 80}]}, {}, {"ports": [{"containerPort": 443}]}]},
         });
         let document = hookway_base::yaml::parse(template).unwrap().remove(0);
-        Template::compile(&document, None)?.render(&Context::new(&pod, "demo", &Serde(json!({"tag": "1.2"})).into()))
+        Template::compile(&document, None)?.render(&TemplateContext::new(
+            &pod,
+            "demo",
+            &Serde(json!({"tag": "1.2"})).into(),
+        ))
     }
 
     #[test]

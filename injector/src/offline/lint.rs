@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::catalog::Catalog;
-use crate::definition::{Context, Sidecar};
+use crate::definition::{Sidecar, TemplateContext};
 
 /// One line for each finding. A template is checked as it comes out for a pod that sets nothing.
 pub fn lint(catalog: &Catalog) -> Vec<String> {
@@ -12,7 +12,7 @@ pub fn lint(catalog: &Catalog) -> Vec<String> {
     for definition in catalog.visible_in("") {
         let unknown =
             definition.unknown_keys.iter().map(|key| format!("the key {key:?} means nothing, and is ignored"));
-        let rendered = definition.render(&Context::new(&pod, "default", &catalog.values));
+        let rendered = definition.render(&TemplateContext::new(&pod, "default", &catalog.values));
         let faults = rendered.map_or_else(|problem| vec![problem], |sidecar| faults(&sidecar));
         findings.extend(unknown.chain(faults).map(|fault| format!("{}: {fault}", definition.name)));
     }

@@ -11,7 +11,7 @@ use serde_json::Value;
 pub use self::lint::lint;
 use crate::admission::namespaces;
 use crate::definition::coerce::coerce;
-use crate::{Catalog, Decision, Outcome, Place, Policy, decide};
+use crate::{Catalog, Decision, Outcome, PodNamespace, Policy, decide};
 
 pub struct Injected {
     /// Every document, with its keys in their order.
@@ -52,7 +52,7 @@ pub fn inject(text: &str, destination: Option<&str>, catalog: &Catalog, policy: 
         let Some((slot, pod)) = object.pointer_mut(path).zip(as_typed.pointer_mut(path)) else { continue };
         let conformed = coerce::<PodTemplateSpec>(pod, None).map(drop);
         let default = defaults.get(&namespace).map(String::as_str);
-        let decide_in = |namespace| decide(pod, Place { namespace, default }, catalog, policy);
+        let decide_in = |namespace| decide(pod, PodNamespace { namespace, default }, catalog, policy);
         let mut decision = decide_in(&namespace);
         match (&decision.outcome, conformed) {
             // A pod that asks for nothing is for the API server to judge.

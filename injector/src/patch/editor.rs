@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 /// Each operation is made against the document as the earlier ones left it, so the patch always applies.
-pub(crate) struct Editor {
+pub(crate) struct PatchEditor {
     document: Value,
     /// The text of the operations so far, without its closing bracket.
     patch: PatchText,
@@ -13,7 +13,7 @@ pub(crate) struct Editor {
 /// An RFC 6902 patch as JSON, which is how a reply needs it.
 pub(crate) type PatchText = Vec<u8>;
 
-impl Editor {
+impl PatchEditor {
     pub(crate) fn new(document: Value) -> Self {
         let mut patch = Vec::with_capacity(1000);
         patch.push(b'[');

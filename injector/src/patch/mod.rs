@@ -8,15 +8,15 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use crate::admission::partial_pod::{self, name_of};
-use crate::definition::{Name, Position, Sidecar};
-use crate::patch::editor::Editor;
+use crate::definition::{DefinitionName, Position, Sidecar};
+use crate::patch::editor::PatchEditor;
 
 pub(crate) const ANNOTATIONS: &str = "/metadata/annotations";
 
 /// An error is the reason to deny the pod.
 pub(crate) fn apply(
-    pod: &mut Editor,
-    sidecars: &[(&Name, Arc<Sidecar>)],
+    pod: &mut PatchEditor,
+    sidecars: &[(&DefinitionName, Arc<Sidecar>)],
     warnings: &mut Vec<String>,
 ) -> Result<(), String> {
     let (main, init) = (pod.items(CONTAINERS), pod.items(INIT_CONTAINERS));
@@ -60,7 +60,7 @@ pub(crate) fn apply(
 }
 
 /// Variables and mounts go to every container, so a small definition can ask for a vast patch.
-fn check_size(mut containers: usize, sidecars: &[(&Name, Arc<Sidecar>)]) -> Result<(), String> {
+fn check_size(mut containers: usize, sidecars: &[(&DefinitionName, Arc<Sidecar>)]) -> Result<(), String> {
     let mut bytes_for_each = 0;
     for (_, sidecar) in sidecars {
         containers += sidecar.all_containers().count();
@@ -108,7 +108,7 @@ fn place<'a>(sidecar: &'a Sidecar, wants_native: Option<bool>) -> Vec<Placed<'a>
     listed.clone().map(place).collect()
 }
 
-fn add_the_rest(pod: &mut Editor, sidecar: &Sidecar) {
+fn add_the_rest(pod: &mut PatchEditor, sidecar: &Sidecar) {
     for container in container_paths(pod) {
         add_by_name(pod, &format!("{container}/env"), &sidecar.env);
         add_by_name(pod, &format!("{container}/volumeMounts"), &sidecar.volume_mounts);
@@ -152,7 +152,7 @@ fn add_the_rest(pod: &mut Editor, sidecar: &Sidecar) {
 }
 
 /// The old account's token is already mounted. With the mounts gone, the API server mounts the new account's.
-fn use_service_account(pod: &mut Editor, sidecar: &Sidecar) {
+fn use_service_account(pod: &mut PatchEditor, sidecar: &Sidecar) {
     let has_none = || partial_pod::service_account(pod.get("/spec")) == "default";
     let Some(account) = sidecar.service_account_name.as_ref().filter(|_| has_none()) else {
         return;
@@ -164,7 +164,7 @@ fn use_service_account(pod: &mut Editor, sidecar: &Sidecar) {
 }
 
 /// Gives `container` the mount that the pod's own containers have the token by, if they have one.
-fn share_token(pod: &Editor, container: &mut Value) {
+fn share_token(pod: &PatchEditor, container: &mut Value) {
     let mounts = |container: &Value| container["volumeMounts"].as_array().cloned().unwrap_or_default();
     let mut own = mounts(container);
     if let Some(token) =
@@ -179,7 +179,7 @@ fn is_token(mount: &Value) -> bool {
     mount["mountPath"] == "/var/run/secrets/kubernetes.io/serviceaccount"
 }
 
-fn add_by_name(pod: &mut Editor, list: &str, items: &[Value]) {
+fn add_by_name(pod: &mut PatchEditor, list: &str, items: &[Value]) {
     if items.is_empty() {
         return;
     }
@@ -199,7 +199,7 @@ pub(crate) fn has_container(pod: &Value, name: &Value) -> bool {
     lists.flatten().any(|container| container["name"] == *name)
 }
 
-fn container_paths(pod: &Editor) -> Vec<String> {
+fn container_paths(pod: &PatchEditor) -> Vec<String> {
     let paths = |list: &'static str| (0..pod.items(list).len()).map(move |index| format!("{list}/{index}"));
     paths(INIT_CONTAINERS).chain(paths(CONTAINERS)).collect()
 }

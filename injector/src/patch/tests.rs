@@ -4,9 +4,9 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Map, Value, json};
 
-use crate::admission::review::Review;
-use crate::decision::decide_on;
-use crate::{Catalog, Decision, Outcome, Place, Policy, Skip, decide};
+use crate::admission::review::AdmissionReview;
+use crate::decision::decide_for_reply;
+use crate::{Catalog, Decision, Outcome, PodNamespace, Policy, Skip, decide};
 
 const TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
@@ -15,7 +15,12 @@ fn pod(asks_for: &str, spec: Value) -> Value {
 }
 
 fn decision(pod: &Value, definitions: &str) -> Decision {
-    decide(pod, Place { namespace: "demo", default: None }, &Catalog::from_text(definitions), &Policy::new(None, "t"))
+    decide(
+        pod,
+        PodNamespace { namespace: "demo", default: None },
+        &Catalog::from_text(definitions),
+        &Policy::new(None, "t"),
+    )
 }
 
 fn injected(pod: Value, definitions: &str) -> Value {
@@ -260,11 +265,11 @@ proptest! {
         let catalog = Catalog::from_text(&definitions.map(|definition| format!("---\n{definition}\n")).concat());
         prop_assert_eq!(catalog.names().len(), 2);
         let body = json!({"request": {"uid": "u", "object": pod}}).to_string();
-        let [whole, outline] = [Review::parse, Review::parse_outline].map(|parse| {
+        let [whole, outline] = [AdmissionReview::parse, AdmissionReview::parse_partial].map(|parse| {
             let review = parse(body.as_bytes()).unwrap();
             let (pod, namespace) = review.new_pod().unwrap();
-            let place = Place { namespace, default: Some("a,b") };
-            String::from_utf8(review.reply(&decide_on(Cow::Borrowed(pod), place, &catalog, &Policy::new(None, "t"))))
+            let place = PodNamespace { namespace, default: Some("a,b") };
+            String::from_utf8(review.reply(&decide_for_reply(Cow::Borrowed(pod), place, &catalog, &Policy::new(None, "t"))))
         });
         prop_assert_eq!(whole, outline);
     }
@@ -272,7 +277,7 @@ proptest! {
     #[test]
     fn every_patch_applies_loses_nothing_and_is_final(before in any_pod(), a in any_definition("a"), b in any_definition("b")) {
         let catalog = Catalog::from_text(&format!("---\n{a}\n---\n{b}"));
-        let decide = |pod: &Value| decide(pod, Place { namespace: "demo", default: Some("a,b") }, &catalog, &Policy::new(None, "t")).outcome;
+        let decide = |pod: &Value| decide(pod, PodNamespace { namespace: "demo", default: Some("a,b") }, &catalog, &Policy::new(None, "t")).outcome;
         let Outcome::Injected { operations, pod: after, .. } = decide(&before) else { panic!("{:?}", decide(&before)) };
         prop_assert!(operations.iter().all(|operation| operation["op"] == "add"));
         prop_assert!(contains(&after, &before), "{after}");

@@ -1,6 +1,6 @@
 //! What the registration should be, given every host's view. All hosts reach the same answer, so none fight.
 
-use hookway_cluster::presence::{Facts, Peer};
+use hookway_cluster::membership::{LeaseAnnotations, Peer};
 use hookway_cluster::registration::{BY_CHART, BY_HOST, NAME, OWNER_ANNOTATION};
 use hookway_cluster::{api, relayed};
 use k8s_openapi::ByteString;
@@ -18,7 +18,7 @@ use crate::{INJECT_ANNOTATION, NAMESPACE_LABEL};
 
 /// How this host's injector can be called.
 #[derive(Clone)]
-pub(super) struct Offer {
+pub(super) struct LocalInjector {
     pub(super) host: String,
     pub(super) url: String,
     /// In a pod: what `url` stands for.
@@ -29,7 +29,7 @@ pub(super) struct Offer {
     pub(super) policy: Policy,
 }
 
-pub(super) struct World {
+pub(super) struct ObservedState {
     pub(super) registered: Option<MutatingWebhookConfiguration>,
     pub(super) injectors: Vec<Peer>,
     /// The host of each API server, where it is known.
@@ -39,14 +39,14 @@ pub(super) struct World {
 }
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Step {
+pub(super) enum RegistrationAction {
     Keep,
     Create(MutatingWebhookConfiguration),
     Replace(MutatingWebhookConfiguration),
 }
 
 /// An error is a registration that is someone else's, and says what to do.
-pub(super) fn next_step(offer: &Offer, world: &World) -> Result<Step, String> {
+pub(super) fn next_step(offer: &LocalInjector, world: &ObservedState) -> Result<RegistrationAction, String> {
     let others = || world.injectors.iter().filter(|peer| peer.host != offer.host);
     let has_injector = |host: &Option<String>| {
         host.as_ref().is_some_and(|host| {
@@ -60,11 +60,14 @@ pub(super) fn next_step(offer: &Offer, world: &World) -> Result<Step, String> {
 
     let Some(registered) = &world.registered else {
         if !world.is_served {
-            return Ok(Step::Keep);
+            return Ok(RegistrationAction::Keep);
         }
         let mut metadata = api::own_metadata(NAME);
         metadata.annotations = Some([(OWNER_ANNOTATION.into(), installer.into())].into());
-        return Ok(Step::Create(MutatingWebhookConfiguration { metadata, webhooks: offer.webhooks(everywhere) }));
+        return Ok(RegistrationAction::Create(MutatingWebhookConfiguration {
+            metadata,
+            webhooks: offer.webhooks(everywhere),
+        }));
     };
     if registered.annotations().get(OWNER_ANNOTATION).is_none_or(|owner| owner != installer) {
         return Err(format!(
@@ -78,9 +81,9 @@ pub(super) fn next_step(offer: &Offer, world: &World) -> Result<Step, String> {
     {
         // Hosts take up a rotation's steps, and new settings, at different times. The last to do so writes.
         if offer.is_served_by(registered) {
-            return Ok(Step::Keep);
+            return Ok(RegistrationAction::Keep);
         }
-        let (what, remedy) = if peer.fact(URL_FACT) == Some(&offer.url) {
+        let (what, remedy) = if peer.annotation(URL_FACT) == Some(&offer.url) {
             ("CA", "give every host the same CA")
         } else if offer.service.is_some() {
             ("Service", "install Hookway's injector only once in a cluster")
@@ -107,9 +110,9 @@ pub(super) fn next_step(offer: &Offer, world: &World) -> Result<Step, String> {
         selector.match_expressions.get_or_insert_default().extend(added.filter(|one| is_from_aks(one)).cloned());
     }
     if registered.webhooks == webhooks && offer.service.iter().all(|service| service.is_owner_of(registered)) {
-        return Ok(Step::Keep);
+        return Ok(RegistrationAction::Keep);
     }
-    Ok(Step::Replace(MutatingWebhookConfiguration { metadata: registered.metadata.clone(), webhooks }))
+    Ok(RegistrationAction::Replace(MutatingWebhookConfiguration { metadata: registered.metadata.clone(), webhooks }))
 }
 
 pub(super) fn policy(configuration: &MutatingWebhookConfiguration) -> &str {
@@ -122,9 +125,9 @@ pub(super) fn ca_bundle(configuration: &MutatingWebhookConfiguration) -> &[u8] {
     webhook.and_then(|webhook| webhook.client_config.ca_bundle.as_ref()).map_or(&[], |bundle| &bundle.0)
 }
 
-impl Offer {
+impl LocalInjector {
     /// What this host's Lease tells the others.
-    pub(super) fn facts(&self) -> Facts {
+    pub(super) fn facts(&self) -> LeaseAnnotations {
         self.webhooks(false).iter().flatten().take(1).flat_map(facts).collect()
     }
 
@@ -198,8 +201,8 @@ impl Offer {
     }
 }
 
-fn announces(peer: &Peer, facts: &Facts) -> bool {
-    facts.iter().all(|(name, value)| peer.fact(name) == Some(value))
+fn announces(peer: &Peer, facts: &LeaseAnnotations) -> bool {
+    facts.iter().all(|(name, value)| peer.annotation(name) == Some(value))
 }
 
 /// A Service's port is left out, so that a change to it is not taken for another injector.
@@ -210,7 +213,7 @@ fn url(config: &WebhookClientConfig) -> String {
     }
 }
 
-fn facts(webhook: &MutatingWebhook) -> Facts {
+fn facts(webhook: &MutatingWebhook) -> LeaseAnnotations {
     let config = &webhook.client_config;
     let mut selector = webhook.namespace_selector.clone();
     let expressions = selector.iter_mut().flat_map(|selector| &mut selector.match_expressions);
@@ -238,8 +241,8 @@ const BUNDLE_FACT: &str = "hookway.dev/ca-bundle";
 mod tests {
     use super::*;
 
-    fn offer(host: &str, ca: &str) -> Offer {
-        Offer {
+    fn offer(host: &str, ca: &str) -> LocalInjector {
+        LocalInjector {
             host: host.into(),
             url: "https://127.0.0.1:9443/mutate".into(),
             service: None,
@@ -249,10 +252,13 @@ mod tests {
         }
     }
 
-    fn world(registered: Option<&MutatingWebhookConfiguration>, injectors: &[&Offer]) -> World {
-        let peer =
-            |offer: &&Offer| Peer { host: offer.host.clone(), facts: offer.facts(), age: std::time::Duration::ZERO };
-        World {
+    fn world(registered: Option<&MutatingWebhookConfiguration>, injectors: &[&LocalInjector]) -> ObservedState {
+        let peer = |offer: &&LocalInjector| Peer {
+            host: offer.host.clone(),
+            facts: offer.facts(),
+            age: std::time::Duration::ZERO,
+        };
+        ObservedState {
             registered: registered.cloned(),
             injectors: injectors.iter().map(peer).collect(),
             api_server_hosts: vec![Some("a".into()), Some("B".into())],
@@ -260,10 +266,10 @@ mod tests {
         }
     }
 
-    fn written(offer: &Offer, world: &World) -> MutatingWebhookConfiguration {
+    fn written(offer: &LocalInjector, world: &ObservedState) -> MutatingWebhookConfiguration {
         match next_step(offer, world).unwrap() {
-            Step::Create(configuration) | Step::Replace(configuration) => configuration,
-            Step::Keep => panic!("nothing was written"),
+            RegistrationAction::Create(configuration) | RegistrationAction::Replace(configuration) => configuration,
+            RegistrationAction::Keep => panic!("nothing was written"),
         }
     }
 
@@ -272,11 +278,11 @@ mod tests {
         let (a, b) = (offer("a", "ca"), offer("b", "ca"));
         let first = written(&a, &world(None, &[&a]));
         assert_eq!(policy(&first), "Ignore");
-        assert_eq!(next_step(&a, &world(Some(&first), &[&a, &offer("b", "other")])), Ok(Step::Keep));
+        assert_eq!(next_step(&a, &world(Some(&first), &[&a, &offer("b", "other")])), Ok(RegistrationAction::Keep));
 
         let second = written(&b, &world(Some(&first), &[&a]));
         assert_eq!(policy(&second), "Fail");
-        assert_eq!(next_step(&a, &world(Some(&second), &[&a])), Ok(Step::Keep));
+        assert_eq!(next_step(&a, &world(Some(&second), &[&a])), Ok(RegistrationAction::Keep));
     }
 
     #[test]
@@ -288,20 +294,20 @@ mod tests {
                 LabelSelectorRequirement { key: "control-plane".into(), operator: "DoesNotExist".into(), values: None };
             webhook.namespace_selector.as_mut().unwrap().match_expressions.as_mut().unwrap().push(added);
         }
-        assert_eq!(next_step(&a, &world(Some(&registered), &[&a, &b])), Ok(Step::Keep));
+        assert_eq!(next_step(&a, &world(Some(&registered), &[&a, &b])), Ok(RegistrationAction::Keep));
         assert_eq!(facts(&registered.webhooks.unwrap()[0]), a.facts());
     }
 
     #[test]
     fn a_host_with_other_definitions_still_counts_as_an_injector() {
         let mut world = world(None, &[&offer("b", "ca")]);
-        world.injectors[0].facts.insert(crate::DEFINITIONS_FACT.into(), "other".into());
+        world.injectors[0].facts.insert(hookway_cluster::well_known::DEFINITIONS_ANNOTATION.into(), "other".into());
         assert_eq!(policy(&written(&offer("a", "ca"), &world)), "Fail");
     }
 
     #[test]
     fn unknown_api_servers_keep_it_open() {
-        let unknown = World { api_server_hosts: Vec::new(), ..world(None, &[]) };
+        let unknown = ObservedState { api_server_hosts: Vec::new(), ..world(None, &[]) };
         assert_eq!(policy(&written(&offer("a", "ca"), &unknown)), "Ignore");
     }
 
@@ -318,25 +324,28 @@ mod tests {
     #[test]
     fn a_bundle_that_cert_manager_owns_is_left_alone() {
         let mut registered = written(&offer("a", "theirs"), &world(None, &[]));
-        assert_ne!(next_step(&offer("a", "ours"), &world(Some(&registered), &[])), Ok(Step::Keep));
+        assert_ne!(next_step(&offer("a", "ours"), &world(Some(&registered), &[])), Ok(RegistrationAction::Keep));
         registered.annotations_mut().insert("cert-manager.io/inject-ca-from".into(), "ns/certificate".into());
-        assert_eq!(next_step(&offer("a", "ours"), &world(Some(&registered), &[])), Ok(Step::Keep));
+        assert_eq!(next_step(&offer("a", "ours"), &world(Some(&registered), &[])), Ok(RegistrationAction::Keep));
     }
 
-    fn in_pod(owner: Option<&str>) -> Offer {
+    fn in_pod(owner: Option<&str>) -> LocalInjector {
         let service = InjectorService { name: "s".into(), namespace: "h".into(), owner: owner.map(Into::into) };
-        Offer { url: "https://s.h.svc/mutate".into(), service: Some(service), ..offer("pod", "ca") }
+        LocalInjector { url: "https://s.h.svc/mutate".into(), service: Some(service), ..offer("pod", "ca") }
     }
 
     #[test]
     fn a_service_is_registered_once_it_serves_and_fails_closed() {
         let pod = in_pod(None);
-        assert_eq!(next_step(&pod, &World { is_served: false, ..world(None, &[]) }), Ok(Step::Keep));
+        assert_eq!(
+            next_step(&pod, &ObservedState { is_served: false, ..world(None, &[]) }),
+            Ok(RegistrationAction::Keep)
+        );
         let registered = written(&pod, &world(None, &[]));
         assert_eq!(policy(&registered), "Fail");
         assert!(pod.is_served_by(&registered));
-        assert_eq!(next_step(&pod, &world(Some(&registered), &[])), Ok(Step::Keep));
-        assert_ne!(next_step(&in_pod(Some("owner")), &world(Some(&registered), &[])), Ok(Step::Keep));
+        assert_eq!(next_step(&pod, &world(Some(&registered), &[])), Ok(RegistrationAction::Keep));
+        assert_ne!(next_step(&in_pod(Some("owner")), &world(Some(&registered), &[])), Ok(RegistrationAction::Keep));
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! What registering by a Service needs from the cluster: whether it serves, and the owner to name.
 
 use hookway_cluster::api::{self, ApiError};
-use hookway_cluster::{Collection, Mirror};
+use hookway_cluster::{Reflector, WatchSpec};
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::api::rbac::v1::ClusterRole;
@@ -23,9 +23,9 @@ impl InjectorService {
         format!("{}.{}.svc", self.name, self.namespace)
     }
 
-    pub(super) fn watch_slices(&self, client: &Client) -> Mirror<SliceReadiness> {
+    pub(super) fn watch_slices(&self, client: &Client) -> Reflector<SliceReadiness> {
         let ours = format!("kubernetes.io/service-name={}", self.name);
-        Mirror::start(client, Collection::of::<EndpointSlice>().in_namespace(&self.namespace).labelled(&ours))
+        Reflector::start(client, WatchSpec::of::<EndpointSlice>().in_namespace(&self.namespace).labelled(&ours))
     }
 
     pub(super) fn is_owner_of(&self, registered: &MutatingWebhookConfiguration) -> bool {
@@ -62,7 +62,7 @@ struct Conditions {
     ready: Option<bool>,
 }
 
-pub(super) async fn has_ready_endpoint(slices: &mut Mirror<SliceReadiness>) -> Result<bool, ApiError> {
+pub(super) async fn has_ready_endpoint(slices: &mut Reflector<SliceReadiness>) -> Result<bool, ApiError> {
     let slices = slices.objects().await?;
     let mut endpoints = slices.values().flat_map(|slice| slice.endpoints.iter().flatten());
     Ok(endpoints.any(|endpoint| endpoint.conditions.as_ref().and_then(|conditions| conditions.ready) != Some(false)))

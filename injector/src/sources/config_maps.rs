@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use hookway_base::{Check, Health, lock, supervisor};
-use hookway_cluster::{Collection, Mirror};
+use hookway_cluster::{Reflector, WatchSpec};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Client, ResourceExt};
 
 use super::Definitions;
-use crate::catalog::Entry;
+use crate::catalog::CatalogEntry;
 use crate::definition::Definition;
 
 pub struct ConfigMapScope {
@@ -27,7 +27,7 @@ pub enum Teams {
 
 impl Definitions {
     pub fn watch_config_maps(&self, client: &Client, scope: &ConfigMapScope, health: &Health) {
-        let all = Collection::of::<ConfigMap>().labelled(&scope.selector);
+        let all = WatchSpec::of::<ConfigMap>().labelled(&scope.selector);
         let watches: BTreeMap<_, _> = match &scope.teams {
             Teams::All => [("every namespace", all)].into(),
             Teams::Only(teams) => teams
@@ -41,7 +41,7 @@ impl Definitions {
         for (index, (place, collection)) in watches.into_iter().enumerate() {
             let check = health.check(&format!("sidecar ConfigMaps in {place}"), "the first list from the API server");
             let team = (matches!(scope.teams, Teams::Only(_)) && place != scope.namespace).then(|| place.to_owned());
-            let start = if team.is_some() { Mirror::start_revocable } else { Mirror::start };
+            let start = if team.is_some() { Reflector::start_revocable } else { Reflector::start };
             let mirror = start(client, collection);
             let following = self.clone().follow(index, mirror, team, scope.namespace.clone(), check);
             supervisor::spawn_forever("the watch of sidecar ConfigMaps", following);
@@ -51,12 +51,12 @@ impl Definitions {
     async fn follow(
         self,
         index: usize,
-        mut mirror: Mirror<ConfigMap>,
+        mut mirror: Reflector<ConfigMap>,
         team: Option<String>,
         operators: String,
         check: Check,
     ) {
-        let (mut known, mut is_first) = (Known::new(), true);
+        let (mut known, mut is_first) = (ConfigMapCache::new(), true);
         loop {
             let maps = mirror.objects().await;
             if let Ok(maps) = &maps {
@@ -69,8 +69,8 @@ impl Definitions {
                 // A team's Role goes with its namespace, and that must not stop everyone else's pods.
                 (Err(error), Some(name)) if error.is_forbidden() => {
                     let origin = format!("the ConfigMaps in {name}");
-                    let entry =
-                        Entry { origin, team: team.clone(), ..Entry::default() }.updated(Err(error.to_string()));
+                    let entry = CatalogEntry { origin, team: team.clone(), ..CatalogEntry::default() }
+                        .updated(Err(error.to_string()));
                     self.update(|sources| sources.config_maps[index] = Some(vec![entry]));
                     check.pass();
                 }
@@ -85,20 +85,20 @@ impl Definitions {
 }
 
 /// By origin: the text that was last read, and what came of it.
-type Known = BTreeMap<String, (String, Entry)>;
+type ConfigMapCache = BTreeMap<String, (String, CatalogEntry)>;
 
-fn read<'a>(maps: impl Iterator<Item = &'a ConfigMap>, mut before: Known, operators: &str) -> Known {
-    let mut known = Known::new();
+fn read<'a>(maps: impl Iterator<Item = &'a ConfigMap>, mut before: ConfigMapCache, operators: &str) -> ConfigMapCache {
+    let mut known = ConfigMapCache::new();
     for (map, (key, text)) in maps.flat_map(|map| map.data.iter().flatten().map(move |value| (map, value))) {
         let namespace = map.namespace().unwrap_or_default();
         let origin = format!("the ConfigMap {namespace}/{}, key {key}", map.name_any());
         let entry = match before.remove(&origin) {
             Some((same, entry)) if same == *text => entry,
             Some((_, entry)) => entry.updated(parse(text)),
-            None => Entry {
+            None => CatalogEntry {
                 origin: origin.clone(),
                 team: (namespace != operators).then_some(namespace),
-                ..Entry::default()
+                ..CatalogEntry::default()
             }
             .updated(parse(text)),
         };

@@ -6,25 +6,26 @@ use std::path::{Path, PathBuf};
 use hookway_base::files::{FileError, Listing};
 use hookway_base::yaml;
 
-use crate::catalog::Entry;
+use crate::catalog::CatalogEntry;
 use crate::definition::Definition;
 
-pub(super) struct Folder {
+pub(super) struct DefinitionDir {
     root: PathBuf,
-    entries: BTreeMap<PathBuf, Entry>,
+    entries: BTreeMap<PathBuf, CatalogEntry>,
 }
 
-impl Folder {
+impl DefinitionDir {
     pub(super) fn new(root: &Path) -> Self {
         Self { root: root.into(), entries: BTreeMap::new() }
     }
 
     /// Reads every file, since a change to one can alter those that inherit from it. Subfolders hold only parents.
-    pub(super) fn read(&mut self, listing: &Listing) -> Vec<Entry> {
+    pub(super) fn read(&mut self, listing: &Listing) -> Vec<CatalogEntry> {
         let mut before = std::mem::take(&mut self.entries);
         for path in listing.paths().filter(|path| *path == self.root || path.parent() == Some(&self.root)) {
-            let entry =
-                before.remove(path).unwrap_or_else(|| Entry { origin: path.display().to_string(), ..Entry::default() });
+            let entry = before
+                .remove(path)
+                .unwrap_or_else(|| CatalogEntry { origin: path.display().to_string(), ..CatalogEntry::default() });
             let read = parse_file(path).and_then(|all| all.into_iter().map(|one| self.resolve(one, path)).collect());
             self.entries.insert(path.into(), entry.updated(read));
         }
@@ -61,11 +62,11 @@ mod tests {
 
     use super::*;
     use crate::catalog::Catalog;
-    use crate::definition::Context;
+    use crate::definition::TemplateContext;
 
     fn saver() -> impl FnMut(&str, &str) -> Catalog {
         let temporary = tempfile::tempdir().unwrap();
-        let mut folder = Folder::new(&temporary.path().join("sidecars"));
+        let mut folder = DefinitionDir::new(&temporary.path().join("sidecars"));
         std::fs::create_dir_all(folder.root.join("parents")).unwrap();
         move |name, text| {
             std::fs::write(temporary.path().join("sidecars").join(name), text).unwrap();
@@ -86,7 +87,7 @@ mod tests {
         assert_eq!((catalog.names(), catalog.problems()), (vec!["child".into()], &[][..]));
 
         let definition = catalog.visible_in("").next().unwrap();
-        let child = definition.render(&Context::new(&json!({}), "", &catalog.values)).unwrap();
+        let child = definition.render(&TemplateContext::new(&json!({}), "", &catalog.values)).unwrap();
         assert_eq!(child.env, [json!({"name": "A"}), json!({"name": "B", "value": "b"}), json!({"name": "C"})]);
         assert_eq!((child.host_pid, child.host_network, child.host_aliases.len()), (true, false, 2));
         assert_eq!(child.service_account_name.as_deref(), Some("s"));

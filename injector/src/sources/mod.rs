@@ -16,15 +16,15 @@ use tokio::sync::watch;
 use tracing::{info, warn};
 
 pub use self::config_maps::{ConfigMapScope, Teams};
-use self::directory::Folder;
-use crate::catalog::{Catalog, Entry};
+use self::directory::DefinitionDir;
+use crate::catalog::{Catalog, CatalogEntry};
 
 /// A handle on the latest [`Catalog`]. A broken definition keeps its last good version, and blocks no other.
 #[derive(Clone, Default)]
-pub struct Definitions(Arc<Shared>);
+pub struct Definitions(Arc<DefinitionsState>);
 
 #[derive(Default)]
-struct Shared {
+struct DefinitionsState {
     catalog: ArcSwap<Catalog>,
     sources: Mutex<Sources>,
     /// How many watches have yet to answer for the first time.
@@ -33,16 +33,16 @@ struct Shared {
 
 #[derive(Default)]
 struct Sources {
-    files: Vec<Entry>,
+    files: Vec<CatalogEntry>,
     /// For each watch, once it has had an answer.
-    config_maps: Vec<Option<Vec<Entry>>>,
+    config_maps: Vec<Option<Vec<CatalogEntry>>>,
     values: minijinja::Value,
 }
 
 impl Catalog {
     /// Reads files once.
     pub fn read(folder: &Path, values: Option<&Path>) -> Result<Self, String> {
-        let files = Folder::new(folder).read(&list(folder, "--sidecar-dir")?);
+        let files = DefinitionDir::new(folder).read(&list(folder, "--sidecar-dir")?);
         Ok(Self::new(&files, &[], read_values(values)?))
     }
 }
@@ -62,7 +62,7 @@ impl Definitions {
         }
         if let Some(path) = folder {
             let (listing, mut folder, follower) =
-                (list(path, "--sidecar-dir")?, Folder::new(path), definitions.clone());
+                (list(path, "--sidecar-dir")?, DefinitionDir::new(path), definitions.clone());
             let mut reload = move |listing: Result<&Listing, &FileError>| match listing {
                 Ok(listing) => follower.update(|sources| sources.files = folder.read(listing)),
                 Err(error) => warn!("{error}; keeping the definitions in use"),
