@@ -48,7 +48,7 @@ impl FastPath {
         reply: &mut Vec<u8>,
     ) -> Option<ResponseCode> {
         let query = AddressQuery::parse(query)?;
-        if !snapshot.knows(&Kind::SERVICES) {
+        if !snapshot.has_synced(&Kind::SERVICES) {
             return None;
         }
         let (zone, depth) = self.zone_of(&query)?;

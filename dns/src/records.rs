@@ -64,7 +64,7 @@ impl Zones {
         let Some(zone) = [&self.domain, &self.bare_svc].into_iter().find(|zone| zone.zone_of(name)) else {
             return self.reverse_lookup(snapshot, name, qtype);
         };
-        if !snapshot.knows(&Kind::SERVICES) {
+        if !snapshot.has_synced(&Kind::SERVICES) {
             return ZoneLookup::NotSynced;
         }
         // The labels from the zone downwards. One that holds a dot or a slash matches no object's name.
@@ -112,7 +112,7 @@ impl Zones {
     /// Services and of ready endpoints, because the rest of their ranges may belong to the site's own DNS.
     fn reverse_lookup(&self, snapshot: &Snapshot, name: &Name, qtype: RecordType) -> ZoneLookup {
         let Some(ip) = address_of_reverse_name(name) else { return ZoneLookup::NotAuthoritative };
-        if !snapshot.knows(&Kind::SERVICES) {
+        if !snapshot.has_synced(&Kind::SERVICES) {
             return if is_private(ip) { ZoneLookup::NotSynced } else { ZoneLookup::NotAuthoritative };
         }
         let mut names = Vec::new();

@@ -12,8 +12,9 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use hickory_proto::op::Message;
-use hookway_base::race::race;
-use hookway_base::{Throttle, lock};
+use hookway_base::limits::LogThrottle;
+use hookway_base::lock;
+use hookway_base::net::happy_eyeballs::race;
 use metrics::counter;
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, watch};
@@ -32,7 +33,7 @@ pub struct Forwarder {
     /// The exchanges in progress. Clients that ask the same question wait for the same exchange, which also stops a
     /// forwarding loop the first time that it comes round.
     in_flight: Mutex<HashMap<Question, ExchangeReceiver>>,
-    warning_throttle: Throttle,
+    warning_throttle: LogThrottle,
 }
 
 /// The result of [`Forwarder::look_up`].
@@ -70,7 +71,7 @@ impl Forwarder {
             table: ArcSwap::default(),
             cache: AnswerCache::default(),
             in_flight: Mutex::default(),
-            warning_throttle: Throttle::once_in(Duration::from_secs(60)),
+            warning_throttle: LogThrottle::once_in(Duration::from_secs(60)),
         });
         let updated = forwarder.clone();
         let runtime = Handle::current();
@@ -164,7 +165,7 @@ impl Forwarder {
                 Some(message)
             }
             Err(attempts) => {
-                if !servers.is_empty() && self.warning_throttle.allows(&attempts) {
+                if !servers.is_empty() && self.warning_throttle.allows(&attempts.to_string()) {
                     warn!("no DNS upstream answered ({attempts})");
                 }
                 table.probe_for_loops(&Handle::current());

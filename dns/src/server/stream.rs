@@ -15,8 +15,10 @@ use hickory_server::net::DnsStreamHandle;
 use hickory_server::net::runtime::iocompat::AsyncIoTokioAsStd;
 use hickory_server::net::tcp::TcpStream as Framed;
 use hickory_server::server::TimeoutStream;
-use hookway_base::accept::Limited;
-use hookway_base::{Seats, handover, supervisor};
+use hookway_base::limits::PerKeyLimiter;
+use hookway_base::net::accept::LimitedListener;
+use hookway_base::net::handover;
+use hookway_base::supervisor;
 use hookway_certs::Certs;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
@@ -28,22 +30,22 @@ use super::handler::{Handled, QueryHandler};
 
 /// Starts accepting connections in the background, until a successor takes over. With `certs`, it serves TLS.
 pub(super) fn start(listener: TcpListener, certs: Option<Certs>, handler: Arc<QueryHandler>) {
-    let client_limiter = Arc::new(Seats::<IpAddr>::per_key(MAX_CONNECTIONS_PER_CLIENT));
-    let listener = Limited::new("dns", listener, MAX_CONNECTIONS);
+    let client_limiter = Arc::new(PerKeyLimiter::<IpAddr>::new(MAX_CONNECTIONS_PER_CLIENT));
+    let listener = LimitedListener::new("dns", listener, MAX_CONNECTIONS);
     let accept_loop = listener.serve(handover::successor_serving(), move |stream, listener_permit| {
         let handler = handler.clone();
         let certs = certs.clone();
         let client_limiter = client_limiter.clone();
         tokio::spawn(async move {
             let Ok(client) = stream.peer_addr() else { return };
-            let client_permit = client_limiter.take(client.ip());
+            let client_permit = client_limiter.acquire(client.ip());
             tokio::select! {
                 result = serve_connection(stream, client, certs, &handler) => {
                     if let Err(error) = result {
                         debug!("a DNS connection ended: {error}");
                     }
                 }
-                () = client_permit.lost() => {}
+                () = client_permit.evicted() => {}
             }
             drop(listener_permit);
         });

@@ -43,7 +43,7 @@ pub(super) fn start(socket: tokio::net::UdpSocket, handler: Arc<QueryHandler>, s
 
 /// Stops the thread once the drain is over, and waits briefly for the replies that are still to be sent.
 async fn stop_after_drain(socket: Arc<UdpSocket>, stop: watch::Sender<bool>, shutdown: Shutdown) {
-    shutdown.cut().await;
+    shutdown.aborted().await;
     stop.send_replace(true);
     // An empty datagram wakes the thread from its read.
     let _ = socket.local_addr().and_then(|own| socket.send_to(&[], own));
