@@ -11,7 +11,7 @@ use crate::io::deny_list::DenyList;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum CaptureScope {
     /// The Services that the API server calls or that ask for it, and their endpoints.
-    WebhookHealth,
+    Webhooks,
     /// Every ClusterIP too.
     All,
 }
@@ -271,10 +271,7 @@ webhooks:
     #[test]
     fn it_takes_webhooks_and_spares_the_host_its_pods_and_the_api() {
         let planned = |scope| format!("{:?}", plan_of(WORLD, scope).targets());
-        assert_eq!(
-            planned(CaptureScope::WebhookHealth),
-            "{10.0.0.12:22, 10.96.0.2:443, 10.244.1.7:6443, [fd00::3]:80}"
-        );
+        assert_eq!(planned(CaptureScope::Webhooks), "{10.0.0.12:22, 10.96.0.2:443, 10.244.1.7:6443, [fd00::3]:80}");
         assert_eq!(
             planned(CaptureScope::All),
             "{10.0.0.12:22, 10.96.0.2:443, 10.96.0.4:80, 10.244.1.7:6443, [fd00::3]:80}"
