@@ -88,6 +88,24 @@ pub enum DialFailure {
     Other,
 }
 
+impl DialFailure {
+    /// The failure as it appears in `/status`, and as an agent reports it to a gateway.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::NoRoute => "no-route",
+            Self::Refused => "refused",
+            Self::Timeout => "timeout",
+            Self::Other => "other",
+        }
+    }
+
+    /// Reads a name that [`Self::as_str`] gave. A name from a later release becomes [`Self::Other`].
+    pub fn from_name(name: &str) -> Self {
+        let kinds = [Self::NoRoute, Self::Refused, Self::Timeout];
+        kinds.into_iter().find(|kind| kind.as_str() == name).unwrap_or(Self::Other)
+    }
+}
+
 impl From<io::ErrorKind> for DialFailure {
     fn from(kind: io::ErrorKind) -> Self {
         match kind {
@@ -156,6 +174,14 @@ mod tests {
     fn a_path_has_the_same_name_in_json_as_in_a_label() {
         for path in [PathKind::Direct, PathKind::Agent, PathKind::OtherAgent] {
             assert_eq!(json!(path), path.as_str());
+        }
+    }
+
+    #[test]
+    fn a_dial_failure_has_the_same_name_in_json_as_in_a_tunnel() {
+        for failure in [DialFailure::NoRoute, DialFailure::Refused, DialFailure::Timeout, DialFailure::Other] {
+            assert_eq!(json!(failure), failure.as_str());
+            assert_eq!(DialFailure::from_name(failure.as_str()), failure);
         }
     }
 
