@@ -1,9 +1,18 @@
-//! The service proxy, and the agent that it reaches workers through.
+//! The service proxy, and the agent through which it reaches the pods on a node.
 //!
-//! A connection comes in by an *entrance* ([`Capture`], [`EgressSocket`], [`serve_egress_listener`],
-//! [`RelayEntrance`]), is matched to a *target* that the cluster vouches for (`route`), and leaves by a *path*
-//! (`paths`): a tunnel that an [`Agent`] dialled to the [`TunnelListener`], or a direct dial. Its bytes are passed on
-//! untouched (`carry`), so TLS runs from the API server to the webhook.
+//! A [`Gateway`] accepts the API server's connections, finds the endpoints of the destination that each one asks for,
+//! and connects to one of them, either directly or through the tunnel that an [`Agent`] has dialled to its
+//! [`TunnelListener`]. It copies the bytes untouched, so TLS runs from the API server to the webhook.
+//!
+//! | Module | Holds |
+//! |---|---|
+//! | `inbound` | The listeners that the API server connects to: capture, egress and SNI |
+//! | `gateway` | Routing, dialling and health checks. Start here: its documentation follows one webhook call |
+//! | `tunnel` | The protocol between a gateway and an agent, and the gateway's end of it |
+//! | `agent` | The agent, which is the other end |
+//! | `io` | What both ends use: streams, copying, dialling, limits and the access log |
+//!
+//! Outside tests, `inbound` uses `gateway`, `gateway` and `agent` use `tunnel`, and all of them use `io`.
 
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -17,9 +26,7 @@ mod tunnel;
 
 pub use agent::{Agent, AgentOptions, Proof, introduce_gateways};
 pub use deprecated::*;
-pub use gateway::attempts::RouteMode;
-pub use gateway::health_check::WebhookCheck;
-pub use gateway::{Gateway, GatewayOptions};
+pub use gateway::{Gateway, GatewayOptions, RouteMode, WebhookCheck};
 pub use inbound::capture::{Capture, CaptureError, CaptureOptions, CaptureScope, CaptureUsers};
 pub use inbound::egress::{EgressSocket, serve_egress_listener};
 pub use inbound::sni::RelayEntrance;
@@ -27,5 +34,5 @@ pub use io::access_log::ACCESS_LOG;
 pub use io::deny_list::DenyList;
 pub use io::dial::Mark;
 pub use io::stream::TunnelBudget;
+pub use tunnel::MAX_STREAMS;
 pub use tunnel::server::TunnelListener;
-pub use tunnel::{ADDRESS_ANNOTATION, GATEWAY_ROLE, MAX_STREAMS};

@@ -81,7 +81,7 @@ impl TlsConnector {
     }
 
     async fn connect(&self) -> Result<TcpStream, String> {
-        let resolved = dial::resolve(&self.address, Instant::now() + dial::DEADLINE).await;
+        let resolved = dial::resolve(&self.address, Instant::now() + dial::DIAL_TIMEOUT).await;
         let addresses = resolved.map_err(|error| error.to_string())?;
         let attempt = |index: usize| dial::connect(addresses[index], self.agent.options.mark);
         let failed = |told: String| told.replacen(&format!("{}: ", self.address), "", 1);

@@ -10,6 +10,7 @@ use hookway_certs::published;
 use hookway_cluster::Mirror;
 use hookway_cluster::api::{ApiError, Connection};
 use hookway_cluster::presence::{self, Peer};
+use hookway_cluster::well_known::{ADDRESS_ANNOTATION, GATEWAY_ROLE};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
@@ -18,7 +19,6 @@ use tracing::warn;
 use super::connector::TlsConnector;
 use super::memory::Teller;
 use super::{Agent, keeper};
-use crate::tunnel::{ADDRESS_ANNOTATION, GATEWAY_ROLE};
 
 pub(super) async fn run(agent: Arc<Agent>) {
     let options = &agent.options;

@@ -190,7 +190,7 @@ async fn an_agent_does_not_dial_its_own_loopback_for_a_gateway() {
 async fn an_address_that_has_its_share_of_the_agents_connections_is_refused_as_overloaded() {
     let mut fixture = Fixture::start([]).await;
     let mut tunnel = fixture.accept().await;
-    let holder = crate::io::limiter::LimitKey { target: hookway_cluster::Key::global("127.0.0.1:22"), endpoint: None };
+    let holder = crate::io::limiter::LimitKey { group: hookway_cluster::Key::global("127.0.0.1:22"), endpoint: None };
     let _held: Vec<_> = std::iter::from_fn(|| fixture.agent.connections.try_acquire(holder.clone()).ok()).collect();
     assert_eq!(tunnel.refusal_of("127.0.0.1:22").await.0, StatusCode::SERVICE_UNAVAILABLE);
     assert_eq!(tunnel.refusal_of("127.0.0.1:23").await.0, StatusCode::BAD_GATEWAY);

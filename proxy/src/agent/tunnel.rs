@@ -15,6 +15,7 @@ use hookway_base::race::plain_words;
 use hookway_base::text::printable_ascii;
 use hookway_certs::Pair;
 use hookway_cluster::Key;
+use hookway_cluster::status::{DialFailure, PathKind, RefusalCode};
 use hyper::{Method, Request, Response, StatusCode};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
@@ -23,13 +24,12 @@ use tracing::{debug, info};
 
 use super::Agent;
 use super::memory::Teller;
-use crate::gateway::attempts::{DialPath, UpstreamInfo};
-use crate::io::access_log::{AccessRecord, Traffic};
+use crate::io::access_log::{AccessRecord, ConnectionOutcome, Traffic, UpstreamInfo};
 use crate::io::copy::{CloseSignals, Copier, CopyOutcome, Urgency};
-use crate::io::dial;
+use crate::io::dial::{self, AgentDialError, FailureCause};
 use crate::io::limiter::LimitKey;
 use crate::io::stream::{TcpConnection, TunnelStream};
-use crate::tunnel::protocol::{CHECK_HEADER, ControlStream, Echo, Probe, REASON_HEADER};
+use crate::tunnel::protocol::{CHECK_HEADER, ControlStream, DIAL_FAILURE_HEADER, Echo, Probe, REASON_HEADER};
 use crate::tunnel::transport::{self, TunnelTransport};
 
 /// A tunnel that the gateway is using. Dropping this retires it: it takes nothing new, and ends with its connections.
@@ -204,22 +204,22 @@ async fn carry(
 ) {
     let authority = request.uri().authority().filter(|_| request.method() == Method::CONNECT);
     let Some(address) = authority.and_then(|target| target.as_str().parse::<SocketAddr>().ok()) else {
-        return refuse(respond, StatusCode::BAD_GATEWAY, "expected CONNECT ip:port");
+        return refuse(respond, FailureCause::Dial(DialFailure::Other), "expected CONNECT ip:port");
     };
     let is_check = request.headers().contains_key(CHECK_HEADER);
     let mut access = (!is_check).then(|| agent.totals.start_record("tunnel", address.into()));
     let target = Key::global(&address.to_string());
     let budget = agent.options.budget.account(target.as_str());
-    let _permit = match agent.connections.try_acquire(LimitKey { target, endpoint: None }) {
+    let _permit = match agent.connections.try_acquire(LimitKey { group: target, endpoint: None }) {
         Ok(permit) => permit,
         Err(reached) => {
-            refuse(respond, StatusCode::SERVICE_UNAVAILABLE, &reached.to_string());
-            return conclude(access, "overloaded");
+            refuse(respond, FailureCause::Limit(reached.kind), &reached.to_string());
+            return conclude(access, ConnectionOutcome::Refused(RefusalCode::Overloaded));
         }
     };
     let dialled = tokio::select! {
         dialled = connect(&agent, address) => dialled,
-        _ = poll_fn(|cx| respond.poll_reset(cx)) => return conclude(access, "abandoned"),
+        _ = poll_fn(|cx| respond.poll_reset(cx)) => return conclude(access, ConnectionOutcome::Abandoned),
     };
     if !is_check {
         let dials = if dialled.is_ok() { &agent.connected } else { &agent.failed };
@@ -227,14 +227,16 @@ async fn carry(
     }
     let mut backend = match dialled {
         Ok(backend) => backend,
-        Err(reason) => {
-            refuse(respond, StatusCode::BAD_GATEWAY, &reason);
-            return conclude(access, "failed");
+        Err(error) => {
+            refuse(respond, error.cause, &error.reason);
+            return conclude(access, ConnectionOutcome::DialFailed);
         }
     };
-    let Ok(send) = respond.send_response(Response::new(()), false) else { return conclude(access, "abandoned") };
+    let Ok(send) = respond.send_response(Response::new(()), false) else {
+        return conclude(access, ConnectionOutcome::Abandoned);
+    };
     if let Some(access) = &mut access {
-        access.connected(UpstreamInfo { address, path: DialPath::Direct.name(), node: None });
+        access.set_upstream(UpstreamInfo { address, path: PathKind::Direct, node: None });
     }
     let mut client = TunnelStream::new(send, request.into_body(), budget);
     let uncounted = Traffic::default();
@@ -246,9 +248,9 @@ async fn carry(
     };
     let relayed = relay.run(&mut client, None, &mut backend).await;
     let result = match relayed {
-        Ok(CopyOutcome::Closed) => "closed",
-        Ok(CopyOutcome::ClosedBetweenCalls) => "cut",
-        Err(_) => "broken",
+        Ok(CopyOutcome::Closed) => ConnectionOutcome::Closed,
+        Ok(CopyOutcome::ClosedBetweenCalls) => ConnectionOutcome::Terminated,
+        Err(_) => ConnectionOutcome::Broken,
     };
     conclude(access, result);
     if let Err(error) = relayed {
@@ -259,23 +261,32 @@ async fn carry(
     }
 }
 
-fn conclude(access: Option<AccessRecord>, result: &'static str) {
+fn conclude(access: Option<AccessRecord>, outcome: ConnectionOutcome) {
     if let Some(mut access) = access {
-        access.result = result;
+        access.outcome = outcome;
     }
 }
 
-fn refuse(mut respond: SendResponse<Bytes>, status: StatusCode, reason: &str) {
-    let refusal = Response::builder().status(status).header(REASON_HEADER, printable_ascii(reason, 200));
+fn refuse(mut respond: SendResponse<Bytes>, cause: FailureCause, reason: &str) {
+    let refusal = Response::builder().header(REASON_HEADER, printable_ascii(reason, 200));
+    let refusal = match cause {
+        FailureCause::Limit(_) => refusal.status(StatusCode::SERVICE_UNAVAILABLE),
+        FailureCause::Dial(failure) => {
+            refusal.status(StatusCode::BAD_GATEWAY).header(DIAL_FAILURE_HEADER, failure.as_str())
+        }
+    };
     drop(refusal.body(()).map(|refusal| respond.send_response(refusal, true)));
 }
 
 /// The agent keeps its own guard: its host's loopback and link-local addresses are not the gateway's to give away.
-async fn connect(agent: &Agent, address: SocketAddr) -> Result<TcpConnection, String> {
+async fn connect(agent: &Agent, address: SocketAddr) -> Result<TcpConnection, AgentDialError> {
+    let failed = |failure, reason| AgentDialError { reason, cause: FailureCause::Dial(failure) };
     let options = &agent.options;
     if !(address.ip().is_loopback() && address.port() == options.kubelet_port) {
-        options.guard.check(address, false)?;
+        options.guard.check(address, false).map_err(|reason| failed(DialFailure::Other, reason))?;
     }
-    let connected = timeout(dial::DEADLINE, dial::connect(address, options.mark)).await.map_err(|_| "no answer")?;
-    connected.and_then(TcpConnection::new).map_err(|error| plain_words(&error))
+    let connected = timeout(dial::DIAL_TIMEOUT, dial::connect(address, options.mark))
+        .await
+        .map_err(|_| failed(DialFailure::Timeout, "no answer".into()))?;
+    connected.and_then(TcpConnection::new).map_err(|error| failed(error.kind().into(), plain_words(&error)))
 }

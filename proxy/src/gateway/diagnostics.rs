@@ -1,100 +1,113 @@
-//! Telling people what became of connections, since a captured client sees only a reset.
+//! Telling operators what became of connections: in the log, in `/status`, and as Events.
+//!
+//! A captured client that is refused sees only RST, so these are the only places that give the reason.
 
+use std::cmp::Reverse;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use hookway_base::{Throttle, host, lock};
-use hookway_cluster::Service;
+use hookway_base::limits::LogThrottle;
+use hookway_base::{host, lock};
+use hookway_cluster::status::RecentRefusal;
+use hookway_cluster::{Events, Service};
 use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::jiff::Timestamp;
 use kube::Client;
 use kube::runtime::events::EventType;
-use serde_json::{Value, json};
 use tokio::time::Instant;
 use tracing::warn;
 
-use crate::gateway::refusal::{Refusal, ResolvedDestination};
-use crate::io::destination::Destination;
+use super::listener_kind::ListenerKind;
+use super::refusal::Refusal;
+use crate::io::destination::{Destination, ResolvedDestination};
 
-/// The latest refusal for each destination. Each is logged now and then, however often it happens.
+/// The latest refusal for each destination.
 #[derive(Default)]
-pub(crate) struct RecentRefusals(Mutex<HashMap<String, Entry>>);
-
-struct Entry {
-    refusal: Refusal,
-    count: u64,
-    last: Timestamp,
-    logged: Option<Instant>,
+pub(super) struct RecentRefusals {
+    by_destination: Mutex<HashMap<String, RefusalRecord>>,
 }
 
 impl RecentRefusals {
-    pub(crate) fn record(&self, entrance: &str, destination: &Destination, refusal: &Refusal) {
-        let (mut entries, destination) = (lock(&self.0), destination.to_string());
-        if entries.len() >= MAX_REMEMBERED && !entries.contains_key(&destination) {
-            entries.retain(|_, entry| entry.logged.is_some_and(|at| at.elapsed() < LOG_INTERVAL));
-            if entries.len() >= MAX_REMEMBERED {
+    /// Records a refusal. It is logged if its code has changed, and otherwise once in [`LOG_INTERVAL`].
+    pub(super) fn record(&self, listener: ListenerKind, destination: &Destination, refusal: &Refusal) {
+        let destination = destination.to_string();
+        let mut records = lock(&self.by_destination);
+        if records.len() >= MAX_RECORDS && !records.contains_key(&destination) {
+            records.retain(|_, record| record.was_logged_recently());
+            if records.len() >= MAX_RECORDS {
                 return;
             }
         }
-        let new = || Entry { refusal: refusal.clone(), count: 0, last: Timestamp::now(), logged: None };
-        let entry = entries.entry(destination.clone()).or_insert_with(new);
-        if entry.refusal.code() != refusal.code() || entry.logged.is_none_or(|at| at.elapsed() > LOG_INTERVAL) {
-            entry.logged = Some(Instant::now());
-            warn!(entrance, destination, "refused a connection: {refusal}");
+        let record = records.entry(destination.clone()).or_insert_with(|| RefusalRecord {
+            refusal: refusal.clone(),
+            count: 0,
+            last: Timestamp::now(),
+            logged_at: None,
+        });
+        if record.refusal.code() != refusal.code() || !record.was_logged_recently() {
+            record.logged_at = Some(Instant::now());
+            warn!(entrance = listener.as_str(), destination, "refused a connection: {refusal}");
         }
-        (entry.refusal, entry.count, entry.last) = (refusal.clone(), entry.count + 1, Timestamp::now());
+        record.refusal = refusal.clone();
+        record.count += 1;
+        record.last = Timestamp::now();
     }
 
-    /// The latest first.
-    pub(crate) fn status(&self) -> Value {
-        let entries = lock(&self.0);
-        let mut sorted: Vec<_> = entries.iter().collect();
-        sorted.sort_by_key(|(_, entry)| std::cmp::Reverse(entry.last));
-        let describe = |(destination, Entry { refusal, count, last, .. }): (&String, &Entry)| {
-            json!({
-                "destination": destination,
-                "code": refusal.code(),
-                "reason": refusal.to_string(),
-                "count": count,
-                "last": format!("{last:.0}"),
+    /// Lists the refusals for `/status`, newest first.
+    pub(super) fn status(&self) -> Vec<RecentRefusal> {
+        let records = lock(&self.by_destination);
+        let mut sorted: Vec<_> = records.iter().collect();
+        sorted.sort_by_key(|(_, record)| Reverse(record.last));
+        sorted
+            .into_iter()
+            .map(|(destination, record)| RecentRefusal {
+                destination: destination.clone(),
+                code: record.refusal.code(),
+                reason: record.refusal.to_string(),
+                dial_failures: record.refusal.dial_failures().to_vec(),
+                count: record.count,
+                last: format!("{:.0}", record.last),
             })
-        };
-        sorted.into_iter().map(describe).collect()
+            .collect()
     }
 }
 
-/// What has lately been reached by a direct dial, and so outside the tunnel's TLS.
+/// What has recently been dialled directly, and so outside the tunnel's TLS.
 #[derive(Default)]
-pub(crate) struct DirectDials(Mutex<VecDeque<ResolvedDestination>>);
+pub(super) struct DirectDials {
+    recent: Mutex<VecDeque<ResolvedDestination>>,
+}
 
 impl DirectDials {
-    pub(crate) fn record(&self, subject: &ResolvedDestination) {
-        let mut recent = lock(&self.0);
-        if !recent.contains(subject) {
-            recent.truncate(MAX_REMEMBERED - 1);
-            recent.push_front(subject.clone());
+    pub(super) fn record(&self, resolved: &ResolvedDestination) {
+        let mut recent = lock(&self.recent);
+        if !recent.contains(resolved) {
+            recent.truncate(MAX_RECORDS - 1);
+            recent.push_front(resolved.clone());
         }
     }
 
-    pub(crate) fn status(&self) -> Value {
-        lock(&self.0).iter().map(ToString::to_string).collect()
+    pub(super) fn status(&self) -> Vec<String> {
+        lock(&self.recent).iter().map(ToString::to_string).collect()
     }
 }
 
-/// Writes refusals as Events on their Services, off the connection's path.
-pub(crate) struct Events {
-    events: hookway_cluster::Events,
-    throttle: Throttle,
+/// Writes refusals as Events on their Services. The writes happen in a task of their own, so no connection waits.
+pub(super) struct RefusalEvents {
+    events: Events,
+    throttle: LogThrottle,
 }
 
-impl Events {
-    pub(crate) fn start(client: Client) -> Self {
-        Self { events: hookway_cluster::Events::start(client), throttle: Throttle::once_in(EVENT_INTERVAL) }
+impl RefusalEvents {
+    pub(super) fn start(client: Client) -> Self {
+        Self { events: Events::start(client), throttle: LogThrottle::once_in(EVENT_INTERVAL) }
     }
 
-    /// Writing an Event can itself call the broken webhook. The limit for each Service ends that loop.
-    pub(crate) fn record(&self, service: &Service, refusal: &Refusal) {
+    /// Queues an Event, unless `service` has had one within [`EVENT_INTERVAL`].
+    ///
+    /// Writing an Event can itself call the broken webhook, which would cause another. The interval ends that loop.
+    pub(super) fn record(&self, service: &Service, refusal: &Refusal) {
         if !self.throttle.allows(service.key.as_str()) {
             return;
         }
@@ -106,16 +119,25 @@ impl Events {
             uid: service.uid.as_deref().map(Into::into),
             ..ObjectReference::default()
         };
-        self.events.record(
-            reference,
-            EventType::Warning,
-            "Connect",
-            "CallRefused",
-            &format!("from {}: {refusal}", host::name()),
-        );
+        let note = format!("from {}: {refusal}", host::name());
+        self.events.record(reference, EventType::Warning, "Connect", "CallRefused", &note);
     }
 }
 
-const MAX_REMEMBERED: usize = 100;
+struct RefusalRecord {
+    refusal: Refusal,
+    count: u64,
+    last: Timestamp,
+    logged_at: Option<Instant>,
+}
+
+impl RefusalRecord {
+    fn was_logged_recently(&self) -> bool {
+        self.logged_at.is_some_and(|at| at.elapsed() < LOG_INTERVAL)
+    }
+}
+
+/// The most refusals, and the most direct dials, that are remembered.
+const MAX_RECORDS: usize = 100;
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 const EVENT_INTERVAL: Duration = Duration::from_secs(60);

@@ -1,162 +1,203 @@
-//! From a destination to a backend that has answered: finding the target, and racing the ways to it.
+//! From a destination to an upstream connection: finding the route, and running the attempts.
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::OnceLock;
+use std::sync::Arc;
 use std::time::Duration;
 
-use hookway_base::race::race;
-use hookway_cluster::{Key, PodId};
+use hookway_base::net::happy_eyeballs::{self, AttemptFailure};
+use hookway_cluster::Key;
+use hookway_cluster::status::DialFailure;
+use tokio::runtime::Handle;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::{DialPurpose, Gateway, GatewayOptions, ListenerKind, UpstreamStream};
-use crate::gateway::attempts::{self, Attempt, DialPath, RouteMode, UpstreamInfo};
-use crate::gateway::refusal::{Refusal, ResolvedDestination};
-use crate::gateway::route::{Route, RouteEndpoint, RouteEndpoints, route};
-use crate::io::destination::Destination;
-use crate::io::dial;
-use crate::io::limiter::{FairPermit, LimitKey, LimitKind};
+use super::agent_view::AgentView;
+use super::attempts::{self, Attempt, DialPath};
+use super::listener_kind::ListenerKind;
+use super::options::GatewayOptions;
+use super::pod_lookup::PodLookup;
+use super::refusal::Refusal;
+use super::route::{self, Route, RouteEndpoint, RouteEndpoints};
+use super::upstream::{Upstream, UpstreamStream};
+use crate::io::access_log::UpstreamInfo;
+use crate::io::destination::{Destination, ResolvedDestination};
+use crate::io::dial::{self, AgentDialError, DIAL_TIMEOUT, FailureCause, PERMIT_WAIT_MARGIN};
+use crate::io::limiter::{FairLimiter, LimitKey};
 use crate::io::stream::TcpConnection;
-use crate::tunnel::server::{AgentView, StreamRequest};
+use crate::tunnel::server::{StreamRequest, TunnelRegistry};
 
-/// The outcome of a dial.
-pub(crate) struct Upstream {
-    pub(crate) backend: UpstreamStream,
-    pub(crate) taken: UpstreamInfo,
-    pub(super) subject: ResolvedDestination,
-    pub(super) path: DialPath,
-    pub(super) pod: Option<PodId>,
-    /// The connection's part of its target's share.
-    pub(super) permit: FairPermit,
+/// Makes upstream connections, for clients and for health checks alike.
+pub(super) struct Dialer {
+    options: Arc<GatewayOptions>,
+    tunnels: Arc<TunnelRegistry>,
+    connection_limiter: Arc<FairLimiter>,
+    /// It is `None` when there is no API server.
+    pod_lookup: Option<Arc<PodLookup>>,
+    /// The runtime on which pods are looked up.
+    background: Handle,
+}
+
+/// Why a destination is dialled.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum DialPurpose {
+    /// A client of this listener has asked for it.
+    Client(ListenerKind),
+    /// The gateway is checking a webhook. The agent then neither counts nor logs the connection.
+    HealthCheck,
+}
+
+impl Dialer {
+    pub(super) fn new(
+        options: Arc<GatewayOptions>,
+        tunnels: Arc<TunnelRegistry>,
+        connection_limiter: Arc<FairLimiter>,
+        background: Handle,
+    ) -> Self {
+        let pod_lookup = options.client.clone().map(|client| Arc::new(PodLookup::new(client)));
+        Self { options, tunnels, connection_limiter, pod_lookup, background }
+    }
+
+    /// Connects to an endpoint of `destination` within [`DIAL_TIMEOUT`]. Metrics and logging are left to the caller.
+    pub(super) async fn dial(&self, purpose: DialPurpose, destination: &Destination) -> Result<Upstream, Refusal> {
+        let deadline = Instant::now() + DIAL_TIMEOUT;
+        let GatewayOptions { cluster, domain, .. } = &*self.options;
+        let Route { resolved, endpoints } =
+            route::find(&cluster.load(), domain, destination, &mut fastrand::Rng::new())?;
+        let context = DialContext { limit_group: resolved.limit_group(), purpose, deadline };
+        let permit = match self.connection_limiter.try_acquire(context.limit_key(None)) {
+            Ok(permit) => permit,
+            Err(reached) => {
+                return Err(Refusal::Overloaded { resolved, limit: reached.kind, reason: reached.to_string() });
+            }
+        };
+
+        let endpoints = match endpoints {
+            RouteEndpoints::Known(endpoints) => endpoints,
+            RouteEndpoints::NeedsDns(name) => resolve(&resolved, &name, deadline).await?,
+            RouteEndpoints::NeedsPodLookup(address) => vec![self.find_pod(&resolved, address, &context).await?],
+        };
+        let attempts = self.plan_attempts(&resolved, &endpoints)?;
+
+        match happy_eyeballs::race(&attempts, deadline, |index| self.run_attempt(&attempts[index], &context)).await {
+            Ok((index, (stream, node))) => {
+                let winner = &attempts[index];
+                let info = UpstreamInfo { address: winner.address, path: winner.path.kind(), node };
+                Ok(Upstream { stream, info, resolved, pod: winner.pod, permit })
+            }
+            Err(error) => {
+                let causes = error.failures().iter().map(|failure| match failure {
+                    AttemptFailure::Error(error) => FailureCause::of(error),
+                    AttemptFailure::TimedOut => FailureCause::Dial(DialFailure::Timeout),
+                });
+                Err(Refusal::after_attempts(resolved, error.to_string(), causes))
+            }
+        }
+    }
+
+    /// Asks the API server for the pod that has `address`.
+    async fn find_pod(
+        &self,
+        resolved: &ResolvedDestination,
+        address: SocketAddr,
+        context: &DialContext,
+    ) -> Result<RouteEndpoint, Refusal> {
+        if let Err(reason) = self.options.guard.check(address, false) {
+            return Err(Refusal::Forbidden { resolved: resolved.clone(), reason });
+        }
+        let destination = Destination::from(address);
+        // Any local user can reach the capture port, so its clients must not be able to cause API calls.
+        let pod_lookup = match &self.pod_lookup {
+            Some(pod_lookup) if context.purpose != DialPurpose::Client(ListenerKind::Capture) => pod_lookup.clone(),
+            _ => return Err(Refusal::NotInCluster(destination)),
+        };
+        let deadline = context.deadline;
+        let lookup = self.background.spawn(async move { timeout_at(deadline, pod_lookup.find(address)).await });
+        let Ok(Ok(answer)) = lookup.await else {
+            return Err(Refusal::LookupFailed { destination, reason: "the API server did not answer in time".into() });
+        };
+        match answer {
+            Ok(Some(endpoint)) => Ok(endpoint),
+            Ok(None) => Err(Refusal::NotInCluster(destination)),
+            Err(reason) => Err(Refusal::LookupFailed { destination, reason }),
+        }
+    }
+
+    /// Lists the attempts in the order in which to start them. There is at least one.
+    fn plan_attempts(
+        &self,
+        resolved: &ResolvedDestination,
+        endpoints: &[RouteEndpoint],
+    ) -> Result<Vec<Attempt>, Refusal> {
+        let GatewayOptions { cluster, route: mode, guard: deny_list, .. } = &*self.options;
+        let snapshot = cluster.load();
+        let agents = AgentView::new(&self.tunnels, &snapshot, *mode);
+        let is_kubelet = matches!(resolved, ResolvedDestination::Kubelet(_));
+        match attempts::plan(endpoints, is_kubelet, *mode, deny_list, &agents) {
+            Ok(attempts) if attempts.is_empty() => Err(Refusal::NoAgent(resolved.clone())),
+            Ok(attempts) => Ok(attempts),
+            Err(reason) => Err(Refusal::Forbidden { resolved: resolved.clone(), reason }),
+        }
+    }
+
+    /// Makes one attempt. It returns the stream and, unless the path is direct, the node of the agent that dialled.
+    async fn run_attempt(&self, attempt: &Attempt, context: &DialContext) -> io::Result<(UpstreamStream, Option<Key>)> {
+        let tunnel = match &attempt.path {
+            DialPath::Direct => {
+                // While endpoints do not answer, one dial has a socket open to each. So each socket needs a permit.
+                let _permit = self.connection_limiter.try_acquire(context.limit_key(None)).map_err(io::Error::other)?;
+                let socket = dial::connect(attempt.address, self.options.mark).await?;
+                return Ok((UpstreamStream::Direct(TcpConnection::new(socket)?), None));
+            }
+            DialPath::Agent { node, rank: 0 } => timeout(AGENT_WAIT_TIMEOUT, self.tunnels.wait_for(node)).await.ok(),
+            DialPath::Agent { node, rank } => self.tunnels.get(node, *rank),
+            DialPath::OtherAgent { except } => self.tunnels.pick_any_except(except.as_ref()),
+        };
+        let tunnel = tunnel.ok_or_else(|| io::Error::other("it is not connected"))?;
+        let node = tunnel.node().clone();
+        let request = StreamRequest {
+            address: attempt.address,
+            limit_key: context.limit_key(Some(attempt.address)),
+            is_health_check: context.purpose == DialPurpose::HealthCheck,
+            permit_deadline: context.deadline - PERMIT_WAIT_MARGIN,
+        };
+        let error = match tunnel.open_stream(request, &self.options.budget).await {
+            Ok((stream, permit)) => {
+                return Ok((UpstreamStream::Tunnel { stream: Box::new(stream), permit }, Some(node)));
+            }
+            Err(error) => error,
+        };
+        match (&attempt.path, FailureCause::of(&error)) {
+            // The attempt's description does not say which other agent was picked, so the error must.
+            (DialPath::OtherAgent { .. }, cause @ FailureCause::Dial(_)) => {
+                Err(io::Error::other(AgentDialError { reason: format!("{error}, on {node}"), cause }))
+            }
+            _ => Err(error),
+        }
+    }
 }
 
 /// What all the attempts of one dial have in common.
-struct Dial {
-    target: Key,
+struct DialContext {
+    limit_group: Key,
     purpose: DialPurpose,
     deadline: Instant,
 }
 
-impl Gateway {
-    /// Finds the target and dials it. It counts and reports nothing.
-    pub(crate) async fn dial(&self, purpose: DialPurpose, destination: &Destination) -> Result<Upstream, Refusal> {
-        let deadline = Instant::now() + dial::DEADLINE;
-        let GatewayOptions { cluster, domain, guard, .. } = &self.options;
-        let Route { subject, target } = route(&cluster.load(), domain, destination, &mut fastrand::Rng::new())?;
-        let dial = Dial { target: subject.owner(), purpose, deadline };
-        let permit = self.connections.try_acquire(dial.holder(None)).map_err(|reached| Refusal::Overloaded {
-            subject: subject.clone(),
-            limit: reached.limit,
-            why: reached.to_string(),
-        })?;
-
-        let forbidden = |why| Refusal::Forbidden { subject: subject.clone(), why };
-        let candidates = match target {
-            RouteEndpoints::Addresses(candidates) => candidates,
-            RouteEndpoints::Named(name) => resolve(&subject, &name, deadline).await?,
-            RouteEndpoints::PerhapsPod(address) => {
-                guard.check(address, false).map_err(forbidden)?;
-                vec![self.find_pod(address, &dial).await?]
-            }
-        };
-        let is_kubelet = matches!(subject, ResolvedDestination::Kubelet(_));
-        let ways = {
-            let only_awaited = (self.options.route == RouteMode::Auto).then(Default::default);
-            let agents = AgentView { links: &self.links, snapshot: &cluster.load(), only_awaited };
-            attempts::ways(&candidates, is_kubelet, self.options.route, guard, &agents).map_err(forbidden)?
-        };
-        if ways.is_empty() {
-            let place = if is_kubelet { " on that node" } else { "" };
-            return Err(Refusal::NoAgent { subject, place: place.into() });
-        }
-
-        let limit_reached = OnceLock::new();
-        let attempt = async |index: usize| {
-            let result = self.attempt(&ways[index], &dial).await;
-            if let Some(limit) = result.as_ref().err().and_then(LimitKind::behind) {
-                limit_reached.get_or_init(|| limit);
-            }
-            result
-        };
-        match race(&ways, deadline, attempt).await {
-            Ok((index, (backend, node))) => {
-                let Attempt { address, pod, path } = &ways[index];
-                let taken = UpstreamInfo { address: *address, path: path.name(), node };
-                Ok(Upstream { backend, taken, subject, path: path.clone(), pod: *pod, permit })
-            }
-            Err(attempts) => Err(Refusal::after_attempts(subject, attempts, limit_reached.get().copied())),
-        }
-    }
-
-    /// With the backend comes the node of the agent that dialled it.
-    async fn attempt(
-        &self,
-        Attempt { address, path, .. }: &Attempt,
-        dial: &Dial,
-    ) -> io::Result<(UpstreamStream, Option<Key>)> {
-        let link = match path {
-            DialPath::Direct => {
-                // A dial to endpoints that are silent has a socket open to each of them.
-                let _socket = self.connections.try_acquire(dial.holder(None)).map_err(io::Error::other)?;
-                return Ok((
-                    UpstreamStream::Direct(TcpConnection::new(dial::connect(*address, self.options.mark).await?)?),
-                    None,
-                ));
-            }
-            DialPath::Agent { node, rank: 0 } => timeout(AGENT_PATIENCE, self.links.awaited(node)).await.ok(),
-            DialPath::Agent { node, rank } => self.links.on(node, *rank),
-            DialPath::OtherAgent { not_on } => self.links.any_besides(not_on.as_ref()),
-        };
-        let link = link.ok_or_else(|| io::Error::other("it is not connected"))?;
-        let node = link.node.clone();
-        let request = StreamRequest {
-            address: *address,
-            holder: dial.holder(Some(*address)),
-            is_check: dial.purpose == DialPurpose::Check,
-            wait_until: dial.deadline - dial::LIMIT_MARGIN,
-        };
-        match link.open(request, &self.options.budget).await {
-            Ok((stream, place)) => Ok((UpstreamStream::Tunnel { stream: Box::new(stream), place }, Some(node))),
-            Err(error) if matches!(path, DialPath::OtherAgent { .. }) && LimitKind::behind(&error).is_none() => {
-                Err(io::Error::other(format!("{error}, on {node}")))
-            }
-            Err(error) => Err(error),
-        }
-    }
-
-    async fn find_pod(&self, address: SocketAddr, dial: &Dial) -> Result<RouteEndpoint, Refusal> {
-        let destination = Destination::from(address);
-        // Any local user can reach the capture port, so that entrance must not cause API calls.
-        let Some(pods) = self.pods.clone().filter(|_| dial.purpose != DialPurpose::Client(ListenerKind::Capture))
-        else {
-            return Err(Refusal::NotATarget(destination));
-        };
-        let deadline = dial.deadline;
-        let lookup = self.background.spawn(async move { timeout_at(deadline, pods.find(address)).await });
-        match lookup.await {
-            Ok(Ok(Ok(found))) => found.ok_or(Refusal::NotATarget(destination)),
-            Ok(Ok(Err(why))) => Err(Refusal::LookupFailed { destination, why }),
-            Ok(Err(_)) | Err(_) => {
-                Err(Refusal::LookupFailed { destination, why: "the API server did not answer in time".into() })
-            }
-        }
+impl DialContext {
+    fn limit_key(&self, endpoint: Option<SocketAddr>) -> LimitKey {
+        LimitKey { group: self.limit_group.clone(), endpoint }
     }
 }
 
-impl Dial {
-    fn holder(&self, endpoint: Option<SocketAddr>) -> LimitKey {
-        LimitKey { target: self.target.clone(), endpoint }
-    }
-}
-
-async fn resolve(subject: &ResolvedDestination, name: &str, deadline: Instant) -> Result<Vec<RouteEndpoint>, Refusal> {
+/// Looks up the endpoints of an ExternalName's `host:port` in DNS.
+async fn resolve(resolved: &ResolvedDestination, name: &str, deadline: Instant) -> Result<Vec<RouteEndpoint>, Refusal> {
     match dial::resolve(name, deadline).await {
-        Ok(addresses) => Ok(addresses.into_iter().map(|address| RouteEndpoint::at(address, None)).collect()),
+        Ok(addresses) => Ok(addresses.into_iter().map(|address| RouteEndpoint::new(address, None)).collect()),
         Err(error) => {
-            Err(Refusal::after_attempts(subject.clone(), format!("{name}: {error}"), LimitKind::behind(&error)))
+            Err(Refusal::after_attempts(resolved.clone(), format!("{name}: {error}"), [FailureCause::of(&error)]))
         }
     }
 }
 
-/// How long a dial is held for an agent to return. It leaves time, within the deadline, for the dial itself.
-const AGENT_PATIENCE: Duration = Duration::from_secs(3);
+/// How long an attempt waits for an agent to reconnect. It leaves time, within [`DIAL_TIMEOUT`], for the agent to dial.
+const AGENT_WAIT_TIMEOUT: Duration = Duration::from_secs(3);

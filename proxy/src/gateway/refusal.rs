@@ -1,155 +1,164 @@
-use std::fmt;
-use std::net::SocketAddr;
+//! The reasons for which a gateway refuses a connection.
 
 use hookway_cluster::Key;
+use hookway_cluster::status::{DialFailure, RefusalCode};
 
-use crate::io::destination::Destination;
+use crate::io::destination::{Destination, ResolvedDestination, ServicePort, ServiceRef};
+use crate::io::dial::FailureCause;
 use crate::io::limiter::LimitKind;
 
-/// Why a connection is not made. The API server shows this text to whoever ran kubectl.
+/// Why a gateway made no upstream connection.
+///
+/// The API server shows the message to whoever ran kubectl. The doctor also recognizes its words in the API server's
+/// errors, where there is no [`RefusalCode`], so a message must not be reworded lightly.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub(crate) enum Refusal {
     #[error("the cluster has not been read yet; see /readyz")]
     NotSynced,
     #[error("there is no Service {0}")]
     NoSuchService(Key),
-    #[error("{} has no TCP port {} (it has {ports})", .target.service, .target.port)]
-    NoSuchPort { target: ServicePort, ports: String },
+    #[error("{} has no TCP port {} (it has {available})", .requested.service, .requested.port)]
+    NoSuchPort { requested: ServicePort, available: String },
     #[error("{0} has no endpoints")]
     NoEndpoints(ServicePort),
-    #[error("{target} has no ready endpoint ({count} not ready)")]
-    NoneReady { target: ServicePort, count: usize },
-    #[error("{subject} is unreachable ({attempts})")]
-    Unreachable { subject: ResolvedDestination, attempts: String },
-    #[error("{subject} has too many connections open ({why})")]
-    Overloaded { subject: ResolvedDestination, limit: LimitKind, why: String },
-    #[error("{subject} needs an agent{place}, and none is connected")]
-    NoAgent { subject: ResolvedDestination, place: String },
+    #[error("{requested} has no ready endpoint ({not_ready} not ready)")]
+    NoneReady { requested: ServicePort, not_ready: usize },
+    #[error("{resolved} is unreachable ({reason})")]
+    Unreachable { resolved: ResolvedDestination, reason: String, failures: Vec<DialFailure> },
+    #[error("{resolved} has too many connections open ({reason})")]
+    Overloaded { resolved: ResolvedDestination, limit: LimitKind, reason: String },
+    #[error("{0} needs an agent{place}, and none is connected", place = required_agent_location(.0))]
+    NoAgent(ResolvedDestination),
     #[error("{0} is no Service, endpoint, pod or kubelet of this cluster")]
-    NotATarget(Destination),
-    #[error("{subject} is not allowed: {why}")]
-    Forbidden { subject: ResolvedDestination, why: String },
-    #[error("cannot tell whether {destination} is a pod: {why}")]
-    LookupFailed { destination: Destination, why: String },
+    NotInCluster(Destination),
+    #[error("{resolved} is not allowed: {reason}")]
+    Forbidden { resolved: ResolvedDestination, reason: String },
+    #[error("cannot tell whether {destination} is a pod: {reason}")]
+    LookupFailed { destination: Destination, reason: String },
 }
 
 impl Refusal {
-    /// For a dial whose every attempt failed. If a limit stopped one of them, the target is not to blame.
-    pub(crate) fn after_attempts(subject: ResolvedDestination, attempts: String, limit: Option<LimitKind>) -> Self {
-        match limit {
-            Some(limit) => Self::Overloaded { subject, limit, why: attempts },
-            None => Self::Unreachable { subject, attempts },
+    /// Makes the refusal for a dial whose attempts all failed, with these causes.
+    ///
+    /// If a limit stopped any attempt, the destination is overloaded rather than unreachable.
+    pub(crate) fn after_attempts(
+        resolved: ResolvedDestination,
+        reason: String,
+        causes: impl IntoIterator<Item = FailureCause>,
+    ) -> Self {
+        let mut failures = Vec::new();
+        for cause in causes {
+            match cause {
+                FailureCause::Limit(limit) => return Self::Overloaded { resolved, limit, reason },
+                FailureCause::Dial(failure) => failures.push(failure),
+            }
         }
+        Self::Unreachable { resolved, reason, failures }
     }
 
-    pub(crate) fn status(&self) -> u16 {
+    /// The HTTP status with which the egress listeners refuse a CONNECT.
+    pub(crate) fn http_status(&self) -> u16 {
         match self {
-            Self::NotATarget(_) | Self::Forbidden { .. } => 403,
+            Self::NotInCluster(_) | Self::Forbidden { .. } => 403,
             Self::NoSuchService(_) | Self::NoSuchPort { .. } => 404,
             Self::Unreachable { .. } => 502,
             Self::NotSynced
             | Self::Overloaded { .. }
-            | Self::NoAgent { .. }
+            | Self::NoAgent(_)
             | Self::NoEndpoints(_)
             | Self::NoneReady { .. }
             | Self::LookupFailed { .. } => 503,
         }
     }
 
-    /// A stable name, for metrics and `/status`.
-    pub(crate) fn code(&self) -> &'static str {
+    /// The stable code for metrics, the access log and `/status`.
+    pub(crate) fn code(&self) -> RefusalCode {
         match self {
-            Self::NotSynced => "not-synced",
-            Self::NoSuchService(_) => "service-missing",
-            Self::NoSuchPort { .. } => "port-missing",
-            Self::NoEndpoints(_) => "no-endpoints",
-            Self::NoneReady { .. } => "none-ready",
-            Self::Unreachable { .. } => "unreachable",
-            Self::Overloaded { .. } => "overloaded",
-            Self::NoAgent { .. } => "agent-missing",
-            Self::NotATarget(_) => "not-a-target",
-            Self::Forbidden { .. } => "forbidden",
-            Self::LookupFailed { .. } => "lookup-failed",
+            Self::NotSynced => RefusalCode::NotSynced,
+            Self::NoSuchService(_) => RefusalCode::ServiceMissing,
+            Self::NoSuchPort { .. } => RefusalCode::PortMissing,
+            Self::NoEndpoints(_) => RefusalCode::NoEndpoints,
+            Self::NoneReady { .. } => RefusalCode::NoneReady,
+            Self::Unreachable { .. } => RefusalCode::Unreachable,
+            Self::Overloaded { .. } => RefusalCode::Overloaded,
+            Self::NoAgent(_) => RefusalCode::AgentMissing,
+            Self::NotInCluster(_) => RefusalCode::NotATarget,
+            Self::Forbidden { .. } => RefusalCode::Forbidden,
+            Self::LookupFailed { .. } => RefusalCode::LookupFailed,
         }
     }
 
-    /// The Service whose owner should hear of this, and its port if that is known.
-    pub(crate) fn target(&self) -> Option<(&Key, Option<u16>)> {
+    /// How each attempt failed, in the order in which they began. It is empty unless the destination is unreachable.
+    pub(crate) fn dial_failures(&self) -> &[DialFailure] {
         match self {
-            Self::NoSuchPort { target, .. } | Self::NoEndpoints(target) | Self::NoneReady { target, .. } => {
-                Some((&target.service, Some(target.port)))
+            Self::Unreachable { failures, .. } => failures,
+            _ => &[],
+        }
+    }
+
+    /// The Service that the connection was meant for, whose owner should hear of the refusal.
+    pub(crate) fn service(&self) -> Option<ServiceRef<'_>> {
+        match self {
+            Self::NoSuchPort { requested, .. } | Self::NoEndpoints(requested) | Self::NoneReady { requested, .. } => {
+                Some(requested.into())
             }
-            Self::Unreachable { subject, .. }
-            | Self::Overloaded { subject, .. }
-            | Self::NoAgent { subject, .. }
-            | Self::Forbidden { subject, .. } => subject.target(),
-            Self::NoSuchService(service) => Some((service, None)),
-            Self::NotSynced | Self::NotATarget(_) | Self::LookupFailed { .. } => None,
+            Self::Unreachable { resolved, .. }
+            | Self::Overloaded { resolved, .. }
+            | Self::NoAgent(resolved)
+            | Self::Forbidden { resolved, .. } => resolved.service(),
+            Self::NoSuchService(key) => Some(ServiceRef { key, port: None }),
+            Self::NotSynced | Self::NotInCluster(_) | Self::LookupFailed { .. } => None,
         }
     }
 
-    /// What the destination turned out to be, if it got that far.
-    pub(crate) fn subject(&self) -> Option<ResolvedDestination> {
+    /// The cluster object that the destination names, if one was found before the refusal.
+    pub(crate) fn resolved(&self) -> Option<ResolvedDestination> {
         match self {
-            Self::Unreachable { subject, .. }
-            | Self::Overloaded { subject, .. }
-            | Self::NoAgent { subject, .. }
-            | Self::Forbidden { subject, .. } => Some(subject.clone()),
-            _ => self.target().and_then(|(service, port)| {
-                Some(ResolvedDestination::Service(ServicePort { service: service.clone(), port: port? }))
-            }),
+            Self::NoSuchPort { requested, .. } | Self::NoEndpoints(requested) | Self::NoneReady { requested, .. } => {
+                Some(ResolvedDestination::Service(requested.clone()))
+            }
+            Self::Unreachable { resolved, .. }
+            | Self::Overloaded { resolved, .. }
+            | Self::NoAgent(resolved)
+            | Self::Forbidden { resolved, .. } => Some(resolved.clone()),
+            Self::NotSynced | Self::NoSuchService(_) | Self::NotInCluster(_) | Self::LookupFailed { .. } => None,
         }
     }
 }
 
-/// What a destination turned out to be.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum ResolvedDestination {
-    Service(ServicePort),
-    Endpoint { service: Key, address: SocketAddr },
-    Kubelet(Key),
-    Other(Destination),
+/// Completes the message of [`Refusal::NoAgent`]. Only the agent on a kubelet's own node may dial that kubelet.
+fn required_agent_location(resolved: &ResolvedDestination) -> &'static str {
+    if matches!(resolved, ResolvedDestination::Kubelet(_)) { " on that node" } else { "" }
 }
 
-impl ResolvedDestination {
-    /// The name under which its connections share a limit: its Service, its node, or else its address.
-    pub(crate) fn owner(&self) -> Key {
-        match self {
-            Self::Service(ServicePort { service, .. }) | Self::Endpoint { service, .. } => service.clone(),
-            Self::Kubelet(node) => node.clone(),
-            Self::Other(destination) => Key::global(&destination.to_string()),
-        }
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn kubelet() -> ResolvedDestination {
+        ResolvedDestination::Kubelet(Key::global("node-1"))
     }
 
-    /// Its Service, and the Service's port if that is known.
-    pub(crate) fn target(&self) -> Option<(&Key, Option<u16>)> {
-        match self {
-            Self::Service(ServicePort { service, port }) => Some((service, Some(*port))),
-            Self::Endpoint { service, .. } => Some((service, None)),
-            Self::Kubelet(_) | Self::Other(_) => None,
-        }
+    #[test]
+    fn one_attempt_that_met_a_limit_makes_the_destination_overloaded() {
+        let timeout = FailureCause::Dial(DialFailure::Timeout);
+        let unreachable = Refusal::after_attempts(kubelet(), String::new(), [timeout]);
+        assert_eq!(unreachable.code(), RefusalCode::Unreachable);
+        assert_eq!(unreachable.dial_failures(), [DialFailure::Timeout]);
+
+        let limit = FailureCause::Limit(LimitKind::Streams);
+        let overloaded = Refusal::after_attempts(kubelet(), String::new(), [timeout, limit]);
+        assert_eq!(overloaded.code(), RefusalCode::Overloaded);
+        assert_eq!(overloaded.dial_failures(), []);
     }
-}
 
-impl fmt::Display for ResolvedDestination {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Service(target) => target.fmt(f),
-            Self::Endpoint { service, address } => write!(f, "the endpoint {address} of {service}"),
-            Self::Kubelet(node) => write!(f, "the kubelet on {node}"),
-            Self::Other(destination) => destination.fmt(f),
-        }
-    }
-}
-
-#[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub(crate) struct ServicePort {
-    pub(crate) service: Key,
-    pub(crate) port: u16,
-}
-
-impl fmt::Display for ServicePort {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.service, self.port)
+    #[test]
+    fn only_a_kubelet_needs_the_agent_on_its_own_node() {
+        assert_eq!(
+            Refusal::NoAgent(kubelet()).to_string(),
+            "the kubelet on node-1 needs an agent on that node, and none is connected"
+        );
+        let pod = ResolvedDestination::Other("10.244.1.7:80".parse().unwrap());
+        assert_eq!(Refusal::NoAgent(pod).to_string(), "10.244.1.7:80 needs an agent, and none is connected");
     }
 }

@@ -1,198 +1,216 @@
-//! Matching a destination to what the cluster vouches for. Nothing else is ever dialled.
+//! Matching a destination to an object of the cluster. A gateway dials nothing else.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
+use hookway_cluster::well_known::KUBELET_PORT;
 use hookway_cluster::{ClusterDomain, Endpoint, Key, Kind, Node, PodId, Service, ServiceType, Snapshot};
 
-use crate::gateway::refusal::{Refusal, ResolvedDestination, ServicePort};
-use crate::io::destination::{Destination, Host};
+use super::refusal::Refusal;
+use crate::io::destination::{Destination, Host, ResolvedDestination, ServicePort};
 
-#[derive(Debug, PartialEq)]
-pub(crate) struct Route {
-    pub(crate) subject: ResolvedDestination,
-    pub(crate) target: RouteEndpoints,
-}
-
-#[derive(Debug, PartialEq)]
-pub(crate) enum RouteEndpoints {
-    /// In the order to try them.
-    Addresses(Vec<RouteEndpoint>),
-    /// `host:port`, for a host that the cluster knows only by name.
-    Named(String),
-    /// Pods are not watched, so only the API server can say.
-    PerhapsPod(SocketAddr),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct RouteEndpoint {
-    pub(crate) address: SocketAddr,
-    pub(crate) node: Option<Key>,
-    /// For an endpoint: the connection lasts only while this pod holds the address.
-    pub(crate) pod: Option<PodId>,
-}
-
-impl RouteEndpoint {
-    pub(crate) fn at(address: SocketAddr, node: Option<Key>) -> Self {
-        Self { address, node, pod: None }
-    }
-
-    fn endpoint(address: SocketAddr, endpoint: &Endpoint) -> Self {
-        Self { address, node: endpoint.node.clone(), pod: Some(endpoint.pod) }
-    }
-}
-
-/// `random` spreads connections over a Service's endpoints.
-pub(crate) fn route(
+/// Finds the route to `destination`. It does no I/O. `random` spreads connections over a Service's endpoints.
+pub(super) fn find(
     snapshot: &Snapshot,
     domain: &ClusterDomain,
     destination: &Destination,
     random: &mut fastrand::Rng,
 ) -> Result<Route, Refusal> {
-    if !snapshot.knows(&Kind::SERVICES) {
+    if !snapshot.has_synced(&Kind::SERVICES) {
         return Err(Refusal::NotSynced);
     }
     let port = destination.port;
     let found = match &destination.host {
-        Host::Ip(ip) => {
-            if let Some(service) = snapshot.service_at(*ip) {
-                return to_service(snapshot, service, port, Some(*ip), random);
-            }
-            to_address(snapshot, SocketAddr::new(*ip, port))?
-        }
+        Host::Ip(ip) => match snapshot.service_at(*ip) {
+            Some(service) => Some(to_service(snapshot, service, port, Some(*ip), random)?),
+            None => to_address(snapshot, SocketAddr::new(*ip, port))?,
+        },
         Host::Name(name) => match domain.service_named(name) {
-            Some(key) => {
-                let service = snapshot.service(key.as_str()).ok_or(Refusal::NoSuchService(key))?;
-                return match &service.service_type {
-                    ServiceType::ExternalName(host) => to_alias(snapshot, domain, service, host, port, random),
-                    _ => to_service(snapshot, service, port, None, random),
-                };
-            }
-            None => to_external(snapshot, name, port).or_else(|| to_node_name(snapshot, name, port)),
+            Some(key) => Some(to_service_name(snapshot, domain, key, port, random)?),
+            None => to_external_host(snapshot, name, port).or_else(|| to_node_name(snapshot, name, port)),
         },
     };
-    match (found, &destination.host) {
-        (Some(route), _) => Ok(route),
-        (None, _) if !snapshot.knows(&[Kind::Node]) => Err(Refusal::NotSynced),
-        (None, Host::Ip(ip)) => Ok(Route {
-            subject: ResolvedDestination::Other(destination.clone()),
-            target: RouteEndpoints::PerhapsPod(SocketAddr::new(*ip, port)),
+    if let Some(route) = found {
+        return Ok(route);
+    }
+    // The destination may be the kubelet of a Node that has not been read yet.
+    if !snapshot.has_synced(&[Kind::Node]) {
+        return Err(Refusal::NotSynced);
+    }
+    match destination.host {
+        Host::Ip(ip) => Ok(Route {
+            resolved: ResolvedDestination::Other(destination.clone()),
+            endpoints: RouteEndpoints::NeedsPodLookup(SocketAddr::new(ip, port)),
         }),
-        (None, Host::Name(_)) => Err(Refusal::NotATarget(destination.clone())),
+        Host::Name(_) => Err(Refusal::NotInCluster(destination.clone())),
     }
 }
 
+/// The decision for one destination: what it is, and where to dial it.
+#[derive(Debug, PartialEq)]
+pub(super) struct Route {
+    pub(super) resolved: ResolvedDestination,
+    pub(super) endpoints: RouteEndpoints,
+}
+
+/// The endpoints of a [`Route`], or the look-up that will give them.
+#[derive(Debug, PartialEq)]
+pub(super) enum RouteEndpoints {
+    /// The endpoints, in the order in which to try them.
+    Known(Vec<RouteEndpoint>),
+    /// The `host:port` of an ExternalName Service, which must be looked up in DNS.
+    NeedsDns(String),
+    /// An address that may be a pod's. Pods are not watched, so the API server must be asked.
+    NeedsPodLookup(SocketAddr),
+}
+
+/// An address that a route may dial.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct RouteEndpoint {
+    pub(super) address: SocketAddr,
+    /// The node that has the address, if that is known.
+    pub(super) node: Option<Key>,
+    /// The pod, for an address from an EndpointSlice. A connection lasts only while this pod has the address.
+    pub(super) pod: Option<PodId>,
+}
+
+impl RouteEndpoint {
+    /// Makes an endpoint that is not from an EndpointSlice.
+    pub(super) fn new(address: SocketAddr, node: Option<Key>) -> Self {
+        Self { address, node, pod: None }
+    }
+
+    fn from_slice(address: SocketAddr, endpoint: &Endpoint) -> Self {
+        Self { address, node: endpoint.node.clone(), pod: Some(endpoint.pod) }
+    }
+}
+
+/// Routes to a Service's usable endpoints. `requested_ip` is the ClusterIP, if the client asked for one.
 fn to_service(
     snapshot: &Snapshot,
     service: &Service,
-    number: u16,
-    asked_ip: Option<IpAddr>,
+    port_number: u16,
+    requested_ip: Option<IpAddr>,
     random: &mut fastrand::Rng,
 ) -> Result<Route, Refusal> {
-    let target = ServicePort { service: service.key.clone(), port: number };
-    let Some(port) = service.tcp_ports().find(|port| port.number == service.original_port(number)) else {
-        let ports: Vec<_> = service.tcp_ports().map(|port| port.number.to_string()).collect();
-        return Err(Refusal::NoSuchPort {
-            target,
-            ports: if ports.is_empty() { "none".into() } else { ports.join(", ") },
-        });
+    let requested = ServicePort { service: service.key.clone(), port: port_number };
+    let Some(port) = service.tcp_ports().find(|port| port.number == service.original_port(port_number)) else {
+        let numbers: Vec<_> = service.tcp_ports().map(|port| port.number.to_string()).collect();
+        let available = if numbers.is_empty() { "none".into() } else { numbers.join(", ") };
+        return Err(Refusal::NoSuchPort { requested, available });
     };
-    let mut backends = snapshot.backends(&service.key, port);
-    if backends.usable.is_empty() {
-        return Err(match backends.unusable {
-            0 => Refusal::NoEndpoints(target),
-            count => Refusal::NoneReady { target, count },
+    let mut found = snapshot.endpoints_for_port(&service.key, port);
+    if found.usable.is_empty() {
+        return Err(match found.unusable {
+            0 => Refusal::NoEndpoints(requested),
+            not_ready => Refusal::NoneReady { requested, not_ready },
         });
     }
-    random.shuffle(&mut backends.usable);
-    // The family that was asked for goes first. The other is still a way to the same pods.
-    if let Some(preferred) = asked_ip.or(service.cluster_ips().first().copied()) {
-        backends.usable.sort_by_key(|backend| backend.address.is_ipv4() != preferred.is_ipv4());
+    random.shuffle(&mut found.usable);
+    // The IP family that the client asked for goes first. The other family still reaches the same pods.
+    if let Some(preferred) = requested_ip.or(service.cluster_ips().first().copied()) {
+        found.usable.sort_by_key(|usable| usable.address.is_ipv4() != preferred.is_ipv4());
     }
-    let candidates = backends.usable.iter().map(|backend| RouteEndpoint::endpoint(backend.address, backend.endpoint));
-    Ok(Route { subject: ResolvedDestination::Service(target), target: RouteEndpoints::Addresses(candidates.collect()) })
-}
-
-/// An ExternalName Service, asked for by its own name. It may stand for one other Service, but not for a chain.
-fn to_alias(
-    snapshot: &Snapshot,
-    domain: &ClusterDomain,
-    alias: &Service,
-    host: &str,
-    port: u16,
-    random: &mut fastrand::Rng,
-) -> Result<Route, Refusal> {
-    if let Some(key) = domain.service_named(host) {
-        let service = snapshot.service(key.as_str()).ok_or(Refusal::NoSuchService(key))?;
-        return to_service(snapshot, service, port, None, random);
-    }
-    to_external(snapshot, host, port).ok_or_else(|| Refusal::Forbidden {
-        subject: ResolvedDestination::Service(ServicePort { service: alias.key.clone(), port }),
-        why: "it is an ExternalName that no webhook or APIService calls on that port".into(),
+    let endpoints = found.usable.iter().map(|usable| RouteEndpoint::from_slice(usable.address, usable.endpoint));
+    Ok(Route {
+        resolved: ResolvedDestination::Service(requested),
+        endpoints: RouteEndpoints::Known(endpoints.collect()),
     })
 }
 
-/// A kubelet writes its own addresses, so its claim counts for less than a slice's, and never decides a dispute.
+/// Routes to a Service that the client asked for by name.
+///
+/// An ExternalName Service may point at one other Service, but a longer chain is not followed.
+fn to_service_name(
+    snapshot: &Snapshot,
+    domain: &ClusterDomain,
+    key: Key,
+    port: u16,
+    random: &mut fastrand::Rng,
+) -> Result<Route, Refusal> {
+    let service = snapshot.service(key.as_str()).ok_or(Refusal::NoSuchService(key))?;
+    let ServiceType::ExternalName(host) = &service.service_type else {
+        return to_service(snapshot, service, port, None, random);
+    };
+    if let Some(key) = domain.service_named(host) {
+        let pointed_at = snapshot.service(key.as_str()).ok_or(Refusal::NoSuchService(key))?;
+        return to_service(snapshot, pointed_at, port, None, random);
+    }
+    to_external_host(snapshot, host, port).ok_or_else(|| Refusal::Forbidden {
+        resolved: ResolvedDestination::Service(ServicePort { service: service.key.clone(), port }),
+        reason: "it is an ExternalName that no webhook or APIService calls on that port".into(),
+    })
+}
+
+/// Routes to an address that is no ClusterIP. It may be an ExternalName's host, a kubelet or a Service's endpoint.
+///
+/// A kubelet writes its Node's addresses itself. So an EndpointSlice is believed before a Node, and an address that two
+/// Nodes claim is refused.
 fn to_address(snapshot: &Snapshot, address: SocketAddr) -> Result<Option<Route>, Refusal> {
-    let claimants: Vec<_> =
-        snapshot.nodes_at(address.ip()).iter().filter(|node| node.kubelet_port == address.port()).collect();
-    let endpoint = snapshot.endpoint_at(address);
-    if endpoint.is_none()
-        && let Some(route) = to_external(snapshot, &address.ip().to_string(), address.port())
+    let listed = snapshot.endpoint_at(address);
+    if listed.is_none()
+        && let Some(route) = to_external_host(snapshot, &address.ip().to_string(), address.port())
     {
         return Ok(Some(route));
     }
-    // Monitoring often lists the kubelets in a slice, with no nodes.
-    let is_its_own = |node: &Node| {
-        endpoint.is_none_or(|(_, endpoint)| {
-            endpoint.node.as_ref().map_or(address.port() == KUBELET_PORT, |name| *name == node.name)
-        })
-    };
-    match claimants.as_slice() {
-        [node] if is_its_own(node) => {
+
+    let mut kubelets = snapshot.nodes_at(address.ip()).iter().filter(|node| node.kubelet_port == address.port());
+    if let Some(node) = kubelets.next() {
+        if let Some(other) = kubelets.next() {
+            let reason = format!("both {} and {} claim that address", node.name, other.name);
+            return Err(Refusal::Forbidden { resolved: ResolvedDestination::Other(address.into()), reason });
+        }
+        let slice_agrees = listed.is_none_or(|(_, endpoint)| match &endpoint.node {
+            Some(name) => *name == node.name,
+            // Monitoring systems often list the kubelets in a slice, without their nodes.
+            None => address.port() == KUBELET_PORT,
+        });
+        if slice_agrees {
             return Ok(Some(to_kubelet(node, &[address.ip()])));
         }
-        [first, second, ..] => {
-            let why = format!("both {} and {} claim that address", first.name, second.name);
-            return Err(Refusal::Forbidden { subject: ResolvedDestination::Other(address.into()), why });
-        }
-        _ => {}
     }
-    let Some((service, endpoint)) = endpoint else { return Ok(None) };
-    let subject = ResolvedDestination::Endpoint { service: service.clone(), address };
-    Ok(Some(Route { subject, target: RouteEndpoints::Addresses(vec![RouteEndpoint::endpoint(address, endpoint)]) }))
+
+    let Some((service, endpoint)) = listed else { return Ok(None) };
+    Ok(Some(Route {
+        resolved: ResolvedDestination::Endpoint { service: service.clone(), address },
+        endpoints: RouteEndpoints::Known(vec![RouteEndpoint::from_slice(address, endpoint)]),
+    }))
 }
 
+/// Routes to a kubelet by its Node's name or host name. A host name that two Nodes claim belongs to neither.
 fn to_node_name(snapshot: &Snapshot, name: &str, port: u16) -> Option<Route> {
-    let nodes = snapshot.node(name).map_or_else(|| snapshot.nodes_with_host_name(name), std::slice::from_ref);
-    only_kubelet(nodes, port).map(|node| to_kubelet(node, &node.ips))
+    let nodes = match snapshot.node(name) {
+        Some(node) => std::slice::from_ref(node),
+        None => snapshot.nodes_with_host_name(name),
+    };
+    let mut kubelets = nodes.iter().filter(|node| node.kubelet_port == port);
+    match (kubelets.next(), kubelets.next()) {
+        (Some(node), None) => Some(to_kubelet(node, &node.ips)),
+        _ => None,
+    }
 }
 
-/// Its own agent may also find it on loopback, where some kubelets listen alone.
+/// Routes to a kubelet at `ips`. Loopback is added for the node's own agent, because some kubelets listen only there.
 fn to_kubelet(node: &Node, ips: &[IpAddr]) -> Route {
     let ips = ips.iter().copied().chain([Ipv4Addr::LOCALHOST.into()]);
-    let candidates = ips.map(|ip| RouteEndpoint::at(SocketAddr::new(ip, node.kubelet_port), Some(node.name.clone())));
+    let endpoints = ips.map(|ip| RouteEndpoint::new(SocketAddr::new(ip, node.kubelet_port), Some(node.name.clone())));
     Route {
-        subject: ResolvedDestination::Kubelet(node.name.clone()),
-        target: RouteEndpoints::Addresses(candidates.collect()),
+        resolved: ResolvedDestination::Kubelet(node.name.clone()),
+        endpoints: RouteEndpoints::Known(endpoints.collect()),
     }
 }
 
-/// A host name that two Nodes claim is given to neither.
-fn only_kubelet(nodes: &[Arc<Node>], port: u16) -> Option<&Node> {
-    let mut listening = nodes.iter().filter(|node| node.kubelet_port == port);
-    listening.next().filter(|_| listening.next().is_none()).map(Arc::as_ref)
-}
-
-/// Any tenant can make an ExternalName, so it counts only where the API server is told to call it.
-fn to_external(snapshot: &Snapshot, host: &str, port: u16) -> Option<Route> {
+/// Routes to the host of an ExternalName Service.
+///
+/// Any tenant can create such a Service, so it counts only if a webhook or an APIService calls it on `port`.
+fn to_external_host(snapshot: &Snapshot, host: &str, port: u16) -> Option<Route> {
     let is_called = |service: &&Arc<Service>| snapshot.calls_to(&service.key).any(|call| call.port == port);
     let service = snapshot.services_pointing_at(host).iter().find(is_called)?;
-    let subject = ResolvedDestination::Service(ServicePort { service: service.key.clone(), port });
-    Some(Route { subject, target: RouteEndpoints::Named(format!("{host}:{port}")) })
+    Some(Route {
+        resolved: ResolvedDestination::Service(ServicePort { service: service.key.clone(), port }),
+        endpoints: RouteEndpoints::NeedsDns(format!("{host}:{port}")),
+    })
 }
-
-const KUBELET_PORT: u16 = 10250;
 
 #[cfg(test)]
 mod tests {
@@ -200,7 +218,7 @@ mod tests {
 
     use super::*;
 
-    const WORLD: &str = "
+    const CLUSTER: &str = "
 apiVersion: v1
 kind: ServiceList
 items:
@@ -230,8 +248,10 @@ items:
     addresses: [{type: Hostname, address: One}, {type: InternalIP, address: 10.0.0.21}]
     daemonEndpoints: {kubeletEndpoint: {Port: 10260}}
 - {metadata: {name: node-2}, status: {addresses: [{type: InternalIP, address: 10.0.0.22}]}}
-- {metadata: {name: thief}, status: {addresses: [{address: 10.244.1.7}], daemonEndpoints: {kubeletEndpoint: {Port: 9443}}}}
-- {metadata: {name: thief-2}, status: {addresses: [{address: 10.244.1.8}], daemonEndpoints: {kubeletEndpoint: {Port: 9443}}}}
+- metadata: {name: thief}
+  status: {addresses: [{address: 10.244.1.7}], daemonEndpoints: {kubeletEndpoint: {Port: 9443}}}
+- metadata: {name: thief-2}
+  status: {addresses: [{address: 10.244.1.8}], daemonEndpoints: {kubeletEndpoint: {Port: 9443}}}
 - metadata: {name: thief-3}
   status: {addresses: [{type: Hostname, address: hooks.example.com}], daemonEndpoints: {kubeletEndpoint: {Port: 8443}}}
 - {metadata: {name: liar}, status: {addresses: [{type: InternalIP, address: 10.0.0.22}, {address: node-2}]}}
@@ -243,19 +263,23 @@ spec: {service: {namespace: demo, name: called, port: 8443}}";
 
     fn outcome(snapshot: &Snapshot, destination: &str) -> String {
         let destination = destination.parse().unwrap();
-        match route(snapshot, &ClusterDomain::default(), &destination, &mut fastrand::Rng::with_seed(1)) {
-            Ok(Route { subject, target: RouteEndpoints::Addresses(candidates) }) => {
-                format!("{subject} -> {:?}", candidates.iter().map(|one| one.address).collect::<Vec<_>>())
+        let route = match find(snapshot, &ClusterDomain::default(), &destination, &mut fastrand::Rng::with_seed(1)) {
+            Ok(route) => route,
+            Err(refusal) => return format!("{} {refusal}", refusal.http_status()),
+        };
+        match route.endpoints {
+            RouteEndpoints::Known(endpoints) => {
+                let addresses: Vec<_> = endpoints.iter().map(|endpoint| endpoint.address).collect();
+                format!("{} -> {addresses:?}", route.resolved)
             }
-            Ok(Route { subject, target: RouteEndpoints::Named(name) }) => format!("{subject} -> {name}"),
-            Ok(Route { target: RouteEndpoints::PerhapsPod(_), .. }) => "look up".into(),
-            Err(refusal) => format!("{} {refusal}", refusal.status()),
+            RouteEndpoints::NeedsDns(name) => format!("{} -> {name}", route.resolved),
+            RouteEndpoints::NeedsPodLookup(_) => "look up".into(),
         }
     }
 
     #[test]
-    fn every_kind_of_target_is_found() {
-        let snapshot = snapshot_from_text(WORLD).unwrap();
+    fn every_kind_of_destination_is_found() {
+        let snapshot = snapshot_from_text(CLUSTER).unwrap();
         let v4_first = "demo/hook:443 -> [10.244.1.7:9443, [fd00:244::7]:9443]";
         for (destination, expected) in [
             ("10.96.0.50:443", v4_first),
@@ -278,7 +302,7 @@ spec: {service: {namespace: demo, name: called, port: 8443}}";
 
     #[test]
     fn each_refusal_reads_differently() {
-        let snapshot = snapshot_from_text(WORLD).unwrap();
+        let snapshot = snapshot_from_text(CLUSTER).unwrap();
         for (destination, expected) in [
             ("gone.demo.svc:443", "404 there is no Service demo/gone"),
             ("10.96.0.50:53", "404 demo/hook has no TCP port 53 (it has 443)"),

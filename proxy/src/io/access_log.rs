@@ -1,20 +1,21 @@
-//! Accounting for one connection: its share of the metrics, and its line in the access log.
+//! Accounting for one connection: what it adds to the metrics, and its line in the access log.
 
+use std::net::SocketAddr;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use hookway_cluster::Key;
+use hookway_cluster::status::{PathKind, RefusalCode};
 use metrics::{Counter, Gauge, counter, gauge};
 use tokio::time::Instant;
 use tracing::info;
 
-use crate::gateway::attempts::UpstreamInfo;
-use crate::gateway::refusal::ResolvedDestination;
-use crate::io::destination::Destination;
+use super::destination::{Destination, ResolvedDestination};
 
-/// The `tracing` target of the access log. Its lines cost nothing unless the subscriber lets it through.
+/// The `tracing` target of the access log. Its lines cost nothing unless the subscriber enables this target.
 pub const ACCESS_LOG: &str = "access";
 
-/// The metrics that all connections of a gateway, or of an agent, add to. They are looked up once.
+/// The metrics that all connections of a gateway, or of an agent, add to. They are looked up once, at the start.
 pub(crate) struct ConnectionMetrics {
     open: Gauge,
     sent: Counter,
@@ -22,63 +23,74 @@ pub(crate) struct ConnectionMetrics {
 }
 
 impl ConnectionMetrics {
-    pub(crate) fn named(open: &'static str, bytes: &'static str) -> Self {
-        let [sent, received] = ["sent", "received"].map(|direction| counter!(bytes, "direction" => direction));
-        Self { open: gauge!(open), sent, received }
+    /// Registers the gauge of open connections and the counter of bytes under these names.
+    pub(crate) fn named(open_gauge: &'static str, bytes_counter: &'static str) -> Self {
+        Self {
+            open: gauge!(open_gauge),
+            sent: counter!(bytes_counter, "direction" => "sent"),
+            received: counter!(bytes_counter, "direction" => "received"),
+        }
     }
 
-    pub(crate) fn start_record(&self, entrance: &'static str, destination: Destination) -> AccessRecord {
-        let meter = |total: &Counter| ByteCounter { bytes: AtomicU64::new(0), total: Some(total.clone()) };
+    /// Starts the record of a connection that has arrived at `listener` and asks for `destination`.
+    pub(crate) fn start_record(&self, listener: &'static str, destination: Destination) -> AccessRecord {
         AccessRecord {
-            entrance,
+            listener,
             destination,
-            subject: None,
-            taken: None,
-            result: "cut",
-            traffic: Traffic { sent: meter(&self.sent), received: meter(&self.received) },
+            resolved: None,
+            upstream: None,
+            outcome: ConnectionOutcome::Terminated,
+            traffic: Traffic {
+                sent: ByteCounter::adding_to(&self.sent),
+                received: ByteCounter::adding_to(&self.received),
+            },
             started: Instant::now(),
             open: self.open.clone(),
         }
     }
 }
 
-/// One connection. Its line is written on drop, so that one which a stop cuts has a line too.
+/// What the access log says about one connection.
+///
+/// The line is written on drop, so that a connection whose task is cancelled by a shutdown has a line too.
 pub(crate) struct AccessRecord {
-    entrance: &'static str,
+    listener: &'static str,
     destination: Destination,
-    pub(crate) subject: Option<ResolvedDestination>,
-    taken: Option<UpstreamInfo>,
-    /// What to log if it ends now.
-    pub(crate) result: &'static str,
+    /// The cluster object that the destination names, once that is known.
+    pub(crate) resolved: Option<ResolvedDestination>,
+    upstream: Option<UpstreamInfo>,
+    /// The outcome to log if the record is dropped now.
+    pub(crate) outcome: ConnectionOutcome,
     pub(crate) traffic: Traffic,
     started: Instant,
     open: Gauge,
 }
 
 impl AccessRecord {
-    /// From here on it counts as open.
-    pub(crate) fn connected(&mut self, taken: UpstreamInfo) {
-        if self.taken.replace(taken).is_none() {
+    /// Records that the upstream connection has been made. From now on the connection counts as open.
+    pub(crate) fn set_upstream(&mut self, upstream: UpstreamInfo) {
+        if self.upstream.is_none() {
             self.open.increment(1);
         }
+        self.upstream = Some(upstream);
     }
 }
 
 impl Drop for AccessRecord {
     fn drop(&mut self) {
-        if self.taken.is_some() {
+        if self.upstream.is_some() {
             self.open.decrement(1);
         }
-        let taken = self.taken.as_ref();
+        let upstream = self.upstream.as_ref();
         info!(
             target: ACCESS_LOG,
-            entrance = self.entrance,
+            entrance = self.listener,
             destination = self.destination.to_string(),
-            subject = self.subject.as_ref().map(ToString::to_string),
-            path = taken.map(|taken| taken.path),
-            node = taken.and_then(|taken| Some(taken.node.as_ref()?.as_str())),
-            backend = taken.map(|taken| taken.address.to_string()),
-            result = self.result,
+            subject = self.resolved.as_ref().map(ToString::to_string),
+            path = upstream.map(|upstream| upstream.path.as_str()),
+            node = upstream.and_then(|upstream| upstream.node.as_ref()).map(Key::as_str),
+            backend = upstream.map(|upstream| upstream.address.to_string()),
+            result = self.outcome.as_str(),
             sent = self.traffic.sent.bytes(),
             received = self.traffic.received.bytes(),
             duration_ms = u64::try_from(self.started.elapsed().as_millis()).unwrap_or(u64::MAX),
@@ -87,27 +99,78 @@ impl Drop for AccessRecord {
     }
 }
 
-/// The bytes sent to a backend, and received from it. The default adds to no metric.
+/// How a connection ended.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum ConnectionOutcome {
+    /// Both peers closed it with FIN.
+    Closed,
+    /// A peer reset it or left early, or it timed out.
+    Broken,
+    /// Hookway ended it, because this process or the agent on its path is stopping.
+    Terminated,
+    /// A gateway ended it, because its pod had left the Service.
+    Evicted,
+    /// It was refused, so there was no upstream connection.
+    Refused(RefusalCode),
+    /// An agent could not dial the endpoint.
+    DialFailed,
+    /// The gateway gave up while an agent was still dialling.
+    Abandoned,
+}
+
+impl ConnectionOutcome {
+    /// The value of the access log's `result` field.
+    fn as_str(self) -> &'static str {
+        match self {
+            Self::Closed => "closed",
+            Self::Broken => "broken",
+            Self::Terminated => "cut",
+            Self::Evicted => "evicted",
+            Self::Refused(code) => code.as_str(),
+            Self::DialFailed => "failed",
+            Self::Abandoned => "abandoned",
+        }
+    }
+}
+
+/// Where an upstream connection goes, and by which path.
+#[derive(Clone, Debug)]
+pub(crate) struct UpstreamInfo {
+    /// The endpoint that answered.
+    pub(crate) address: SocketAddr,
+    pub(crate) path: PathKind,
+    /// The node of the agent that dialled. It is `None` for a direct dial.
+    pub(crate) node: Option<Key>,
+}
+
+/// The bytes that one connection has sent upstream and received from there. The default value adds to no metric.
 #[derive(Default)]
 pub(crate) struct Traffic {
     pub(crate) sent: ByteCounter,
     pub(crate) received: ByteCounter,
 }
 
+/// Counts the bytes of one direction of a connection.
 #[derive(Default)]
 pub(crate) struct ByteCounter {
     bytes: AtomicU64,
+    /// The metric for all connections. It grows as bytes pass, because a connection can last for days.
     total: Option<Counter>,
 }
 
 impl ByteCounter {
-    /// The total grows as bytes pass, since a connection can last for days.
     pub(crate) fn add(&self, bytes: usize) {
         self.bytes.fetch_add(bytes as u64, Relaxed);
-        self.total.iter().for_each(|total| total.increment(bytes as u64));
+        if let Some(total) = &self.total {
+            total.increment(bytes as u64);
+        }
     }
 
     pub(crate) fn bytes(&self) -> u64 {
         self.bytes.load(Relaxed)
+    }
+
+    fn adding_to(total: &Counter) -> Self {
+        Self { bytes: AtomicU64::new(0), total: Some(total.clone()) }
     }
 }

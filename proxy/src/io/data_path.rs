@@ -1,7 +1,7 @@
-//! Moving sockets to the runtime that carries connections.
+//! Moving sockets to the data path, which is the runtime that proxies connections.
 //!
-//! A socket is watched by the runtime that it was made on, whichever task uses it. One that stayed on the default
-//! runtime would wait for that runtime's threads at every read.
+//! A Tokio socket is registered with the runtime on which it was made, whichever task uses it. A socket that stayed on
+//! the default runtime would wait for that runtime's threads at every read.
 
 use std::io;
 
@@ -10,7 +10,7 @@ use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream, UnixListener};
 use tokio::runtime::Handle;
 
-/// A listener that can change its runtime.
+/// A listener that can be registered with another runtime.
 pub(crate) trait MovableListener: Listener + Sized {
     fn move_to_current_runtime(self) -> io::Result<Self>;
 }
@@ -27,7 +27,7 @@ impl MovableListener for UnixListener {
     }
 }
 
-/// Moves a connection in place, since by now it is inside a TLS stream that cannot be taken apart.
+/// Registers `stream` with `runtime`. It works in place, because the caller's TLS stream cannot be taken apart.
 pub(crate) fn move_stream(stream: &mut TcpStream, runtime: &Handle) -> io::Result<()> {
     let duplicate = SockRef::from(&*stream).try_clone()?;
     let _entered = runtime.enter();

@@ -1,16 +1,17 @@
-//! The tunnel's protocol, and its gateway end.
+//! The tunnel between an agent and a gateway: its protocol, its transport, and the gateway's end of it.
 //!
-//! An agent dials a gateway with TLS 1.3, and ALPN says what for. To enrol, it sends one request and gets a
-//! certificate. For a tunnel it gets one verdict, and then the roles turn: the gateway is the HTTP/2 client. Its first
-//! stream carries probes and their echoes, and each further one is a CONNECT that carries one connection.
+//! An agent dials a gateway with TLS 1.3, and ALPN says whether it wants to enrol or to open a tunnel.
+//!
+//! - To enrol, the agent sends one CSR and gets a certificate.
+//! - For a tunnel, the agent presents that certificate and gets a verdict. Then the roles are reversed, and the gateway
+//!   is the HTTP/2 client. Its first stream is the control stream, which has the gateway's probes and the agent's
+//!   echoes. Each further stream is a CONNECT for one proxied connection.
+//!
+//! The agent's end is in [`crate::agent`].
 
 pub(crate) mod protocol;
 pub(crate) mod server;
 pub(crate) mod transport;
 
-/// The most connections that one tunnel carries at once. One endpoint's share of them is 1,024.
+/// The most proxied connections that one tunnel has at once. A single endpoint can get 1,024 of them.
 pub const MAX_STREAMS: u32 = 1365;
-
-/// Each gateway keeps a Lease of this role, with this annotation.
-pub const GATEWAY_ROLE: &str = "gateway";
-pub const ADDRESS_ANNOTATION: &str = "hookway.dev/address";

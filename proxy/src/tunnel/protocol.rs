@@ -1,4 +1,7 @@
-//! What the two ends say to each other: JSON, one message to a line. Unknown fields are ignored, so that releases mix.
+//! The messages between an agent and a gateway.
+//!
+//! Each message is one line of JSON. Unknown fields are ignored and missing ones have defaults, so that different
+//! releases work together. The fields' names are part of the protocol.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -6,85 +9,107 @@ use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
 use h2::{RecvStream, SendStream};
-use hookway_certs::Trust;
+use hookway_certs::TrustBundle;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::time::timeout;
 
+use super::transport::READ_TIMEOUT;
 use crate::io::stream::{Stream, StreamReader, StreamWriter, TunnelBudget, TunnelStream};
 
+/// An agent's request for a certificate.
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Enrolment {
-    /// A PEM certificate request. Only its key is used.
+    /// A CSR, as PEM. Only its public key is used.
     pub(crate) request: String,
+    /// The ServiceAccount token of the agent's pod. Without one, the proof is the kubelet's TLS client certificate.
     pub(crate) token: Option<String>,
-    /// Who the agent believes it is. It can cause a refusal, and never changes the certificate.
+    /// The node that the agent believes it is on. A mismatch is refused, and this never changes the certificate.
     pub(crate) node: Option<String>,
 }
 
-/// The gateway's first message.
+/// The gateway's first message, which accepts or refuses an enrolment or a tunnel.
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
 pub(crate) struct Verdict {
+    /// Why the agent is refused, if it is.
     pub(crate) refusal: Option<String>,
-    /// The refusal was of the agent's certificate, so a new one may help.
+    /// Whether it was the agent's certificate that was refused, so that a new one may help.
     pub(crate) renew: bool,
-    /// The answer to an enrolment, as PEM.
+    /// The certificate that an enrolment has earned, as PEM.
     pub(crate) certificate: Option<String>,
 }
 
-/// From the gateway, every two seconds and whenever it has news.
+/// The gateway's message on the control stream. It is sent every two seconds, and at a drain or a change of the CA.
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
 pub(crate) struct Probe {
-    /// Fills a whole packet, so that a path which loses only large ones counts as dead.
+    /// Padding that fills a whole packet, so that a network which loses only large packets counts as dead.
     pub(crate) pad: String,
-    /// The gateway now sends connections this way.
+    /// Whether the gateway sends new connections through this tunnel.
     pub(crate) in_use: bool,
+    /// Whether the gateway is draining before it exits.
     pub(crate) draining: bool,
+    /// Whether the agent should enrol again, because its certificate is invalid or outdated.
     pub(crate) renew: bool,
-    /// The gateway ends connections between calls when the agent stops, so the agent need not.
+    /// Whether the gateway closes connections between calls when the agent stops, so that the agent need not.
     pub(crate) ends_connections: bool,
-    /// Sent at first, on each change, and while echoes show that the agent lacks a root.
-    pub(crate) trust: Option<Trust>,
+    /// The trust bundle. It is sent at first, at each change, and while the echoes show that the agent lacks a root.
+    pub(crate) trust: Option<TrustBundle>,
 }
 
-/// From the agent, for each probe, while one is overdue and bytes still arrive, and at each stage of its stop.
+/// The agent's message on the control stream.
+///
+/// It is sent for each probe, at each stage of the agent's shutdown, and while a probe is overdue but other bytes still
+/// arrive.
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
 pub(crate) struct Echo {
+    /// The padding of the probe that this answers.
     pub(crate) pad: String,
-    /// Send no new connections, and end this stream once the open ones are done.
+    /// The gateway should send no new connections, and end the control stream once the open ones have ended.
     pub(crate) draining: bool,
-    /// The agent has been told to stop. Use another on its node if there is one, and this one until then.
+    /// The agent has been told to stop. The gateway should use it only until there is another agent on its node.
     pub(crate) stopping: bool,
-    /// The agent is about to exit. End each connection at its next pause.
+    /// The agent is about to exit. The gateway should close each connection at its next pause.
     pub(crate) closing: bool,
+    /// The fingerprints of the roots that the agent trusts.
     pub(crate) trusts: BTreeSet<String>,
+    /// The most connections that the agent takes in this tunnel.
     pub(crate) streams: u32,
 }
 
+/// The URI of the request that opens the control stream.
 pub(crate) const CONTROL_URI: &str = "https://agent/control";
-/// On a CONNECT's refusal: why. The status is 503 if one of the agent's limits is the cause, and otherwise 502.
+/// The header that says in words why an agent refused a CONNECT.
+///
+/// The status is 503 if one of the agent's limits is the cause, and otherwise 502.
 pub(crate) const REASON_HEADER: &str = "hookway-reason";
-/// On a CONNECT that is a gateway's own check, which the agent then neither counts nor logs.
+/// The header that gives the [`DialFailure`](hookway_cluster::status::DialFailure) behind a 502.
+///
+/// It is optional. The first release neither sends nor reads it.
+pub(crate) const DIAL_FAILURE_HEADER: &str = "hookway-dial-failure";
+/// The header that marks a CONNECT as a gateway's health check, which the agent neither counts nor logs.
 pub(crate) const CHECK_HEADER: &str = "hookway-check";
 
-/// Reads one message, and nothing after it.
+/// Reads an [`Enrolment`] or a [`Verdict`], and leaves whatever follows it in `stream`.
 pub(crate) async fn read<T: DeserializeOwned>(stream: &mut (impl AsyncBufRead + Unpin)) -> io::Result<T> {
     let mut line = Vec::new();
-    stream.take(MAX_OPENING_BYTES).read_until(b'\n', &mut line).await?;
+    stream.take(MAX_FIRST_MESSAGE_BYTES).read_until(b'\n', &mut line).await?;
     decode(&line)
 }
 
+/// Writes an [`Enrolment`] or a [`Verdict`], and flushes it.
 pub(crate) async fn write(stream: &mut (impl AsyncWrite + Unpin), message: &impl Serialize) -> io::Result<()> {
     stream.write_all(&encode(message)?).await?;
     stream.flush().await
 }
 
-/// The tunnel's first stream.
+/// The tunnel's first HTTP/2 stream, on which the gateway sends [`Probe`]s and the agent sends [`Echo`]es.
 pub(crate) struct ControlStream {
     stream: TunnelStream,
+    /// The bytes that have been read but not yet decoded.
     received: BytesMut,
 }
 
@@ -93,28 +118,31 @@ impl ControlStream {
         Self { stream: TunnelStream::new(send, frames, budget.account(CONTROL_URI)), received: BytesMut::new() }
     }
 
-    /// `None` at a clean end. Cancelling it loses nothing.
+    /// Receives the next message, or `None` at END_STREAM. It is cancel safe.
     pub(crate) async fn recv<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
+        let (mut reader, _) = self.stream.split();
         loop {
             if let Some(end) = self.received.iter().position(|byte| *byte == b'\n') {
                 return decode(&self.received.split_to(end + 1)).map(Some);
             }
-            if self.received.len() >= MAX_BYTES {
-                return decode(&self.received);
+            if self.received.len() >= MAX_CONTROL_MESSAGE_BYTES {
+                return Err(incomplete_message());
             }
-            let Some(data) = self.stream.split().0.recv().await? else { return Ok(None) };
+            let Some(data) = reader.recv().await? else { return Ok(None) };
             self.received.extend_from_slice(&data);
         }
     }
 
-    /// A peer that has left a whole window of messages unread is broken, so this does not wait for long.
+    /// Sends a message. It times out, because a peer that has left a whole flow-control window unread is broken.
     pub(crate) async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
-        tokio::time::timeout(super::transport::READ_TIMEOUT, self.stream.split().1.send(encode(message)?.into()))
-            .await?
+        let (_, mut writer) = self.stream.split();
+        timeout(READ_TIMEOUT, writer.send(encode(message)?.into())).await?
     }
 
+    /// Sends END_STREAM.
     pub(crate) async fn finish(&mut self) -> io::Result<()> {
-        self.stream.split().1.finish().await
+        let (_, mut writer) = self.stream.split();
+        writer.finish().await
     }
 }
 
@@ -124,17 +152,21 @@ fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
     Ok(line)
 }
 
-/// The parser's own error is dropped, since it can quote a token.
 fn decode<T: DeserializeOwned>(line: &[u8]) -> io::Result<T> {
     if !line.ends_with(b"\n") {
-        return Err(io::Error::other("a message was cut short, or was too large"));
+        return Err(incomplete_message());
     }
+    // The parser's own error is dropped, because it can quote a token.
     serde_json::from_slice(line).map_err(|_| io::Error::other("a message was malformed"))
 }
 
-/// Small, because a stranger may send an enrolment.
-const MAX_OPENING_BYTES: u64 = 16 << 10;
-const MAX_BYTES: usize = 128 << 10;
+fn incomplete_message() -> io::Error {
+    io::Error::other("a message was cut short, or was too large")
+}
+
+/// The limit on a connection's first message. It is small, because an unauthenticated peer may send an enrolment.
+const MAX_FIRST_MESSAGE_BYTES: u64 = 16 << 10;
+const MAX_CONTROL_MESSAGE_BYTES: usize = 128 << 10;
 
 #[cfg(test)]
 mod tests {

@@ -33,7 +33,7 @@ async fn try_serve(gateway: &Gateway, entrance: ListenerKind, mut client: impl S
     };
     let opened = match gateway.connect(entrance, &destination).await {
         Ok(opened) => opened,
-        Err(refusal) => return refuse(client, refusal.status(), &refusal.to_string()).await,
+        Err(refusal) => return refuse(client, refusal.http_status(), &refusal.to_string()).await,
     };
     client.split().1.send(Bytes::from_static(b"HTTP/1.1 200 OK\r\n\r\n")).await?;
 

@@ -9,7 +9,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hookway_base::http::{self, Request, Response};
-use hookway_base::race::plain_words;
 use hyper::StatusCode;
 use rustls::ServerConfig;
 use tokio::io::AsyncReadExt;
@@ -17,9 +16,8 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
-use crate::gateway::health_check;
-use crate::gateway::{DialPurpose, Gateway};
-use crate::io::destination::{Destination, Host};
+use crate::gateway::Gateway;
+use crate::io::destination::ServicePort;
 
 /// `hello` is what has been read from `stream` already.
 pub(super) async fn serve(
@@ -53,20 +51,10 @@ async fn respond(gateway: Arc<Gateway>, request: Request) -> Response {
     let Some(call) = call.filter(is_relayed) else {
         return http::text(StatusCode::NOT_FOUND, "no such API is relayed\n");
     };
-    let name = format!("{}.{}.svc", call.service.name(), call.service.namespace());
-    let checked = match gateway
-        .dial(DialPurpose::Check, &Destination { host: Host::Name(name.clone()), port: call.port })
-        .await
-    {
-        Ok(mut reached) => {
-            health_check::read_certificate(&mut reached.backend, name).await.map_err(|error| plain_words(&error))
-        }
-        Err(refusal) => Err(refusal.to_string()),
-    };
-    checked.map_or_else(
-        |problem| http::text(StatusCode::SERVICE_UNAVAILABLE, problem),
-        |_| http::text(StatusCode::OK, "ok\n"),
-    )
+    match gateway.check_webhook(&ServicePort { service: call.service.clone(), port: call.port }).await {
+        Ok(()) => http::text(StatusCode::OK, "ok\n"),
+        Err(error) => http::text(StatusCode::SERVICE_UNAVAILABLE, error.to_string()),
+    }
 }
 
 /// As long as the API server waits.

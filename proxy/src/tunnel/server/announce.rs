@@ -1,15 +1,17 @@
-//! What a gateway tells the cluster: its address in a Lease, the roots in a ConfigMap, and whether it is ready.
+//! What a gateway publishes: its address in a Lease, the trust bundle in a ConfigMap, and its readiness.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use hookway_base::{Check, Health, Throttle, host, supervisor};
-use hookway_certs::published::{self, Standing};
-use hookway_certs::rotation::Progress;
-use hookway_certs::{CertState, Trust};
-use hookway_cluster::Mirror;
+use hookway_base::limits::LogThrottle;
+use hookway_base::{Check, Health, host, supervisor};
+use hookway_certs::published::{self, PublishContext};
+use hookway_certs::rotation::RotationProgress;
+use hookway_certs::{CertState, Certs, TrustBundle};
+use hookway_cluster::Reflector;
 use hookway_cluster::api::ApiError;
-use hookway_cluster::presence::{self, Facts, Peer, Presence, Unrenewed};
+use hookway_cluster::membership::{self, LeaseAnnotations, MemberLease, Peer, StaleLeases};
+use hookway_cluster::well_known::{ADDRESS_ANNOTATION, GATEWAY_ROLE};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::Client;
@@ -17,44 +19,45 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 use tracing::warn;
 
-use super::listener::TunnelServer;
-use crate::gateway::attempts::RouteMode;
-use crate::tunnel::{ADDRESS_ANNOTATION, GATEWAY_ROLE};
+use super::context::{ServerContext, ServerState};
 
-pub(super) fn start(hub: &Arc<TunnelServer>, advertise: String, namespace: String, health: &Health) {
-    if hub.gateway.options.route == RouteMode::Tunnel {
+/// Starts the tasks that publish the gateway's address, its trust bundle and its readiness.
+pub(super) fn start(server: &Arc<ServerState>, advertise: String, namespace: String, health: &Health) {
+    if server.context.requires_agent {
         let check = health.check("tunnel", "an agent to connect");
-        supervisor::spawn_forever("the check for an agent", require_an_agent(hub.clone(), check));
+        supervisor::spawn_forever("the check for an agent", require_an_agent(server.clone(), check));
     }
-    let in_cluster = hub.gateway.options.client.clone().map(|client| (client, health.check("published roots", "a CA")));
-    let hub = hub.clone();
-    supervisor::spawn("the gateway's Lease and roots", async move {
-        let (facts, announced) = watch::channel(facts(&advertise, &Progress::default()));
-        let Some((client, check)) = in_cluster else { return report(&hub, &advertise, &facts).await };
-        // A stop leaves the Lease: after a cold start, a webhook may block writing it until agents have used it.
-        let presence =
-            Presence { client: client.clone(), namespace: namespace.clone(), role: GATEWAY_ROLE, host: host::name() };
-        let publisher = Publisher {
-            roots: published::watch(&client, &namespace),
-            gateways: presence::watch_peers(&client, &namespace, GATEWAY_ROLE),
-            agreed: None,
-            unrenewed: Unrenewed::default(),
-            client,
-            namespace,
+    let server = server.clone();
+    let (annotations, lease_annotations) = watch::channel(annotations_for(&advertise, &RotationProgress::default()));
+    let Some(client) = server.context.client.clone() else {
+        supervisor::spawn(TASK_NAME, async move { report_progress(&server, &advertise, &annotations).await });
+        return;
+    };
+    let check = health.check("published roots", "a CA");
+    supervisor::spawn(TASK_NAME, async move {
+        // The Lease is not released at a shutdown. After a cold start, a webhook may block writing it, and that webhook
+        // is unreachable until the agents have found this gateway through the Lease.
+        let lease = MemberLease {
+            client: client.clone(),
+            namespace: namespace.clone(),
+            role: GATEWAY_ROLE,
+            host: host::name(),
         };
-        let shutdown = &hub.gateway.options.shutdown;
+        let publisher = TrustPublisher::new(client, namespace);
         tokio::select! {
-            () = presence.keep(announced, shutdown) => {}
-            () = report(&hub, &advertise, &facts) => {}
-            () = publisher.keep(&hub, check) => {}
+            () = lease.keep_renewed(lease_annotations, &server.context.shutdown) => {}
+            () = report_progress(&server, &advertise, &annotations) => {}
+            () = publisher.run(&server.certs, check) => {}
         }
     });
 }
 
-async fn require_an_agent(hub: Arc<TunnelServer>, check: Check) {
-    let mut changes = hub.gateway.links.changes();
+/// Fails `check` whenever no agent is connected, except during the drain.
+async fn require_an_agent(server: Arc<ServerState>, check: Check) {
+    let ServerContext { tunnels, shutdown, .. } = &server.context;
+    let mut changes = tunnels.changes();
     while changes.changed().await.is_ok() {
-        if hub.gateway.links.is_empty() && !hub.gateway.options.shutdown.is_draining() {
+        if tunnels.is_empty() && !shutdown.is_draining() {
             check.fail("no agent is connected, and --route tunnel allows no other path");
         } else {
             check.pass();
@@ -62,65 +65,88 @@ async fn require_an_agent(hub: Arc<TunnelServer>, check: Check) {
     }
 }
 
-async fn report(hub: &TunnelServer, advertise: &str, announced: &watch::Sender<Facts>) {
+/// Keeps reporting how far this gateway and its agents are in a CA rotation, both to `certs` and for the Lease.
+async fn report_progress(server: &ServerState, advertise: &str, annotations: &watch::Sender<LeaseAnnotations>) {
+    let tunnels = &server.context.tunnels;
     loop {
-        let links = &hub.gateway.links;
-        let state = hub.certs.ready().await;
-        let mut progress = links.progress(&state);
-        // Agents that are on their way back have not been counted, so a rotation must not go on without them.
-        if links.has_just_started() {
+        let certs = server.certs.ready().await;
+        let mut progress = tunnels.rotation_progress(&certs);
+        // Agents that are still reconnecting have not been counted, and a rotation must not go on without them.
+        if tunnels.has_just_started() {
             progress.signs = None;
-            progress.trusts.retain(|root| *root == state.root.fingerprint);
+            progress.trusts.retain(|root| *root == certs.root.fingerprint);
         }
-        announced.send_if_modified(|old| std::mem::replace(old, facts(advertise, &progress)) != *old);
-        hub.certs.report(GATEWAY_ROLE, progress);
-        sleep(INTERVAL).await;
+        let latest = annotations_for(advertise, &progress);
+        if *annotations.borrow() != latest {
+            annotations.send_replace(latest);
+        }
+        server.certs.report(GATEWAY_ROLE, progress);
+        sleep(UPDATE_INTERVAL).await;
     }
 }
 
-fn facts(advertise: &str, progress: &Progress) -> Facts {
-    progress.facts().into_iter().chain([(ADDRESS_ANNOTATION.into(), advertise.into())]).collect()
+fn annotations_for(advertise: &str, progress: &RotationProgress) -> LeaseAnnotations {
+    let mut annotations = progress.to_annotations();
+    annotations.insert(ADDRESS_ANNOTATION.into(), advertise.into());
+    annotations
 }
 
-struct Publisher {
+/// Keeps the trust bundle in the ConfigMap that agents read, and deletes the Leases of gateways that are long gone.
+struct TrustPublisher {
     client: Client,
     namespace: String,
-    roots: Mirror<ConfigMap>,
-    gateways: Mirror<Lease>,
-    agreed: Option<Trust>,
-    unrenewed: Unrenewed,
+    config_map: Reflector<ConfigMap>,
+    gateways: Reflector<Lease>,
+    /// The published bundle that this gateway last found no need to replace.
+    agreed: Option<TrustBundle>,
+    stale_leases: StaleLeases,
 }
 
-impl Publisher {
-    /// Only another CA makes the gateway unready. Agents that were given the roots need no write.
-    async fn keep(mut self, hub: &TunnelServer, check: Check) {
-        let complaints = Throttle::once_in(Duration::from_secs(60));
+impl TrustPublisher {
+    fn new(client: Client, namespace: String) -> Self {
+        Self {
+            config_map: published::watch(&client, &namespace),
+            gateways: membership::watch_peers(&client, &namespace, GATEWAY_ROLE),
+            agreed: None,
+            stale_leases: StaleLeases::default(),
+            client,
+            namespace,
+        }
+    }
+
+    /// Reconciles at every interval. `check` fails only if a different CA is published.
+    async fn run(mut self, certs: &Certs, check: Check) {
+        let warnings = LogThrottle::once_in(Duration::from_secs(60));
         loop {
-            if let Err(error) = self.publish(&*hub.certs.ready().await, &check).await {
+            if let Err(error) = self.reconcile(&*certs.ready().await, &check).await {
+                // The gateway stays ready, because agents that were given the roots by other means need no write.
                 check.pass();
-                if complaints.allows(&error.to_string()) {
+                if warnings.allows(&error.to_string()) {
                     warn!("agents cannot learn the roots from the cluster: {error}");
                 }
             }
-            sleep(INTERVAL).await;
+            sleep(UPDATE_INTERVAL).await;
         }
     }
 
-    async fn publish(&mut self, state: &CertState, check: &Check) -> Result<(), ApiError> {
-        let (existing, gateways) = (self.roots.object().await?, self.gateways.objects().await?);
+    async fn reconcile(&mut self, certs: &CertState, check: &Check) -> Result<(), ApiError> {
+        let existing = self.config_map.object().await?;
+        let gateways = self.gateways.objects().await?;
         let others = gateways.values().map(Peer::of).filter(|peer| peer.is_live() && peer.host != host::name());
-        let live = others.flat_map(|peer| Progress::of(&peer).trusts).collect();
+        let live_roots = others.flat_map(|peer| RotationProgress::from_peer(&peer).trusts).collect();
         let found = existing.as_ref().and_then(published::read);
-        let standing = Standing { ours: &state.trust, agreed: self.agreed.as_ref(), live: &live };
-        let should_replace = standing.should_replace(found.as_ref());
+        let context = PublishContext { ours: &certs.trust, agreed: self.agreed.as_ref(), live: &live_roots };
+        let should_replace = context.should_replace(found.as_ref());
         check.report(&should_replace);
         match should_replace {
-            Ok(true) => published::write(&self.client, &self.namespace, &state.trust, existing).await?,
+            Ok(true) => published::write(&self.client, &self.namespace, &certs.trust, existing).await?,
             Ok(false) => self.agreed = found,
             Err(_) => {}
         }
-        presence::remove_abandoned(&self.client, &self.namespace, &self.unrenewed.among(&gateways)).await
+        let stale = self.stale_leases.observe(&gateways);
+        membership::remove_abandoned(&self.client, &self.namespace, &stale).await
     }
 }
 
-const INTERVAL: Duration = Duration::from_secs(1);
+const TASK_NAME: &str = "the gateway's Lease and roots";
+const UPDATE_INTERVAL: Duration = Duration::from_secs(1);

@@ -1,11 +1,12 @@
-//! Which node an enrolling agent has proved itself to be.
+//! Finding out which node an enrolling agent runs on, from the proof that it presents.
 
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use hookway_certs::Trust;
-use hookway_certs::tls::ClientCheck;
-use hookway_cluster::{Collection, Mirror};
+use hookway_certs::TrustBundle;
+use hookway_certs::tls::ClientVerifier;
+use hookway_cluster::well_known::{AUTHENTICATION_CONFIG_MAP, SYSTEM_NAMESPACE};
+use hookway_cluster::{Reflector, WatchSpec};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::Client;
 use rustls::pki_types::CertificateDer;
@@ -13,45 +14,45 @@ use rustls::pki_types::CertificateDer;
 use super::token::TokenVerifier;
 use crate::tunnel::protocol::Enrolment;
 
+/// Checks an enrolling agent's proof, which is its pod's ServiceAccount token or its kubelet's client certificate.
 pub(super) struct Enroller {
+    /// It is `None` when there is neither `--client-ca-file` nor an API server.
     kubelet_ca: Option<KubeletCa>,
+    /// It is `None` when there is no API server.
     tokens: Option<TokenVerifier>,
 }
 
-enum KubeletCa {
-    File(PathBuf),
-    Published(Mirror<ConfigMap>),
-}
-
 impl Enroller {
+    /// Makes an enroller. It fails if `client_ca_file` cannot be read, so that the mistake shows at the start.
     pub(super) fn new(
         client: Option<&Client>,
         client_ca_file: Option<PathBuf>,
         namespace: &str,
         service_account: &str,
     ) -> Result<Self, String> {
-        client_ca_file.as_deref().map(read_roots).transpose()?;
-        let published = Collection::of::<ConfigMap>().in_namespace("kube-system").named(AUTHENTICATION);
-        Ok(Self {
-            kubelet_ca: client_ca_file
-                .map(KubeletCa::File)
-                .or_else(|| Some(KubeletCa::Published(Mirror::start(client?, published)))),
-            tokens: client.map(|client| TokenVerifier::new(client, namespace, service_account)),
-        })
+        let kubelet_ca = match (client_ca_file, client) {
+            (Some(path), _) => {
+                read_client_ca_file(&path)?;
+                Some(KubeletCa::File(path))
+            }
+            (None, Some(client)) => {
+                let spec = WatchSpec::of::<ConfigMap>().in_namespace(SYSTEM_NAMESPACE).named(AUTHENTICATION_CONFIG_MAP);
+                Some(KubeletCa::Published(Reflector::start(client, spec)))
+            }
+            (None, None) => None,
+        };
+        let tokens = client.map(|client| TokenVerifier::new(client, namespace, service_account));
+        Ok(Self { kubelet_ca, tokens })
     }
 
-    /// An error is the reason to refuse.
+    /// Returns the name of the node that the token or the TLS client `chain` proves. An error is the reason to refuse.
     pub(super) async fn identify(&self, enrolment: &Enrolment, chain: &[CertificateDer<'_>]) -> Result<String, String> {
         let node = match &enrolment.token {
             Some(token) => {
-                self.tokens.as_ref().ok_or("tokens cannot be checked without a cluster")?.node_of(token).await?
+                let tokens = self.tokens.as_ref().ok_or("tokens cannot be checked without a cluster")?;
+                tokens.node_of(token).await?
             }
-            None => {
-                let subject = ClientCheck::new(&self.kubelet_roots().await?)?.verify(chain, SystemTime::now())?;
-                let not_a_kubelet =
-                    || format!("its certificate is for {:?}, which is not a kubelet", subject.common_name);
-                subject.kubelet().ok_or_else(not_a_kubelet)?.into()
-            }
+            None => self.node_of_kubelet(chain).await?,
         };
         match &enrolment.node {
             Some(claimed) if *claimed != node => Err(format!("{node} claims to be {claimed:.253}")),
@@ -59,23 +60,38 @@ impl Enroller {
         }
     }
 
-    /// Read for each enrolment, so that a change of the cluster's CA needs no restart.
-    async fn kubelet_roots(&self) -> Result<Trust, String> {
-        match self.kubelet_ca.as_ref().ok_or("this gateway needs --client-ca-file to check a kubelet")? {
-            KubeletCa::File(path) => read_roots(path),
-            KubeletCa::Published(mirror) => {
-                let found = mirror.clone().object().await.map_err(|error| format!("in kube-system, {error}"))?;
-                let pem = found.and_then(|map| map.data?.remove("client-ca-file")).unwrap_or_default();
-                Trust::from_pem(pem.as_bytes()).map_err(|problem| {
-                    format!("kube-system/{AUTHENTICATION} {problem}; give the gateway --client-ca-file")
-                })
+    async fn node_of_kubelet(&self, chain: &[CertificateDer<'_>]) -> Result<String, String> {
+        let roots = self.kubelet_roots().await?;
+        let subject = ClientVerifier::new(&roots)?.verify(chain, SystemTime::now())?;
+        match subject.kubelet() {
+            Some(node) => Ok(node.into()),
+            None => Err(format!("its certificate is for {:?}, which is not a kubelet", subject.common_name)),
+        }
+    }
+
+    /// Reads the kubelets' CA. That is done for each enrolment, so that a change of the CA needs no restart.
+    async fn kubelet_roots(&self) -> Result<TrustBundle, String> {
+        match &self.kubelet_ca {
+            Some(KubeletCa::File(path)) => read_client_ca_file(path),
+            Some(KubeletCa::Published(reflector)) => {
+                let config_map =
+                    reflector.clone().object().await.map_err(|error| format!("in {SYSTEM_NAMESPACE}, {error}"))?;
+                let pem = config_map.and_then(|map| map.data?.remove("client-ca-file")).unwrap_or_default();
+                TrustBundle::parse(&format!("{SYSTEM_NAMESPACE}/{AUTHENTICATION_CONFIG_MAP}"), pem.as_bytes())
+                    .map_err(|problem| format!("{problem}; give the gateway --client-ca-file"))
             }
+            None => Err("this gateway needs --client-ca-file to check a kubelet".into()),
         }
     }
 }
 
-fn read_roots(path: &Path) -> Result<Trust, String> {
-    Trust::from_file("--client-ca-file", path)
+/// Where the CA of the kubelets' client certificates is read from.
+enum KubeletCa {
+    File(PathBuf),
+    /// The ConfigMap in which the API server publishes its own `--client-ca-file`.
+    Published(Reflector<ConfigMap>),
 }
 
-const AUTHENTICATION: &str = "extension-apiserver-authentication";
+fn read_client_ca_file(path: &Path) -> Result<TrustBundle, String> {
+    TrustBundle::from_file("--client-ca-file", path)
+}

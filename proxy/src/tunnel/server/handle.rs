@@ -1,53 +1,64 @@
-//! A tunnel as connections use it.
+//! The handle through which dials open streams in a tunnel.
 
 use std::io;
 use std::net::SocketAddr;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
+use h2::RecvStream;
 use h2::client::SendRequest;
-use hookway_certs::rotation::Progress;
+use hookway_certs::rotation::RotationProgress;
 use hookway_cluster::Key;
-use hyper::{Request, StatusCode};
+use hookway_cluster::status::{ConnectedAgent, DialFailure, LimitStatus};
+use hyper::{Request, Response, StatusCode};
 use k8s_openapi::jiff::Timestamp;
-use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 use crate::io::copy::Urgency;
-use crate::io::limiter::{AgentAtLimit, FairLimiter, FairPermit, LimitKey, LimitKind};
+use crate::io::dial::{AgentDialError, FailureCause};
+use crate::io::limiter::{FairLimiter, FairPermit, LimitKey, LimitKind};
 use crate::io::stream::{TunnelBudget, TunnelStream};
-use crate::tunnel::protocol::{CHECK_HEADER, REASON_HEADER};
+use crate::tunnel::protocol::{CHECK_HEADER, DIAL_FAILURE_HEADER, REASON_HEADER};
 
+/// One tunnel, as the registry and the connections in it see it.
 pub(crate) struct TunnelHandle {
-    pub(crate) node: Key,
-    /// How far its agent has come in a rotation.
-    pub(super) progress: Mutex<Progress>,
-    /// Its agent has been told to stop.
-    pub(super) is_stopping: AtomicBool,
+    node: Key,
     peer: SocketAddr,
-    since: Timestamp,
+    opened_at: Timestamp,
     requests: SendRequest<Bytes>,
-    streams: Arc<FairLimiter>,
-    /// How soon the session wants the connections to end. Dropping it tells the session that none is left.
+    stream_limiter: Arc<FairLimiter>,
+    /// How soon the session wants the connections closed. The drop of this receiver tells it that none is left.
     urgency: watch::Receiver<Urgency>,
+    is_stopping: AtomicBool,
+    /// How far the agent has come in a rotation of the CA.
+    pub(super) progress: Mutex<RotationProgress>,
 }
 
-/// What a connection asks of a tunnel.
+/// What a dial asks of a tunnel.
 pub(crate) struct StreamRequest {
-    /// What the agent is to dial.
+    /// The address that the agent is to dial.
     pub(crate) address: SocketAddr,
-    pub(crate) holder: LimitKey,
-    pub(crate) is_check: bool,
-    /// How long to wait while the holder has its share of the streams.
-    pub(crate) wait_until: Instant,
+    /// What the stream counts against.
+    pub(crate) limit_key: LimitKey,
+    pub(crate) is_health_check: bool,
+    /// Until when to wait, if `limit_key` already has all the streams that it may.
+    pub(crate) permit_deadline: Instant,
 }
 
-/// A connection's place in a tunnel.
+/// A connection's claim to one stream of a tunnel. The tunnel does not close by agreement while one exists.
 pub(crate) struct StreamPermit {
-    link: Arc<TunnelHandle>,
-    _stream: FairPermit,
+    tunnel: Arc<TunnelHandle>,
+    _permit: FairPermit,
+}
+
+impl StreamPermit {
+    /// How soon the tunnel wants the connection closed.
+    pub(crate) fn urgency(&self) -> &watch::Receiver<Urgency> {
+        &self.tunnel.urgency
+    }
 }
 
 impl TunnelHandle {
@@ -55,67 +66,89 @@ impl TunnelHandle {
         node: Key,
         peer: SocketAddr,
         requests: SendRequest<Bytes>,
-        limit: usize,
+        max_streams: usize,
         urgency: watch::Receiver<Urgency>,
     ) -> Self {
         Self {
             node,
-            progress: Mutex::default(),
-            is_stopping: false.into(),
             peer,
-            since: Timestamp::now(),
+            opened_at: Timestamp::now(),
             requests,
-            streams: FairLimiter::new(LimitKind::Streams, limit),
+            stream_limiter: FairLimiter::new(LimitKind::Streams, max_streams),
             urgency,
+            is_stopping: AtomicBool::new(false),
+            progress: Mutex::default(),
         }
     }
 
-    /// Has the agent dial. An agent that has frozen never answers, so the caller needs a deadline.
-    pub(crate) async fn open(
+    /// The node that the agent runs on.
+    pub(crate) fn node(&self) -> &Key {
+        &self.node
+    }
+
+    /// Asks the agent to dial, and returns the stream to the endpoint.
+    ///
+    /// An agent that has frozen never answers, so the caller needs a deadline.
+    pub(crate) async fn open_stream(
         self: Arc<Self>,
-        StreamRequest { address, holder, is_check, wait_until }: StreamRequest,
+        request: StreamRequest,
         budget: &Arc<TunnelBudget>,
     ) -> io::Result<(TunnelStream, StreamPermit)> {
-        let budget = budget.account(holder.target.as_str());
-        let permit = self.streams.acquire(holder, wait_until).await.map_err(io::Error::other)?;
-        let request = Request::connect(address.to_string());
-        let request = if is_check { request.header(CHECK_HEADER, "1") } else { request };
-        let request = request.body(()).map_err(io::Error::other)?;
-        let broke = |_| io::Error::other("the tunnel broke");
+        let StreamRequest { address, limit_key, is_health_check, permit_deadline } = request;
+        let account = budget.account(limit_key.group.as_str());
+        let permit = self.stream_limiter.acquire(limit_key, permit_deadline).await.map_err(io::Error::other)?;
+
+        let mut connect = Request::connect(address.to_string());
+        if is_health_check {
+            connect = connect.header(CHECK_HEADER, "1");
+        }
+        let connect = connect.body(()).map_err(io::Error::other)?;
+        let broken = |_| io::Error::other("the tunnel broke");
         let (response, send) =
-            self.requests.clone().ready().await.map_err(broke)?.send_request(request, false).map_err(broke)?;
-        let response = response.await.map_err(broke)?;
-        let reason = || {
-            let reason = response.headers().get(REASON_HEADER).and_then(|reason| reason.to_str().ok());
-            reason.unwrap_or("refused").to_owned()
-        };
-        match response.status() {
-            StatusCode::OK => Ok((
-                TunnelStream::new(send, response.into_body(), budget),
-                StreamPermit { link: self, _stream: permit },
-            )),
-            StatusCode::SERVICE_UNAVAILABLE => Err(io::Error::other(AgentAtLimit(reason()))),
-            _ => Err(io::Error::other(reason())),
+            self.requests.clone().ready().await.map_err(broken)?.send_request(connect, false).map_err(broken)?;
+        let response = response.await.map_err(broken)?;
+        if response.status() != StatusCode::OK {
+            return Err(io::Error::other(read_refusal(&response)));
+        }
+        let stream = TunnelStream::new(send, response.into_body(), account);
+        Ok((stream, StreamPermit { tunnel: self, _permit: permit }))
+    }
+
+    /// Whether the agent has been told to stop.
+    pub(super) fn is_stopping(&self) -> bool {
+        self.is_stopping.load(Relaxed)
+    }
+
+    pub(super) fn set_stopping(&self, is_stopping: bool) {
+        self.is_stopping.store(is_stopping, Relaxed);
+    }
+
+    pub(super) fn status(&self) -> ConnectedAgent {
+        ConnectedAgent {
+            node: self.node.to_string(),
+            address: self.peer.to_string(),
+            since: format!("{:.0}", self.opened_at),
+            streams: self.stream_limiter.in_use(),
         }
     }
 
-    pub(super) fn status(&self) -> Value {
-        let since = format!("{:.0}", self.since);
-        json!({"node": self.node, "address": self.peer, "since": since, "streams": self.streams.in_use()})
-    }
-
-    /// For `/status`: the targets that have their share of this tunnel's streams.
-    pub(super) fn at_limit(&self) -> Vec<Value> {
-        let mut holders = self.streams.status();
-        for holder in &mut holders {
-            holder["node"] = json!(self.node);
+    /// Lists the endpoints that would be refused another stream of this tunnel, for `/status`.
+    pub(super) fn at_limit(&self) -> Vec<LimitStatus> {
+        let mut limits = self.stream_limiter.status();
+        for limit in &mut limits {
+            limit.node = Some(self.node.to_string());
         }
-        holders
+        limits
     }
 }
 
-impl StreamPermit {
-    pub(crate) fn urgency(&self) -> &watch::Receiver<Urgency> {
-        &self.link.urgency
-    }
+/// Reads from an agent's response why it refused a CONNECT.
+fn read_refusal(response: &Response<RecvStream>) -> AgentDialError {
+    let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
+    let cause = if response.status() == StatusCode::SERVICE_UNAVAILABLE {
+        FailureCause::Limit(LimitKind::Connections)
+    } else {
+        FailureCause::Dial(header(DIAL_FAILURE_HEADER).map_or(DialFailure::Other, DialFailure::from_name))
+    };
+    AgentDialError { reason: header(REASON_HEADER).unwrap_or("refused").to_owned(), cause }
 }

@@ -1,15 +1,22 @@
 //! The gateway's end of the tunnel.
+//!
+//! [`listener`] accepts an agent's connection, and [`handshake`] either enrols the agent ([`enrol`], [`token`]) or
+//! verifies its certificate. A [`session`] then runs the tunnel, and keeps a [`handle`] to it in the [`registry`],
+//! where the gateway's dials find it. [`announce`] tells the cluster where the listener is.
 
 mod announce;
+mod context;
 mod enrol;
 mod handle;
+mod handshake;
 mod listener;
 mod registry;
 mod session;
 mod token;
 
+pub(crate) use self::context::ServerContext;
 pub(crate) use self::handle::{StreamPermit, StreamRequest};
 pub use self::listener::TunnelListener;
-pub(crate) use self::registry::{AgentView, TunnelRegistry};
+pub(crate) use self::registry::TunnelRegistry;
 #[cfg(test)]
 pub(crate) use self::session::tests::FakeAgent;

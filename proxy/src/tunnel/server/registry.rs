@@ -1,134 +1,144 @@
-//! The tunnels that take new connections.
+//! The tunnels that take new connections, by node.
 
-use std::cell::OnceCell;
 use std::collections::{BTreeMap, HashMap};
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use hookway_base::lock;
 use hookway_certs::CertState;
-use hookway_certs::rotation::Progress;
+use hookway_certs::rotation::RotationProgress;
+use hookway_cluster::status::{ConnectedAgent, LimitStatus};
 use hookway_cluster::{Key, Snapshot};
 use metrics::gauge;
-use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::handle::TunnelHandle;
-use crate::gateway::attempts::Agents;
 
+/// The tunnels that take new connections. Sessions add and remove them, and dials look them up.
 #[derive(Default)]
 pub(crate) struct TunnelRegistry {
-    /// The newest last.
+    /// Each node's tunnels, with the newest last. A node without a tunnel has no entry.
     by_node: Mutex<BTreeMap<Key, Vec<Arc<TunnelHandle>>>>,
-    /// When each node's agent last said that it was stopping, which may be for a restart.
-    leaving: Mutex<HashMap<Key, Instant>>,
+    /// When each node's agent last withdrew a tunnel, which it also does before a restart.
+    withdrawn_at: Mutex<HashMap<Key, Instant>>,
     listening_since: OnceLock<Instant>,
-    announce: watch::Sender<()>,
-}
-
-/// Takes its link out of use on drop. It removes only that one, so a node's newer tunnel is never affected.
-pub(super) struct RegistryEntry {
-    links: Arc<TunnelRegistry>,
-    pub(super) link: Arc<TunnelHandle>,
-}
-
-/// The agents as a new connection sees them.
-pub(crate) struct AgentView<'a> {
-    pub(crate) links: &'a TunnelRegistry,
-    pub(crate) snapshot: &'a Snapshot,
-    /// Where there is a direct path to fall back on, only one node's agent is waited for: the first that is missed.
-    pub(crate) only_awaited: Option<OnceCell<Key>>,
+    changes: watch::Sender<()>,
 }
 
 impl TunnelRegistry {
-    pub(crate) fn on(&self, node: &Key, rank: usize) -> Option<Arc<TunnelHandle>> {
+    /// Returns a tunnel of `node`. Rank 0 is the newest, rank 1 the one before it, and so on.
+    pub(crate) fn get(&self, node: &Key, rank: usize) -> Option<Arc<TunnelHandle>> {
         lock(&self.by_node).get(node)?.iter().nth_back(rank).cloned()
     }
 
-    /// The newest tunnel of `node`, once it has one.
-    pub(crate) async fn awaited(&self, node: &Key) -> Arc<TunnelHandle> {
+    /// Waits until `node` has a tunnel, and returns its newest.
+    pub(crate) async fn wait_for(&self, node: &Key) -> Arc<TunnelHandle> {
         let mut changes = self.changes();
         loop {
-            if let Some(link) = self.on(node, 0) {
-                return link;
+            if let Some(tunnel) = self.get(node, 0) {
+                return tunnel;
             }
             let _ = changes.changed().await;
         }
     }
 
-    pub(crate) fn any_besides(&self, excluded: Option<&Key>) -> Option<Arc<TunnelHandle>> {
+    /// Returns the newest tunnel of a random node other than `excluded`.
+    pub(crate) fn pick_any_except(&self, excluded: Option<&Key>) -> Option<Arc<TunnelHandle>> {
         let by_node = lock(&self.by_node);
         let start = fastrand::usize(..by_node.len().max(1));
-        by_node.iter().skip(start).chain(by_node.iter()).find(|(node, _)| Some(*node) != excluded)?.1.last().cloned()
+        let mut from_start = by_node.iter().skip(start).chain(by_node.iter());
+        let (_, tunnels) = from_start.find(|(node, _)| Some(*node) != excluded)?;
+        tunnels.last().cloned()
     }
 
-    pub(crate) fn status(&self, snapshot: &Snapshot) -> Value {
-        let by_node = lock(&self.by_node).clone();
-        let mut missing = self.nodes_without_agent(snapshot);
-        missing.sort();
-        json!({"agents": Vec::from_iter(by_node.values().flatten().map(|link| link.status())), "nodesWithoutAgent": missing})
+    /// Whether any node other than `excluded` has a tunnel.
+    pub(crate) fn has_any_except(&self, excluded: Option<&Key>) -> bool {
+        lock(&self.by_node).keys().any(|node| Some(node) != excluded)
     }
 
-    /// For `/status`: the targets that have their share of some tunnel's streams.
-    pub(crate) fn at_limit(&self) -> Vec<Value> {
-        let links: Vec<_> = lock(&self.by_node).values().flatten().cloned().collect();
-        links.iter().flat_map(|link| link.at_limit()).collect()
+    /// Counts the tunnels of `node`.
+    pub(crate) fn count_on(&self, node: &Key) -> usize {
+        lock(&self.by_node).get(node).map_or(0, Vec::len)
     }
 
+    /// Whether the agent on `node` is likely to connect shortly, because it or this gateway has just restarted.
+    pub(crate) fn expects_agent_on(&self, node: &Key) -> bool {
+        self.has_just_started()
+            || lock(&self.withdrawn_at).get(node).is_some_and(|at| at.elapsed() < AGENT_RESTART_PERIOD)
+    }
+
+    /// Lists the Nodes of `snapshot` that have no tunnel.
     pub(crate) fn nodes_without_agent<'a>(&self, snapshot: &'a Snapshot) -> Vec<&'a Key> {
         let by_node = lock(&self.by_node);
         snapshot.node_names().filter(|name| !by_node.contains_key(*name)).collect()
     }
 
-    pub(super) fn start_listening(&self) {
+    /// Describes each tunnel, for `/status`.
+    pub(crate) fn status(&self) -> Vec<ConnectedAgent> {
+        self.all().iter().map(|tunnel| tunnel.status()).collect()
+    }
+
+    /// Lists the endpoints that would be refused another stream of some tunnel, for `/status`.
+    pub(crate) fn at_limit(&self) -> Vec<LimitStatus> {
+        self.all().iter().flat_map(|tunnel| tunnel.at_limit()).collect()
+    }
+
+    /// Puts a tunnel into use until the returned entry is dropped.
+    pub(super) fn register(self: &Arc<Self>, tunnel: Arc<TunnelHandle>) -> RegistryEntry {
+        self.edit(tunnel.node(), |tunnels| tunnels.push(tunnel.clone()));
+        RegistryEntry { registry: self.clone(), tunnel }
+    }
+
+    /// Records that the listener has started, so that agents can now connect.
+    pub(super) fn mark_listening(&self) {
         self.listening_since.get_or_init(Instant::now);
-        gauge!(NODES).set(0);
+        gauge!(NODES_GAUGE).set(0);
     }
 
-    /// Whether agents that were connected before a restart may still be on their way back.
+    /// Whether the agents that were connected before this gateway restarted may still be reconnecting.
     pub(super) fn has_just_started(&self) -> bool {
-        self.listening_since.get().is_some_and(|since| since.elapsed() < RETURN_TIME)
+        self.listening_since.get().is_some_and(|since| since.elapsed() < RECONNECT_PERIOD)
     }
 
-    pub(super) fn expect_back(&self, node: &Key) {
-        let mut leaving = lock(&self.leaving);
-        leaving.retain(|_, since| since.elapsed() < RESTART_TIME);
-        leaving.insert(node.clone(), Instant::now());
+    /// Records that the agent on `node` has withdrawn a tunnel, so that dials wait a little for its next one.
+    pub(super) fn expect_reconnect(&self, node: &Key) {
+        let mut withdrawn_at = lock(&self.withdrawn_at);
+        withdrawn_at.retain(|_, at| at.elapsed() < AGENT_RESTART_PERIOD);
+        withdrawn_at.insert(node.clone(), Instant::now());
     }
 
     /// Whether `node` has a tunnel from an agent that is not stopping.
-    pub(super) fn has_lasting_agent(&self, node: &Key) -> bool {
-        lock(&self.by_node).get(node).is_some_and(|links| links.iter().any(|link| !link.is_stopping.load(Relaxed)))
-    }
-
-    fn is_restarting(&self, node: &Key) -> bool {
-        lock(&self.leaving).get(node).is_some_and(|since| since.elapsed() < RESTART_TIME)
+    pub(super) fn has_running_agent(&self, node: &Key) -> bool {
+        lock(&self.by_node).get(node).is_some_and(|tunnels| tunnels.iter().any(|tunnel| !tunnel.is_stopping()))
     }
 
     pub(super) fn is_empty(&self) -> bool {
         lock(&self.by_node).is_empty()
     }
 
+    /// Returns a channel that is notified whenever a tunnel is added or removed.
     pub(super) fn changes(&self) -> watch::Receiver<()> {
-        self.announce.subscribe()
+        self.changes.subscribe()
     }
 
-    /// What holds for this gateway and all of its agents.
-    pub(super) fn progress(&self, state: &CertState) -> Progress {
-        let mut all = Progress { trusts: state.trust.fingerprints(), signs: Some(state.root.fingerprint.clone()) };
-        for link in lock(&self.by_node).values().flatten() {
-            let one = lock(&link.progress);
-            all.trusts.retain(|root| one.trusts.contains(root));
-            all.signs.take_if(|root| one.signs.as_ref() != Some(root));
+    /// Returns the stage of a CA rotation that this gateway and all of its agents have reached.
+    pub(super) fn rotation_progress(&self, certs: &CertState) -> RotationProgress {
+        let mut common =
+            RotationProgress { trusts: certs.trust.fingerprints(), signs: Some(certs.root.fingerprint.clone()) };
+        for tunnel in lock(&self.by_node).values().flatten() {
+            let agent = lock(&tunnel.progress);
+            common.trusts.retain(|root| agent.trusts.contains(root));
+            if agent.signs != common.signs {
+                common.signs = None;
+            }
         }
-        all
+        common
     }
 
-    pub(super) fn list(self: &Arc<Self>, link: Arc<TunnelHandle>) -> RegistryEntry {
-        self.edit(&link.node, |links| links.push(link.clone()));
-        RegistryEntry { links: self.clone(), link }
+    /// Copies the handles out, so that `/status` is not built under the lock that dials need.
+    fn all(&self) -> Vec<Arc<TunnelHandle>> {
+        lock(&self.by_node).values().flatten().cloned().collect()
     }
 
     fn edit(&self, node: &Key, edit: impl FnOnce(&mut Vec<Arc<TunnelHandle>>)) {
@@ -137,32 +147,25 @@ impl TunnelRegistry {
         if by_node[node].is_empty() {
             by_node.remove(node);
         }
-        gauge!(NODES).set(by_node.len() as f64);
-        self.announce.send_replace(());
+        gauge!(NODES_GAUGE).set(by_node.len() as f64);
+        self.changes.send_replace(());
     }
 }
 
-impl Agents for AgentView<'_> {
-    fn on(&self, node: &Key) -> usize {
-        let connected = lock(&self.links.by_node).get(node).map_or(0, Vec::len);
-        let is_expected = connected == 0
-            && (self.links.has_just_started() || self.links.is_restarting(node))
-            && self.snapshot.node(node.as_str()).is_some()
-            && self.only_awaited.as_ref().is_none_or(|only| only.get_or_init(|| node.clone()) == node);
-        connected + usize::from(is_expected)
-    }
-
-    fn any_besides(&self, node: Option<&Key>) -> bool {
-        lock(&self.links.by_node).keys().any(|other| Some(other) != node)
-    }
+/// Keeps a tunnel in the registry. Dropping it removes only that tunnel, so a node's newer one is never affected.
+pub(super) struct RegistryEntry {
+    registry: Arc<TunnelRegistry>,
+    pub(super) tunnel: Arc<TunnelHandle>,
 }
 
 impl Drop for RegistryEntry {
     fn drop(&mut self) {
-        self.links.edit(&self.link.node, |links| links.retain(|other| !Arc::ptr_eq(other, &self.link)));
+        self.registry.edit(self.tunnel.node(), |tunnels| tunnels.retain(|other| !Arc::ptr_eq(other, &self.tunnel)));
     }
 }
 
-const NODES: &str = "hookway_tunnel_nodes";
-const RETURN_TIME: Duration = Duration::from_secs(10);
-const RESTART_TIME: Duration = Duration::from_secs(5);
+const NODES_GAUGE: &str = "hookway_tunnel_nodes";
+/// How long after the gateway's start its agents are expected to reconnect.
+const RECONNECT_PERIOD: Duration = Duration::from_secs(10);
+/// How long after an agent has withdrawn its tunnel it is expected to be back.
+const AGENT_RESTART_PERIOD: Duration = Duration::from_secs(5);

@@ -1,16 +1,18 @@
-//! The life of one tunnel at the gateway: probing it, putting it to use, and ending it.
+//! The life of one tunnel at the gateway: probing it, putting it into use, and ending it.
+
+#[cfg(test)]
+pub(crate) mod tests;
 
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use h2::client::SendRequest;
 use hookway_base::lock;
-use hookway_certs::rotation::Progress;
-use hookway_certs::{Agent, CertState, Trust};
+use hookway_certs::rotation::RotationProgress;
+use hookway_certs::{CertState, TrustBundle, VerifiedAgent};
 use hookway_cluster::Node;
 use hyper::Request;
 use rustls::pki_types::CertificateDer;
@@ -18,138 +20,162 @@ use tokio::sync::watch;
 use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
 use tracing::info;
 
+use super::context::{ServerContext, ServerState};
 use super::handle::TunnelHandle;
-use super::listener::TunnelServer;
 use super::registry::RegistryEntry;
 use crate::io::copy::Urgency;
 use crate::tunnel::MAX_STREAMS;
 use crate::tunnel::protocol::{CONTROL_URI, ControlStream, Echo, Probe};
-use crate::tunnel::transport::{self, TunnelTransport};
+use crate::tunnel::transport::{self, HANDSHAKE_TIMEOUT, PROBE_INTERVAL, READ_TIMEOUT, TunnelTransport};
 
-/// An agent whose certificate has been verified.
-pub(super) struct Peer {
+/// The agent at the other end of a session. Its certificate has been verified.
+pub(super) struct SessionPeer {
     pub(super) address: SocketAddr,
     pub(super) node: Arc<Node>,
     pub(super) chain: Vec<CertificateDer<'static>>,
-    /// What makes a probe fill a packet on the way to it.
+    /// The padding that makes a probe fill a whole packet on the way to this agent.
     pub(super) padding: String,
 }
 
+/// The gateway's end of one tunnel.
 pub(super) struct ServerSession {
-    hub: Arc<TunnelServer>,
-    peer: Peer,
-    /// The state that the certificate was last checked against, and the result. `Err` is since when it has failed.
-    checked: (Arc<CertState>, Result<Agent, Instant>),
-    told: Option<Trust>,
+    server: Arc<ServerState>,
+    peer: SessionPeer,
+    /// The CA state against which the agent's certificate was last verified.
+    certs: Arc<CertState>,
+    certificate: AgentCertificate,
+    /// The trust bundle that the agent was last sent. It is cleared to send the bundle again.
+    sent_trust: Option<TrustBundle>,
+    /// Since when the agent has lacked a root or has needed a new certificate.
     behind_since: Option<Instant>,
-    /// Present while the tunnel takes new connections.
-    listed: Option<RegistryEntry>,
-    /// Asks the tunnel's connections to end. It is closed once the tunnel is unlisted and has none.
+    /// It is `Some` while the tunnel takes new connections.
+    registration: Option<RegistryEntry>,
+    /// Asks the tunnel's connections to close. The channel closes once the tunnel is unregistered and has none left.
     urgency: watch::Sender<Urgency>,
 }
 
 impl ServerSession {
-    pub(super) fn new(hub: Arc<TunnelServer>, peer: Peer, state: Arc<CertState>, agent: Agent) -> Self {
+    pub(super) fn new(
+        server: Arc<ServerState>,
+        peer: SessionPeer,
+        certs: Arc<CertState>,
+        agent: VerifiedAgent,
+    ) -> Self {
         Self {
-            hub,
+            server,
             peer,
-            checked: (state, Ok(agent)),
-            told: None,
+            certs,
+            certificate: AgentCertificate::Valid(agent),
+            sent_trust: None,
             behind_since: None,
-            listed: None,
+            registration: None,
             urgency: watch::Sender::default(),
         }
     }
 
-    /// Runs until the tunnel ends. An error is an end that was not agreed, and resets its connections.
+    /// Runs the tunnel until it ends. An error means that the end was not agreed, and its connections are reset.
     pub(super) async fn run(mut self, stream: impl TunnelTransport) -> io::Result<()> {
         let (requests, mut connection) = transport::client_handshake(stream).await?;
         let control = tokio::select! {
-            // The connection's own error says more than the one that it causes in a stream.
+            // The connection's own error says more than the error that it causes in the control stream.
             biased;
             result = &mut connection => {
-                return Err(result.err().map_or(io::ErrorKind::UnexpectedEof.into(), io::Error::other));
+                return Err(match result {
+                    Ok(()) => io::ErrorKind::UnexpectedEof.into(),
+                    Err(error) => io::Error::other(error),
+                });
             }
-            result = self.attend(requests) => result?,
+            result = self.run_control_stream(requests) => result?,
         };
-        // The agent closes once it has everything. Closing first could lose the end of a transfer.
-        let _ = timeout(transport::READ_TIMEOUT, connection).await;
+        // The agent closes the connection once it has read everything. Closing first could lose the end of a transfer.
+        let _ = timeout(READ_TIMEOUT, connection).await;
         drop(control);
         Ok(())
     }
 
-    async fn attend(&mut self, mut requests: SendRequest<Bytes>) -> io::Result<ControlStream> {
-        let (mut control, first) = timeout(transport::HANDSHAKE_TIMEOUT, self.greet(&mut requests)).await??;
-        let gateway = self.hub.gateway.clone();
-        let node = self.peer.node.clone();
-        let limit = first.streams.clamp(1, MAX_STREAMS) as usize;
-        let link = TunnelHandle::new(node.name.clone(), self.peer.address, requests, limit, self.urgency.subscribe());
-        self.listed = Some(gateway.links.list(Arc::new(link)));
-        self.hear(first);
-        info!(node = node.name.as_str(), peer = %self.peer.address, "an agent connected");
+    /// Registers the tunnel, and exchanges probes and echoes until it is unregistered and has no connection left.
+    ///
+    /// It returns the finished control stream, which must be kept so that it is not reset.
+    async fn run_control_stream(&mut self, mut requests: SendRequest<Bytes>) -> io::Result<ControlStream> {
+        let (mut control, first_echo) = timeout(HANDSHAKE_TIMEOUT, self.open_control_stream(&mut requests)).await??;
+        self.register(requests, first_echo);
 
-        let mut ticks = interval(transport::PROBE_INTERVAL);
+        let server = self.server.clone();
+        let ServerContext { tunnels, shutdown, .. } = &server.context;
+        let mut ticks = interval(PROBE_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut certificates = self.hub.certs.changes();
-        let mut links = gateway.links.changes();
-        let shutdown = &gateway.options.shutdown;
-        let mut told_of_drain = false;
+        let mut cert_changes = server.certs.changes();
+        let mut tunnel_changes = tunnels.changes();
+        let mut has_announced_drain = false;
         loop {
+            // Every branch that neither returns nor continues leads to a probe.
             tokio::select! {
                 biased;
-                () = self.urgency.closed() => return control.finish().await.map(|()| control),
-                () = shutdown.cut(), if self.listed.is_some() => self.listed = None,
-                () = shutdown.draining(), if !told_of_drain => told_of_drain = true,
-                _ = certificates.changed() => {}
+                () = self.urgency.closed() => {
+                    control.finish().await?;
+                    return Ok(control);
+                }
+                () = shutdown.aborted(), if self.registration.is_some() => self.registration = None,
+                () = shutdown.draining(), if !has_announced_drain => has_announced_drain = true,
+                _ = cert_changes.changed() => {}
                 _ = ticks.tick() => {}
-                _ = links.changed(), if self.awaits_successor() => {
-                    self.give_way_to_successor();
+                _ = tunnel_changes.changed(), if self.awaits_successor() => {
+                    self.retire_if_replaced();
                     continue;
                 }
                 echo = control.recv() => {
-                    self.hear(echo?.ok_or(io::ErrorKind::UnexpectedEof)?);
+                    self.handle_echo(echo?.ok_or(io::ErrorKind::UnexpectedEof)?);
                     continue;
                 }
             }
-            if gateway.options.cluster.load().node(node.name.as_str()).is_none_or(|now| now.uid != node.uid) {
+            if self.is_node_deleted() {
                 return Err(io::Error::other("its Node was deleted"));
             }
-            self.recheck_certificate().await?;
-            if self.checked.1.as_ref().is_err_and(|since| since.elapsed() > RENEWAL_GRACE) {
-                self.listed = None;
+            self.reverify_certificate().await?;
+            if matches!(self.certificate, AgentCertificate::Invalid { since } if since.elapsed() > RENEWAL_GRACE) {
+                self.registration = None;
             }
-            control.send(&self.probe()).await?;
+            control.send(&self.next_probe()).await?;
         }
     }
 
-    /// A tunnel is used only after a full-sized probe has gone both ways.
-    async fn greet(&mut self, requests: &mut SendRequest<Bytes>) -> io::Result<(ControlStream, Echo)> {
+    /// Opens the control stream and awaits the first echo. No tunnel is used before a full packet has gone both ways.
+    async fn open_control_stream(&mut self, requests: &mut SendRequest<Bytes>) -> io::Result<(ControlStream, Echo)> {
         let request = Request::post(CONTROL_URI).body(()).map_err(io::Error::other)?;
         let (response, send) = requests.send_request(request, false).map_err(io::Error::other)?;
         let frames = response.await.map_err(io::Error::other)?.into_body();
-        let mut control = ControlStream::new(send, frames, &self.hub.gateway.options.budget);
-        control.send(&self.probe()).await?;
+        let mut control = ControlStream::new(send, frames, &self.server.context.budget);
+        control.send(&self.next_probe()).await?;
         let echo = control.recv().await?.ok_or(io::ErrorKind::UnexpectedEof)?;
         Ok((control, echo))
     }
 
-    fn hear(&mut self, echo: Echo) {
-        self.follow_stop(&echo);
+    fn register(&mut self, requests: SendRequest<Bytes>, first_echo: Echo) {
+        let max_streams = first_echo.streams.clamp(1, MAX_STREAMS) as usize;
+        let node = self.peer.node.name.clone();
+        let tunnel = TunnelHandle::new(node, self.peer.address, requests, max_streams, self.urgency.subscribe());
+        self.registration = Some(self.server.context.tunnels.register(Arc::new(tunnel)));
+        self.handle_echo(first_echo);
+        info!(node = self.peer.node.name.as_str(), peer = %self.peer.address, "an agent connected");
+    }
+
+    fn handle_echo(&mut self, echo: Echo) {
+        self.follow_agent_shutdown(&echo);
         self.follow_rotation(echo);
     }
 
-    fn follow_stop(&mut self, echo: &Echo) {
-        let gateway = &self.hub.gateway;
-        if let Some(RegistryEntry { link, .. }) = &self.listed {
-            link.is_stopping.store(echo.stopping, Relaxed);
+    fn follow_agent_shutdown(&mut self, echo: &Echo) {
+        let ServerContext { tunnels, shutdown, .. } = &self.server.context;
+        if let Some(registration) = &self.registration {
+            registration.tunnel.set_stopping(echo.stopping);
         }
-        // An agent also retires a tunnel once it has one to this gateway's successor. Our last dials still need it.
-        let has_moved_on = gateway.options.shutdown.is_draining() && !echo.stopping;
-        if echo.draining && !has_moved_on && self.listed.is_some() {
-            gateway.links.expect_back(&self.peer.node.name);
-            self.listed = None;
+        // An agent also drains a tunnel once it has one to this gateway's successor. Our last dials still need it.
+        let has_moved_to_our_successor = shutdown.is_draining() && !echo.stopping;
+        if echo.draining && !has_moved_to_our_successor && self.registration.is_some() {
+            tunnels.expect_reconnect(&self.peer.node.name);
+            self.registration = None;
         }
-        self.give_way_to_successor();
+        self.retire_if_replaced();
         if echo.closing {
             self.urgency.send_replace(Urgency::AtNextPause);
         } else if echo.stopping && echo.draining {
@@ -157,75 +183,107 @@ impl ServerSession {
         }
     }
 
-    /// Whether the agent is stopping, and is used only because its node has no other.
+    /// Whether the agent is stopping, and is still used only because its node has no other.
     fn awaits_successor(&self) -> bool {
-        self.listed.as_ref().is_some_and(|listed| listed.link.is_stopping.load(Relaxed))
+        self.registration.as_ref().is_some_and(|registration| registration.tunnel.is_stopping())
     }
 
-    fn give_way_to_successor(&mut self) {
-        if self.awaits_successor() && self.hub.gateway.links.has_lasting_agent(&self.peer.node.name) {
-            self.listed = None;
+    /// Takes a stopping agent's tunnel out of use, if another agent has connected from its node.
+    fn retire_if_replaced(&mut self) {
+        if self.awaits_successor() && self.server.context.tunnels.has_running_agent(&self.peer.node.name) {
+            self.registration = None;
             self.urgency.send_replace(Urgency::BetweenCalls);
         }
     }
 
+    /// Records how far the agent has come in a rotation of the CA.
     fn follow_rotation(&mut self, echo: Echo) {
-        let state = &self.checked.0;
-        let (roots, signer) = (state.trust.fingerprints(), state.root.fingerprint.clone());
-        let knows_roots = roots.is_subset(&echo.trusts);
-        self.told.take_if(|_| !knows_roots);
-        let is_behind = !knows_roots || self.needs_renewal();
-        self.behind_since = self.behind_since.or(Some(Instant::now())).filter(|_| is_behind);
-
-        let Some(RegistryEntry { link, .. }) = &self.listed else { return };
-        // One broken or hostile agent must not keep the whole cluster on the old CA.
-        *lock(&link.progress) = if self.behind_since.is_some_and(|since| since.elapsed() > ROTATION_PATIENCE) {
-            let complaint = format!("the agent on {} is not following the CA's rotation", self.peer.node.name);
-            self.hub.complain(self.peer.address, &complaint);
-            Progress { trusts: roots, signs: Some(signer) }
+        let roots = self.certs.trust.fingerprints();
+        let signer = self.certs.root.fingerprint.clone();
+        let trusts_all_roots = roots.is_subset(&echo.trusts);
+        if !trusts_all_roots {
+            self.sent_trust = None;
+        }
+        if trusts_all_roots && !self.needs_renewal() {
+            self.behind_since = None;
         } else {
-            Progress { trusts: echo.trusts, signs: (!self.needs_renewal()).then_some(signer) }
+            self.behind_since.get_or_insert_with(Instant::now);
+        }
+
+        let Some(registration) = &self.registration else { return };
+        let progress = if self.behind_since.is_some_and(|since| since.elapsed() > ROTATION_TIMEOUT) {
+            let warning = format!("the agent on {} is not following the CA's rotation", self.peer.node.name);
+            self.server.warn_throttled(self.peer.address, &warning);
+            // It counts as up to date, because one broken or hostile agent must not keep the cluster on the old CA.
+            RotationProgress { trusts: roots, signs: Some(signer) }
+        } else {
+            RotationProgress { trusts: echo.trusts, signs: if self.needs_renewal() { None } else { Some(signer) } }
         };
+        *lock(&registration.tunnel.progress) = progress;
     }
 
-    fn probe(&mut self) -> Probe {
-        let trust = &self.checked.0.trust;
+    fn next_probe(&mut self) -> Probe {
+        let mut trust = None;
+        if self.sent_trust.as_ref() != Some(&self.certs.trust) {
+            trust = Some(self.certs.trust.clone());
+            self.sent_trust = trust.clone();
+        }
         Probe {
             pad: self.peer.padding.clone(),
-            in_use: self.listed.is_some(),
-            draining: self.hub.gateway.options.shutdown.is_draining(),
+            in_use: self.registration.is_some(),
+            draining: self.server.context.shutdown.is_draining(),
             renew: self.needs_renewal(),
             ends_connections: true,
-            trust: (self.told.as_ref() != Some(trust)).then(|| self.told.insert(trust.clone()).clone()),
+            trust,
         }
+    }
+
+    /// Whether the agent's Node has gone, or has been replaced by another of the same name.
+    fn is_node_deleted(&self) -> bool {
+        let node = &self.peer.node;
+        self.server.context.cluster.load().node(node.name.as_str()).is_none_or(|current| current.uid != node.uid)
     }
 
     fn needs_renewal(&self) -> bool {
-        self.checked.1.as_ref().ok().is_none_or(|agent| agent.is_outdated)
+        match &self.certificate {
+            AgentCertificate::Valid(agent) => agent.is_outdated,
+            AgentCertificate::Invalid { .. } => true,
+        }
     }
 
-    /// A signature costs too much to check at every probe, so only when the answer may have changed.
-    async fn recheck_certificate(&mut self) -> io::Result<()> {
-        let (Some(state), now) = (self.hub.certs.state(), SystemTime::now()) else { return Ok(()) };
-        if Arc::ptr_eq(&state, &self.checked.0) && !self.checked.1.as_ref().is_ok_and(|agent| agent.expires < now) {
+    /// Verifies the agent's certificate again if it has expired or the CA has changed. At each probe it costs too much.
+    async fn reverify_certificate(&mut self) -> io::Result<()> {
+        let Some(certs) = self.server.certs.state() else { return Ok(()) };
+        let now = SystemTime::now();
+        let has_just_expired = matches!(&self.certificate, AgentCertificate::Valid(agent) if agent.expires < now);
+        if Arc::ptr_eq(&certs, &self.certs) && !has_just_expired {
             return Ok(());
         }
-        let failing_since = self.checked.1.as_ref().err().copied().unwrap_or_else(Instant::now);
-        let hub = self.hub.clone();
+        let since = match self.certificate {
+            AgentCertificate::Valid(_) => Instant::now(),
+            AgentCertificate::Invalid { since } => since,
+        };
+        self.certs = certs.clone();
+        let server = self.server.clone();
         let chain = self.peer.chain.clone();
-        // Every session does this in the same moment, which on the data path would stall all connections.
-        let verifying = self.hub.gateway.background.spawn(async move {
-            let result = state.verify_agent(&chain, hub.trust_domain(), now).map_err(|_| failing_since);
-            (state, result)
-        });
-        self.checked = verifying.await?;
+        // Every session does this at the same moment, which on the data path would stall all connections.
+        let verifying =
+            self.server.context.background.spawn(async move { certs.verify_agent(&chain, server.trust_domain(), now) });
+        self.certificate = match verifying.await? {
+            Ok(agent) => AgentCertificate::Valid(agent),
+            Err(_) => AgentCertificate::Invalid { since },
+        };
         Ok(())
     }
 }
 
-/// How long a tunnel takes new connections after its certificate has lapsed, while the agent gets another.
-const RENEWAL_GRACE: Duration = Duration::from_secs(10);
-const ROTATION_PATIENCE: Duration = Duration::from_secs(60);
+/// The result of the latest verification of an agent's certificate.
+enum AgentCertificate {
+    Valid(VerifiedAgent),
+    Invalid { since: Instant },
+}
 
-#[cfg(test)]
-pub(crate) mod tests;
+/// How long a tunnel takes new connections after its certificate has become invalid, while the agent gets another.
+const RENEWAL_GRACE: Duration = Duration::from_secs(10);
+/// How long a rotation of the CA waits for one agent.
+const ROTATION_TIMEOUT: Duration = Duration::from_secs(60);

@@ -1,6 +1,7 @@
-//! Checking a pod's ServiceAccount token with reads alone.
+//! Verifying a pod's ServiceAccount token without writing to the API server.
 //!
-//! A TokenReview is a write that passes through admission, so the webhook that awaits the tunnel could block it.
+//! A TokenReview is a write that passes through admission, so a webhook that needs the tunnel could block it. Instead,
+//! the signature is checked against the cluster's JWKS, and the token's pod is read.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,113 +10,189 @@ use hookway_cluster::api;
 use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::jwk::JwkSet;
 use jsonwebtoken::{Algorithm, DecodingKey, Validation};
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
-use kube::{Api, Client};
+use kube::Client;
+use kube::api::{GetParams, Request};
 use serde::Deserialize;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
+/// Verifies the tokens of one ServiceAccount.
 pub(super) struct TokenVerifier {
     client: Client,
     namespace: String,
     service_account: String,
-    /// Kept briefly, failures too, so that strangers cannot make us flood the API server.
-    keys: Mutex<Option<(Instant, Keys)>>,
+    /// Failures are cached too, so that unauthenticated peers cannot make the gateway flood the API server.
+    cached_keys: Mutex<Option<CachedKeys>>,
 }
 
-type Keys = Result<Arc<JwkSet>, String>;
+impl TokenVerifier {
+    pub(super) fn new(client: &Client, namespace: &str, service_account: &str) -> Self {
+        Self {
+            client: client.clone(),
+            namespace: namespace.into(),
+            service_account: service_account.into(),
+            cached_keys: Mutex::default(),
+        }
+    }
+
+    /// Verifies `token`, and returns the node of the pod that it is bound to. An error never quotes the token.
+    pub(super) async fn node_of(&self, token: &str) -> Result<String, String> {
+        let keys = self.keys().await?;
+        let claims = verify(token, &keys)?;
+        let expected = format!("system:serviceaccount:{}:{}", self.namespace, self.service_account);
+        if claims.sub != expected {
+            return Err(format!("its token is for {}, not {expected}", claims.sub));
+        }
+        let bound = claims.kubernetes.and_then(|claims| claims.pod).ok_or("its token is not bound to a pod")?;
+        match self.get_pod(&bound.name).await? {
+            Some(pod) if pod.metadata.uid.as_ref() == Some(&bound.uid) && !pod.has_ended() => {
+                pod.spec.node_name.ok_or_else(|| format!("the pod {} is on no node", bound.name))
+            }
+            _ => Err(format!("its token is for the pod {}, which is gone", bound.name)),
+        }
+    }
+
+    async fn get_pod(&self, name: &str) -> Result<Option<AgentPod>, String> {
+        let pods = Request::new(format!("/api/v1/namespaces/{}/pods", self.namespace));
+        let request = pods.get(name, &GetParams::default()).map_err(|error| error.to_string())?;
+        match api::call("get", "pods", self.client.request(request)).await {
+            Ok(pod) => Ok(Some(pod)),
+            Err(error) if error.is_not_found() => Ok(None),
+            Err(error) => Err(error.to_string()),
+        }
+    }
+
+    async fn keys(&self) -> Result<Arc<JwkSet>, String> {
+        let mut cached = self.cached_keys.lock().await;
+        if let Some(cached) = &*cached
+            && cached.fetched_at.elapsed() < KEYS_TTL
+        {
+            return cached.keys.clone();
+        }
+        let request = hyper::Request::get(JWKS_PATH).body(Vec::new()).map_err(|error| error.to_string())?;
+        let fetched = api::call("get", JWKS_PATH, self.client.request(request)).await;
+        let keys = fetched.map(Arc::new).map_err(|error| error.to_string());
+        *cached = Some(CachedKeys { fetched_at: Instant::now(), keys: keys.clone() });
+        keys
+    }
+}
+
+struct CachedKeys {
+    fetched_at: Instant,
+    keys: Result<Arc<JwkSet>, String>,
+}
 
 #[derive(Deserialize)]
 struct Claims {
     sub: String,
     #[serde(rename = "kubernetes.io")]
-    bound_to: Option<BoundTo>,
+    kubernetes: Option<KubernetesClaims>,
 }
 
 #[derive(Deserialize)]
-struct BoundTo {
-    pod: Option<BoundPod>,
+struct KubernetesClaims {
+    pod: Option<PodClaim>,
 }
 
 #[derive(Deserialize)]
-struct BoundPod {
+struct PodClaim {
     name: String,
     uid: String,
 }
 
-impl TokenVerifier {
-    pub(super) fn new(client: &Client, namespace: &str, service_account: &str) -> Self {
-        let (namespace, service_account) = (namespace.into(), service_account.into());
-        Self { client: client.clone(), namespace, service_account, keys: Mutex::default() }
-    }
+/// The fields of an agent's Pod that an enrolment reads.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct AgentPod {
+    metadata: AgentPodMetadata,
+    spec: AgentPodSpec,
+    status: AgentPodStatus,
+}
 
-    /// The node of the pod that `token` is bound to. An error never quotes the token.
-    pub(super) async fn node_of(&self, token: &str) -> Result<String, String> {
-        let claims = verify(token, &*self.keys().await?)?;
-        let expected = format!("system:serviceaccount:{}:{}", self.namespace, self.service_account);
-        if claims.sub != expected {
-            return Err(format!("its token is for {}, not {expected}", claims.sub));
-        }
-        let bound = claims.bound_to.and_then(|bound| bound.pod).ok_or("its token is not bound to a pod")?;
-        let pods = Api::<Pod>::namespaced(self.client.clone(), &self.namespace);
-        let pod = api::call("get", "pods", pods.get_opt(&bound.name)).await.map_err(|error| error.to_string())?;
-        let pod = pod.filter(|pod| pod.metadata.uid.as_ref() == Some(&bound.uid) && !has_ended(pod));
-        let pod = pod.ok_or_else(|| format!("its token is for the pod {}, which is gone", bound.name))?;
-        pod.spec.and_then(|spec| spec.node_name).ok_or_else(|| format!("the pod {} is on no node", bound.name))
-    }
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct AgentPodMetadata {
+    uid: Option<String>,
+    deletion_timestamp: Option<Time>,
+}
 
-    async fn keys(&self) -> Keys {
-        let mut cached = self.keys.lock().await;
-        if let Some((_, keys)) = cached.as_ref().filter(|(fetched, _)| fetched.elapsed() < KEYS_LIFETIME) {
-            return keys.clone();
-        }
-        let request = hyper::Request::get(KEYS_PATH).body(Vec::new()).map_err(|error| error.to_string())?;
-        let keys = api::call("get", KEYS_PATH, self.client.request(request)).await.map(Arc::new);
-        cached.insert((Instant::now(), keys.map_err(|error| error.to_string()))).1.clone()
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct AgentPodSpec {
+    node_name: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+struct AgentPodStatus {
+    phase: Option<String>,
+}
+
+impl AgentPod {
+    /// Whether the pod has finished, or was due to be gone a minute ago. Kubernetes then refuses its tokens too.
+    fn has_ended(&self) -> bool {
+        let deletion = self.metadata.deletion_timestamp.as_ref();
+        let is_overdue = deletion.is_some_and(|Time(at)| Timestamp::now().as_second() - at.as_second() > 60);
+        is_overdue || matches!(self.status.phase.as_deref(), Some("Succeeded" | "Failed"))
     }
 }
 
-/// Kubernetes too refuses a token a minute after its pod was due to be gone.
-fn has_ended(pod: &Pod) -> bool {
-    let deleted = pod.metadata.deletion_timestamp.as_ref();
-    deleted.is_some_and(|at| Timestamp::now().as_second() - at.0.as_second() > 60)
-        || matches!(pod.status.as_ref().and_then(|status| status.phase.as_deref()), Some("Succeeded" | "Failed"))
-}
-
+/// Checks a token's signature, audience and times.
 fn verify(token: &str, keys: &JwkSet) -> Result<Claims, String> {
     let header = jsonwebtoken::decode_header(token).map_err(|_| "its token is malformed")?;
     // The token names its own algorithm, so only those that Kubernetes signs with are accepted.
-    let key = header.kid.filter(|_| matches!(header.alg, Algorithm::RS256 | Algorithm::ES256 | Algorithm::ES384));
-    let key = key.and_then(|id| DecodingKey::from_jwk(keys.find(&id)?).ok()).ok_or(FOREIGN)?;
+    if !matches!(header.alg, Algorithm::RS256 | Algorithm::ES256 | Algorithm::ES384) {
+        return Err(NOT_SIGNED_BY_CLUSTER.into());
+    }
+    let jwk = header.kid.and_then(|id| keys.find(&id)).ok_or(NOT_SIGNED_BY_CLUSTER)?;
+    let key = DecodingKey::from_jwk(jwk).map_err(|_| NOT_SIGNED_BY_CLUSTER)?;
+
     let mut validation = Validation::new(header.alg);
     validation.set_audience(&[AUDIENCE]);
     validation.set_required_spec_claims(&["exp", "aud"]);
-    (validation.validate_nbf, validation.leeway) = (true, CLOCK_SKEW_SECONDS);
-    jsonwebtoken::decode(token, &key, &validation).map(|data| data.claims).map_err(|error| match error.kind() {
+    validation.validate_nbf = true;
+    validation.leeway = CLOCK_SKEW_SECONDS;
+    let decoded = jsonwebtoken::decode(token, &key, &validation).map_err(|error| match error.kind() {
         ErrorKind::InvalidAudience | ErrorKind::MissingRequiredClaim(_) => {
             format!("its token is not for the audience {AUDIENCE}")
         }
         ErrorKind::ExpiredSignature => "its token has expired".into(),
         ErrorKind::ImmatureSignature => "its token is not valid yet; check the clocks".into(),
-        _ => FOREIGN.into(),
-    })
+        _ => NOT_SIGNED_BY_CLUSTER.into(),
+    })?;
+    Ok(decoded.claims)
 }
 
 const AUDIENCE: &str = "hookway";
-const FOREIGN: &str = "its token was not signed by this cluster";
-const KEYS_PATH: &str = "/openid/v1/jwks";
-const KEYS_LIFETIME: Duration = Duration::from_secs(2);
+const NOT_SIGNED_BY_CLUSTER: &str = "its token was not signed by this cluster";
+const JWKS_PATH: &str = "/openid/v1/jwks";
+const KEYS_TTL: Duration = Duration::from_secs(2);
 const CLOCK_SKEW_SECONDS: u64 = 300;
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]
     fn a_pod_that_is_stuck_in_terminating_has_ended() {
-        let deleted = |at| serde_json::from_value(serde_json::json!({"metadata": {"deletionTimestamp": at}})).unwrap();
+        let deleted = |at| AgentPod::deserialize(json!({"metadata": {"deletionTimestamp": at}})).unwrap();
         let times = [None, Some("2999-01-01T00:00:00Z"), Some("2001-01-01T00:00:00Z")];
-        assert_eq!(times.map(|at| has_ended(&deleted(at))), [false, false, true]);
+        assert_eq!(times.map(|at| deleted(at).has_ended()), [false, false, true]);
+    }
+
+    #[test]
+    fn a_pods_node_uid_and_phase_are_read() {
+        let pod = json!({
+            "metadata": {"name": "agent", "uid": "1234"},
+            "spec": {"nodeName": "node-1", "containers": [{"name": "agent"}]},
+            "status": {"phase": "Failed"},
+        });
+        let pod = AgentPod::deserialize(pod).unwrap();
+        assert_eq!(pod.metadata.uid.as_deref(), Some("1234"));
+        assert_eq!(pod.spec.node_name.as_deref(), Some("node-1"));
+        assert!(pod.has_ended());
     }
 }

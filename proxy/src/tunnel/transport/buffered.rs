@@ -1,4 +1,4 @@
-//! The socket under a tunnel's TLS. rustls asks for 4 KiB at a time, which would be a system call for each.
+//! The socket under a tunnel's TLS.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -10,6 +10,7 @@ use tokio::net::TcpStream;
 
 use crate::io::stream::AdaptiveReader;
 
+/// A TCP socket with a read buffer. rustls reads 4 KiB at a time, and each read would otherwise be a system call.
 pub(crate) struct BufferedSocket {
     pub(crate) socket: TcpStream,
     reader: AdaptiveReader,
@@ -26,15 +27,16 @@ impl AsyncRead for BufferedSocket {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let Self { socket, reader, unread } = self.get_mut();
         if unread.is_empty() {
-            *unread = ready!(reader.poll_next(&mut socket.split().0, cx))?;
+            let (mut read_half, _) = socket.split();
+            *unread = ready!(reader.poll_next(&mut read_half, cx))?;
         }
         let length = unread.len().min(buffer.remaining());
         buffer.put_slice(&unread[..length]);
-        // Even when empty, it would keep its memory.
         if length == unread.len() {
-            *unread = Bytes::new()
+            // A `Bytes` that has been advanced to its end would still keep its memory.
+            *unread = Bytes::new();
         } else {
-            unread.advance(length)
+            unread.advance(length);
         }
         Poll::Ready(Ok(()))
     }
@@ -45,13 +47,13 @@ impl AsyncWrite for BufferedSocket {
         Pin::new(&mut self.get_mut().socket).poll_write(cx, data)
     }
 
-    /// `send` is a shorter way through the kernel than `writev`.
     fn poll_write_vectored(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         data: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         match data {
+            // `send` takes less time in the kernel than `writev`.
             [only] => self.poll_write(cx, only),
             _ => Pin::new(&mut self.get_mut().socket).poll_write_vectored(cx, data),
         }

@@ -1,190 +1,108 @@
-//! The connection under a tunnel: its settings, and noticing that it has died.
+//! The connection under a tunnel: its TCP, TLS and HTTP/2 settings, which both ends share.
 
 mod buffered;
+mod read_timeout;
 
-use std::io::{self, IoSlice};
-use std::pin::Pin;
+use std::io;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
 use h2::client::SendRequest;
 use rustls::ConnectionCommon;
 use socket2::SockRef;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
-use tokio::time::{Instant, Sleep, sleep};
 
 pub(crate) use self::buffered::BufferedSocket;
+pub(crate) use self::read_timeout::{READ_TIMEOUT, ReadTimeout};
 use super::MAX_STREAMS;
 use crate::io::data_path::move_stream;
 
+/// How often a gateway sends a probe.
 pub(crate) const PROBE_INTERVAL: Duration = Duration::from_secs(2);
-pub(crate) const READ_TIMEOUT: Duration = Duration::from_secs(7);
-/// For all that comes before the first probe.
+/// The timeout for the TLS handshake and the verdict, and again for the first probe and its echo.
 pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(8);
 
-/// Sets what both ends agree on. h2's two builders have the same methods, and no trait for them.
-macro_rules! tuned {
+/// Applies the HTTP/2 settings of both ends. It is a macro because h2's two builders share no trait.
+macro_rules! with_common_settings {
     ($builder:expr) => {
         $builder
             .initial_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
-            .max_frame_size(FRAME)
-            .max_send_buffer_size(FRAME as usize)
+            .max_frame_size(MAX_FRAME_BYTES)
+            .max_send_buffer_size(MAX_FRAME_BYTES as usize)
             .max_header_list_size(MAX_HEADER_BYTES)
-            .max_concurrent_reset_streams(MAX_RESETS)
+            .max_concurrent_reset_streams(MAX_RESET_STREAMS)
             .max_local_error_reset_streams(None)
     };
 }
 
-/// What a tunnel runs over: TLS, or memory in tests.
+/// A byte stream that a tunnel can run over. It is TLS, except in tests.
 pub(crate) trait TunnelTransport: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 
 impl<S: AsyncRead + AsyncWrite + Send + Unpin + 'static> TunnelTransport for S {}
 
-/// Readies a connection whose handshake is over for carrying a tunnel on `data_path`.
+/// Prepares a connection whose TLS handshake is done to run a tunnel on the `data_path` runtime.
 pub(crate) fn move_to_data_path<Side>(
     buffered: &mut BufferedSocket,
     tls: &mut ConnectionCommon<Side>,
     data_path: &Handle,
 ) -> io::Result<()> {
-    tls.set_buffer_limit(Some(TLS_BUFFER));
+    tls.set_buffer_limit(Some(TLS_BUFFER_BYTES));
     move_stream(&mut buffered.socket, data_path)
 }
 
-/// Starts HTTP/2 at the gateway's end.
+/// Starts HTTP/2 at the gateway's end, which is the client.
 pub(crate) async fn client_handshake<S: TunnelTransport>(
     stream: S,
 ) -> io::Result<(SendRequest<Bytes>, h2::client::Connection<ReadTimeout<S>>)> {
-    tuned!(h2::client::Builder::new())
+    with_common_settings!(h2::client::Builder::new())
         .enable_push(false)
-        .handshake(ReadTimeout::new(stream))
+        .handshake(ReadTimeout::new(stream, None))
         .await
         .map_err(io::Error::other)
 }
 
-/// The same at the agent's, for up to `streams` connections. `arrivals` is told of each read.
+/// Starts HTTP/2 at the agent's end, which is the server, for up to `max_streams` proxied connections.
+///
+/// The waiters of `on_read` are notified whenever bytes arrive.
 pub(crate) async fn server_handshake<S: TunnelTransport>(
     stream: S,
-    streams: u32,
-    arrivals: Arc<Notify>,
+    max_streams: u32,
+    on_read: Arc<Notify>,
 ) -> io::Result<h2::server::Connection<ReadTimeout<S>, Bytes>> {
-    tuned!(h2::server::Builder::new())
-        // The gateway keeps to the limit. The slack is for streams that it has closed and we have not yet.
-        .max_concurrent_streams(streams * 2 + 1)
-        .max_pending_accept_reset_streams(MAX_RESETS)
-        .handshake(ReadTimeout { arrivals: Some(arrivals), ..ReadTimeout::new(stream) })
+    with_common_settings!(h2::server::Builder::new())
+        // The gateway keeps to the limit. The slack is for streams that it has closed and the agent has not yet.
+        .max_concurrent_streams(max_streams * 2 + 1)
+        .max_pending_accept_reset_streams(MAX_RESET_STREAMS)
+        .handshake(ReadTimeout::new(stream, Some(on_read)))
         .await
         .map_err(io::Error::other)
 }
 
-/// Keeps all but two frames of the backlog in h2, which takes turns between streams, and not in the kernel, which does
-/// not.
-pub(crate) fn limit_unsent_bytes(stream: &TcpStream) -> io::Result<()> {
-    SockRef::from(stream).set_tcp_notsent_lowat(FRAME * 2)
-}
-
-/// Padding that makes a message need a packet of full size.
-pub(crate) fn padding(stream: &TcpStream) -> String {
-    " ".repeat(SockRef::from(stream).tcp_mss().unwrap_or(0).clamp(1500, 9000) as usize)
-}
-
-/// Fails a read after [`READ_TIMEOUT`] without a byte.
+/// Limits the unsent bytes in the kernel to two frames, with `TCP_NOTSENT_LOWAT`.
 ///
-/// TCP delivers in order, so one lost probe silences all that follows it. And any byte counts, so a tunnel that is only
-/// busy is never taken for dead.
-pub(crate) struct ReadTimeout<S> {
-    stream: S,
-    last_read: Instant,
-    alarm: Pin<Box<Sleep>>,
-    arrivals: Option<Arc<Notify>>,
+/// The rest of the backlog then waits in h2, which alternates between streams. The kernel's queue does not.
+pub(crate) fn limit_unsent_bytes(stream: &TcpStream) -> io::Result<()> {
+    SockRef::from(stream).set_tcp_notsent_lowat(MAX_FRAME_BYTES * 2)
 }
 
-impl<S> ReadTimeout<S> {
-    pub(crate) fn new(stream: S) -> Self {
-        Self { stream, last_read: Instant::now(), alarm: Box::pin(sleep(READ_TIMEOUT)), arrivals: None }
-    }
+/// Returns enough padding for a message to need a packet of full size, going by the connection's MSS.
+pub(crate) fn padding(stream: &TcpStream) -> String {
+    let mss = SockRef::from(stream).tcp_mss().unwrap_or(0);
+    " ".repeat(mss.clamp(1500, 9000) as usize)
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for ReadTimeout<S> {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        if let Poll::Ready(result) = Pin::new(&mut self.stream).poll_read(cx, buffer) {
-            self.last_read = Instant::now();
-            self.arrivals.iter().for_each(|arrivals| arrivals.notify_waiters());
-            return Poll::Ready(result);
-        }
-        // The timer is moved only when it fires, not on every read.
-        loop {
-            ready!(self.alarm.as_mut().poll(cx));
-            let deadline = self.last_read + READ_TIMEOUT;
-            if deadline <= Instant::now() {
-                let problem = format!("silent for {READ_TIMEOUT:?}; if the host is up, suspect a firewall or the MTU");
-                return Poll::Ready(Err(io::Error::new(io::ErrorKind::TimedOut, problem)));
-            }
-            self.alarm.as_mut().reset(deadline);
-        }
-    }
-}
-
-impl<S: AsyncWrite + Unpin> AsyncWrite for ReadTimeout<S> {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(cx, data)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        data: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write_vectored(cx, data)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        self.stream.is_write_vectored()
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
-    }
-}
-
-const STREAM_WINDOW: u32 = FRAME * 2;
-/// More than all the streams can fill, so that stalled ones never hold up another.
+/// Each frame costs a system call at both ends, but its size is also how long one stream can keep the others waiting.
+const MAX_FRAME_BYTES: u32 = 256 << 10;
+const STREAM_WINDOW: u32 = MAX_FRAME_BYTES * 2;
+/// It is more than all the streams together can fill, so that stalled streams never hold up another.
 const CONNECTION_WINDOW: u32 = STREAM_WINDOW * MAX_STREAMS * 3;
-/// Each frame is a system call at both ends, but also the longest that one stream keeps the others waiting.
-const FRAME: u32 = 256 << 10;
-/// Enough for a frame to leave in one write.
-const TLS_BUFFER: usize = FRAME as usize + (16 << 10);
+/// The size of rustls's send buffer, which is enough for a whole frame to leave in one write.
+const TLS_BUFFER_BYTES: usize = MAX_FRAME_BYTES as usize + (16 << 10);
 const MAX_HEADER_BYTES: u32 = 4 << 10;
-/// h2 takes a burst of resets for an attack. Here it is many callers giving up at once.
-const MAX_RESETS: usize = MAX_STREAMS as usize * 16;
-
-#[cfg(test)]
-mod tests {
-    use tokio::io::{AsyncReadExt, AsyncWriteExt};
-
-    use super::*;
-
-    #[tokio::test(start_paused = true)]
-    async fn silence_is_counted_from_the_last_byte() {
-        let ((ours, mut peer), start) = (tokio::io::duplex(8), Instant::now());
-        let mut ours = ReadTimeout::new(ours);
-        let trickling = async {
-            for _ in 0..3 {
-                sleep(Duration::from_secs(6)).await;
-                peer.write_all(b"x").await.unwrap();
-            }
-        };
-        let mut received = Vec::new();
-        assert!(tokio::join!(trickling, ours.read_to_end(&mut received)).1.is_err());
-        assert_eq!((received.len(), start.elapsed().as_secs()), (3, 25));
-    }
-}
+/// By default h2 takes a burst of RST_STREAM frames for an attack. Here it only means that many clients gave up.
+const MAX_RESET_STREAMS: usize = MAX_STREAMS as usize * 16;
