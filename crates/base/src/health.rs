@@ -1,3 +1,5 @@
+//! The readiness checks that `/readyz` reports.
+
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::{Arc, Mutex};
@@ -6,29 +8,34 @@ use tracing::{info, warn};
 
 use crate::lock;
 
-/// Everything that must hold for the process to be ready.
+/// The readiness checks of a process, which is ready when all of them pass. Clones share the same checks.
 #[derive(Clone, Default)]
-pub struct Health(Arc<Mutex<BTreeMap<Arc<str>, State>>>);
+pub struct Health(Arc<Mutex<BTreeMap<Arc<str>, CheckState>>>);
 
 impl Health {
-    /// Adds a condition, which is unmet until [`Check::pass`].
+    /// Registers a check called `name`. Until its first result, it keeps the process unready with the reason "waiting
+    /// for `waiting_for`".
     pub fn check(&self, name: &str, waiting_for: &str) -> Check {
         let name = Arc::<str>::from(name);
-        lock(&self.0).insert(name.clone(), State::Starting(format!("waiting for {waiting_for}")));
+        lock(&self.0).insert(name.clone(), CheckState::Starting(format!("waiting for {waiting_for}")));
         Check { name, health: self.clone() }
     }
 
-    /// One `name: reason` for each unmet condition. Empty means ready.
+    /// Returns a line `name: reason` for each check that does not pass. The process is ready if there are none.
     pub fn missing(&self) -> Vec<String> {
-        let describe = |(name, state): (&Arc<str>, &State)| match state {
-            State::Starting(reason) | State::Failing(reason) => Some(format!("{name}: {reason}")),
-            State::Passing => None,
-        };
-        lock(&self.0).iter().filter_map(describe).collect()
+        let mut lines = Vec::new();
+        for (name, state) in lock(&self.0).iter() {
+            if let CheckState::Starting(reason) | CheckState::Failing(reason) = state {
+                lines.push(format!("{name}: {reason}"));
+            }
+        }
+        lines
     }
 }
 
-/// One condition of readiness. It logs changes only, so a retry loop may report every attempt.
+/// The handle through which a component reports the result of one readiness check.
+///
+/// Only changes are logged, so a retry loop may report every attempt.
 #[derive(Clone)]
 pub struct Check {
     name: Arc<str>,
@@ -36,19 +43,24 @@ pub struct Check {
 }
 
 impl Check {
+    /// Marks the check as passing, and logs the recovery if it was failing.
     pub fn pass(&self) {
-        if let Some(State::Failing(_)) = self.set(State::Passing) {
+        let previous = self.replace_state(CheckState::Passing);
+        if let Some(CheckState::Failing(_)) = previous {
             info!("{}: working again", self.name);
         }
     }
 
+    /// Marks the check as failing, and logs `reason` unless it was already failing for that reason.
     pub fn fail(&self, reason: impl Display) {
-        let state = State::Failing(reason.to_string());
-        if self.set(state.clone()) != Some(state) {
+        let state = CheckState::Failing(reason.to_string());
+        let previous = self.replace_state(state.clone());
+        if previous != Some(state) {
             warn!("{}: {reason}", self.name);
         }
     }
 
+    /// Marks the check as passing for `Ok`, and as failing for `Err`.
     pub fn report(&self, result: &Result<impl Sized, impl Display>) {
         match result {
             Ok(_) => self.pass(),
@@ -56,13 +68,14 @@ impl Check {
         }
     }
 
-    fn set(&self, state: State) -> Option<State> {
+    fn replace_state(&self, state: CheckState) -> Option<CheckState> {
         lock(&self.health.0).insert(self.name.clone(), state)
     }
 }
 
 #[derive(Clone, PartialEq)]
-enum State {
+enum CheckState {
+    /// There is no result yet. This differs from `Failing` in that the first pass is not logged as a recovery.
     Starting(String),
     Failing(String),
     Passing,
@@ -73,9 +86,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn names_each_unmet_condition() {
+    fn each_check_that_does_not_pass_is_named() {
         let health = Health::default();
-        let (dns, capture) = (health.check("dns", "Services"), health.check("capture", "rules"));
+        let dns = health.check("dns", "Services");
+        let capture = health.check("capture", "rules");
         capture.fail("nft is missing");
         assert_eq!(health.missing(), ["capture: nft is missing", "dns: waiting for Services"]);
         dns.pass();

@@ -1,14 +1,18 @@
-//! Keeping other people's text from becoming structure in a log line, a status line or a terminal.
+//! Escaping untrusted text for logs, headers, terminals and shells, and turning errors into text.
 
 use std::error::Error;
 use std::io;
 
-/// `text` on one line, with control characters and those that reorder text written as escapes.
+/// Escapes control characters, Unicode line separators and bidirectional overrides in `text`.
+///
+/// The result cannot forge a log line, send commands to a terminal, or reorder the text around it.
 pub fn one_line(text: &str) -> String {
     escape(text, |c| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}'))
 }
 
-/// `text` as at most `limit` bytes of printable ASCII, which any header or status line can hold.
+/// Escapes `text` to printable ASCII, which is safe in any HTTP header or status line.
+///
+/// A result of more than `limit` bytes is truncated, and ends in `...`.
 pub fn printable_ascii(text: &str, limit: usize) -> String {
     let mut escaped = escape(text, |c| !matches!(c, ' '..='~'));
     if escaped.len() > limit {
@@ -18,7 +22,7 @@ pub fn printable_ascii(text: &str, limit: usize) -> String {
     escaped
 }
 
-/// `text` as one word for a shell, quoted only if it must be.
+/// Quotes `text` so that a POSIX shell reads it as one word. Text that needs no quotes is returned as it is.
 pub fn shell_word(text: &str) -> String {
     let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_./:=,@".contains(c);
     if !text.is_empty() && text.chars().all(is_plain) {
@@ -28,7 +32,7 @@ pub fn shell_word(text: &str) -> String {
     }
 }
 
-/// An error with its causes, leaving out those that an outer message already quotes.
+/// Formats an error and its causes as `error: cause: cause`. A cause that the message already quotes is left out.
 pub fn with_causes(error: &dyn Error) -> String {
     let mut message = error.to_string();
     for cause in std::iter::successors(error.source(), |cause| (*cause).source()).map(ToString::to_string) {
@@ -39,17 +43,18 @@ pub fn with_causes(error: &dyn Error) -> String {
     message
 }
 
-/// The innermost cause of an error, which is the one that names what happened.
+/// The message of the innermost cause of an error, which is usually the most specific.
 pub fn root_cause(error: &dyn Error) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
 }
 
-/// An error without its `(os error N)`.
+/// Formats an I/O error for use inside a sentence. An OS error is put in lower case, and loses its `(os error N)`.
 pub fn describe_io_error(error: &io::Error) -> String {
     if error.raw_os_error().is_none() {
         return error.to_string();
     }
-    error.to_string().split(" (os error").next().unwrap_or_default().to_lowercase()
+    let message = error.to_string();
+    message.split(" (os error").next().unwrap_or_default().to_lowercase()
 }
 
 fn escape(text: &str, needs_escape: impl Fn(char) -> bool) -> String {
@@ -74,7 +79,7 @@ mod tests {
     }
 
     #[test]
-    fn ascii_is_cut_to_its_limit() {
+    fn ascii_is_truncated_to_its_limit() {
         assert_eq!(printable_ascii("é\n", 20), r"\u{e9}\n");
         assert_eq!(printable_ascii("abcdefghij", 8), "abcde...");
     }

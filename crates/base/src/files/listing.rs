@@ -1,20 +1,25 @@
-//! Finding users' files, and following their changes.
+//! Listing the YAML and JSON files under some paths, and polling them for changes.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::{self, File, Metadata};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::FileError;
+use super::error::FileError;
 
-/// The YAML and JSON files under some paths, each with enough to tell that it has changed.
+/// The YAML and JSON files under some paths, at one moment.
+///
+/// Two listings are equal if no file was added, removed or changed between them.
 #[derive(Clone, Default, PartialEq)]
-pub struct Listing(BTreeMap<PathBuf, Stamp>);
+pub struct Listing(BTreeMap<PathBuf, Option<FileVersion>>);
 
 impl Listing {
-    /// Lists `roots`. A file is taken whatever its name; folders are searched, leaving out hidden entries.
+    /// Lists the files under `roots`.
+    ///
+    /// A root that is a file is listed whatever its name. A directory is searched recursively for `.yaml`, `.yml` and
+    /// `.json` files, and hidden entries are skipped.
     pub fn of(roots: &[PathBuf]) -> Result<Self, FileError> {
         let mut listing = Self::default();
         for root in roots {
@@ -23,31 +28,32 @@ impl Listing {
         Ok(listing)
     }
 
+    /// The paths of the files, in sorted order.
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
         self.0.keys().map(PathBuf::as_path)
     }
 
+    /// Whether `path` is one of the files.
     pub fn contains(&self, path: &Path) -> bool {
         self.0.contains_key(path)
     }
 
-    /// Whether `path` is as it was in `earlier`.
+    /// Whether the file at `path` is the same in this listing as in `earlier`.
     pub fn is_unchanged(&self, path: &Path, earlier: &Self) -> bool {
         self.0.get(path) == earlier.0.get(path)
     }
 
     fn add(&mut self, path: &Path, depth: usize) -> Result<(), FileError> {
+        let is_root = depth == 0;
         let metadata = match fs::metadata(path) {
             Ok(metadata) => metadata,
-            // A dangling link, or a file that was removed after its folder was read.
-            Err(error) if depth > 0 && error.kind() == io::ErrorKind::NotFound => return Ok(()),
+            // This is a dangling link, or a file that was removed after its directory was read.
+            Err(error) if !is_root && error.kind() == io::ErrorKind::NotFound => return Ok(()),
             Err(error) => return Err(FileError::io(path, &error)),
         };
         if !metadata.is_dir() {
-            if depth == 0 || (metadata.is_file() && is_yaml_or_json(path)) {
-                // A pipe can be read only once, so it never counts as changed.
-                let stamp = metadata.is_file().then(|| (metadata.ino(), metadata.ctime(), metadata.ctime_nsec()));
-                self.0.insert(path.into(), stamp);
+            if is_root || (metadata.is_file() && is_yaml_or_json(path)) {
+                self.0.insert(path.into(), FileVersion::of(&metadata));
             }
             return Ok(());
         }
@@ -56,7 +62,8 @@ impl Listing {
         }
         for entry in fs::read_dir(path).map_err(|error| FileError::io(path, &error))? {
             let entry = entry.map_err(|error| FileError::io(path, &error))?;
-            if !entry.file_name().as_encoded_bytes().starts_with(b".") {
+            let is_hidden = entry.file_name().as_encoded_bytes().starts_with(b".");
+            if !is_hidden {
                 self.add(&entry.path(), depth + 1)?;
             }
         }
@@ -64,38 +71,59 @@ impl Listing {
     }
 }
 
-/// Calls `changed`, on a thread of its own, whenever the files under `roots` differ from `current`.
+/// Starts a thread that polls the files under `roots`, and calls `changed` with the new listing after each change.
 ///
-/// Polling sees the link swaps of mounted ConfigMaps and works on any file system. A change counts once two polls
-/// agree, so that a file is not read halfway through being saved.
+/// `current` is the listing that the caller has already loaded. Polling works on any file system, and sees the symlink
+/// swap by which the kubelet updates a mounted ConfigMap. A change is reported only once two polls in a row agree, so
+/// that a file is not read while it is still being saved.
 pub fn follow(
     roots: Vec<PathBuf>,
     current: Listing,
     mut changed: impl FnMut(Result<&Listing, &FileError>) + Send + 'static,
 ) {
-    let polling = move || {
+    let poll = move || {
         let mut reported = Ok(current);
         let mut previous = reported.clone();
         loop {
             std::thread::sleep(POLL_INTERVAL);
-            let now = Listing::of(&roots);
-            // With no descriptor to spare, the files could not be read, and the change would be lost.
-            if now == previous && now != reported && File::open("/dev/null").is_ok() {
-                changed(now.as_ref());
-                reported = now.clone();
+            let latest = Listing::of(&roots);
+            // Without a free descriptor the callback could not read the files, and the change would be lost.
+            if latest == previous && latest != reported && has_free_descriptor() {
+                changed(latest.as_ref());
+                reported = latest.clone();
             }
-            previous = now;
+            previous = latest;
         }
     };
-    crate::supervisor::spawn_thread("files", polling).expect("the process can start a thread");
+    crate::supervisor::spawn_thread("files", poll).expect("the process can start a thread");
+}
+
+/// The metadata that changes whenever a file is written or replaced.
+#[derive(Clone, PartialEq)]
+struct FileVersion {
+    inode: u64,
+    ctime: i64,
+    ctime_nsec: i64,
+}
+
+impl FileVersion {
+    /// Returns `None` for anything but a regular file. A pipe can be read only once, so it must never count as changed.
+    fn of(metadata: &Metadata) -> Option<Self> {
+        if !metadata.is_file() {
+            return None;
+        }
+        Some(Self { inode: metadata.ino(), ctime: metadata.ctime(), ctime_nsec: metadata.ctime_nsec() })
+    }
 }
 
 fn is_yaml_or_json(path: &Path) -> bool {
-    path.extension().is_some_and(|found| ["yaml", "yml", "json"].iter().any(|known| found.eq_ignore_ascii_case(known)))
+    let Some(extension) = path.extension() else { return false };
+    ["yaml", "yml", "json"].iter().any(|known| extension.eq_ignore_ascii_case(known))
 }
 
-/// A file's inode and the time of its last change.
-type Stamp = Option<(u64, i64, i64)>;
+fn has_free_descriptor() -> bool {
+    File::open("/dev/null").is_ok()
+}
 
 const MAX_DEPTH: usize = 16;
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -107,9 +135,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_folder_gives_its_visible_yaml_and_json() {
-        let folder = tempfile::tempdir().unwrap();
-        let at = |name: &str| folder.path().join(name);
+    fn a_directory_gives_its_visible_yaml_and_json() {
+        let dir = tempfile::tempdir().unwrap();
+        let at = |name: &str| dir.path().join(name);
         for name in ["sub", "..data"] {
             fs::create_dir(at(name)).unwrap();
         }
@@ -117,10 +145,10 @@ mod tests {
             fs::write(at(name), "").unwrap();
         }
         symlink("gone", at("dangling.yaml")).unwrap();
-        let listing = Listing::of(&[folder.path().into()]).unwrap();
+        let listing = Listing::of(&[dir.path().into()]).unwrap();
         assert_eq!(listing.paths().collect::<Vec<_>>(), ["a.yaml", "b.YML", "sub/c.json"].map(at));
 
         symlink("..", at("sub/loop")).unwrap();
-        assert!(Listing::of(&[folder.path().into()]).err().unwrap().problem.contains("link to a parent"));
+        assert!(Listing::of(&[dir.path().into()]).err().unwrap().problem.contains("link to a parent"));
     }
 }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use super::FileError;
+use super::error::FileError;
 
 /// Reads a text file of at most 256 MiB, and removes its BOMs.
 ///

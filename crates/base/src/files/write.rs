@@ -1,4 +1,4 @@
-//! Writing our own files safely.
+//! Writing Hookway's own files so that a crash cannot leave them half written.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
@@ -6,43 +6,53 @@ use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 use std::time::Duration;
 
-/// Replaces `path` so that a crash at any moment leaves the old content or the new, never a mixture.
+/// Creates or replaces the file at `path`. A crash at any moment leaves the old content or the new, never a mixture.
 pub fn write_atomically(path: &Path, content: &[u8], mode: u32) -> io::Result<()> {
     write_atomically_with(path, mode, |file| file.write_all(content))
 }
 
-/// The same, for content that is too large to hold in memory.
+/// Creates or replaces the file at `path` atomically, with whatever `write` writes.
+///
+/// Use this in place of [`write_atomically`] for content that is too large to keep in memory.
 pub fn write_atomically_with(
     path: &Path,
     mode: u32,
     write: impl FnOnce(&mut File) -> io::Result<()>,
 ) -> io::Result<()> {
-    let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let mut file = temporary_file_in(folder)?;
+    let dir = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    remove_abandoned_files(dir)?;
+    let mut file = tempfile::Builder::new().prefix(TEMPORARY_PREFIX).tempfile_in(dir)?;
     file.as_file().set_permissions(fs::Permissions::from_mode(mode))?;
     write(file.as_file_mut())?;
     file.as_file().sync_all()?;
     file.persist(path)?;
-    File::open(folder)?.sync_all()
+    // The rename is durable only once the directory has been synced.
+    File::open(dir)?.sync_all()
 }
 
-/// Makes a folder, and any missing parent, that only its owner can enter.
+/// Creates a directory, and any missing parents, with mode 0700.
 pub fn create_private_dir(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
-/// First removes those that a killed writer left, which can be large or hold a key.
-fn temporary_file_in(folder: &Path) -> io::Result<tempfile::NamedTempFile> {
-    let is_abandoned = |entry: &fs::DirEntry| {
-        let age = || entry.metadata().ok()?.modified().ok()?.elapsed().ok();
-        entry.file_name().as_encoded_bytes().starts_with(TEMPORARY.as_bytes()) && age() > Some(LONGEST_WRITE)
-    };
-    fs::read_dir(folder)?.flatten().filter(is_abandoned).for_each(|entry| _ = fs::remove_file(entry.path()));
-    tempfile::Builder::new().prefix(TEMPORARY).tempfile_in(folder)
+/// Removes the temporary files of writers that were killed. Such a file can be large, or contain a private key.
+fn remove_abandoned_files(dir: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(dir)?.flatten() {
+        let is_temporary = entry.file_name().as_encoded_bytes().starts_with(TEMPORARY_PREFIX.as_bytes());
+        if is_temporary && age(&entry).is_some_and(|age| age > ABANDONED_AFTER) {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+    Ok(())
 }
 
-const TEMPORARY: &str = ".hookway-new-";
-const LONGEST_WRITE: Duration = Duration::from_secs(60);
+fn age(entry: &fs::DirEntry) -> Option<Duration> {
+    entry.metadata().ok()?.modified().ok()?.elapsed().ok()
+}
+
+const TEMPORARY_PREFIX: &str = ".hookway-new-";
+/// A temporary file that was modified more recently than this may belong to a write that is still going on.
+const ABANDONED_AFTER: Duration = Duration::from_secs(60);
 
 #[cfg(test)]
 mod tests {
@@ -52,14 +62,14 @@ mod tests {
 
     #[test]
     fn an_atomic_write_sets_the_mode_and_leaves_one_file() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("key");
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("key");
         fs::write(&path, "old").unwrap();
-        let abandoned = File::create(folder.path().join(".hookway-new-killed")).unwrap();
+        let abandoned = File::create(dir.path().join(".hookway-new-killed")).unwrap();
         abandoned.set_modified(std::time::UNIX_EPOCH).unwrap();
         write_atomically(&path, b"new", 0o600).unwrap();
         assert_eq!(fs::read(&path).unwrap(), b"new");
         assert_eq!(fs::metadata(&path).unwrap().mode() & 0o777, 0o600);
-        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+        assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
     }
 }

@@ -1,17 +1,19 @@
+//! Delays between retries.
+
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 
-/// Waits between retries that double and are jittered, so that many clients do not return in step.
+/// Exponential backoff with jitter. The jitter keeps many clients from retrying at the same moment.
 pub struct Backoff {
     builder: ExponentialBuilder,
     delays: ExponentialBackoff,
 }
 
 impl Backoff {
-    /// Starts near 100 ms and never waits for more than `longest`.
+    /// Creates a backoff whose delay starts at 100 to 200 ms, doubles each time, and never exceeds `longest`.
     pub fn up_to(longest: Duration) -> Self {
-        // The jitter adds up to the delay itself.
+        // backon adds its jitter after applying the maximum, and the jitter can double a delay.
         let builder = ExponentialBuilder::new()
             .with_min_delay(Duration::from_millis(100))
             .with_max_delay(longest / 2)
@@ -20,10 +22,12 @@ impl Backoff {
         Self { builder, delays: builder.build() }
     }
 
+    /// Sleeps for the next delay.
     pub async fn wait(&mut self) {
         tokio::time::sleep(self.delays.next().unwrap_or_default()).await;
     }
 
+    /// Returns to the shortest delay. Call it after a success.
     pub fn reset(&mut self) {
         self.delays = self.builder.build();
     }

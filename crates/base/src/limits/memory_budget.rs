@@ -1,3 +1,5 @@
+//! A limit on the memory that many connections or requests use together.
+
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 
@@ -5,17 +7,17 @@ use tokio_util::sync::CancellationToken;
 
 use crate::lock;
 
-/// A memory budget that many holders share.
+/// A shared memory budget. Clones refer to the same budget.
 ///
-/// When it is exceeded, the group that holds the most loses its oldest reservation. So no holder can keep a newcomer out, and
-/// no group can push out one that holds less.
+/// Each reservation belongs to a group. When the budget is exceeded, the oldest reservation of the largest group is
+/// evicted. So existing reservations cannot lock out a new one, and no group can push out a smaller group.
 #[derive(Clone)]
 pub struct MemoryBudget {
     limit: usize,
-    accounts: Arc<Mutex<Accounts>>,
+    usage: Arc<Mutex<BudgetUsage>>,
 }
 
-/// One holder's bytes, which are given back on drop.
+/// The bytes that one connection or request has charged to a [`MemoryBudget`]. Dropping it releases them.
 pub struct Reservation {
     budget: MemoryBudget,
     group: u64,
@@ -23,83 +25,57 @@ pub struct Reservation {
     evicted: CancellationToken,
 }
 
-#[derive(Default)]
-struct Accounts {
-    total: usize,
-    next_id: u64,
-    groups: HashMap<u64, Group>,
-}
-
-#[derive(Default)]
-struct Group {
-    total: usize,
-    /// The oldest first.
-    reservations: BTreeMap<u64, (usize, CancellationToken)>,
-}
-
-impl Accounts {
-    /// Returns the token that tells the reservation's holder of a loss.
-    fn remove(&mut self, group_id: u64, id: u64) -> Option<CancellationToken> {
-        let group = self.groups.get_mut(&group_id)?;
-        let (held, evicted) = group.reservations.remove(&id)?;
-        group.total -= held;
-        self.total -= held;
-        if group.reservations.is_empty() {
-            self.groups.remove(&group_id);
-        }
-        Some(evicted)
-    }
-
-    fn remove_oldest_of_largest_group(&mut self) -> Option<CancellationToken> {
-        let (group_id, group) = self.groups.iter().max_by_key(|(_, group)| group.total)?;
-        self.remove(*group_id, *group.reservations.keys().next()?)
-    }
-}
-
 impl MemoryBudget {
+    /// Creates a budget of `limit` bytes.
     pub fn new(limit: usize) -> Self {
-        Self { limit, accounts: Arc::default() }
+        Self { limit, usage: Arc::default() }
     }
 
-    /// Opens a reservation in the default group.
+    /// Creates an empty reservation in group 0, for a caller that has no use for groups.
     pub fn reserve(&self) -> Reservation {
         self.reserve_in(0)
     }
 
-    /// Opens a reservation that counts together with the others of `group`.
+    /// Creates an empty reservation in `group`, which is any number that the caller chooses.
     pub fn reserve_in(&self, group: u64) -> Reservation {
-        let mut accounts = lock(&self.accounts);
+        let mut usage = lock(&self.usage);
+        let id = usage.next_id;
+        usage.next_id += 1;
         let evicted = CancellationToken::new();
-        let id = accounts.next_id;
-        accounts.next_id += 1;
-        accounts.groups.entry(group).or_default().reservations.insert(id, (0, evicted.clone()));
+        let charge = Charge { bytes: 0, evicted: evicted.clone() };
+        usage.groups.entry(group).or_default().charges.insert(id, charge);
         Reservation { budget: self.clone(), group, id, evicted }
     }
 
+    /// The bytes of all reservations that have not been evicted.
     pub fn total(&self) -> usize {
-        lock(&self.accounts).total
+        lock(&self.usage).total
     }
 }
 
 impl Reservation {
-    /// Records how much it now holds. Returns how many reservations were evicted to make room, which can include this one.
+    /// Sets the size of this reservation, and evicts reservations until the budget is met.
+    ///
+    /// Returns how many were evicted, which can include this one. Resizing an evicted reservation does nothing.
     pub fn resize(&self, bytes: usize) -> u64 {
-        let (mut accounts, mut count) = (lock(&self.budget.accounts), 0);
-        let Some(group) = accounts.groups.get_mut(&self.group) else { return 0 };
-        let Some((held, _)) = group.reservations.get_mut(&self.id) else { return 0 };
-        let before = std::mem::replace(held, bytes);
+        let mut usage = lock(&self.budget.usage);
+        let Some(group) = usage.groups.get_mut(&self.group) else { return 0 };
+        let Some(charge) = group.charges.get_mut(&self.id) else { return 0 };
+        let before = std::mem::replace(&mut charge.bytes, bytes);
         group.total = group.total - before + bytes;
-        accounts.total = accounts.total - before + bytes;
-        while accounts.total > self.budget.limit
-            && let Some(evicted) = accounts.remove_oldest_of_largest_group()
+        usage.total = usage.total - before + bytes;
+
+        let mut evictions = 0;
+        while usage.total > self.budget.limit
+            && let Some(oldest) = usage.remove_oldest_of_largest_group()
         {
-            evicted.cancel();
-            count += 1;
+            oldest.evicted.cancel();
+            evictions += 1;
         }
-        count
+        evictions
     }
 
-    /// Completes when its holder must let go of the bytes.
+    /// Completes when this reservation has been evicted. Its owner must then free the memory.
     pub async fn evicted(&self) {
         self.evicted.cancelled().await;
     }
@@ -107,7 +83,46 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        lock(&self.budget.accounts).remove(self.group, self.id);
+        lock(&self.budget.usage).remove(self.group, self.id);
+    }
+}
+
+#[derive(Default)]
+struct BudgetUsage {
+    total: usize,
+    next_id: u64,
+    groups: HashMap<u64, GroupUsage>,
+}
+
+#[derive(Default)]
+struct GroupUsage {
+    total: usize,
+    /// The group's reservations by ID. IDs only grow, so the oldest is first.
+    charges: BTreeMap<u64, Charge>,
+}
+
+/// The budget's record of one [`Reservation`].
+struct Charge {
+    bytes: usize,
+    evicted: CancellationToken,
+}
+
+impl BudgetUsage {
+    fn remove(&mut self, group_id: u64, id: u64) -> Option<Charge> {
+        let group = self.groups.get_mut(&group_id)?;
+        let charge = group.charges.remove(&id)?;
+        group.total -= charge.bytes;
+        self.total -= charge.bytes;
+        if group.charges.is_empty() {
+            self.groups.remove(&group_id);
+        }
+        Some(charge)
+    }
+
+    fn remove_oldest_of_largest_group(&mut self) -> Option<Charge> {
+        let (group_id, group) = self.groups.iter().max_by_key(|(_, group)| group.total)?;
+        let oldest = *group.charges.keys().next()?;
+        self.remove(*group_id, oldest)
     }
 }
 
@@ -116,7 +131,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_group_that_holds_the_most_pays_for_an_excess() {
+    fn an_excess_evicts_from_the_largest_group() {
         let budget = MemoryBudget::new(100);
         let reservations = [1, 2, 2, 2].map(|group| budget.reserve_in(group));
         assert_eq!(reservations.each_ref().map(|reservation| reservation.resize(30)), [0, 0, 0, 1]);
@@ -127,7 +142,7 @@ mod tests {
     }
 
     #[test]
-    fn the_oldest_go_first_and_a_finished_holder_frees_its_share() {
+    fn the_oldest_is_evicted_first_and_dropping_releases_the_bytes() {
         let budget = MemoryBudget::new(100);
         budget.reserve().resize(100);
         let reservations = [(); 3].map(|()| budget.reserve());

@@ -1,4 +1,4 @@
-//! The accept loop behind every stream listener.
+//! The accept loop of every TCP and Unix listener, with a limit on open connections.
 
 use std::collections::HashMap;
 use std::io;
@@ -13,104 +13,127 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::warn;
 
-/// A source of connections.
+use super::socket_store;
+
+/// A listening stream socket, either TCP or Unix.
 pub trait Listener: Send + Sync + 'static {
+    /// An accepted connection.
     type Stream: AsFd + Send + 'static;
 
+    /// Accepts the next connection.
     fn next(&self) -> impl Future<Output = io::Result<Self::Stream>> + Send;
 
-    /// Where it listens, if that is a TCP address.
+    /// The local address, if this is a TCP listener.
     fn tcp_address(&self) -> Option<SocketAddr> {
         None
     }
 }
 
-/// A connection's place under its listener's limit. Dropping it frees the place.
+/// Counts one connection against the limit of its [`LimitedListener`]. Keep it for as long as the connection is open.
 pub struct ConnectionPermit {
-    _place: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
+    /// A duplicate of the connection's descriptor, through which the listener can evict the connection.
     _socket: Option<Arc<Socket>>,
 }
 
-/// A listener that holds at most `limit` connections.
+/// A listener that allows at most `limit` open connections.
 ///
-/// A few slow clients could fill a small one, so there the source with the most gives up its oldest for a newcomer.
-/// That takes a second descriptor for each connection, so a large one closes the newcomer instead.
+/// A few slow clients could use up a small limit. So a full TCP listener with a limit of up to 4,096 evicts a
+/// connection to admit a new one: the oldest from the client address that has the most. Eviction needs a second
+/// descriptor for each connection, so a listener with a larger limit closes the new connection instead.
 pub struct LimitedListener<L> {
     name: &'static str,
     listener: L,
     limit: usize,
-    slots: Arc<Semaphore>,
-    /// The oldest first.
-    open: Vec<(IpAddr, Weak<Socket>)>,
+    permits: Arc<Semaphore>,
+    /// The connections that can be evicted, oldest first. Closed ones are removed lazily.
+    evictable: Vec<EvictableConnection>,
     last_warning: Option<Instant>,
 }
 
 impl<L: Listener> LimitedListener<L> {
+    /// Wraps `listener`. `name` identifies it in the log.
     pub fn new(name: &'static str, listener: L, limit: usize) -> Self {
-        Self { name, listener, limit, slots: Arc::new(Semaphore::new(limit)), open: Vec::new(), last_warning: None }
+        let permits = Arc::new(Semaphore::new(limit));
+        Self { name, listener, limit, permits, evictable: Vec::new(), last_warning: None }
     }
 
-    /// The next connection. Errors are outlasted, since they come from one peer or from a passing lack of descriptors.
+    /// Accepts the next connection that fits under the limit.
+    ///
+    /// Errors are retried, because each concerns only one peer or comes from a temporary lack of descriptors.
     pub async fn accept(&mut self) -> (L::Stream, ConnectionPermit) {
         loop {
             match self.listener.next().await {
-                Ok(stream) => match self.find_place().await {
-                    Some(place) => {
-                        let socket = self.remember(&stream);
-                        return (stream, ConnectionPermit { _place: place, _socket: socket });
+                Ok(stream) => {
+                    if let Some(permit) = self.acquire_permit().await {
+                        let socket = self.make_evictable(&stream);
+                        return (stream, ConnectionPermit { _permit: permit, _socket: socket });
                     }
-                    None => continue,
-                },
+                }
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
-                    self.warn(format!("cannot accept a connection: {error}"));
-                    sleep(Duration::from_millis(50)).await;
+                    self.warn_throttled(format!("cannot accept a connection: {error}"));
+                    sleep(ACCEPT_RETRY_INTERVAL).await;
                 }
             }
         }
     }
 
-    /// Hands each connection to `handle` until `stop` completes, and then closes the listener.
+    /// Passes each connection to `handle` until `stop` completes, and then closes the listener.
     pub async fn serve(mut self, stop: impl Future<Output = ()>, mut handle: impl FnMut(L::Stream, ConnectionPermit)) {
         tokio::pin!(stop);
         loop {
             tokio::select! {
-                // Connections that the kernel has already accepted are served, not reset.
+                // Empty the kernel's accept queue before stopping. Closing the listener would reset what is in it.
                 biased;
-                (stream, slot) = self.accept() => handle(stream, slot),
+                (stream, permit) = self.accept() => handle(stream, permit),
                 () = &mut stop => break,
             }
         }
         if let Some(address) = self.listener.tcp_address() {
-            super::socket_store::stopped_accepting(address);
+            socket_store::stopped_accepting(address);
         }
     }
 
-    async fn find_place(&mut self) -> Option<OwnedSemaphorePermit> {
-        if let Ok(place) = self.slots.clone().try_acquire_owned() {
-            return Some(place);
+    /// Takes a free permit, or else evicts a connection and waits briefly for its permit.
+    async fn acquire_permit(&mut self) -> Option<OwnedSemaphorePermit> {
+        if let Ok(permit) = self.permits.clone().try_acquire_owned() {
+            return Some(permit);
         }
-        self.warn(format!("closing connections: {} are open, which is the limit", self.limit));
-        self.open.retain(|(_, socket)| socket.strong_count() > 0);
+        self.warn_throttled(format!("closing connections: {} are open, which is the limit", self.limit));
+        let evicted = self.remove_oldest_of_busiest_client()?;
+        // The task that serves the connection sees EOF, ends, and so releases its permit.
+        let _ = evicted.socket.upgrade()?.shutdown(std::net::Shutdown::Both);
+        timeout(EVICTION_TIMEOUT, self.permits.clone().acquire_owned()).await.ok()?.ok()
+    }
+
+    fn remove_oldest_of_busiest_client(&mut self) -> Option<EvictableConnection> {
+        self.evictable.retain(EvictableConnection::is_open);
         let mut counts = HashMap::<IpAddr, usize>::new();
-        self.open.iter().for_each(|(source, _)| *counts.entry(*source).or_default() += 1);
-        let most = counts.values().max()?;
-        let (_, oldest) = self.open.remove(self.open.iter().position(|(source, _)| counts[source] == *most)?);
-        let _ = oldest.upgrade()?.shutdown(std::net::Shutdown::Both);
-        timeout(EVICTION_TIMEOUT, self.slots.clone().acquire_owned()).await.ok()?.ok()
+        for connection in &self.evictable {
+            *counts.entry(connection.client).or_default() += 1;
+        }
+        let highest_count = *counts.values().max()?;
+        let oldest = self.evictable.iter().position(|connection| counts[&connection.client] == highest_count)?;
+        Some(self.evictable.remove(oldest))
     }
 
-    fn remember(&mut self, stream: &L::Stream) -> Option<Arc<Socket>> {
-        let socket = (self.limit <= SMALL).then(|| SockRef::from(stream).try_clone().ok()).flatten().map(Arc::new)?;
-        if self.open.len() >= self.limit * 2 {
-            self.open.retain(|(_, socket)| socket.strong_count() > 0);
+    /// Records `stream` for eviction, if this listener evicts. Returns the duplicate descriptor, for the permit to own.
+    fn make_evictable(&mut self, stream: &L::Stream) -> Option<Arc<Socket>> {
+        if self.limit > MAX_LIMIT_WITH_EVICTION {
+            return None;
         }
-        self.open.push((socket.peer_addr().ok()?.as_socket()?.ip(), Arc::downgrade(&socket)));
+        let socket = Arc::new(SockRef::from(stream).try_clone().ok()?);
+        if self.evictable.len() >= self.limit * 2 {
+            self.evictable.retain(EvictableConnection::is_open);
+        }
+        let client = socket.peer_addr().ok()?.as_socket()?.ip();
+        self.evictable.push(EvictableConnection { client, socket: Arc::downgrade(&socket) });
         Some(socket)
     }
 
-    fn warn(&mut self, message: String) {
-        if self.last_warning.is_none_or(|at| at.elapsed() > Duration::from_secs(10)) {
+    fn warn_throttled(&mut self, message: String) {
+        if self.last_warning.is_none_or(|at| at.elapsed() > WARNING_INTERVAL) {
             self.last_warning = Some(Instant::now());
             warn!("{}: {message}", self.name);
         }
@@ -136,12 +159,28 @@ impl Listener for UnixListener {
     type Stream = UnixStream;
 
     async fn next(&self) -> io::Result<UnixStream> {
-        Ok(self.accept().await?.0)
+        let (stream, _) = self.accept().await?;
+        Ok(stream)
     }
 }
 
-const SMALL: usize = 4096;
+struct EvictableConnection {
+    client: IpAddr,
+    /// The duplicate descriptor that the connection's [`ConnectionPermit`] owns.
+    socket: Weak<Socket>,
+}
+
+impl EvictableConnection {
+    fn is_open(&self) -> bool {
+        self.socket.strong_count() > 0
+    }
+}
+
+const MAX_LIMIT_WITH_EVICTION: usize = 4096;
+/// How long a new connection waits for the permit of the one that was evicted for it.
 const EVICTION_TIMEOUT: Duration = Duration::from_millis(100);
+const ACCEPT_RETRY_INTERVAL: Duration = Duration::from_millis(50);
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 #[cfg(test)]
 mod tests {
@@ -150,7 +189,7 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn connections_past_the_limit_are_closed_until_a_place_is_free() {
+    async fn connections_past_the_limit_are_closed_until_a_permit_is_free() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
         let mut limited = LimitedListener::new("test", listener, 1);
@@ -167,16 +206,20 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn the_source_with_the_most_gives_up_its_oldest() {
+    async fn the_oldest_connection_of_the_busiest_client_is_evicted() {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
-        tokio::spawn(LimitedListener::new("test", listener, 3).serve(std::future::pending(), |mut stream, slot| {
-            tokio::spawn(async move { (stream.write_u8(1).await, stream.read_u8().await, drop(slot)) });
+        tokio::spawn(LimitedListener::new("test", listener, 3).serve(std::future::pending(), |mut stream, permit| {
+            tokio::spawn(async move {
+                let _ = stream.write_u8(1).await;
+                let _ = stream.read_u8().await;
+                drop(permit);
+            });
         }));
         let mut clients = Vec::new();
-        for last in [2, 3, 3, 2] {
+        for last_octet in [2, 3, 3, 2] {
             let socket = tokio::net::TcpSocket::new_v4().unwrap();
-            socket.bind(([127, 0, 0, last], 0).into()).unwrap();
+            socket.bind(([127, 0, 0, last_octet], 0).into()).unwrap();
             let mut client = socket.connect(address).await.unwrap();
             assert_eq!(client.read_u8().await.unwrap(), 1);
             clients.push(client);

@@ -1,7 +1,8 @@
-//! Listening sockets that outlive the process: in systemd's descriptor store, or by a [`handover`] to a successor.
+//! Opening listening sockets that outlive the process.
 //!
-//! While no process accepts, the kernel queues connections and datagrams on them, so a restart refuses none. Sockets
-//! are matched by address, so those of a `.socket` unit work too.
+//! Each socket is put in systemd's file descriptor store, and is offered to a successor process by a [`handover`].
+//! While no process accepts on it, the kernel queues connections and datagrams, so a restart refuses none of them.
+//! Inherited sockets are matched by address, so those of a systemd `.socket` unit work too.
 
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
@@ -16,87 +17,106 @@ use sd_notify::NotifyState;
 use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::net::{TcpListener, UdpSocket, UnixListener};
 
-use super::handover::{self, Answer, Listener};
+use super::handover::{self, HandoverOutcome, ListenerSockets};
 use crate::lock;
+use crate::text::printable_ascii;
 
-/// Takes over the sockets that systemd passed. It changes the environment, so call it before any thread starts.
+/// The length of the accept queue of every stream listener.
+pub const BACKLOG: i32 = 4096;
+
+/// Collects the sockets that systemd passed to this process, for [`obtain`] to hand out.
+///
+/// It changes the environment, so call it before any thread starts.
 pub fn inherit() {
     let mut passed = ListenFd::from_env();
-    let count = passed.len();
-    let take = |index| {
-        let tcp = passed.take_tcp_listener(index).map(|found| found.map(Socket::from));
-        let udp = tcp.or_else(|_| passed.take_udp_socket(index).map(|found| found.map(Socket::from)));
-        udp.or_else(|_| passed.take_unix_listener(index).map(|found| found.map(Socket::from))).ok().flatten()
-    };
-    *lock(&INHERITED) = (0..count).filter_map(take).collect();
+    let mut sockets = Vec::new();
+    for index in 0..passed.len() {
+        sockets.extend(take_passed_socket(&mut passed, index));
+    }
+    *lock(&INHERITED) = sockets;
 }
 
-/// Whether a supervisor is taken to keep the sockets, and to start a successor.
+/// Whether `NOTIFY_SOCKET` is set. If it is, we assume that systemd stores our sockets and will start a successor.
 pub fn is_available() -> bool {
     std::env::var_os("NOTIFY_SOCKET").is_some()
 }
 
-/// Whether clients may be queued already. Ask before any is bound.
+/// Whether systemd passed any sockets, on which clients may already be queued. Call it before obtaining any.
 pub fn has_inherited_sockets() -> bool {
     !lock(&INHERITED).is_empty()
 }
 
+/// Obtains a TCP listener, as [`obtain`] describes.
 pub fn tcp(address: SocketAddr) -> io::Result<TcpListener> {
-    TcpListener::from_std(obtain(&address.into(), Type::STREAM, || bind(address, Type::STREAM))?.into())
+    let socket = obtain(&address.into(), Type::STREAM, || bind(address, Type::STREAM))?;
+    TcpListener::from_std(socket.into())
 }
 
+/// Obtains a UDP socket, as [`obtain`] describes.
 pub fn udp(address: SocketAddr) -> io::Result<UdpSocket> {
-    UdpSocket::from_std(obtain(&address.into(), Type::DGRAM, || bind(address, Type::DGRAM))?.into())
+    let socket = obtain(&address.into(), Type::DGRAM, || bind(address, Type::DGRAM))?;
+    UdpSocket::from_std(socket.into())
 }
 
-/// A Unix socket of mode 0600. It takes the place of a socket that a crash left behind, but of nothing else.
+/// Obtains a Unix listener, as [`obtain`] describes. A new one has mode 0600.
+///
+/// A stale socket that a crash left at `path` is replaced. Anything else there is an error.
 pub fn unix(path: &Path) -> io::Result<UnixListener> {
-    UnixListener::from_std(obtain(&SockAddr::unix(path)?, Type::STREAM, || bind_unix(path))?.into())
+    let socket = obtain(&SockAddr::unix(path)?, Type::STREAM, || bind_unix(path))?;
+    UnixListener::from_std(socket.into())
 }
 
-/// The socket at `address`: one from systemd, else a new one from `open`, else that of a Hookway that is stopping.
-/// It is kept for this process's own successor.
+/// Returns a socket that is bound to `address`, and keeps it available to this process's successor.
+///
+/// It uses a socket inherited from systemd if there is one, and otherwise calls `open`. If the address is in use by a
+/// Hookway that is stopping, it takes over that process's socket, which can block for some seconds.
 pub fn obtain(address: &SockAddr, kind: Type, open: impl Fn() -> io::Result<Socket>) -> io::Result<Socket> {
-    let listener = match take(|socket| name_of(socket) == Some(name(address, kind))).pop() {
-        Some(socket) => Listener { socket, requests: None },
+    let wanted = store_name(address, kind);
+    let listener = match take_inherited(|socket| store_name_of(socket).as_ref() == Some(&wanted)).pop() {
+        Some(socket) => ListenerSockets::new(socket),
         None => open_or_take_over(address, kind, open)?,
     };
     let socket = listener.socket.try_clone()?;
-    if let Some(name) = name_of(&socket) {
+    if let Some(name) = store_name_of(&socket) {
         let _ = sd_notify::notify_with_fds(&[NotifyState::FdStore, NotifyState::FdName(&name)], &[socket.as_fd()]);
-        lock(&STORED).push(name.clone());
+        lock(&STORED_NAMES).push(name.clone());
         handover::offer(name, listener);
     }
     socket.set_nonblocking(true)?;
     Ok(socket)
 }
 
-/// Checks that no other process goes on listening at `address`, for a process that does not want to listen there
-/// itself. A Hookway that is stopping there is told that it has a successor.
+/// Checks that no other process will go on listening on the TCP `address`, without listening there itself.
+///
+/// If a Hookway that is stopping listens there, it learns that this process is its successor.
 pub fn displace(address: SocketAddr) -> io::Result<()> {
     open_or_take_over(&address.into(), Type::STREAM, || bind(address, Type::STREAM)).map(drop)
 }
 
 /// Whether a successor has taken this process's stream listener at `address`.
 pub fn is_handed_over(address: &SockAddr) -> bool {
-    handover::is_taken(&name(address, Type::STREAM))
+    handover::is_taken(&store_name(address, Type::STREAM))
 }
 
-/// Closes the inherited sockets that nothing has asked for, on which clients would otherwise wait for ever.
+/// Closes the inherited sockets that nothing has obtained. Clients would otherwise wait on them for ever.
 pub fn release_unused() {
-    release(take(|_| true));
+    release(take_inherited(|_| true));
 }
 
-/// For a start that has failed: clients are better refused than queued for a process that will fail again.
+/// Removes all of this process's sockets from systemd's store.
+///
+/// Call it when start-up fails. It is better to refuse clients than to queue them for a process that will fail again.
 pub fn release_all() {
     release_unused();
-    lock(&STORED).drain(..).for_each(|name| remove_from_store(&name));
+    for name in lock(&STORED_NAMES).drain(..) {
+        remove_from_store(&name);
+    }
 }
 
-/// Binds a socket that is not handed on.
+/// Binds a new non-blocking socket, which is neither stored nor offered to a successor. An IPv6 one is dual-stack.
 pub fn bind(address: SocketAddr, kind: Type) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;
-    // For UDP this would let a second process share the port.
+    // On a UDP socket, SO_REUSEADDR would let a second process share the port.
     socket.set_reuse_address(kind == Type::STREAM)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
@@ -108,23 +128,33 @@ pub fn bind(address: SocketAddr, kind: Type) -> io::Result<Socket> {
     Ok(socket)
 }
 
-pub const BACKLOG: i32 = 4096;
+/// Records that the accept loop of the TCP listener at `address` has ended.
+pub(super) fn stopped_accepting(address: SocketAddr) {
+    handover::stopped_accepting(store_name(&address.into(), Type::STREAM));
+}
 
-/// Notes that nothing accepts on the stream listener at `address` any more.
-pub(crate) fn stopped_accepting(address: SocketAddr) {
-    handover::stopped_accepting(name(&address.into(), Type::STREAM));
+/// Takes a passed socket of any type. Each of listenfd's methods fails, and leaves the socket, if it is of another.
+fn take_passed_socket(passed: &mut ListenFd, index: usize) -> Option<Socket> {
+    if let Ok(tcp) = passed.take_tcp_listener(index) {
+        return tcp.map(Socket::from);
+    }
+    if let Ok(udp) = passed.take_udp_socket(index) {
+        return udp.map(Socket::from);
+    }
+    passed.take_unix_listener(index).ok()?.map(Socket::from)
 }
 
 fn bind_unix(path: &Path) -> io::Result<Socket> {
     let address = SockAddr::unix(path)?;
     let new_socket = || Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None);
-    if let Some(folder) = path.parent() {
-        fs::create_dir_all(folder)?;
+    if let Some(dir) = path.parent() {
+        fs::create_dir_all(dir)?;
     }
     if let Ok(existing) = fs::symlink_metadata(path) {
         if !existing.file_type().is_socket() {
             return Err(io::Error::other("something other than a socket is there"));
         }
+        // Only a refused connection proves that nothing listens on the existing socket.
         match new_socket()?.connect(&address) {
             Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => fs::remove_file(path)?,
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => return Err(error),
@@ -133,69 +163,86 @@ fn bind_unix(path: &Path) -> io::Result<Socket> {
     }
     let socket = new_socket()?;
     socket.bind(&address)?;
-    // Nobody can connect before `listen`, so the socket is never open with a looser mode.
+    // Nobody can connect before `listen`, so the socket is never reachable with a looser mode.
     fs::set_permissions(path, fs::Permissions::from_mode(0o600))?;
-    socket.listen(BACKLOG).map(|()| socket)
+    socket.listen(BACKLOG)?;
+    Ok(socket)
 }
 
-fn open_or_take_over(address: &SockAddr, kind: Type, open: impl Fn() -> io::Result<Socket>) -> io::Result<Listener> {
-    let fresh = |socket| Listener { socket, requests: None };
+/// Calls `open`. If the address is in use, it asks the owner for the socket, or waits briefly for it to be closed.
+fn open_or_take_over(
+    address: &SockAddr,
+    kind: Type,
+    open: impl Fn() -> io::Result<Socket>,
+) -> io::Result<ListenerSockets> {
     let in_use = match open() {
         Err(error) if error.kind() == io::ErrorKind::AddrInUse => error,
-        result => return result.map(fresh),
+        result => return result.map(ListenerSockets::new),
     };
-    let port = |address: &SockAddr| address.as_socket().map(|address| address.port());
-    let has_same_port = |socket: &mut Socket| {
-        socket.r#type().ok() == Some(kind) && socket.local_addr().is_ok_and(|own| port(&own) == port(address))
-    };
-    // If the settings have changed, systemd's store may still hold the port at its old address.
-    let attempts = if release(take(has_same_port)) {
-        RELEASE_ATTEMPTS
-    } else {
-        match handover::request(&name(address, kind)) {
-            Answer::Taken(listener) => return Ok(listener),
-            Answer::Refused(holder) => return Err(io::Error::new(io::ErrorKind::AddrInUse, holder)),
-            Answer::Exited => RELEASE_ATTEMPTS,
-            // Its holder may have been in the middle of its exit.
-            Answer::NotOffered => 1,
+    // If the settings have changed, systemd's store may still have a socket on this port at the old address.
+    let on_same_port = take_inherited(|socket| is_on_port_of(socket, address, kind));
+    let retries = if on_same_port.is_empty() {
+        match handover::request(&store_name(address, kind)) {
+            HandoverOutcome::Received(listener) => return Ok(listener),
+            HandoverOutcome::Refused(owner) => return Err(io::Error::new(io::ErrorKind::AddrInUse, owner)),
+            HandoverOutcome::Exited => BIND_RETRIES,
+            // The owner may have been in the middle of exiting.
+            HandoverOutcome::NotOffered => 1,
         }
+    } else {
+        release(on_same_port);
+        BIND_RETRIES
     };
-    let retry = |_| {
-        std::thread::sleep(RELEASE_INTERVAL);
-        open().ok()
-    };
-    (0..attempts).find_map(retry).map(fresh).ok_or(in_use)
+    for _ in 0..retries {
+        std::thread::sleep(BIND_RETRY_INTERVAL);
+        if let Ok(socket) = open() {
+            return Ok(ListenerSockets::new(socket));
+        }
+    }
+    Err(in_use)
 }
 
-fn take(wanted: impl FnMut(&mut Socket) -> bool) -> Vec<Socket> {
-    lock(&INHERITED).extract_if(.., wanted).collect()
+fn is_on_port_of(socket: &Socket, address: &SockAddr, kind: Type) -> bool {
+    let port = |address: &SockAddr| address.as_socket().map(|address| address.port());
+    socket.r#type().ok() == Some(kind) && socket.local_addr().is_ok_and(|local| port(&local) == port(address))
 }
 
-/// Returns whether there were any.
-fn release(sockets: Vec<Socket>) -> bool {
-    sockets.iter().filter_map(name_of).for_each(|name| remove_from_store(&name));
-    !sockets.is_empty()
+fn take_inherited(is_wanted: impl FnMut(&mut Socket) -> bool) -> Vec<Socket> {
+    lock(&INHERITED).extract_if(.., is_wanted).collect()
+}
+
+/// Closes `sockets`, and has systemd close its copies.
+fn release(sockets: Vec<Socket>) {
+    for name in sockets.iter().filter_map(store_name_of) {
+        remove_from_store(&name);
+    }
 }
 
 fn remove_from_store(name: &str) {
     let _ = sd_notify::notify(&[NotifyState::FdStoreRemove, NotifyState::FdName(name)]);
 }
 
-fn name_of(socket: &Socket) -> Option<String> {
-    Some(name(&socket.local_addr().ok()?, socket.r#type().ok()?))
+fn store_name_of(socket: &Socket) -> Option<String> {
+    Some(store_name(&socket.local_addr().ok()?, socket.r#type().ok()?))
 }
 
-/// systemd separates names with colons.
-fn name(address: &SockAddr, kind: Type) -> String {
-    let place =
-        address.as_pathname().map(|path| path.display().to_string()).or(address.as_socket().map(|ip| ip.to_string()));
-    let place = crate::text::printable_ascii(&place.unwrap_or_default(), 200).replace(':', "_");
-    format!("{}-{place}", if kind == Type::STREAM { "stream" } else { "datagram" })
+/// The name of a socket in systemd's store and in a handover, such as `stream-127.0.0.1_15020`.
+fn store_name(address: &SockAddr, kind: Type) -> String {
+    let address = match address.as_pathname() {
+        Some(path) => path.display().to_string(),
+        None => address.as_socket().map(|address| address.to_string()).unwrap_or_default(),
+    };
+    // systemd separates names with colons, so a name cannot contain one.
+    let address = printable_ascii(&address, 200).replace(':', "_");
+    let kind = if kind == Type::STREAM { "stream" } else { "datagram" };
+    format!("{kind}-{address}")
 }
 
-/// A socket that another process has let go of is free a moment later.
-const RELEASE_ATTEMPTS: usize = 20;
-const RELEASE_INTERVAL: Duration = Duration::from_millis(50);
+/// How often to retry a bind after another process has been seen to close the socket, which takes a moment.
+const BIND_RETRIES: usize = 20;
+const BIND_RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
+/// The sockets from systemd that have not been obtained or released yet.
 static INHERITED: Mutex<Vec<Socket>> = Mutex::new(Vec::new());
-static STORED: Mutex<Vec<String>> = Mutex::new(Vec::new());
+/// The names of the sockets that this process has put in systemd's store.
+static STORED_NAMES: Mutex<Vec<String>> = Mutex::new(Vec::new());

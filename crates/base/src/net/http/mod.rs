@@ -1,4 +1,4 @@
-//! HTTP on one connection, with bounded waits and a graceful end.
+//! A small HTTP server and client, each for one connection that is already open.
 
 mod client;
 mod server;

@@ -1,3 +1,5 @@
+//! Serving HTTP on one connection, with an idle timeout and a graceful shutdown.
+
 use std::convert::Infallible;
 use std::sync::Mutex;
 use std::time::Duration;
@@ -18,30 +20,35 @@ use tracing::debug;
 
 use crate::lock;
 
+/// A request whose body has not been read yet.
 pub type Request = hyper::Request<Incoming>;
+/// A response whose whole body is in memory.
 pub type Response = hyper::Response<Full<Bytes>>;
 
-/// Serves HTTP/1.1 or HTTP/2 on `stream`. After `idle` without a request, or once `stop` completes, requests in
-/// flight are finished and the connection is closed.
+/// Serves HTTP/1.1 or HTTP/2 on `stream`, and passes each request to `handle`.
+///
+/// After `idle_timeout` without a new request, or once `stop` completes, it finishes the requests in flight and closes
+/// the connection.
 pub async fn serve<F>(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    idle: Duration,
+    idle_timeout: Duration,
     stop: impl Future<Output = ()>,
     handle: impl Fn(Request) -> F,
 ) where
     F: Future<Output = Response> + Send + 'static,
 {
-    let (last_request, is_used) = (Mutex::new(Instant::now()), CancellationToken::new());
+    let last_request = Mutex::new(Instant::now());
+    let first_request = CancellationToken::new();
     let service = service_fn(|request| {
         *lock(&last_request) = Instant::now();
-        is_used.cancel();
+        first_request.cancel();
         let response = handle(request);
         async move { Ok::<_, Infallible>(response.await) }
     });
     let mut builder = auto::Builder::new(TokioExecutor::new());
     builder.http1().timer(TokioTimer::new()).header_read_timeout(None).max_buf_size(MAX_HEAD_BYTES);
     builder.http2().timer(TokioTimer::new()).max_concurrent_streams(MAX_STREAMS);
-    // With a window for every stream at once, those that are not being read cannot hold up the rest.
+    // The connection's window covers every stream's window, so streams that are not being read cannot block the rest.
     builder
         .http2()
         .initial_stream_window_size(STREAM_WINDOW)
@@ -49,26 +56,26 @@ pub async fn serve<F>(
     let connection = builder.serve_connection(TokioIo::new(stream), service);
     tokio::pin!(connection);
 
-    // The timer is moved only when it fires, not for every request.
-    let deadline = || *lock(&last_request) + idle;
-    let quiet = async {
+    // The timer is set again only when it fires, which is cheaper than resetting it for every request.
+    let deadline = || *lock(&last_request) + idle_timeout;
+    let idle = async {
         while Instant::now() < deadline() {
             sleep_until(deadline()).await;
         }
     };
-    let ending = async {
+    let should_close = async {
         tokio::select! {
-            () = quiet => {}
-            // A client that has only just connected would not retry its first request.
-            _ = stop.then(|()| timeout(FIRST_REQUEST, is_used.cancelled())) => {}
+            () = idle => {}
+            // A client does not retry the first request on a new connection, so give that request time to arrive.
+            _ = stop.then(|()| timeout(FIRST_REQUEST_TIMEOUT, first_request.cancelled())) => {}
         }
     };
     let result = tokio::select! {
         biased;
         result = &mut connection => result,
-        () = ending => {
+        () = should_close => {
             connection.as_mut().graceful_shutdown();
-            timeout(FINISH_TIMEOUT, connection).await.unwrap_or(Ok(()))
+            timeout(GRACEFUL_SHUTDOWN_TIMEOUT, connection).await.unwrap_or(Ok(()))
         }
     };
     if let Err(error) = result {
@@ -76,14 +83,17 @@ pub async fn serve<F>(
     }
 }
 
+/// Builds a plain text response.
 pub fn text(status: StatusCode, body: impl Into<String>) -> Response {
     respond(status, "text/plain; charset=utf-8", body.into().into_bytes())
 }
 
+/// Builds a JSON response with status 200.
 pub fn json(body: &serde_json::Value) -> Response {
     respond(StatusCode::OK, "application/json", serde_json::to_vec(body).unwrap_or_default())
 }
 
+/// Builds a response of any content type.
 pub fn respond(status: StatusCode, content_type: &'static str, body: Vec<u8>) -> Response {
     let mut response = Response::new(Full::from(body));
     *response.status_mut() = status;
@@ -91,10 +101,12 @@ pub fn respond(status: StatusCode, content_type: &'static str, body: Vec<u8>) ->
     response
 }
 
-/// The most bytes that HTTP/2 takes in for a request whose body is not being read.
+/// The HTTP/2 flow-control window of each stream. At most this many bytes are buffered for a body that is not read.
 pub const STREAM_WINDOW: u32 = 64 * 1024;
+
 const MAX_HEAD_BYTES: usize = 64 * 1024;
-const FIRST_REQUEST: Duration = Duration::from_millis(500);
 const MAX_STREAMS: u32 = 250;
-/// The longest that an API server waits for a webhook.
-const FINISH_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a stopping server waits for the first request on a connection that has not had one.
+const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_millis(500);
+/// How long requests in flight may take to finish. An API server never waits longer than this for a webhook.
+const GRACEFUL_SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(30);
