@@ -22,7 +22,7 @@ impl FileError {
     /// Creates an error from an I/O error, and adds a remedy to the common ones.
     pub fn io(path: &Path, error: &io::Error) -> Self {
         match error.kind() {
-            io::ErrorKind::NotFound => Self::new(path, "no such file or folder; check the path"),
+            io::ErrorKind::NotFound => Self::new(path, "no such file or directory; check the path"),
             io::ErrorKind::PermissionDenied => Self::new(path, "permission denied; check its owner and mode"),
             _ => Self::new(path, error),
         }

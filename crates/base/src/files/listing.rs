@@ -58,7 +58,10 @@ impl Listing {
             return Ok(());
         }
         if depth == MAX_DEPTH {
-            return Err(FileError::new(path, "folders are nested too deeply; look for a link to a parent folder"));
+            return Err(FileError::new(
+                path,
+                "directories are nested too deeply; look for a link to a parent directory",
+            ));
         }
         for entry in fs::read_dir(path).map_err(|error| FileError::io(path, &error))? {
             let entry = entry.map_err(|error| FileError::io(path, &error))?;
