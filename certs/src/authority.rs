@@ -10,8 +10,8 @@ use rcgen::{
 use tracing::warn;
 
 use crate::identity::Identity;
-use crate::inspect::{self, Validity};
 use crate::trust::{Root, TrustBundle};
+use crate::x509::{self, Validity};
 
 /// The CA as it is stored: the keys of a Secret, or the files of a folder.
 pub(crate) type Files = BTreeMap<String, Vec<u8>>;
@@ -89,7 +89,7 @@ impl Authority {
     pub(crate) fn generate(names: [&str; 2], now: SystemTime) -> Result<Files, String> {
         let key = KeyPair::generate().map_err(cannot_issue)?;
         // Distinct subjects keep a verifier from trying the wrong CA when it trusts two.
-        let name = format!("{OWN_NAME}{}", inspect::fingerprint(key.der_bytes()));
+        let name = format!("{OWN_NAME}{}", x509::fingerprint(key.der_bytes()));
         let mut params = params(&name, Validity::starting(now, CA_LIFETIME));
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
@@ -149,10 +149,10 @@ impl Authority {
 /// The certificate file may be a chain. The signer is the one that the key belongs to.
 fn signer(files: &Files, [certificate, key]: [&str; 2]) -> Result<(Root, Issuer<'static, KeyPair>), String> {
     let file = |name: &str| files.get(name).ok_or_else(|| format!("{name} is missing"));
-    let pair = inspect::private_key(file(key)?).and_then(|der| KeyPair::try_from(&der).ok());
+    let pair = x509::private_key(file(key)?).and_then(|der| KeyPair::try_from(&der).ok());
     let pair = pair.ok_or_else(|| format!("{key} is not an unencrypted PEM key of type RSA, ECDSA or Ed25519"))?;
     for root in Root::parse_all(certificate, file(certificate)?)? {
-        let parsed = inspect::parse(certificate, &root.der)?;
+        let parsed = x509::parse(certificate, &root.der)?;
         if *parsed.public_key().subject_public_key.data != *pair.der_bytes() {
             continue;
         }
@@ -230,10 +230,10 @@ mod tests {
         let (authority, now, node) = (Authority::for_test(), SystemTime::now(), "n".repeat(80));
         let validity = Validity::starting(now, Duration::from_secs(60));
         let issued = authority.issue_agent(&request, &format!("spiffe://d/node/{node}"), validity).unwrap();
-        let chain = inspect::certificates("it", issued.as_bytes()).unwrap();
+        let chain = x509::certificates("it", issued.as_bytes()).unwrap();
         let subject = ClientVerifier::new(&authority.trust()).unwrap().verify(&chain, now).unwrap();
         assert_eq!(subject.agent(), Some(("d", node.as_str())));
-        let parsed = inspect::parse("it", &chain[0]).unwrap();
+        let parsed = x509::parse("it", &chain[0]).unwrap();
         assert!(!parsed.is_ca() && parsed.subject_alternative_name().unwrap().unwrap().value.general_names.len() == 1);
     }
 }

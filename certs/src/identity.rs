@@ -11,8 +11,8 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use x509_parser::extensions::GeneralName;
 use x509_parser::x509::AttributeTypeAndValue;
 
-use crate::inspect::{self, Validity};
 use crate::tls;
+use crate::x509::{self, Validity};
 
 /// A certificate chain and the key that matches it.
 #[derive(Clone)]
@@ -25,9 +25,9 @@ pub struct Identity {
 impl Identity {
     /// An error never quotes the key.
     pub fn from_pem(certificate: &[u8], key: &[u8]) -> Result<Self, String> {
-        let chain = inspect::certificates("the certificate file", certificate)?;
+        let chain = x509::certificates("the certificate file", certificate)?;
         let (validity, subject) = (Validity::parse("the leaf", &chain[0])?, Subject::of(&chain[0])?);
-        let key = inspect::private_key(key).ok_or("the key file is not an unencrypted PEM key")?;
+        let key = x509::private_key(key).ok_or("the key file is not an unencrypted PEM key")?;
         let certified = CertifiedKey::from_der(chain, key, &tls::provider()).map_err(|error| match error {
             rustls::Error::InconsistentKeys(_) => "the certificate does not match the key".into(),
             other => other.to_string(),
@@ -98,7 +98,7 @@ impl Subject {
     }
 
     pub(crate) fn of(certificate: &CertificateDer<'_>) -> Result<Self, String> {
-        let parsed = inspect::parse("the leaf", certificate)?;
+        let parsed = x509::parse("the leaf", certificate)?;
         let text = |attribute: &AttributeTypeAndValue<'_>| attribute.as_str().unwrap_or_default().to_owned();
         let names =
             parsed.subject_alternative_name().ok().flatten().into_iter().flat_map(|found| &found.value.general_names);

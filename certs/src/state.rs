@@ -14,10 +14,10 @@ use tokio::sync::watch;
 
 use crate::authority::Authority;
 use crate::identity::Identity;
-use crate::inspect::{Validity, rfc3339};
 use crate::rotation::{Phase, RotationProgress};
 use crate::tls::{self, ClientVerifier, GATEWAY_NAME};
 use crate::trust::{Root, TrustBundle};
+use crate::x509::{Validity, rfc3339};
 
 /// The certificates that this process needs.
 #[derive(Clone, Default)]

@@ -9,7 +9,7 @@ use rustls::RootCertStore;
 use rustls::pki_types::CertificateDer;
 use serde::{Deserialize, Serialize};
 
-use crate::inspect::{self, Validity};
+use crate::x509::{self, Validity};
 
 /// A CA's certificate. An intermediate is trusted by itself, so that its parent's other certificates are not.
 #[derive(Clone, Debug, PartialEq)]
@@ -22,20 +22,16 @@ pub struct Root {
 
 impl Root {
     pub fn pem(&self) -> String {
-        inspect::to_pem(&self.der)
+        x509::to_pem(&self.der)
     }
 
     /// Every certificate in a file. There is at least one.
     pub(crate) fn parse_all(name: &str, pem: &[u8]) -> Result<Vec<Self>, String> {
         let root = |der: CertificateDer<'static>| {
-            let parsed = inspect::parse(name, &der)?;
-            Ok(Self {
-                fingerprint: inspect::fingerprint(parsed.public_key().raw),
-                validity: Validity::of(&parsed),
-                der,
-            })
+            let parsed = x509::parse(name, &der)?;
+            Ok(Self { fingerprint: x509::fingerprint(parsed.public_key().raw), validity: Validity::of(&parsed), der })
         };
-        inspect::certificates(name, pem)?.into_iter().map(root).collect()
+        x509::certificates(name, pem)?.into_iter().map(root).collect()
     }
 }
 

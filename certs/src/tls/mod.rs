@@ -1,5 +1,7 @@
 //! TLS settings for the tunnel's two ends, and checking a client's chain.
 
+pub(crate) mod unverified;
+
 use std::sync::{Arc, LazyLock};
 use std::time::SystemTime;
 
@@ -17,8 +19,8 @@ use rustls::{
 
 pub use crate::deprecated::in_tls::*;
 use crate::identity::{Identity, Subject};
-use crate::inspect::Validity;
 use crate::trust::TrustBundle;
+use crate::x509::Validity;
 
 /// The DNS name in every gateway's certificate. Agents check this, so a gateway's address does not matter.
 pub const GATEWAY_NAME: &str = "hookway-gateway";
