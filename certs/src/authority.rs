@@ -1,138 +1,144 @@
-//! The CA: its stored form, and issuing from it.
+//! The CA: generating it, loading it from its files, and issuing leaf certificates.
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateSigningRequestParams, DistinguishedName, DnType,
     ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose, PublicKeyData, SanType,
 };
+use rustls::ServerConfig;
 use tracing::warn;
 
-use crate::identity::Identity;
+use crate::ca_files::{CURRENT, CaFiles, FORMAT_VERSION, KeyPairNames, NEXT, PREVIOUS, RETIRED, TLS_SECRET, VERSION};
+use crate::crypto::fingerprint;
+use crate::identity::{Identity, Subject};
+use crate::tls;
 use crate::trust::{Root, TrustBundle};
 use crate::x509::{self, Validity};
 
-/// The CA as it is stored: the keys of a Secret, or the files of a folder.
-pub(crate) type Files = BTreeMap<String, Vec<u8>>;
-
-pub(crate) const CURRENT: [&str; 2] = ["ca.crt", "ca.key"];
-pub(crate) const NEXT: [&str; 2] = ["next.crt", "next.key"];
-pub(crate) const PREVIOUS: &str = "previous.crt";
-pub(crate) const RETIRED: &str = "retired";
-const VERSION: &str = "version";
-/// How cert-manager names a CA that it keeps.
-pub(crate) const MANAGED: [&str; 2] = ["tls.crt", "tls.key"];
-pub(crate) const OWN_FILES: [&str; 7] = [CURRENT[0], CURRENT[1], NEXT[0], NEXT[1], PREVIOUS, RETIRED, VERSION];
-
+/// A CA with its private key, ready to sign. During a rotation it also knows its successor or its predecessor.
 pub struct Authority {
-    /// The one that signs.
+    /// The root that signs.
     pub root: Root,
-    /// During a rotation: trusted, and about to sign.
+    /// During a rotation, the new root, which is already trusted but does not sign yet.
     pub next: Option<Root>,
-    /// During a rotation: still trusted, and no longer signing.
+    /// During a rotation, the old root, which is still trusted but no longer signs.
     pub previous: Option<Root>,
-    /// Whether Hookway made it, and so may replace it.
+    /// Whether Hookway generated this CA. It generates a successor only for a CA of its own.
     pub is_own: bool,
     retired: Vec<String>,
     issuer: Issuer<'static, KeyPair>,
 }
 
-/// A server for `host` under a CA that exists nowhere else, and that CA as PEM.
-pub fn throwaway_server(host: &str) -> Result<(String, std::sync::Arc<rustls::ServerConfig>), String> {
+/// Creates TLS settings for an HTTP/1.1 server called `host`, under a new CA whose key is then discarded.
+///
+/// Returns the CA's certificate as PEM, and the settings.
+pub fn throwaway_server(host: &str) -> Result<(String, Arc<ServerConfig>), String> {
     let authority = Authority::in_memory()?;
-    let pair = authority.issue_server(&[host.into()], authority.root.validity)?;
-    Ok((authority.root.pem(), crate::tls::server(&pair, None, &[b"http/1.1"]).map_err(|error| error.to_string())?))
+    let identity = authority.issue_server(&[host.into()], authority.root.validity)?;
+    let config = tls::server_config(&identity, None, &[b"http/1.1"])?;
+    Ok((authority.root.pem(), config))
 }
 
 impl Authority {
-    /// A new one, which is stored nowhere.
+    /// Generates a new CA, which is not stored anywhere.
     pub fn in_memory() -> Result<Self, String> {
         Self::open(&Self::generate(CURRENT, SystemTime::now())?)
     }
 
+    /// The trust bundle for this CA. During a rotation it has both the old root and the new one.
     pub fn trust(&self) -> TrustBundle {
-        let roots = [Some(&self.root), self.next.as_ref(), self.previous.as_ref()];
-        TrustBundle::new(roots.into_iter().flatten().cloned().collect(), self.retired.clone())
+        let mut roots = vec![self.root.clone()];
+        roots.extend(self.next.clone());
+        roots.extend(self.previous.clone());
+        TrustBundle::new(roots, self.retired.clone())
     }
 
-    /// A certificate and a new key, as PEM, for a client of the egress listener.
+    /// Issues a certificate for a client of the egress listener. It expires no later than the CA does.
+    ///
+    /// Returns the certificate and its new key, in that order, as PEM.
     pub fn issue_client(&self, name: &str, lifetime: Duration) -> Result<(String, String), String> {
         let mut validity = Validity::starting(SystemTime::now(), lifetime);
         validity.not_after = validity.not_after.min(self.root.validity.not_after);
         let key = KeyPair::generate().map_err(cannot_issue)?;
-        Ok((self.sign(params(name, validity), ExtendedKeyUsagePurpose::ClientAuth, &key)?, key.serialize_pem()))
+        let certificate = self.sign_leaf(new_params(name, validity), ExtendedKeyUsagePurpose::ClientAuth, &key)?;
+        Ok((certificate, key.serialize_pem()))
     }
 
-    /// A certificate, as PEM, that gives the key in `request` the identity `uri`.
+    /// Issues an agent's certificate, as PEM, for the key in `csr`. Its only SAN is `uri`.
     ///
-    /// Only the key is taken from the request. rcgen would copy its names and its CA flag too.
-    pub fn issue_agent(&self, request: &str, uri: &str, validity: Validity) -> Result<String, String> {
-        let request = CertificateSigningRequestParams::from_pem(request);
-        let key = request.map_err(|error| format!("its certificate request is not valid ({error})"))?.public_key;
-        let mut params = params("hookway agent", validity);
+    /// Only the public key is taken from the CSR. Signing the CSR with rcgen would copy its SANs and its CA flag too.
+    pub fn issue_agent(&self, csr: &str, uri: &str, validity: Validity) -> Result<String, String> {
+        let csr = CertificateSigningRequestParams::from_pem(csr)
+            .map_err(|error| format!("its certificate request is not valid ({error})"))?;
+        let mut params = new_params("hookway agent", validity);
         params.subject_alt_names = vec![SanType::URI(uri.try_into().map_err(cannot_issue)?)];
-        self.sign(params, ExtendedKeyUsagePurpose::ClientAuth, &key)
+        self.sign_leaf(params, ExtendedKeyUsagePurpose::ClientAuth, &csr.public_key)
     }
 
-    /// A server certificate for `hosts`, which are DNS names or addresses, with a new key.
+    /// Issues a server certificate with a new key. `hosts` are the DNS names and IP addresses for its SANs.
     pub(crate) fn issue_server(&self, hosts: &[String], validity: Validity) -> Result<Identity, String> {
-        // The common name is limited to 64 characters, and no client reads it.
-        let mut params = params("hookway", validity);
+        // The common name is not a host's name, because it is limited to 64 characters and no client reads it.
+        let mut params = new_params("hookway", validity);
         params.subject_alt_names = CertificateParams::new(hosts).map_err(cannot_issue)?.subject_alt_names;
         let key = KeyPair::generate().map_err(cannot_issue)?;
-        let certificate = self.sign(params, ExtendedKeyUsagePurpose::ServerAuth, &key)?;
+        let certificate = self.sign_leaf(params, ExtendedKeyUsagePurpose::ServerAuth, &key)?;
         Identity::from_pem(certificate.as_bytes(), key.serialize_pem().as_bytes())
     }
 
-    /// The files of a new CA, with its certificate and key under `names`.
-    pub(crate) fn generate(names: [&str; 2], now: SystemTime) -> Result<Files, String> {
+    /// Generates the files of a new self-signed CA, with its certificate and key under `names`.
+    pub(crate) fn generate(names: KeyPairNames, now: SystemTime) -> Result<CaFiles, String> {
         let key = KeyPair::generate().map_err(cannot_issue)?;
         // Distinct subjects keep a verifier from trying the wrong CA when it trusts two.
-        let name = format!("{OWN_NAME}{}", x509::fingerprint(key.der_bytes()));
-        let mut params = params(&name, Validity::starting(now, CA_LIFETIME));
+        let common_name = format!("{OWN_NAME_PREFIX}{}", fingerprint(key.der_bytes()));
+        let mut params = new_params(&common_name, Validity::starting(now, CA_LIFETIME));
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-        let certificate = params.self_signed(&key).map_err(cannot_issue)?.pem();
-        let files = [(names[0], certificate), (names[1], key.serialize_pem()), (VERSION, format!("{FORMAT}\n"))];
-        Ok(files.into_iter().map(|(name, content)| (name.into(), content.into_bytes())).collect())
+        let certificate = params.self_signed(&key).map_err(cannot_issue)?;
+        Ok(CaFiles::from([
+            (names.certificate.into(), certificate.pem().into_bytes()),
+            (names.key.into(), key.serialize_pem().into_bytes()),
+            (VERSION.into(), format!("{FORMAT_VERSION}\n").into_bytes()),
+        ]))
     }
 
-    /// An error names the file at fault, and never quotes it. An expired CA opens, so that it can be rotated.
-    pub(crate) fn open(files: &Files) -> Result<Self, String> {
-        if files.get(VERSION).is_some_and(|version| version.trim_ascii() != FORMAT.as_bytes()) {
-            return Err(format!("its {VERSION} is not {FORMAT}, so a newer Hookway wrote it"));
+    /// Loads a CA from its files. An expired CA loads too, so that it can be rotated.
+    ///
+    /// An error names the file at fault, and never quotes its content.
+    pub(crate) fn open(files: &CaFiles) -> Result<Self, String> {
+        if files.get(VERSION).is_some_and(|version| version.trim_ascii() != FORMAT_VERSION.as_bytes()) {
+            return Err(format!("its {VERSION} is not {FORMAT_VERSION}, so a newer Hookway wrote it"));
         }
-        let is_managed = !files.contains_key(CURRENT[1]) && files.contains_key(MANAGED[1]);
-        let (root, issuer) = signer(files, if is_managed { MANAGED } else { CURRENT })?;
-        let next = NEXT.iter().any(|name| files.contains_key(*name)).then(|| signer(files, NEXT)).transpose()?;
-        let previous = files.get(PREVIOUS).map(|pem| Root::parse_all(PREVIOUS, pem)).transpose();
+        let is_from_cert_manager = !files.contains_key(CURRENT.key) && files.contains_key(TLS_SECRET.key);
+        let (root, issuer) = load_signer(files, if is_from_cert_manager { TLS_SECRET } else { CURRENT })?;
+
+        let mut next = None;
+        if files.contains_key(NEXT.certificate) || files.contains_key(NEXT.key) {
+            let (next_root, _issuer) = load_signer(files, NEXT)?;
+            next = Some(next_root);
+        }
+
         let retired = files.get(RETIRED).map(|list| String::from_utf8_lossy(list)).unwrap_or_default();
-        let retired = Vec::from_iter(retired.split_whitespace().map(String::from));
+        let retired: Vec<String> = retired.split_whitespace().map(String::from).collect();
         if retired.contains(&root.fingerprint) {
             return Err("a rotation has ended the key that it signs with, so agents refuse it".into());
         }
-        let next = next.map(|(root, _)| root);
-        let is_stale = next.as_ref().is_some_and(|next| retired.contains(&next.fingerprint));
-        if is_stale {
-            warn!("passing over the CA's {}, whose key a rotation has ended; remove it and its key", NEXT[0]);
+        if next.as_ref().is_some_and(|next| retired.contains(&next.fingerprint)) {
+            warn!("passing over the CA's {}, whose key a rotation has ended; remove it and its key", NEXT.certificate);
+            next = None;
         }
-        Ok(Self {
-            is_own: crate::identity::Subject::of(&root.der)?.common_name.starts_with(OWN_NAME),
-            root,
-            next: next.filter(|_| !is_stale),
-            previous: previous?.map(|mut all| all.swap_remove(0)),
-            retired,
-            issuer,
-        })
+
+        let previous = match files.get(PREVIOUS) {
+            Some(pem) => Root::parse_all(PREVIOUS, pem)?.into_iter().next(),
+            None => None,
+        };
+        let is_own = Subject::of(&root.der)?.common_name.starts_with(OWN_NAME_PREFIX);
+        Ok(Self { root, next, previous, is_own, retired, issuer })
     }
 
-    #[cfg(test)]
-    pub(crate) fn for_test() -> Self {
-        Self::in_memory().unwrap()
-    }
-
-    fn sign(
+    /// Signs a leaf certificate that is good only for `usage`, and returns it as PEM.
+    fn sign_leaf(
         &self,
         mut params: CertificateParams,
         usage: ExtendedKeyUsagePurpose,
@@ -146,26 +152,29 @@ impl Authority {
     }
 }
 
-/// The certificate file may be a chain. The signer is the one that the key belongs to.
-fn signer(files: &Files, [certificate, key]: [&str; 2]) -> Result<(Root, Issuer<'static, KeyPair>), String> {
+/// Loads a CA's key and its certificate. The certificate file may be a chain, from which the key's own is picked.
+fn load_signer(files: &CaFiles, names: KeyPairNames) -> Result<(Root, Issuer<'static, KeyPair>), String> {
+    let KeyPairNames { certificate, key } = names;
     let file = |name: &str| files.get(name).ok_or_else(|| format!("{name} is missing"));
-    let pair = x509::private_key(file(key)?).and_then(|der| KeyPair::try_from(&der).ok());
-    let pair = pair.ok_or_else(|| format!("{key} is not an unencrypted PEM key of type RSA, ECDSA or Ed25519"))?;
+    let key_pair = x509::private_key(file(key)?)
+        .and_then(|der| KeyPair::try_from(&der).ok())
+        .ok_or_else(|| format!("{key} is not an unencrypted PEM key of type RSA, ECDSA or Ed25519"))?;
     for root in Root::parse_all(certificate, file(certificate)?)? {
         let parsed = x509::parse(certificate, &root.der)?;
-        if *parsed.public_key().subject_public_key.data != *pair.der_bytes() {
+        if *parsed.public_key().subject_public_key.data != *key_pair.der_bytes() {
             continue;
         }
         if !parsed.is_ca() {
             return Err(format!("{certificate} is not a CA certificate"));
         }
-        let issuer = Issuer::from_ca_cert_der(&root.der, pair);
-        return Ok((root, issuer.map_err(|error| format!("{certificate} cannot be used to sign ({error})"))?));
+        let issuer = Issuer::from_ca_cert_der(&root.der, key_pair)
+            .map_err(|error| format!("{certificate} cannot be used to sign ({error})"))?;
+        return Ok((root, issuer));
     }
     Err(format!("{certificate} does not match {key}"))
 }
 
-fn params(common_name: &str, validity: Validity) -> CertificateParams {
+fn new_params(common_name: &str, validity: Validity) -> CertificateParams {
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, common_name);
@@ -178,8 +187,8 @@ fn cannot_issue(error: rcgen::Error) -> String {
     format!("cannot issue a certificate: {error}")
 }
 
-const OWN_NAME: &str = "Hookway CA ";
-const FORMAT: &str = "1";
+/// The start of the common name of every CA that Hookway generates, by which it recognizes its own.
+const OWN_NAME_PREFIX: &str = "Hookway CA ";
 const CA_LIFETIME: Duration = Duration::from_hours(10 * 365 * 24);
 
 #[cfg(test)]
@@ -187,7 +196,7 @@ mod tests {
     use super::*;
     use crate::tls::ClientVerifier;
 
-    fn new_files() -> Files {
+    fn new_files() -> CaFiles {
         Authority::generate(CURRENT, SystemTime::now()).unwrap()
     }
 
@@ -199,7 +208,7 @@ mod tests {
     }
 
     #[test]
-    fn damage_is_named() {
+    fn an_error_names_the_damaged_file() {
         let other = new_files();
         assert_eq!(open_with(VERSION, None), Ok(()));
         assert_eq!(open_with("ca.key", None).unwrap_err(), "ca.key is missing");
@@ -213,7 +222,7 @@ mod tests {
     #[test]
     fn pem_saved_on_windows_opens() {
         let mut files = new_files();
-        for name in CURRENT {
+        for name in CURRENT.both() {
             let saved = format!("\u{feff}{}", String::from_utf8_lossy(&files[name]).replace('\n', "\r\n"));
             files.insert(name.into(), saved.into_bytes());
         }
@@ -221,19 +230,22 @@ mod tests {
     }
 
     #[test]
-    fn an_agent_gets_nothing_that_its_request_asks_for() {
+    fn an_agent_gets_nothing_that_its_csr_asks_for() {
         let mut greedy = CertificateParams::new(["hookway-gateway".into()]).unwrap();
         greedy.subject_alt_names.push(SanType::URI("spiffe://d/node/other".try_into().unwrap()));
         greedy.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        let request = greedy.serialize_request(&KeyPair::generate().unwrap()).unwrap().pem().unwrap();
+        let csr = greedy.serialize_request(&KeyPair::generate().unwrap()).unwrap().pem().unwrap();
 
-        let (authority, now, node) = (Authority::for_test(), SystemTime::now(), "n".repeat(80));
+        let authority = Authority::in_memory().unwrap();
+        let now = SystemTime::now();
+        let node = "n".repeat(80);
         let validity = Validity::starting(now, Duration::from_secs(60));
-        let issued = authority.issue_agent(&request, &format!("spiffe://d/node/{node}"), validity).unwrap();
+        let issued = authority.issue_agent(&csr, &format!("spiffe://d/node/{node}"), validity).unwrap();
         let chain = x509::certificates("it", issued.as_bytes()).unwrap();
         let subject = ClientVerifier::new(&authority.trust()).unwrap().verify(&chain, now).unwrap();
         assert_eq!(subject.agent(), Some(("d", node.as_str())));
         let parsed = x509::parse("it", &chain[0]).unwrap();
-        assert!(!parsed.is_ca() && parsed.subject_alternative_name().unwrap().unwrap().value.general_names.len() == 1);
+        assert!(!parsed.is_ca());
+        assert_eq!(parsed.subject_alternative_name().unwrap().unwrap().value.general_names.len(), 1);
     }
 }

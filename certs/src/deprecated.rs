@@ -5,7 +5,7 @@
 use std::path::Path;
 use std::time::SystemTime;
 
-use hookway_cluster::presence::{Facts, Peer};
+use hookway_cluster::membership::{LeaseAnnotations, Peer};
 use rustls::pki_types::CertificateDer;
 
 use crate::rotation::RotationProgress;
@@ -74,7 +74,7 @@ impl Identity {
 
 impl RotationProgress {
     #[deprecated(note = "renamed to `to_annotations`")]
-    pub fn facts(&self) -> Facts {
+    pub fn facts(&self) -> LeaseAnnotations {
         self.to_annotations()
     }
 

@@ -1,4 +1,4 @@
-//! A certificate with its key, and who it names.
+//! A leaf certificate with its private key, and the names that a certificate gives its owner.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -11,48 +11,56 @@ use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use x509_parser::extensions::GeneralName;
 use x509_parser::x509::AttributeTypeAndValue;
 
-use crate::tls;
+use crate::crypto;
 use crate::x509::{self, Validity};
 
-/// A certificate chain and the key that matches it.
+/// What a TLS client or server authenticates with: a certificate chain, and the private key of its leaf.
+///
+/// Two identities are equal if their chains are.
 #[derive(Clone)]
 pub struct Identity {
+    /// The validity period of the leaf.
     pub validity: Validity,
+    /// The names in the leaf.
     pub subject: Subject,
-    certified: Arc<CertifiedKey>,
+    certified_key: Arc<CertifiedKey>,
 }
 
 impl Identity {
-    /// An error never quotes the key.
+    /// Parses a chain, leaf first, and checks that `key` matches the leaf. An error never quotes the key.
     pub fn from_pem(certificate: &[u8], key: &[u8]) -> Result<Self, String> {
         let chain = x509::certificates("the certificate file", certificate)?;
-        let (validity, subject) = (Validity::parse("the leaf", &chain[0])?, Subject::of(&chain[0])?);
+        let validity = Validity::parse("the leaf", &chain[0])?;
+        let subject = Subject::of(&chain[0])?;
         let key = x509::private_key(key).ok_or("the key file is not an unencrypted PEM key")?;
-        let certified = CertifiedKey::from_der(chain, key, &tls::provider()).map_err(|error| match error {
+        let certified_key = CertifiedKey::from_der(chain, key, &crypto::provider()).map_err(|error| match error {
             rustls::Error::InconsistentKeys(_) => "the certificate does not match the key".into(),
             other => other.to_string(),
         })?;
-        Ok(Self { validity, subject, certified: Arc::new(certified) })
+        Ok(Self { validity, subject, certified_key: Arc::new(certified_key) })
     }
 
+    /// Reads a chain and its key from PEM files. An error starts with a file's path.
     pub fn from_files(certificate: &Path, key: &Path) -> Result<Self, String> {
         let read = |path: &Path| std::fs::read(path).map_err(|error| FileError::io(path, &error).to_string());
         Self::from_pem(&read(certificate)?, &read(key)?)
             .map_err(|problem| format!("{}: {problem}", certificate.display()))
     }
 
+    /// The certificate chain, leaf first.
     pub(crate) fn chain(&self) -> &[CertificateDer<'static>] {
-        &self.certified.cert
+        &self.certified_key.cert
     }
 
+    /// A rustls certificate resolver that always presents this identity.
     pub(crate) fn resolver(&self) -> Arc<SingleCertAndKey> {
-        Arc::new(self.certified.clone().into())
+        Arc::new(self.certified_key.clone().into())
     }
 }
 
 impl PartialEq for Identity {
     fn eq(&self, other: &Self) -> bool {
-        self.certified.cert == other.certified.cert
+        self.chain() == other.chain()
     }
 }
 
@@ -74,42 +82,53 @@ impl KeyAndCsr {
     }
 }
 
-/// The names in a certificate. They mean something only once its chain has been checked.
+/// The names in a certificate's subject and URI SANs. They prove nothing until the chain has been verified.
 #[derive(Clone, Debug)]
 pub struct Subject {
+    /// The common name (CN), which Kubernetes takes for the user's name. It is empty if there is none.
     pub common_name: String,
+    /// When the certificate expires.
     pub(crate) expires: SystemTime,
+    /// The organizations (O), which Kubernetes takes for the user's groups.
     groups: Vec<String>,
     uris: Vec<String>,
 }
 
 impl Subject {
-    /// The node of a kubelet's client certificate.
+    /// The node's name, if this is a kubelet's client certificate.
     pub fn kubelet(&self) -> Option<&str> {
-        self.common_name
-            .strip_prefix("system:node:")
-            .filter(|_| self.groups.iter().any(|group| group == "system:nodes"))
+        if !self.groups.iter().any(|group| group == "system:nodes") {
+            return None;
+        }
+        self.common_name.strip_prefix("system:node:")
     }
 
-    /// The trust domain and the node of an agent's certificate.
+    /// The trust domain and the node's name, if this is an agent's certificate.
+    ///
+    /// An agent's certificate has exactly one URI SAN, `spiffe://TRUST_DOMAIN/node/NAME`.
     pub fn agent(&self) -> Option<(&str, &str)> {
         let [uri] = self.uris.as_slice() else { return None };
         uri.strip_prefix("spiffe://")?.split_once("/node/")
     }
 
+    /// Reads the names in a DER certificate.
     pub(crate) fn of(certificate: &CertificateDer<'_>) -> Result<Self, String> {
         let parsed = x509::parse("the leaf", certificate)?;
+        let mut uris = Vec::new();
+        if let Ok(Some(sans)) = parsed.subject_alternative_name() {
+            for san in &sans.value.general_names {
+                if let GeneralName::URI(uri) = san {
+                    uris.push((*uri).to_owned());
+                }
+            }
+        }
         let text = |attribute: &AttributeTypeAndValue<'_>| attribute.as_str().unwrap_or_default().to_owned();
-        let names =
-            parsed.subject_alternative_name().ok().flatten().into_iter().flat_map(|found| &found.value.general_names);
-        let uris =
-            names.filter_map(|name| if let GeneralName::URI(uri) = name { Some((*uri).to_owned()) } else { None });
         Ok(Self {
-            // Of several, Kubernetes reads the last.
+            // If there are several common names, Kubernetes reads the last.
             common_name: parsed.subject().iter_common_name().last().map(text).unwrap_or_default(),
-            groups: parsed.subject().iter_organization().map(text).collect(),
-            uris: uris.collect(),
             expires: Validity::of(&parsed).not_after,
+            groups: parsed.subject().iter_organization().map(text).collect(),
+            uris,
         })
     }
 }

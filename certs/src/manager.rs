@@ -1,181 +1,160 @@
-//! Keeping the [`CertState`] in step with its source and the clock.
+//! The task that keeps the [`CertState`] up to date with the store and the clock.
 
 use std::time::{Duration, SystemTime};
 
-use hookway_base::{Check, host, supervisor};
-use hookway_cluster::Mirror;
-use hookway_cluster::presence::{self, Peer};
-use k8s_openapi::api::coordination::v1::Lease;
-use kube::Client;
-use tokio::time::Instant;
+use hookway_base::{Check, supervisor};
 use tracing::{info, warn};
 
-use crate::authority::{Authority, Files};
-use crate::rotation::{self, Phase, RotationProgress};
-use crate::state::{CertOptions, CertState, Certs, Material};
-use crate::store::CertStore;
-
-/// Whose progress a rotation waits for.
-pub enum Coordination {
-    /// This CA is never rotated.
-    Fixed,
-    ThisProcess,
-    /// Also every host with a live Lease in the namespace.
-    Cluster(Client, String),
-}
+use crate::ca_files::CaFiles;
+use crate::coordinator::{Coordination, RotationCoordinator};
+use crate::rotation::{self, Phase};
+use crate::state::{CertOptions, CertState, Certs};
+use crate::store::{CertStore, KeyMaterial};
 
 impl Certs {
-    /// Starts following `source`. An error is a fault on disk; a Secret is waited for.
+    /// Starts the task that loads `store`, renews this process's leaves and advances rotations. It reports to `check`.
+    ///
+    /// Whatever is on disk is loaded before this returns, and a fault there is an error. A Secret is loaded in the
+    /// background, so the state can still be `None` afterwards.
     pub fn start(
-        source: CertStore,
-        wanted: CertOptions,
+        store: CertStore,
+        options: CertOptions,
         coordination: Coordination,
         check: Check,
     ) -> Result<Self, String> {
-        let mut keeper = CertManager {
-            source,
-            wanted,
-            coordination,
-            certs: Self::default(),
+        let certs = Self::default();
+        let mut manager = CertManager {
+            store,
+            options,
+            coordinator: RotationCoordinator::new(coordination),
+            certs: certs.clone(),
             in_use: None,
-            copy: DiskCopy::Kept,
-            hosts: None,
-            own_lease_fresh_since: None,
-            all_ready_since: None,
+            disk_copy: DiskCopy::UpToDate,
         };
-        if let Some(files) = keeper.source.load_offline()? {
-            keeper.adopt(files, SystemTime::now())?;
-            check.report(&keeper.renew_if_due(SystemTime::now()));
+        if let Some(files) = manager.store.load_from_disk()? {
+            manager.use_files(files, SystemTime::now())?;
+            check.report(&manager.renew_if_due(SystemTime::now()));
         }
-        let certs = keeper.certs.clone();
-        supervisor::spawn_forever("the renewal of certificates", keeper.run(check));
+        supervisor::spawn_forever("the renewal of certificates", manager.run(check));
         Ok(certs)
     }
 }
 
 struct CertManager {
-    source: CertStore,
-    wanted: CertOptions,
-    coordination: Coordination,
+    store: CertStore,
+    options: CertOptions,
+    coordinator: RotationCoordinator,
     certs: Certs,
-    in_use: Option<(Files, Material)>,
-    copy: DiskCopy,
-    /// Watched only during a rotation.
-    hosts: Option<Mirror<Lease>>,
-    own_lease_fresh_since: Option<Instant>,
-    all_ready_since: Option<Instant>,
+    /// The last good content of the store. It stays in use while the store is damaged or cannot be read.
+    in_use: Option<LoadedFiles>,
+    disk_copy: DiskCopy,
 }
 
-/// How the copy on disk stands to what is in use.
+struct LoadedFiles {
+    files: CaFiles,
+    material: KeyMaterial,
+}
+
+/// Whether the files in use have been copied to the state directory, which a store in a Secret needs.
 #[derive(PartialEq)]
 enum DiskCopy {
-    Kept,
-    Due,
+    UpToDate,
+    /// The files have changed, and no attempt has been made to copy them yet.
+    Outdated,
+    /// An attempt has failed and been logged. Further attempts are silent.
     Failed,
 }
 
 impl CertManager {
     async fn run(mut self, check: Check) {
-        let mut complaint = None;
+        let mut last_problem = None;
         loop {
-            let problem = self.follow_source().await.err();
-            match &problem {
-                Some(problem) if self.in_use.is_none() => check.fail(problem),
-                Some(problem) if complaint.as_ref() != Some(problem) => warn!("{problem}; keeping what is in use"),
-                _ => {}
+            let problem = self.reconcile().await.err();
+            if let Some(problem) = &problem {
+                if self.in_use.is_none() {
+                    check.fail(problem);
+                } else if last_problem.as_ref() != Some(problem) {
+                    warn!("{problem}; keeping what is in use");
+                }
             }
-            complaint = problem;
-            self.keep_copy();
+            last_problem = problem;
+            self.update_disk_copy();
             if self.in_use.is_some() {
                 check.report(&self.renew_if_due(SystemTime::now()));
             }
-            // A short poll of the wall clock notices a suspend or a corrected clock. One long timer would not.
+            // Polling the wall clock notices a suspend or a corrected clock, which one long timer would not.
             tokio::select! {
-                () = self.source.changed() => {}
+                () = self.store.changed() => {}
                 () = tokio::time::sleep(POLL_INTERVAL) => {}
             }
         }
     }
 
-    async fn follow_source(&mut self) -> Result<(), String> {
-        let files = self.source.load(self.in_use.as_ref().map(|(files, _)| files)).await?;
-        self.adopt(files.clone(), SystemTime::now())?;
-        let Some(authority) = self.certs.state().and_then(|state| state.authority.clone()) else { return Ok(()) };
-        if self.may_step(&authority).await.map_err(|problem| format!("cannot rotate the CA: {problem}"))? {
-            self.source.replace(&files, rotation::step(&files, &authority, SystemTime::now())?).await?;
+    /// Takes up any change in the store, and then writes the next step of a rotation to it if one is due.
+    async fn reconcile(&mut self) -> Result<(), String> {
+        let files = self.store.read_or_create(self.in_use.as_ref().map(|in_use| &in_use.files)).await?;
+        self.use_files(files.clone(), SystemTime::now())?;
+
+        let Some(authority) = self.in_use.as_ref().and_then(|in_use| in_use.material.authority()) else {
+            return Ok(());
+        };
+        let should_step = self.coordinator.should_step(authority, &self.store, &self.certs).await;
+        if should_step.map_err(|error| format!("cannot rotate the CA: {error}"))? {
+            let stepped = rotation::step(&files, authority, SystemTime::now())?;
+            self.store.compare_and_replace(&files, stepped).await?;
         }
         Ok(())
     }
 
-    fn adopt(&mut self, files: Files, now: SystemTime) -> Result<(), String> {
-        if self.in_use.as_ref().is_some_and(|(in_use, _)| *in_use == files) {
+    /// Builds a new state from `files`, unless they are already in use. After an error, the old state stays.
+    fn use_files(&mut self, files: CaFiles, now: SystemTime) -> Result<(), String> {
+        if self.in_use.as_ref().is_some_and(|in_use| in_use.files == files) {
             return Ok(());
         }
-        let material = self.source.open(&files, now)?;
+        let material = self.store.parse(&files, now)?;
         let state =
-            CertState::new(&material, &self.wanted, now).map_err(|problem| format!("{}: {problem}", self.source))?;
+            CertState::new(&material, &self.options, now).map_err(|problem| format!("{}: {problem}", self.store))?;
         let phase = state.authority.as_deref().map_or(Phase::Steady, Phase::of);
-        info!(ca = state.root.fingerprint, rotation = phase.name(), "using {}", self.source);
-        self.certs.publish(state);
-        (self.in_use, self.all_ready_since, self.copy) = (Some((files, material)), None, DiskCopy::Due);
-        self.keep_copy();
+        info!(ca = state.root.fingerprint, rotation = phase.name(), "using {}", self.store);
+        self.certs.set_state(state);
+        self.in_use = Some(LoadedFiles { files, material });
+        self.coordinator.restart_wait();
+        self.disk_copy = DiskCopy::Outdated;
+        self.update_disk_copy();
         Ok(())
     }
 
-    fn keep_copy(&mut self) {
-        let Some((files, _)) = self.in_use.as_ref().filter(|_| self.copy != DiskCopy::Kept) else { return };
-        let problem = self.source.remember(files).err();
-        problem.iter().filter(|_| self.copy == DiskCopy::Due).for_each(|problem| warn!("{problem}"));
-        self.copy = if problem.is_some() { DiskCopy::Failed } else { DiskCopy::Kept };
-    }
-
-    /// An error is something in use that has run out, and that this process cannot renew.
-    fn renew_if_due(&self, now: SystemTime) -> Result<(), String> {
-        let validity = match &self.in_use {
-            None => return Ok(()),
-            Some((_, Material::Given { pair, .. })) => pair.validity,
-            Some((_, material @ Material::Authority(authority))) => {
-                if self.certs.state().is_none_or(|state| state.leaf_validity.is_due(now)) {
-                    self.certs.publish(CertState::new(material, &self.wanted, now)?);
+    fn update_disk_copy(&mut self) {
+        let Some(in_use) = &self.in_use else { return };
+        if self.disk_copy == DiskCopy::UpToDate {
+            return;
+        }
+        match self.store.save_disk_copy(&in_use.files) {
+            Ok(()) => self.disk_copy = DiskCopy::UpToDate,
+            Err(problem) => {
+                if self.disk_copy == DiskCopy::Outdated {
+                    warn!("{problem}");
                 }
-                authority.root.validity
+                self.disk_copy = DiskCopy::Failed;
             }
-        };
-        validity.ensure_current(&self.source, now)
+        }
     }
 
-    async fn may_step(&mut self, authority: &Authority) -> Result<bool, String> {
-        if let Coordination::Fixed = self.coordination {
-            return Ok(false);
-        }
-        if Phase::of(authority) == Phase::Steady {
-            (self.hosts, self.own_lease_fresh_since) = (None, None);
-            let is_old = SystemTime::now() + ROTATE_BEFORE_EXPIRY > authority.root.validity.not_after;
-            return Ok(is_old && authority.is_own && self.source.is_shared());
-        }
-        let mut reports = self.certs.reported();
-        if let Coordination::Cluster(client, namespace) = &self.coordination {
-            let leases = self.hosts.get_or_insert_with(|| presence::watch_all(client, namespace)).objects().await;
-            let leases = leases.map_err(|error| error.to_string())?;
-            let (peers, expired): (Vec<_>, Vec<_>) = leases.values().map(Peer::of).partition(Peer::is_live);
-            // Another host's lapsed Lease shows that it has gone only if this host could renew its own all the while.
-            let is_fresh = peers.iter().any(|peer| peer.host == host::name() && peer.age < LEASE_PROOF);
-            self.own_lease_fresh_since = self.own_lease_fresh_since.or(Some(Instant::now())).filter(|_| is_fresh);
-            if !self.own_lease_fresh_since.is_some_and(|since| expired.is_empty() || since.elapsed() > LEASE_PROOF) {
-                self.all_ready_since = None;
-                return Ok(false);
+    /// Issues new leaves if the current ones are due for renewal.
+    ///
+    /// It also fails if the CA, or a leaf that the operator provided, is not valid at `now`.
+    fn renew_if_due(&self, now: SystemTime) -> Result<(), String> {
+        let Some(LoadedFiles { material, .. }) = &self.in_use else { return Ok(()) };
+        match material {
+            KeyMaterial::Provided { identity, .. } => identity.validity.ensure_current(&self.store, now),
+            KeyMaterial::Authority(authority) => {
+                if self.certs.state().is_none_or(|state| state.leaf_validity.is_due(now)) {
+                    self.certs.set_state(CertState::new(material, &self.options, now)?);
+                }
+                authority.root.validity.ensure_current(&self.store, now)
             }
-            reports.extend(peers.iter().map(RotationProgress::from_peer));
         }
-        let all_ready = reports.iter().all(|progress| progress.is_up_to_date(authority));
-        self.all_ready_since = self.all_ready_since.or(Some(Instant::now())).filter(|_| all_ready);
-        Ok(self.all_ready_since.is_some_and(|since| since.elapsed() >= SETTLE))
     }
 }
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
-/// Lets what a host has seen in the API reach the caches of the API servers too.
-const SETTLE: Duration = Duration::from_secs(3);
-/// Three renewals of a Lease.
-const LEASE_PROOF: Duration = Duration::from_secs(30);
-const ROTATE_BEFORE_EXPIRY: Duration = Duration::from_hours(365 * 24);

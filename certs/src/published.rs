@@ -1,9 +1,9 @@
-//! The ConfigMap from which agents learn the roots.
+//! The ConfigMap in which gateways publish the trust bundle for agents.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use hookway_cluster::api::{self, ApiError};
-use hookway_cluster::{Collection, Mirror};
+use hookway_cluster::{Reflector, WatchSpec};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::PostParams;
 use kube::{Api, Client};
@@ -11,39 +11,83 @@ use kube::{Api, Client};
 pub use crate::deprecated::in_published::*;
 use crate::trust::{Root, TrustBundle};
 
+/// The name of the ConfigMap, which is in Hookway's namespace.
 pub const NAME: &str = "hookway-roots";
 
-pub fn watch(client: &Client, namespace: &str) -> Mirror<ConfigMap> {
-    Mirror::start(client, Collection::of::<ConfigMap>().in_namespace(namespace).named(NAME))
+/// Starts watching the ConfigMap.
+pub fn watch(client: &Client, namespace: &str) -> Reflector<ConfigMap> {
+    Reflector::start(client, WatchSpec::of::<ConfigMap>().in_namespace(namespace).named(NAME))
 }
 
-/// `None` if it holds no root.
+/// Reads the trust bundle in the ConfigMap. Returns `None` if its roots are missing or cannot be parsed.
 pub fn read(config_map: &ConfigMap) -> Option<TrustBundle> {
     let data = config_map.data.as_ref()?;
-    let retired = data.get(RETIRED).into_iter().flat_map(|list| list.split_whitespace()).map(Into::into).collect();
-    Some(TrustBundle::new(Root::parse_all(ROOTS, data.get(ROOTS)?.as_bytes()).ok()?, retired))
+    let roots = Root::parse_all(ROOTS_KEY, data.get(ROOTS_KEY)?.as_bytes()).ok()?;
+    let retired = data.get(RETIRED_KEY).map(String::as_str).unwrap_or_default();
+    Some(TrustBundle::new(roots, retired.split_whitespace().map(String::from).collect()))
 }
 
-/// What a gateway knows when it decides whether to publish its roots.
+/// Creates the ConfigMap, or updates `existing`. A conflict with another host's write is not an error.
+pub async fn write(
+    client: &Client,
+    namespace: &str,
+    trust: &TrustBundle,
+    existing: Option<ConfigMap>,
+) -> Result<(), ApiError> {
+    let data = BTreeMap::from([
+        (ROOTS_KEY.into(), trust.pem()),
+        (RETIRED_KEY.into(), trust.retired().join("\n")),
+        ("version".into(), "1".into()),
+    ]);
+    let metadata = existing.as_ref().map_or_else(|| api::own_metadata(NAME), |existing| existing.metadata.clone());
+    let desired = ConfigMap { metadata, data: Some(data), ..ConfigMap::default() };
+    let config_maps = Api::namespaced(client.clone(), namespace);
+    let params = PostParams::default();
+    let result = match existing {
+        Some(_) => api::call("update", RESOURCE, config_maps.replace(NAME, &params, &desired)).await,
+        None => api::create_in(client, namespace, RESOURCE, || config_maps.create(&params, &desired)).await,
+    };
+    match result {
+        Err(error) if !error.is_conflict() => Err(error),
+        _ => Ok(()),
+    }
+}
+
+/// What a gateway knows when it decides whether to publish its trust bundle.
 pub struct PublishContext<'a> {
+    /// This gateway's current bundle.
     pub ours: &'a TrustBundle,
-    /// What this process last agreed with the ConfigMap on. Its source may since have been given another CA.
+    /// The published bundle when this gateway last found no need to replace it. The gateway's store may have been given
+    /// another CA since then.
     pub agreed: Option<&'a TrustBundle>,
-    /// The roots that other live gateways trust.
+    /// The fingerprints of the roots that the other live gateways trust.
     pub live: &'a BTreeSet<String>,
 }
 
 impl PublishContext<'_> {
-    /// An error is a published CA that ours does not follow from, and that agents may be relying on.
+    /// Decides whether this gateway should overwrite the `published` bundle with its own.
+    ///
+    /// It is an error if the published CA is unrelated to ours, or has retired ours. Agents may be relying on that CA,
+    /// so the operator has to settle which one is right.
     pub fn should_replace(&self, published: Option<&TrustBundle>) -> Result<bool, String> {
         let Some(published) = published else { return Ok(true) };
-        let (ours, theirs) = (self.ours.fingerprints(), published.fingerprints());
-        let merged = self.ours.merged(published).fingerprints();
-        if self.ours.is_related_to(published) && !ours.is_disjoint(&merged) {
-            let is_behind = !ours.is_subset(&merged) || merged.difference(&ours).any(|root| self.live.contains(root));
-            return Ok(!is_behind && (ours != theirs || self.ours.renews(published)));
+        let ours = self.ours.fingerprints();
+        let theirs = published.fingerprints();
+        let not_retired = self.ours.merged(published).fingerprints();
+
+        // Within the rotations of one CA, the published bundle may only move forward.
+        if self.ours.is_related_to(published) && !ours.is_disjoint(&not_retired) {
+            let trusts_retired_root = !ours.is_subset(&not_retired);
+            let lacks_live_root = not_retired.difference(&ours).any(|root| self.live.contains(root));
+            if trusts_retired_root || lacks_live_root {
+                return Ok(false);
+            }
+            return Ok(ours != theirs || self.ours.is_renewal_of(published));
         }
-        if self.agreed.is_some_and(|agreed| agreed.fingerprints() == theirs) && theirs.is_disjoint(self.live) {
+
+        // If the operator has replaced the CA outright, the last gateway to change over publishes the new one.
+        let used_published_ca = self.agreed.is_some_and(|agreed| agreed.fingerprints() == theirs);
+        if used_published_ca && theirs.is_disjoint(self.live) {
             return Ok(true);
         }
         Err(format!(
@@ -53,27 +97,9 @@ impl PublishContext<'_> {
     }
 }
 
-/// Creates the ConfigMap, or replaces `existing`. Losing a race to another host is no error.
-pub async fn write(
-    client: &Client,
-    namespace: &str,
-    trust: &TrustBundle,
-    existing: Option<ConfigMap>,
-) -> Result<(), ApiError> {
-    let data = [(ROOTS, trust.pem()), (RETIRED, trust.retired().join("\n")), ("version", "1".into())];
-    let metadata = existing.as_ref().map_or_else(|| api::own_metadata(NAME), |existing| existing.metadata.clone());
-    let wanted =
-        ConfigMap { metadata, data: Some(data.map(|(key, value)| (key.into(), value)).into()), ..Default::default() };
-    let (maps, params) = (Api::namespaced(client.clone(), namespace), PostParams::default());
-    let written = match existing {
-        Some(_) => api::call("update", "configmaps", maps.replace(NAME, &params, &wanted)).await,
-        None => api::create_in(client, namespace, "configmaps", || maps.create(&params, &wanted)).await,
-    };
-    written.map(drop).or_else(|error| if error.is_conflict() { Ok(()) } else { Err(error) })
-}
-
-const ROOTS: &str = "ca.crt";
-const RETIRED: &str = "retired";
+const RESOURCE: &str = "configmaps";
+const ROOTS_KEY: &str = "ca.crt";
+const RETIRED_KEY: &str = "retired";
 
 #[cfg(test)]
 mod tests {
@@ -91,8 +117,8 @@ mod tests {
     }
 
     #[test]
-    fn a_rotation_only_moves_it_forward() {
-        let [old, new] = [(); 2].map(|()| Authority::for_test().root);
+    fn a_rotation_only_moves_the_published_bundle_forward() {
+        let [old, new] = [(); 2].map(|()| Authority::in_memory().unwrap().root);
         let before = TrustBundle::new(vec![old.clone()], Vec::new());
         let both = TrustBundle::new(vec![old.clone(), new.clone()], Vec::new());
         let after = TrustBundle::new(vec![new], vec![old.fingerprint]);
@@ -105,7 +131,7 @@ mod tests {
 
     #[test]
     fn a_renewed_certificate_for_the_same_key_replaces_the_old_and_never_the_other_way() {
-        let root = Authority::for_test().root;
+        let root = Authority::in_memory().unwrap().root;
         let mut renewed = root.clone();
         renewed.validity.not_after += std::time::Duration::from_secs(1);
         let [old, new] = [root, renewed].map(|root| TrustBundle::new(vec![root], Vec::new()));
@@ -113,8 +139,8 @@ mod tests {
     }
 
     #[test]
-    fn another_ca_replaces_it_only_when_its_last_user_changes_over() {
-        let [first, second] = [(); 2].map(|()| Authority::for_test().trust());
+    fn another_ca_is_published_only_when_the_last_gateway_changes_over() {
+        let [first, second] = [(); 2].map(|()| Authority::in_memory().unwrap().trust());
         assert_eq!(decide(&second, &first, None, None), None);
         assert_eq!(decide(&second, &first, Some(&first), Some(&first)), None);
         assert_eq!(decide(&second, &first, Some(&first), Some(&second)), Some(true));

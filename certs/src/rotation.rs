@@ -1,41 +1,49 @@
-//! Replacing the CA with no failed call: trust the new one everywhere, then sign with it, then drop the old.
+//! Rotating the CA without a failed call.
 //!
-//! Each step waits for every live host to report the one before. Reports only ever move forward, so hosts that keep
-//! the CA in their own folders can take the steps at different moments.
+//! A rotation has three steps: trust the new root everywhere, then sign with it, then retire the old root. Each step
+//! waits until every live host has reported, as a [`RotationProgress`], that it has completed the step before. Reports
+//! only ever move forward, so hosts that keep the CA in their own directories can take the steps at different moments.
 
 use std::collections::BTreeSet;
 use std::time::SystemTime;
 
-use hookway_cluster::presence::{Facts, Peer};
+use hookway_cluster::membership::{LeaseAnnotations, Peer};
 
-use crate::authority::{Authority, CURRENT, Files, NEXT, PREVIOUS, RETIRED};
+use crate::authority::Authority;
+use crate::ca_files::{CURRENT, CaFiles, NEXT, PREVIOUS, RETIRED};
 pub use crate::deprecated::in_rotation::*;
 
-/// How far one role on one host has come, counting those who depend on it: a gateway's agents, or the API servers
-/// that call an injector.
+/// How far one role on one host has followed a rotation.
+///
+/// It covers the peers that depend on the role too: a gateway's agents, or the API servers that call an injector.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct RotationProgress {
-    /// The roots that all of them believe.
+    /// The fingerprints of the roots that the role and all of its peers trust.
     pub trusts: BTreeSet<String>,
-    /// The root that signed all of their certificates, if one did.
+    /// The fingerprint of the root that signed all of their leaves. It is `None` if there is no single such root.
     pub signs: Option<String>,
 }
 
 impl RotationProgress {
-    /// As annotations on a Lease.
-    pub fn to_annotations(&self) -> Facts {
-        let trusts = Vec::from_iter(self.trusts.clone()).join(",");
-        [(TRUSTS.into(), trusts), (SIGNS.into(), self.signs.clone().unwrap_or_default())].into()
+    /// Encodes the progress as annotations for the role's Lease, where other hosts read it.
+    pub fn to_annotations(&self) -> LeaseAnnotations {
+        let trusts: Vec<&str> = self.trusts.iter().map(String::as_str).collect();
+        LeaseAnnotations::from([
+            (TRUSTS_ANNOTATION.into(), trusts.join(",")),
+            (SIGNS_ANNOTATION.into(), self.signs.clone().unwrap_or_default()),
+        ])
     }
 
+    /// Decodes the progress that a host has reported on its Lease.
     pub fn from_peer(peer: &Peer) -> Self {
+        let trusts = peer.annotation(TRUSTS_ANNOTATION).unwrap_or_default();
         Self {
-            trusts: peer.fact(TRUSTS).unwrap_or_default().split_terminator(',').map(Into::into).collect(),
-            signs: peer.fact(SIGNS).filter(|root| !root.is_empty()).map(Into::into),
+            trusts: trusts.split_terminator(',').map(Into::into).collect(),
+            signs: peer.annotation(SIGNS_ANNOTATION).filter(|root| !root.is_empty()).map(Into::into),
         }
     }
 
-    /// Whether a rotation of `authority` need not wait for this any longer.
+    /// Whether the role has completed the current step of `authority`'s rotation, so the next need not wait for it.
     pub fn is_up_to_date(&self, authority: &Authority) -> bool {
         match (&authority.previous, &authority.next) {
             (None, Some(next)) => self.trusts.contains(&next.fingerprint),
@@ -44,15 +52,19 @@ impl RotationProgress {
     }
 }
 
-/// Where a CA stands.
+/// The phase of a CA's rotation.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Phase {
+    /// No rotation is in progress.
     Steady,
+    /// Both roots are trusted, and the old one still signs.
     TrustingNew,
+    /// Both roots are trusted, and the new one signs.
     SigningWithNew,
 }
 
 impl Phase {
+    /// The phase that `authority` is in.
     pub fn of(authority: &Authority) -> Self {
         match (&authority.previous, &authority.next) {
             (Some(_), _) => Self::SigningWithNew,
@@ -61,6 +73,7 @@ impl Phase {
         }
     }
 
+    /// The name of the phase in the log, in `/status` and in `hookway certs status`.
     pub fn name(self) -> &'static str {
         match self {
             Self::Steady => "steady",
@@ -70,18 +83,22 @@ impl Phase {
     }
 }
 
-/// The files after one more step. From a steady CA, that begins a rotation.
-pub(crate) fn step(files: &Files, authority: &Authority, now: SystemTime) -> Result<Files, String> {
+/// Returns the CA's files after the next step of a rotation. For a steady CA, that step begins a rotation.
+///
+/// `authority` must have been loaded from `files`.
+pub(crate) fn step(files: &CaFiles, authority: &Authority, now: SystemTime) -> Result<CaFiles, String> {
     let mut files = files.clone();
     if let Some(previous) = &authority.previous {
+        // Retire the old root, unless the new one has the same key. That happens if the successor was a renewed
+        // certificate, or if its files were copied here twice.
         files.remove(PREVIOUS);
-        // A successor can have the same key: a renewed certificate, or files that were copied twice.
         if previous.fingerprint != authority.root.fingerprint {
             files.entry(RETIRED.into()).or_default().extend(format!("\n{}", previous.fingerprint).bytes());
         }
     } else if authority.next.is_some() {
+        // Start signing with the new root.
         files.insert(PREVIOUS.into(), authority.root.pem().into_bytes());
-        for (next, current) in NEXT.into_iter().zip(CURRENT) {
+        for (next, current) in NEXT.both().into_iter().zip(CURRENT.both()) {
             let content = files.remove(next).unwrap_or_default();
             files.insert(current.into(), content);
         }
@@ -91,8 +108,8 @@ pub(crate) fn step(files: &Files, authority: &Authority, now: SystemTime) -> Res
     Ok(files)
 }
 
-const TRUSTS: &str = "hookway.dev/trusts";
-const SIGNS: &str = "hookway.dev/signs";
+const TRUSTS_ANNOTATION: &str = "hookway.dev/trusts";
+const SIGNS_ANNOTATION: &str = "hookway.dev/signs";
 
 #[cfg(test)]
 mod tests {
@@ -109,19 +126,22 @@ mod tests {
             Authority::open(&files).unwrap()
         };
         let trusting = advance();
-        let (old, new) = (trusting.root.fingerprint.clone(), trusting.next.clone().unwrap().fingerprint);
+        let old = trusting.root.fingerprint.clone();
+        let new = trusting.next.clone().unwrap().fingerprint;
         let behind = RotationProgress { trusts: [old.clone()].into(), signs: Some(old.clone()) };
-        let told = RotationProgress { trusts: trusting.trust().fingerprints(), ..behind.clone() };
+        let trusts_both = RotationProgress { trusts: trusting.trust().fingerprints(), ..behind.clone() };
         let done = RotationProgress { trusts: [new.clone()].into(), signs: Some(new.clone()) };
-        let waited_for = |authority| [&behind, &told, &done].map(|progress| !progress.is_up_to_date(authority));
+        let waited_for = |authority| [&behind, &trusts_both, &done].map(|progress| !progress.is_up_to_date(authority));
         assert_eq!(waited_for(&trusting), [true, false, false]);
 
         let signing = advance();
-        assert_eq!((&signing.root.fingerprint, signing.trust()), (&new, trusting.trust()));
+        assert_eq!(signing.root.fingerprint, new);
+        assert_eq!(signing.trust(), trusting.trust());
         assert_eq!(waited_for(&signing), [true, true, false]);
 
         let steady = advance();
-        assert_eq!((Phase::of(&steady), steady.trust().fingerprints()), (Phase::Steady, done.trusts.clone()));
+        assert_eq!(Phase::of(&steady), Phase::Steady);
+        assert_eq!(steady.trust().fingerprints(), done.trusts);
         assert!(
             steady.is_own
                 && steady.trust().retired() == [old]
@@ -130,23 +150,24 @@ mod tests {
     }
 
     #[test]
-    fn a_successor_that_is_put_back_never_ends_the_ca_in_use() {
+    fn a_successor_that_is_put_back_never_retires_the_ca_in_use() {
         let now = SystemTime::now();
-        let advance = |files: Files, steps| {
+        let advance = |files: CaFiles, steps| {
             (0..steps).fold(files, |files, _| step(&files, &Authority::open(&files).unwrap(), now).unwrap())
         };
         let successor = Authority::generate(NEXT, now).unwrap();
-        let with_successor = |files: Files| Files::from_iter(files.into_iter().chain(successor.clone()));
+        let with_successor = |files: CaFiles| files.into_iter().chain(successor.clone()).collect::<CaFiles>();
         let once = advance(with_successor(Authority::generate(CURRENT, now).unwrap()), 2);
         let twice = advance(with_successor(once.clone()), 2);
         assert_eq!(twice, once);
 
         let later = advance(twice, 3);
         let stale = Authority::open(&with_successor(later.clone())).unwrap();
-        assert_eq!((Phase::of(&stale), stale.trust()), (Phase::Steady, Authority::open(&later).unwrap().trust()));
+        assert_eq!(Phase::of(&stale), Phase::Steady);
+        assert_eq!(stale.trust(), Authority::open(&later).unwrap().trust());
 
-        let rolled_back =
-            Files::from_iter(later.into_iter().chain(CURRENT.map(|name| (name.into(), once[name].clone()))));
+        let mut rolled_back = later;
+        rolled_back.extend(CURRENT.both().map(|name| (name.into(), once[name].clone())));
         assert!(Authority::open(&rolled_back).err().unwrap().contains("a rotation has ended"));
     }
 }

@@ -1,4 +1,4 @@
-//! What roles read.
+//! The TLS settings that the roles read, and the handle through which they get the latest.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -15,88 +15,90 @@ use tokio::sync::watch;
 use crate::authority::Authority;
 use crate::identity::Identity;
 use crate::rotation::{Phase, RotationProgress};
+use crate::store::KeyMaterial;
 use crate::tls::{self, ClientVerifier, GATEWAY_NAME};
 use crate::trust::{Root, TrustBundle};
 use crate::x509::{Validity, rfc3339};
 
-/// The certificates that this process needs.
+/// Which leaf certificates this process needs. A listener whose list of hosts is empty gets none.
 #[derive(Clone, Default)]
 pub struct CertOptions {
-    /// The names and addresses that the injector is called by. Empty if it does not run.
+    /// The DNS names and IP addresses by which the injector is called.
     pub injector_hosts: Vec<String>,
-    /// The CA whose clients alone may call the injector. It is read again with each renewal.
+    /// A CA file. If it is set, the injector requires a client certificate from it. It is read again at each renewal.
     pub injector_client_ca: Option<PathBuf>,
-    /// The names and addresses of the egress listener.
+    /// The DNS names and IP addresses by which the egress listener is called.
     pub egress_hosts: Vec<String>,
-    /// The same for DNS over TLS.
+    /// The DNS names and IP addresses by which DNS over TLS is called.
     pub dns_hosts: Vec<String>,
+    /// Whether this process accepts tunnels, and so needs a gateway's certificate.
     pub gateway: bool,
+    /// The lifetime of the leaves that this process issues, to itself and to agents.
     pub lifetime: Duration,
 }
 
-/// TrustBundle roots and ready-made TLS settings. It is replaced as a whole, so its parts always fit each other.
+/// The trust bundle, and the TLS settings of each listener that [`CertOptions`] asked for.
+///
+/// It is immutable, and is replaced as a whole at each renewal or change of CA, so its parts always fit each other.
 pub struct CertState {
+    /// The roots that this process trusts.
     pub trust: TrustBundle,
-    /// The root of this process's own certificates.
+    /// The root that signed this process's leaves. If the operator provides the leaf, this is the first of their roots.
     pub root: Root,
+    /// The validity period that all of this process's leaves share.
     pub leaf_validity: Validity,
+    /// The settings of the injector's HTTPS server.
     pub injector: Option<Arc<ServerConfig>>,
+    /// The settings of the egress listener, which requires a client certificate from a trusted root.
     pub egress: Option<Arc<ServerConfig>>,
+    /// The settings of the listener for DNS over TLS.
     pub dns: Option<Arc<ServerConfig>>,
-    /// A client of this must be passed to [`Self::verify_agent`], or to another [`ClientVerifier`].
+    /// The settings of the tunnel listener. The handshake does not verify the client's chain, so the caller must pass
+    /// the chain to [`Self::verify_agent`] or to another [`ClientVerifier`].
     pub gateway: Option<Arc<ServerConfig>>,
-    /// `None` when the certificate comes from files.
+    /// The CA. It is `None` if the operator provides the leaf.
     pub(crate) authority: Option<Arc<Authority>>,
-    lifetime: Duration,
-    clients: ClientVerifier,
-    outgoing_clients: Option<ClientVerifier>,
+    leaf_lifetime: Duration,
+    /// Accepts the clients of every trusted root.
+    client_verifier: ClientVerifier,
+    /// During a rotation, accepts only the clients of the root that no longer signs.
+    previous_root_verifier: Option<ClientVerifier>,
 }
 
-/// Who a tunnel's certificate proves its client to be.
+/// An agent whose certificate a gateway has verified.
 #[derive(Debug, PartialEq)]
 pub struct VerifiedAgent {
+    /// The name of the agent's node.
     pub node: String,
-    /// Its CA is being rotated out.
+    /// Whether the certificate is from a root that is about to be retired, so that the agent needs a new one.
     pub is_outdated: bool,
+    /// When the certificate expires.
     pub expires: SystemTime,
 }
 
-/// What certificates are made from.
-pub(crate) enum Material {
-    Authority(Arc<Authority>),
-    Given { pair: Identity, roots: Vec<Root> },
-}
-
-impl Material {
-    fn trust(&self) -> TrustBundle {
-        match self {
-            Self::Authority(authority) => authority.trust(),
-            Self::Given { roots, .. } => TrustBundle::new(roots.clone(), Vec::new()),
-        }
-    }
-}
-
 impl CertState {
-    /// An error is the reason to log.
+    /// Verifies that `chain` is the certificate of an agent in `trust_domain`. An error says why it is refused.
     pub fn verify_agent(
         &self,
         chain: &[CertificateDer<'_>],
         trust_domain: &str,
         now: SystemTime,
     ) -> Result<VerifiedAgent, String> {
-        let subject = self.clients.verify(chain, now)?;
+        let subject = self.client_verifier.verify(chain, now)?;
         let Some((_, node)) = subject.agent().filter(|(domain, _)| *domain == trust_domain) else {
             return Err(format!("its certificate is not for spiffe://{trust_domain}/node/NAME"));
         };
-        let is_outdated = self.outgoing_clients.as_ref().is_some_and(|check| check.verify(chain, now).is_ok());
+        let is_outdated = self.previous_root_verifier.as_ref().is_some_and(|old| old.verify(chain, now).is_ok());
         Ok(VerifiedAgent { node: node.into(), is_outdated, expires: subject.expires })
     }
 
-    /// Certifies the key in `request` as `node`, which the caller has had proved to it. Returns PEM.
-    pub fn issue_agent(&self, request: &str, trust_domain: &str, node: &str) -> Result<String, String> {
+    /// Issues the certificate of the agent on `node`, as PEM, for the key in `csr`.
+    ///
+    /// The caller must already have authenticated the sender of the CSR as that node.
+    pub fn issue_agent(&self, csr: &str, trust_domain: &str, node: &str) -> Result<String, String> {
         let authority = self.authority.as_ref().ok_or("this gateway has no CA key; give the agent --tls-cert-file")?;
-        let validity = Validity::starting(SystemTime::now(), self.lifetime);
-        authority.issue_agent(request, &format!("spiffe://{trust_domain}/node/{node}"), validity)
+        let validity = Validity::starting(SystemTime::now(), self.leaf_lifetime);
+        authority.issue_agent(csr, &format!("spiffe://{trust_domain}/node/{node}"), validity)
     }
 
     /// The public facts about the CA and this process's leaf certificates, for `/status`.
@@ -110,67 +112,83 @@ impl CertState {
         }
     }
 
-    pub(crate) fn new(material: &Material, wanted: &CertOptions, now: SystemTime) -> Result<Self, String> {
-        let (authority, root, leaf_validity) = match material {
-            Material::Authority(authority) => {
-                (Some(authority), &authority.root, Validity::starting(now, wanted.lifetime))
-            }
-            Material::Given { pair, roots } => (None, &roots[0], pair.validity),
-        };
+    /// Builds the settings that `options` asks for. With a CA, each listener is issued a new leaf and key.
+    pub(crate) fn new(material: &KeyMaterial, options: &CertOptions, now: SystemTime) -> Result<Self, String> {
         let trust = material.trust();
-        if let (Material::Given { pair, .. }, true) = (material, wanted.gateway) {
-            tls::check_gateway(pair, &trust).map_err(|problem| format!("agents would refuse it, since {problem}"))?;
-        }
-        let clients = ClientVerifier::new(&trust)?;
-        let config = |hosts: &[String], build: &dyn Fn(&Identity) -> Result<_, rustls::Error>| {
-            let pair = match material {
-                _ if hosts.is_empty() => return Ok::<_, String>(None),
-                Material::Authority(authority) => &authority.issue_server(hosts, leaf_validity)?,
-                Material::Given { pair, .. } => pair,
-            };
-            build(pair).map(Some).map_err(|error| error.to_string())
+        let leaf_validity = match material {
+            KeyMaterial::Authority(_) => Validity::starting(now, options.lifetime),
+            KeyMaterial::Provided { identity, .. } => identity.validity,
         };
-        let callers = wanted
-            .injector_client_ca
-            .as_deref()
-            .map(|path| ClientVerifier::new(&TrustBundle::from_file("--injector-client-ca", path)?));
-        let callers = callers.transpose()?;
-        let outgoing = authority.and_then(|authority| authority.previous.clone());
+        if options.gateway
+            && let KeyMaterial::Provided { identity, .. } = material
+        {
+            tls::verify_gateway_identity(identity, &trust)
+                .map_err(|problem| format!("agents would refuse it, since {problem}"))?;
+        }
+
+        let client_verifier = ClientVerifier::new(&trust)?;
+        let injector_clients = match &options.injector_client_ca {
+            Some(path) => Some(ClientVerifier::new(&TrustBundle::from_file("--injector-client-ca", path)?)?),
+            None => None,
+        };
+        let authority = material.authority();
+        let previous_root_verifier = match authority.and_then(|authority| authority.previous.clone()) {
+            Some(previous) => Some(ClientVerifier::new(&TrustBundle::new(vec![previous], Vec::new()))?),
+            None => None,
+        };
+
+        let identity_for = |hosts: &[String]| -> Result<Identity, String> {
+            match material {
+                KeyMaterial::Authority(authority) => authority.issue_server(hosts, leaf_validity),
+                KeyMaterial::Provided { identity, .. } => Ok(identity.clone()),
+            }
+        };
+        let server_config = |hosts: &[String], clients: Option<&ClientVerifier>, alpn: &[&[u8]]| {
+            if hosts.is_empty() {
+                return Ok(None);
+            }
+            tls::server_config(&identity_for(hosts)?, clients, alpn).map(Some)
+        };
+        let injector = server_config(&options.injector_hosts, injector_clients.as_ref(), &[b"h2", b"http/1.1"])?;
+        let egress = server_config(&options.egress_hosts, Some(&client_verifier), &[b"http/1.1"])?;
+        let dns = server_config(&options.dns_hosts, None, &[b"dot"])?;
+        let mut gateway = None;
+        if options.gateway {
+            gateway = Some(tls::gateway_config(&identity_for(&[GATEWAY_NAME.into()])?)?);
+        }
+
         Ok(Self {
-            injector: config(&wanted.injector_hosts, &|pair| {
-                tls::server(pair, callers.as_ref(), &[b"h2", b"http/1.1"])
-            })?,
-            egress: config(&wanted.egress_hosts, &|pair| tls::server(pair, Some(&clients), &[b"http/1.1"]))?,
-            dns: config(&wanted.dns_hosts, &|pair| tls::server(pair, None, &[b"dot"]))?,
-            gateway: config(wanted.gateway.then(|| GATEWAY_NAME.into()).as_slice(), &tls::gateway)?,
-            outgoing_clients: outgoing
-                .map(|root| ClientVerifier::new(&TrustBundle::new(vec![root], Vec::new())))
-                .transpose()?,
-            authority: authority.cloned(),
-            root: root.clone(),
-            lifetime: wanted.lifetime,
             trust,
+            root: material.root().clone(),
             leaf_validity,
-            clients,
+            injector,
+            egress,
+            dns,
+            gateway,
+            authority: authority.cloned(),
+            leaf_lifetime: options.lifetime,
+            client_verifier,
+            previous_root_verifier,
         })
     }
 }
 
-/// A handle on the latest [`CertState`]. Reading it takes no lock.
+/// A handle on the latest [`CertState`], which [`Certs::start`] keeps up to date. Reading the state takes no lock.
 #[derive(Clone, Default)]
 pub struct Certs {
     state: Arc<ArcSwapOption<CertState>>,
-    announce: watch::Sender<()>,
+    changed: watch::Sender<()>,
+    /// The latest report of each role in this process.
     progress: Arc<Mutex<BTreeMap<&'static str, RotationProgress>>>,
 }
 
 impl Certs {
-    /// `None` until there is a CA.
+    /// The latest state, or `None` if no CA or certificate has been loaded yet.
     pub fn state(&self) -> Option<Arc<CertState>> {
         self.state.load_full()
     }
 
-    /// The state, once there is one.
+    /// Waits until there is a state, and returns it.
     pub async fn ready(&self) -> Arc<CertState> {
         let mut changes = self.changes();
         loop {
@@ -182,22 +200,26 @@ impl Certs {
         }
     }
 
-    /// Signals each new state.
+    /// Returns a receiver that is notified each time the state is replaced.
     pub fn changes(&self) -> watch::Receiver<()> {
-        self.announce.subscribe()
+        self.changed.subscribe()
     }
 
-    /// Makes a rotation wait for `role` in this process. Other hosts learn the same from the role's Lease.
+    /// Records how far `role` in this process has followed a rotation. From then on, each step waits for that role.
+    ///
+    /// Other hosts read the same progress from the role's Lease.
     pub fn report(&self, role: &'static str, progress: RotationProgress) {
         lock(&self.progress).insert(role, progress);
     }
 
-    pub(crate) fn reported(&self) -> Vec<RotationProgress> {
+    /// The latest progress of each role that has reported any.
+    pub(crate) fn reported_progress(&self) -> Vec<RotationProgress> {
         lock(&self.progress).values().cloned().collect()
     }
 
-    pub(crate) fn publish(&self, state: CertState) {
+    /// Replaces the state, and notifies the receivers from [`Self::changes`].
+    pub(crate) fn set_state(&self, state: CertState) {
         self.state.store(Some(Arc::new(state)));
-        self.announce.send_replace(());
+        self.changed.send_replace(());
     }
 }

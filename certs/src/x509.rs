@@ -1,4 +1,6 @@
-//! Reading what a certificate says. Checking chains is left to rustls.
+//! Parsing PEM files and X.509 certificates. Verifying chains is left to rustls.
+//!
+//! A function that takes a `name` starts its error with it, as in "ca.crt is not valid PEM".
 
 use std::fmt;
 use std::time::{Duration, SystemTime};
@@ -9,7 +11,7 @@ use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 use x509_parser::prelude::{FromDer, X509Certificate};
 
-/// When a certificate may be used.
+/// The validity period of a certificate. Both bounds are inclusive.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Validity {
     pub not_before: SystemTime,
@@ -17,16 +19,12 @@ pub struct Validity {
 }
 
 impl Validity {
-    /// Starts a little before `now`, so that a peer whose clock is behind accepts it.
-    pub(crate) fn starting(now: SystemTime, lifetime: Duration) -> Self {
-        Self { not_before: now - CLOCK_SKEW, not_after: now + lifetime }
-    }
-
     /// Reads the validity period of a DER certificate. An error starts with `name`, which says what was read.
     pub fn parse(name: &str, certificate: &CertificateDer<'_>) -> Result<Self, String> {
         parse(name, certificate).map(|parsed| Self::of(&parsed))
     }
 
+    /// The validity period of a parsed certificate.
     pub fn of(certificate: &X509Certificate<'_>) -> Self {
         let validity = certificate.validity();
         Self {
@@ -35,18 +33,28 @@ impl Validity {
         }
     }
 
-    /// Whether half of its life is over, or the clock has been set back to before it began.
+    /// Whether the certificate is due for renewal: half of its lifetime has passed, or the clock has been set back to
+    /// before its start.
     pub fn is_due(&self, now: SystemTime) -> bool {
         let issued = self.not_before + CLOCK_SKEW;
-        now < self.not_before || now >= issued + self.not_after.duration_since(issued).unwrap_or_default() / 2
+        let lifetime = self.not_after.duration_since(issued).unwrap_or_default();
+        now < self.not_before || now >= issued + lifetime / 2
     }
 
-    /// An error gives both bounds and the local time, since a wrong clock is as likely as an old certificate.
+    /// Fails unless `now` is within the period.
+    ///
+    /// The error starts with `name`. It gives both bounds and this host's time, because a wrong clock is as likely a
+    /// cause as an expired certificate.
     pub fn ensure_current(&self, name: impl fmt::Display, now: SystemTime) -> Result<(), String> {
         if (self.not_before..=self.not_after).contains(&now) {
             return Ok(());
         }
         Err(format!("{name} is valid {self}, and this host's clock says {}", rfc3339(now)))
+    }
+
+    /// The period for a certificate that is issued `now`. It is backdated, so that a peer with a slow clock accepts it.
+    pub(crate) fn starting(now: SystemTime, lifetime: Duration) -> Self {
+        Self { not_before: now - CLOCK_SKEW, not_after: now + lifetime }
     }
 }
 
@@ -56,45 +64,46 @@ impl fmt::Display for Validity {
     }
 }
 
-/// Every certificate in a file. There is at least one.
+/// Formats a time as RFC 3339 in UTC, to the second.
+pub fn rfc3339(time: SystemTime) -> String {
+    OffsetDateTime::from(time).truncate_to_second().format(&Rfc3339).unwrap_or_default()
+}
+
+/// Decodes every certificate in a PEM file. A file with none is an error, so the result is never empty.
 pub(crate) fn certificates(name: &str, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
-    match CertificateDer::pem_slice_iter(without_mark(pem)).collect::<Result<Vec<_>, _>>() {
-        Ok(none) if none.is_empty() => Err(format!("{name} holds no PEM certificate")),
-        Ok(found) => Ok(found),
-        Err(_) => Err(format!("{name} is not valid PEM")),
+    let certificates: Vec<_> = CertificateDer::pem_slice_iter(strip_bom(pem))
+        .collect::<Result<_, _>>()
+        .map_err(|_| format!("{name} is not valid PEM"))?;
+    if certificates.is_empty() {
+        return Err(format!("{name} holds no PEM certificate"));
     }
+    Ok(certificates)
 }
 
-/// The reader's own error is dropped, since it can quote the file.
+/// Decodes the first private key in a PEM file. The decoder's error is discarded, because it can quote the key.
 pub(crate) fn private_key(pem: &[u8]) -> Option<PrivateKeyDer<'static>> {
-    PrivateKeyDer::from_pem_slice(without_mark(pem)).ok()
+    PrivateKeyDer::from_pem_slice(strip_bom(pem)).ok()
 }
 
+/// Encodes a certificate as PEM, with Unix line endings.
 pub(crate) fn to_pem(der: &CertificateDer<'_>) -> String {
     let unix_lines = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
     pem::encode_config(&pem::Pem::new("CERTIFICATE", der.to_vec()), unix_lines)
 }
 
+/// Parses a DER certificate, without verifying anything in it.
 pub(crate) fn parse<'a>(name: &str, der: &'a CertificateDer<'_>) -> Result<X509Certificate<'a>, String> {
-    X509Certificate::from_der(der)
-        .map(|(_, parsed)| parsed)
-        .map_err(|error| format!("{name} is not a certificate ({error})"))
+    match X509Certificate::from_der(der) {
+        Ok((_rest, certificate)) => Ok(certificate),
+        Err(error) => Err(format!("{name} is not a certificate ({error})")),
+    }
 }
 
-/// The start of a SHA-256 digest: enough to tell certificates apart, and short enough to compare by eye.
-pub fn fingerprint(bytes: &[u8]) -> String {
-    let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes);
-    digest.as_ref().iter().take(8).map(|byte| format!("{byte:02x}")).collect()
-}
-
-pub fn rfc3339(time: SystemTime) -> String {
-    OffsetDateTime::from(time).truncate_to_second().format(&Rfc3339).unwrap_or_default()
-}
-
-fn without_mark(text: &[u8]) -> &[u8] {
+fn strip_bom(text: &[u8]) -> &[u8] {
     text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
 }
 
+/// How far a new certificate is backdated.
 const CLOCK_SKEW: Duration = Duration::from_secs(300);
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
-//! The CA's files in a folder, replaced together or not at all.
+//! A CA's files in a directory, which are replaced together or not at all.
 //!
-//! A write first puts all the new files in a journal, in one atomic step. Whoever next opens the folder finishes a
-//! write that a crash interrupted, so a key is never seen beside the wrong certificate.
+//! A write first puts all the new files in one journal file, atomically. Whoever next opens the directory finishes a
+//! write that a crash interrupted, so a key is never read together with the wrong certificate.
 
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
@@ -10,58 +10,60 @@ use std::{io, thread};
 
 use hookway_base::files::{create_private_dir, write_atomically};
 
-use crate::authority::{Files, MANAGED, OWN_FILES};
+use crate::ca_files::{CaFiles, OWN_FILES, TLS_SECRET};
 
-/// A folder that no other process is changing.
-pub(crate) struct LockedDir {
+/// A CA's directory, locked with `flock` so that no other Hookway reads or changes it. Dropping this unlocks it.
+pub(super) struct LockedDir {
     path: PathBuf,
-    /// The files of an interrupted write that could not be finished, as on a full disk.
-    unfinished: Option<Files>,
+    /// The files of an interrupted write that still cannot be finished, for example because the disk is full.
+    unfinished: Option<CaFiles>,
     _lock: File,
 }
 
 impl LockedDir {
-    /// Makes the folder if it is absent.
-    pub(crate) fn open(path: &Path) -> io::Result<Self> {
+    /// Creates the directory if it is absent, locks it, and finishes any interrupted write.
+    ///
+    /// This blocks for up to 5 seconds while another process has the lock.
+    pub(super) fn open(path: &Path) -> io::Result<Self> {
         create_private_dir(path)?;
-        let lock = File::open(path)?;
-        let started = Instant::now();
-        while let Err(error) = lock.try_lock() {
-            match error {
-                TryLockError::WouldBlock if started.elapsed() < LOCK_TIMEOUT => thread::sleep(Duration::from_millis(5)),
-                TryLockError::WouldBlock => return Err(io::Error::other("another process has it locked")),
-                TryLockError::Error(error) => return Err(error),
+        let mut dir = Self { path: path.into(), unfinished: None, _lock: acquire_lock(path)? };
+        if let Some(journal) = dir.read_file(JOURNAL)? {
+            let files = serde_json::from_slice(&journal)?;
+            if dir.apply_journal(&files).is_err() {
+                dir.unfinished = Some(files);
             }
         }
-        let mut folder = Self { path: path.into(), unfinished: None, _lock: lock };
-        if let Some(journal) = folder.read_file(JOURNAL)? {
-            folder.unfinished = Some(serde_json::from_slice(&journal)?).filter(|files| folder.apply(files).is_err());
-        }
-        Ok(folder)
+        Ok(dir)
     }
 
-    pub(crate) fn read(&self) -> io::Result<Files> {
+    /// Reads those of a CA's files that exist.
+    pub(super) fn read(&self) -> io::Result<CaFiles> {
         if let Some(files) = &self.unfinished {
             return Ok(files.clone());
         }
-        let mut files = Files::new();
-        for name in OWN_FILES.into_iter().chain(MANAGED) {
-            files.extend(self.read_file(name)?.map(|content| (name.into(), content)));
+        let mut files = CaFiles::new();
+        for name in OWN_FILES.into_iter().chain(TLS_SECRET.both()) {
+            if let Some(content) = self.read_file(name)? {
+                files.insert(name.into(), content);
+            }
         }
         Ok(files)
     }
 
-    pub(crate) fn write(&self, files: &Files) -> io::Result<()> {
+    /// Writes `files`, and removes those of Hookway's own files that are not among them.
+    pub(super) fn write(&self, files: &CaFiles) -> io::Result<()> {
         write_atomically(&self.path.join(JOURNAL), &serde_json::to_vec(files)?, 0o600)?;
-        self.apply(files)
+        self.apply_journal(files)
     }
 
-    fn apply(&self, files: &Files) -> io::Result<()> {
-        for name in OWN_FILES.into_iter().chain(MANAGED.into_iter().filter(|name| files.contains_key(*name))) {
+    /// Makes the directory match `files`, which are the journal's content, and then removes the journal.
+    fn apply_journal(&self, files: &CaFiles) -> io::Result<()> {
+        for name in OWN_FILES.into_iter().chain(TLS_SECRET.both()) {
             let path = self.path.join(name);
+            let mode = if name.ends_with(".key") { 0o600 } else { 0o644 };
             match files.get(name) {
-                Some(content) => write_atomically(&path, content, if name.ends_with(".key") { 0o600 } else { 0o644 })?,
-                None if path.exists() => fs::remove_file(path)?,
+                Some(content) => write_atomically(&path, content, mode)?,
+                None if OWN_FILES.contains(&name) && path.exists() => fs::remove_file(path)?,
                 None => {}
             }
         }
@@ -76,8 +78,22 @@ impl LockedDir {
     }
 }
 
+fn acquire_lock(path: &Path) -> io::Result<File> {
+    let dir = File::open(path)?;
+    let started = Instant::now();
+    loop {
+        match dir.try_lock() {
+            Ok(()) => return Ok(dir),
+            Err(TryLockError::WouldBlock) if started.elapsed() < LOCK_TIMEOUT => thread::sleep(LOCK_RETRY_INTERVAL),
+            Err(TryLockError::WouldBlock) => return Err(io::Error::other("another process has it locked")),
+            Err(TryLockError::Error(error)) => return Err(error),
+        }
+    }
+}
+
 const JOURNAL: &str = ".journal";
 const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
+const LOCK_RETRY_INTERVAL: Duration = Duration::from_millis(5);
 
 #[cfg(test)]
 mod tests {
@@ -85,26 +101,25 @@ mod tests {
     use std::time::SystemTime;
 
     use super::*;
-    use crate::authority::{Authority, CURRENT};
+    use crate::authority::Authority;
+    use crate::ca_files::CURRENT;
 
     #[test]
-    fn a_write_cut_short_is_finished_by_the_next_reader() {
-        let folder = tempfile::tempdir().unwrap();
+    fn an_interrupted_write_is_finished_by_the_next_reader() {
+        let dir = tempfile::tempdir().unwrap();
         let [old, new] = [(); 2].map(|()| Authority::generate(CURRENT, SystemTime::now()).unwrap());
-        LockedDir::open(folder.path()).unwrap().write(&old).unwrap();
-        fs::write(folder.path().join(JOURNAL), serde_json::to_vec(&new).unwrap()).unwrap();
-        fs::write(folder.path().join("ca.crt"), &new["ca.crt"]).unwrap();
+        LockedDir::open(dir.path()).unwrap().write(&old).unwrap();
+        fs::write(dir.path().join(JOURNAL), serde_json::to_vec(&new).unwrap()).unwrap();
+        fs::write(dir.path().join("ca.crt"), &new["ca.crt"]).unwrap();
 
-        let in_the_way = folder.path().join("ca.key");
-        fs::remove_file(&in_the_way).and_then(|()| fs::create_dir(&in_the_way)).unwrap();
-        assert!(
-            LockedDir::open(folder.path()).unwrap().read().unwrap() == new,
-            "it opens while nothing can be written"
-        );
+        let in_the_way = dir.path().join("ca.key");
+        fs::remove_file(&in_the_way).unwrap();
+        fs::create_dir(&in_the_way).unwrap();
+        assert!(LockedDir::open(dir.path()).unwrap().read().unwrap() == new, "it opens while nothing can be written");
         fs::remove_dir(in_the_way).unwrap();
 
-        assert!(LockedDir::open(folder.path()).unwrap().read().unwrap() == new);
-        assert!(!folder.path().join(JOURNAL).exists());
-        assert_eq!(fs::metadata(folder.path().join("ca.key")).unwrap().mode() & 0o777, 0o600);
+        assert!(LockedDir::open(dir.path()).unwrap().read().unwrap() == new);
+        assert!(!dir.path().join(JOURNAL).exists());
+        assert_eq!(fs::metadata(dir.path().join("ca.key")).unwrap().mode() & 0o777, 0o600);
     }
 }

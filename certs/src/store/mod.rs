@@ -1,192 +1,229 @@
-//! Where certificates come from, and making a CA when there is none.
+//! Where a CA is stored, and creating one when there is none.
 
 mod dir;
+mod provided;
 mod secret;
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
+use std::{fmt, io};
 
 use hookway_base::files::FileError;
 use kube::Client;
 use tracing::info;
 
 use self::dir::LockedDir;
+use self::provided::ProvidedFiles;
 use self::secret::CaSecret;
-use crate::authority::{Authority, CURRENT, Files, MANAGED};
+use crate::authority::Authority;
+use crate::ca_files::{CURRENT, CaFiles};
 use crate::identity::Identity;
 use crate::rotation::{self, Phase};
-use crate::state::Material;
-use crate::trust::Root;
+use crate::trust::{Root, TrustBundle};
 
-/// Where certificates come from.
+/// Where this process's certificates come from: a CA in a directory or a Secret, or a leaf that the operator provides.
+///
+/// It is displayed as a phrase that can start a message, such as "the CA in the Secret hookway-system/hookway-ca".
 pub struct CertStore(Storage);
 
-/// Which of the two CAs.
+/// Which of Hookway's two CAs is meant.
 #[derive(Clone, Copy, PartialEq)]
 pub enum CaKind {
+    /// The CA of the tunnel, the injector and DNS over TLS.
     Cluster,
-    /// Separate, and never rotated, because the API server reads its files only at start.
+    /// The CA of the egress listener. It is separate and never rotated, because the API server reads its egress
+    /// certificates only at start.
     Egress,
 }
 
+/// The parsed content of a [`CertStore`].
+pub(crate) enum KeyMaterial {
+    /// A CA, from which this process issues its own leaves.
+    Authority(Arc<Authority>),
+    /// One leaf for all listeners, and the roots to trust, of which there is at least one.
+    Provided { identity: Identity, roots: Vec<Root> },
+}
+
 enum Storage {
-    Folder(PathBuf),
-    Secret {
-        secret: Box<CaSecret>,
-        copy: PathBuf,
-    },
-    /// A certificate, its key and the roots, which something else renews.
-    Given([PathBuf; 3]),
+    Dir(PathBuf),
+    Secret { secret: Box<CaSecret>, disk_copy: PathBuf },
+    Provided(ProvidedFiles),
 }
 
 impl CertStore {
-    pub fn dir(path: &Path, purpose: CaKind) -> Self {
-        Self(Storage::Folder(purpose.within(path)))
+    /// A CA in the directory `path`. The egress CA is in its subdirectory `egress`.
+    pub fn dir(path: &Path, kind: CaKind) -> Self {
+        Self(Storage::Dir(kind.dir_under(path)))
     }
 
-    /// A Secret in `namespace`. A copy under `state_dir` serves while the API server is down.
-    pub fn secret(client: &Client, namespace: &str, state_dir: &Path, purpose: CaKind) -> Self {
-        let secret = Box::new(CaSecret::watch(client, namespace, purpose.secret_name()));
-        Self(Storage::Secret { secret, copy: purpose.within(&state_dir.join("ca-copy")) })
+    /// A CA in a Secret in `namespace`, which this starts to watch.
+    ///
+    /// A copy is kept under `state_dir`, so that the process can start while the API server is down.
+    pub fn secret(client: &Client, namespace: &str, state_dir: &Path, kind: CaKind) -> Self {
+        let secret = Box::new(CaSecret::watch(client, namespace, kind.secret_name()));
+        Self(Storage::Secret { secret, disk_copy: kind.dir_under(&state_dir.join("ca-copy")) })
     }
 
+    /// A leaf, its key and the roots to trust, in PEM files that something other than Hookway renews.
     pub fn provided(certificate: &Path, key: &Path, roots: &Path) -> Self {
-        Self(Storage::Given([certificate, key, roots].map(Into::into)))
+        Self(Storage::Provided(ProvidedFiles { certificate: certificate.into(), key: key.into(), roots: roots.into() }))
     }
 
-    /// The CA, if there is one. Nothing is made.
+    /// Loads the CA, or returns `None` if the store is empty. It never creates one.
     pub async fn read_authority(&mut self) -> Result<Option<Authority>, String> {
-        self.read().await?.map(|files| self.open_authority(&files)).transpose()
+        let Some(files) = self.read().await? else { return Ok(None) };
+        self.open_authority(&files).map(Some)
     }
 
-    /// The CA, made if there is none.
+    /// Loads the CA, after creating one if the store is empty.
     pub async fn read_or_create_authority(&mut self) -> Result<Authority, String> {
-        let files = self.load(None).await?;
+        let files = self.read_or_create(None).await?;
         self.open_authority(&files)
     }
 
-    /// Stores the CA of `other` here, unless there is one here already.
+    /// Copies the CA of `other` into this store, unless this store already has one. If `other` is empty, a CA is
+    /// created there first.
     pub async fn import_if_absent(&mut self, other: &mut Self) -> Result<(), String> {
-        self.load(Some(&other.load(None).await?)).await.map(drop)
+        let files = other.read_or_create(None).await?;
+        self.read_or_create(Some(&files)).await?;
+        Ok(())
     }
 
-    /// Adds a successor to the CA, unless it has one. Running hosts take the rotation from there.
+    /// Begins a rotation by storing a successor to the CA, unless one is in progress. The running hosts do the rest.
     pub async fn begin_rotation(&mut self) -> Result<(), String> {
         let files = self.read().await?.ok_or_else(|| format!("{self} does not exist; start Hookway first"))?;
-        match self.open_authority(&files)? {
-            rotating if Phase::of(&rotating) != Phase::Steady => Ok(()),
-            own if own.is_own => self.replace(&files, rotation::step(&files, &own, SystemTime::now())?).await,
-            _ => Err(format!("{self} is your own; to rotate it, add its successor there as next.crt and next.key")),
+        let authority = self.open_authority(&files)?;
+        if Phase::of(&authority) != Phase::Steady {
+            return Ok(());
         }
+        if !authority.is_own {
+            return Err(format!("{self} is your own; to rotate it, add its successor there as next.crt and next.key"));
+        }
+        self.compare_and_replace(&files, rotation::step(&files, &authority, SystemTime::now())?).await
     }
 
-    /// What can be had with no API server. Faults on disk show here, so that they stop the start.
-    pub(crate) fn load_offline(&self) -> Result<Option<Files>, String> {
+    /// Whether every host reads this same store, so that one of them can begin a rotation for all.
+    pub fn is_shared(&self) -> bool {
+        matches!(self.0, Storage::Secret { .. })
+    }
+
+    /// Reads what is available without the API server, and creates the CA if it belongs in a directory that is empty.
+    ///
+    /// This runs at start-up, so that a fault on disk stops the process. The copy of a Secret is the exception: if it
+    /// is missing or damaged, the result is `None`.
+    pub(crate) fn load_from_disk(&self) -> Result<Option<CaFiles>, String> {
         match &self.0 {
-            Storage::Folder(path) => read_or_create(path, None).map(Some),
-            Storage::Given(paths) => read_given(paths).map(Some),
-            Storage::Secret { copy, .. } => {
-                let files = LockedDir::open(copy).and_then(|folder| folder.read()).ok();
+            Storage::Dir(path) => read_or_create_in_dir(path, None).map(Some),
+            Storage::Provided(provided) => provided.read().map(Some),
+            Storage::Secret { disk_copy, .. } => {
+                let files = LockedDir::open(disk_copy).and_then(|dir| dir.read()).ok();
                 Ok(files.filter(|files| Authority::open(files).is_ok()))
             }
         }
     }
 
-    /// Reads the files. If a CA is absent, stores the one `in_use`, which other hosts trust, or else a new one.
-    pub(crate) async fn load(&mut self, in_use: Option<&Files>) -> Result<Files, String> {
+    /// Reads the files. If the store is empty, it first stores `in_use`, or a new CA if that is `None`.
+    ///
+    /// Passing the CA that is in use restores a store that was deleted, so that other hosts can go on trusting it.
+    pub(crate) async fn read_or_create(&mut self, in_use: Option<&CaFiles>) -> Result<CaFiles, String> {
         if let Some(files) = self.read().await? {
             return Ok(files);
         }
         match &self.0 {
-            Storage::Folder(path) => read_or_create(path, in_use),
-            Storage::Given(paths) => read_given(paths),
+            Storage::Dir(path) => read_or_create_in_dir(path, in_use),
+            Storage::Provided(provided) => provided.read(),
             Storage::Secret { secret, .. } => {
-                secret.create(or_new(in_use)?).await.map_err(|error| format!("{error}; --ca-dir needs no write"))
+                let files = in_use_or_new(in_use)?;
+                secret.create(files).await.map_err(|error| format!("{error}; --ca-dir needs no write"))
             }
         }
     }
 
-    pub(crate) fn open(&self, files: &Files, now: SystemTime) -> Result<Material, String> {
-        let Storage::Given([.., roots]) = &self.0 else {
-            return Ok(Material::Authority(Arc::new(self.open_authority(files)?)));
+    /// Parses files that were read from this store.
+    pub(crate) fn parse(&self, files: &CaFiles, now: SystemTime) -> Result<KeyMaterial, String> {
+        let Storage::Provided(provided) = &self.0 else {
+            return Ok(KeyMaterial::Authority(Arc::new(self.open_authority(files)?)));
         };
-        let pair = Identity::from_pem(&files[MANAGED[0]], &files[MANAGED[1]])
-            .map_err(|problem| format!("{self}: {problem}"))?;
-        pair.validity.ensure_current(self, now)?;
-        let roots = Root::parse_all(&roots.display().to_string(), &files[CURRENT[0]])?;
-        Ok(Material::Given { pair, roots })
+        let identity = provided.parse_identity(files).map_err(|problem| format!("{self}: {problem}"))?;
+        identity.validity.ensure_current(self, now)?;
+        Ok(KeyMaterial::Provided { identity, roots: provided.parse_roots(files)? })
     }
 
-    /// Stores `new`, unless someone else has changed `old` first.
-    pub(crate) async fn replace(&self, old: &Files, new: Files) -> Result<(), String> {
+    /// Stores `new` if the store still contains `old`. If another host has changed it first, this does nothing.
+    pub(crate) async fn compare_and_replace(&self, old: &CaFiles, new: CaFiles) -> Result<(), String> {
         match &self.0 {
-            Storage::Secret { secret, .. } => secret.replace(old, new).await.map_err(|error| error.to_string()),
-            Storage::Given(_) => Ok(()),
-            Storage::Folder(path) => LockedDir::open(path)
-                .and_then(|folder| if folder.read()? == *old { folder.write(&new) } else { Ok(()) })
-                .map_err(|error| cannot_keep(path, &error)),
+            Storage::Dir(path) => {
+                let failed = |error| dir_error(path, &error);
+                let dir = LockedDir::open(path).map_err(failed)?;
+                if dir.read().map_err(failed)? == *old {
+                    dir.write(&new).map_err(failed)?;
+                }
+                Ok(())
+            }
+            Storage::Secret { secret, .. } => {
+                secret.compare_and_replace(old, new).await.map_err(|error| error.to_string())
+            }
+            Storage::Provided(_) => Ok(()),
         }
     }
 
-    /// Whether every host reads this same source, so that one of them can start a rotation for all.
-    pub fn is_shared(&self) -> bool {
-        matches!(self.0, Storage::Secret { .. })
+    /// Copies `files`, which must be known to be good, to the state directory. Only a Secret has such a copy.
+    pub(crate) fn save_disk_copy(&self, files: &CaFiles) -> Result<(), String> {
+        let Storage::Secret { disk_copy, .. } = &self.0 else { return Ok(()) };
+        let failed =
+            |error| format!("cannot keep a copy of the CA in {}: {error} (see --state-dir)", disk_copy.display());
+        let dir = LockedDir::open(disk_copy).map_err(failed)?;
+        if dir.read().is_ok_and(|saved| saved == *files) {
+            return Ok(());
+        }
+        dir.write(files).map_err(failed)
     }
 
-    /// Notes that `files` are good and in use.
-    pub(crate) fn remember(&self, files: &Files) -> Result<(), String> {
-        let Storage::Secret { copy, .. } = &self.0 else { return Ok(()) };
-        LockedDir::open(copy)
-            .and_then(
-                |folder| if folder.read().is_ok_and(|kept| kept == *files) { Ok(()) } else { folder.write(files) },
-            )
-            .map_err(|error| format!("cannot keep a copy of the CA in {}: {error} (see --state-dir)", copy.display()))
-    }
-
-    /// Completes early when the source is known to have changed. Files are only polled.
+    /// Completes when a Secret has changed. For files it never completes, so the caller must also poll.
     pub(crate) async fn changed(&mut self) {
         match &mut self.0 {
             Storage::Secret { secret, .. } => secret.changed().await,
-            Storage::Folder(_) | Storage::Given(_) => std::future::pending().await,
+            Storage::Dir(_) | Storage::Provided(_) => std::future::pending().await,
         }
     }
 
-    async fn read(&mut self) -> Result<Option<Files>, String> {
+    /// Reads the files, or returns `None` if the store is empty.
+    async fn read(&mut self) -> Result<Option<CaFiles>, String> {
         match &mut self.0 {
             Storage::Secret { secret, .. } => secret.read().await.map_err(|error| error.to_string()),
-            Storage::Given(paths) => read_given(paths).map(Some),
-            Storage::Folder(path) if !path.exists() => Ok(None),
-            Storage::Folder(path) => {
-                // On another thread, because a process that is stopped may hold the lock.
-                let folder = path.clone();
-                let read = tokio::task::spawn_blocking(move || LockedDir::open(&folder)?.read()).await;
+            Storage::Provided(provided) => provided.read().map(Some),
+            Storage::Dir(path) if !path.exists() => Ok(None),
+            Storage::Dir(path) => {
+                // Taking the lock can block for seconds, if a process that has it is suspended.
+                let dir = path.clone();
+                let joined = tokio::task::spawn_blocking(move || LockedDir::open(&dir)?.read()).await;
                 let files =
-                    read.unwrap_or_else(|error| Err(error.into())).map_err(|error| cannot_keep(path, &error))?;
-                Ok(Some(files).filter(|files| !files.is_empty()))
+                    joined.unwrap_or_else(|error| Err(error.into())).map_err(|error| dir_error(path, &error))?;
+                Ok(if files.is_empty() { None } else { Some(files) })
             }
         }
     }
 
-    fn open_authority(&self, files: &Files) -> Result<Authority, String> {
-        let unusable =
-            |problem| format!("{self} is unusable: {problem}; restore it from a backup, or remove it to start afresh");
-        Authority::open(files).map_err(unusable)
+    fn open_authority(&self, files: &CaFiles) -> Result<Authority, String> {
+        Authority::open(files).map_err(|problem| {
+            format!("{self} is unusable: {problem}; restore it from a backup, or remove it to start afresh")
+        })
     }
 }
 
 impl fmt::Display for CertStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
-            Storage::Folder(path) => write!(f, "the CA in {}", path.display()),
+            Storage::Dir(path) => write!(f, "the CA in {}", path.display()),
             Storage::Secret { secret, .. } => write!(f, "the CA in the Secret {}/{}", secret.namespace, secret.name),
-            Storage::Given([certificate, ..]) => write!(f, "the certificate {}", certificate.display()),
+            Storage::Provided(provided) => write!(f, "the certificate {}", provided.certificate.display()),
         }
     }
 }
 
 impl CaKind {
+    /// The name of the Secret in which this CA is stored.
     pub fn secret_name(self) -> &'static str {
         match self {
             Self::Cluster => "hookway-ca",
@@ -194,36 +231,61 @@ impl CaKind {
         }
     }
 
-    fn within(self, folder: &Path) -> PathBuf {
-        if self == Self::Egress { folder.join("egress") } else { folder.into() }
+    fn dir_under(self, parent: &Path) -> PathBuf {
+        match self {
+            Self::Cluster => parent.into(),
+            Self::Egress => parent.join("egress"),
+        }
     }
 }
 
-fn read_given(paths: &[PathBuf; 3]) -> Result<Files, String> {
-    let read = |(name, path): (&str, &PathBuf)| match std::fs::read(path) {
-        Ok(content) => Ok((name.into(), content)),
-        Err(error) => Err(FileError::io(path, &error).to_string()),
-    };
-    [MANAGED[0], MANAGED[1], CURRENT[0]].into_iter().zip(paths).map(read).collect()
+impl KeyMaterial {
+    /// The CA, unless the operator provides the leaf.
+    pub(crate) fn authority(&self) -> Option<&Arc<Authority>> {
+        match self {
+            Self::Authority(authority) => Some(authority),
+            Self::Provided { .. } => None,
+        }
+    }
+
+    /// The root that signs, or the first of the roots that the operator provides.
+    pub(crate) fn root(&self) -> &Root {
+        match self {
+            Self::Authority(authority) => &authority.root,
+            Self::Provided { roots, .. } => &roots[0],
+        }
+    }
+
+    /// The roots to trust.
+    pub(crate) fn trust(&self) -> TrustBundle {
+        match self {
+            Self::Authority(authority) => authority.trust(),
+            Self::Provided { roots, .. } => TrustBundle::new(roots.clone(), Vec::new()),
+        }
+    }
 }
 
-fn read_or_create(path: &Path, in_use: Option<&Files>) -> Result<Files, String> {
-    let failed = |error| cannot_keep(path, &error);
-    let folder = LockedDir::open(path).map_err(failed)?;
-    let mut files = folder.read().map_err(failed)?;
+/// Reads and creates under one lock, so that processes that start together end up with the same CA.
+fn read_or_create_in_dir(path: &Path, in_use: Option<&CaFiles>) -> Result<CaFiles, String> {
+    let failed = |error| dir_error(path, &error);
+    let dir = LockedDir::open(path).map_err(failed)?;
+    let mut files = dir.read().map_err(failed)?;
     if files.is_empty() {
-        files = or_new(in_use)?;
-        folder.write(&files).map_err(failed)?;
+        files = in_use_or_new(in_use)?;
+        dir.write(&files).map_err(failed)?;
         info!("wrote a CA to {}", path.display());
     }
     Ok(files)
 }
 
-fn or_new(in_use: Option<&Files>) -> Result<Files, String> {
-    in_use.cloned().map_or_else(|| Authority::generate(CURRENT, SystemTime::now()), Ok)
+fn in_use_or_new(in_use: Option<&CaFiles>) -> Result<CaFiles, String> {
+    match in_use {
+        Some(files) => Ok(files.clone()),
+        None => Authority::generate(CURRENT, SystemTime::now()),
+    }
 }
 
-fn cannot_keep(path: &Path, error: &std::io::Error) -> String {
+fn dir_error(path: &Path, error: &io::Error) -> String {
     format!("cannot keep the CA in {} (see --ca-dir)", FileError::io(path, error))
 }
 
@@ -233,19 +295,19 @@ mod tests {
 
     #[test]
     fn processes_that_start_together_share_one_ca() {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("new/ca");
-        let made: Vec<Files> = std::thread::scope(|scope| {
-            let racers: Vec<_> = (0..8).map(|_| scope.spawn(|| read_or_create(&path, None).unwrap())).collect();
-            racers.into_iter().map(|racer| racer.join().unwrap()).collect()
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("new/ca");
+        let created: Vec<CaFiles> = std::thread::scope(|scope| {
+            let threads: Vec<_> = (0..8).map(|_| scope.spawn(|| read_or_create_in_dir(&path, None).unwrap())).collect();
+            threads.into_iter().map(|thread| thread.join().unwrap()).collect()
         });
-        assert!(made.iter().all(|files| *files == made[0]));
+        assert!(created.iter().all(|files| *files == created[0]));
     }
 
     #[test]
     fn half_a_ca_is_not_replaced() {
-        let folder = tempfile::tempdir().unwrap();
-        std::fs::write(folder.path().join("ca.crt"), "precious").unwrap();
-        assert_eq!(read_or_create(folder.path(), None).unwrap(), [("ca.crt".into(), b"precious".to_vec())].into());
+        let dir = tempfile::tempdir().unwrap();
+        std::fs::write(dir.path().join("ca.crt"), "precious").unwrap();
+        assert_eq!(read_or_create_in_dir(dir.path(), None).unwrap(), [("ca.crt".into(), b"precious".to_vec())].into());
     }
 }

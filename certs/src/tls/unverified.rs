@@ -1,4 +1,4 @@
-//! Looking at what a server presents, whoever signed it.
+//! A TLS client that accepts any server, for examining the chain that the server presents.
 
 use std::sync::Arc;
 
@@ -6,21 +6,26 @@ use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, Server
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
 
+use super::finish_client;
+use super::verify::SignatureResult;
+use crate::crypto::provider;
 use crate::identity::Identity;
-use crate::tls::{Signed, finish_client, provider};
 
-/// Settings that complete a handshake with any server, so that its chain can be examined. They prove nothing about
-/// the server, so nothing secret may be sent.
+/// Builds client settings that complete a handshake with any server, so that the caller can examine its chain.
+///
+/// The server is not authenticated, so nothing secret may be sent on the connection.
 pub fn unverified_client(identity: Option<&Identity>) -> Result<Arc<ClientConfig>, Error> {
-    let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
-    let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(Anyone));
+    let builder = ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(AcceptAnyServer));
     Ok(finish_client(builder, identity, b"http/1.1"))
 }
 
 #[derive(Debug)]
-struct Anyone;
+struct AcceptAnyServer;
 
-impl ServerCertVerifier for Anyone {
+impl ServerCertVerifier for AcceptAnyServer {
     fn verify_server_cert(
         &self,
         _: &CertificateDer<'_>,
@@ -32,11 +37,11 @@ impl ServerCertVerifier for Anyone {
         Ok(ServerCertVerified::assertion())
     }
 
-    fn verify_tls12_signature(&self, _: &[u8], _: &CertificateDer<'_>, _: &DigitallySignedStruct) -> Signed {
+    fn verify_tls12_signature(&self, _: &[u8], _: &CertificateDer<'_>, _: &DigitallySignedStruct) -> SignatureResult {
         Ok(HandshakeSignatureValid::assertion())
     }
 
-    fn verify_tls13_signature(&self, _: &[u8], _: &CertificateDer<'_>, _: &DigitallySignedStruct) -> Signed {
+    fn verify_tls13_signature(&self, _: &[u8], _: &CertificateDer<'_>, _: &DigitallySignedStruct) -> SignatureResult {
         Ok(HandshakeSignatureValid::assertion())
     }
 

@@ -1,0 +1,155 @@
+//! Verifying the certificates of clients and gateways, with errors that an operator can act on.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use rustls::client::WebPkiServerVerifier;
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::verify_tls13_signature;
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::server::WebPkiClientVerifier;
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
+
+use crate::crypto::provider;
+use crate::identity::Subject;
+use crate::trust::TrustBundle;
+use crate::x509::Validity;
+
+/// Verifies the certificate chains of TLS clients against a trust bundle.
+pub struct ClientVerifier {
+    pub(super) webpki: Arc<dyn ClientCertVerifier>,
+}
+
+impl ClientVerifier {
+    /// Creates a verifier. It is an error if `trust` has no usable root.
+    pub fn new(trust: &TrustBundle) -> Result<Self, String> {
+        let builder = WebPkiClientVerifier::builder_with_provider(Arc::new(trust.to_root_store()), provider());
+        Ok(Self { webpki: builder.build().map_err(|error| error.to_string())? })
+    }
+
+    /// Verifies `chain`, which starts with the leaf, and returns the leaf's names. An error says why it is refused.
+    pub fn verify(&self, chain: &[CertificateDer<'_>], now: SystemTime) -> Result<Subject, String> {
+        let (leaf, intermediates) = chain.split_first().ok_or("it sent no certificate")?;
+        let time = UnixTime::since_unix_epoch(now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default());
+        self.webpki.verify_client_cert(leaf, intermediates, time).map_err(|error| describe_error(&error, leaf, now))?;
+        Subject::of(leaf)
+    }
+}
+
+/// Accepts a client with any certificate or none. It verifies only that the client has the key of the one it sent.
+#[derive(Debug)]
+pub(super) struct KeyPossessionVerifier;
+
+impl ClientCertVerifier for KeyPossessionVerifier {
+    fn client_auth_mandatory(&self) -> bool {
+        false
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        &[]
+    }
+
+    fn verify_client_cert(
+        &self,
+        _: &CertificateDer<'_>,
+        _: &[CertificateDer<'_>],
+        _: UnixTime,
+    ) -> Result<ClientCertVerified, Error> {
+        Ok(ClientCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(&self, _: &[u8], _: &CertificateDer<'_>, _: &DigitallySignedStruct) -> SignatureResult {
+        Err(rustls::PeerIncompatible::Tls12NotOffered.into())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> SignatureResult {
+        verify_tls13_signature(message, leaf, signed, &provider().signature_verification_algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        provider().signature_verification_algorithms.supported_schemes()
+    }
+}
+
+/// An agent's verifier of gateways: the standard one, with each error reworded as an [`Error::General`].
+#[derive(Debug)]
+pub(super) struct GatewayVerifier {
+    webpki: Arc<WebPkiServerVerifier>,
+}
+
+impl GatewayVerifier {
+    /// Creates a verifier. It is an error if `trust` has no usable root.
+    pub(super) fn new(trust: &TrustBundle) -> Result<Self, &'static str> {
+        let builder = WebPkiServerVerifier::builder_with_provider(Arc::new(trust.to_root_store()), provider());
+        Ok(Self { webpki: builder.build().map_err(|_| "no CA is known for it yet")? })
+    }
+
+    /// Verifies a chain outside a handshake, for a server called `name`.
+    pub(super) fn verify(&self, chain: &[CertificateDer<'_>], name: &str) -> Result<(), String> {
+        let (leaf, intermediates) = chain.split_first().ok_or("it is empty")?;
+        let name = ServerName::try_from(name).map_err(|error| error.to_string())?;
+        match self.webpki.verify_server_cert(leaf, intermediates, &name, &[], UnixTime::now()) {
+            Ok(_) => Ok(()),
+            Err(error) => Err(describe_error(&error, leaf, SystemTime::now())),
+        }
+    }
+}
+
+impl ServerCertVerifier for GatewayVerifier {
+    fn verify_server_cert(
+        &self,
+        leaf: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        let verified = self.webpki.verify_server_cert(leaf, intermediates, name, ocsp, now);
+        verified.map_err(|error| Error::General(describe_error(&error, leaf, SystemTime::now())))
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> SignatureResult {
+        self.webpki.verify_tls12_signature(message, leaf, signed)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        leaf: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> SignatureResult {
+        self.webpki.verify_tls13_signature(message, leaf, signed)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.webpki.supported_verify_schemes()
+    }
+}
+
+/// The result of verifying a handshake's signature.
+pub(super) type SignatureResult = Result<HandshakeSignatureValid, Error>;
+
+/// Says why a peer's `leaf` was refused. If it is malformed or outside its validity period, that is the reason given.
+fn describe_error(error: &Error, leaf: &CertificateDer<'_>, now: SystemTime) -> String {
+    let name = "its certificate";
+    if let Err(problem) = Validity::parse(name, leaf).and_then(|validity| validity.ensure_current(name, now)) {
+        return problem;
+    }
+    match error {
+        Error::InvalidCertificate(CertificateError::UnknownIssuer | CertificateError::BadSignature) => {
+            "its certificate is from a CA that is not trusted here".into()
+        }
+        other => other.to_string(),
+    }
+}
