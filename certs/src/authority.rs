@@ -122,10 +122,10 @@ impl Authority {
         let retired = files.get(RETIRED).map(|list| String::from_utf8_lossy(list)).unwrap_or_default();
         let retired: Vec<String> = retired.split_whitespace().map(String::from).collect();
         if retired.contains(&root.fingerprint) {
-            return Err("a rotation has ended the key that it signs with, so agents refuse it".into());
+            return Err("its signing key was retired by a rotation, so agents refuse it".into());
         }
         if next.as_ref().is_some_and(|next| retired.contains(&next.fingerprint)) {
-            warn!("passing over the CA's {}, whose key a rotation has ended; remove it and its key", NEXT.certificate);
+            warn!("ignoring the CA's {}, because a rotation retired its key; remove it and its key", NEXT.certificate);
             next = None;
         }
 

@@ -168,6 +168,6 @@ mod tests {
 
         let mut rolled_back = later;
         rolled_back.extend(CURRENT.both().map(|name| (name.into(), once[name].clone())));
-        assert!(Authority::open(&rolled_back).err().unwrap().contains("a rotation has ended"));
+        assert!(Authority::open(&rolled_back).err().unwrap().contains("was retired by a rotation"));
     }
 }

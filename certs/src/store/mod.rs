@@ -135,7 +135,10 @@ impl CertStore {
             Storage::Provided(provided) => provided.read(),
             Storage::Secret { secret, .. } => {
                 let files = in_use_or_new(in_use)?;
-                secret.create(files).await.map_err(|error| format!("{error}; --ca-dir needs no write"))
+                secret
+                    .create(files)
+                    .await
+                    .map_err(|error| format!("{error}; or use --ca-dir, which needs no write to the cluster"))
             }
         }
     }
