@@ -25,3 +25,11 @@ impl crate::Gateway {
         serde_json::json!(self.proxy_status())
     }
 }
+
+impl crate::Agent {
+    /// Returns [`Self::agent_status`] as JSON.
+    #[deprecated(note = "use `agent_status`, which is typed")]
+    pub fn status(&self) -> serde_json::Value {
+        serde_json::json!(self.agent_status())
+    }
+}

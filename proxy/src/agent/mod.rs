@@ -17,8 +17,8 @@ use std::time::Duration;
 use hookway_base::{Check, Health, Shutdown, lock, supervisor};
 use hookway_certs::{Validity, rfc3339};
 use hookway_cluster::api::Connection;
+use hookway_cluster::status::{AgentStatus, GatewayConnection};
 use metrics::{Counter, counter, gauge};
-use serde_json::{Value, json};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
@@ -104,17 +104,21 @@ impl Agent {
         Ok(agent)
     }
 
-    /// For `/status`.
-    pub fn status(&self) -> Value {
+    /// Returns the agent's part of `/status`.
+    pub fn agent_status(&self) -> AgentStatus {
         let pair = self.credentials.pair();
-        let gateway = |(address, standing): (&String, &Standing)| json!({"address": address, "connected": standing.tunnels > 0, "problem": standing.problem});
-        json!({
-            "node": pair.as_ref().and_then(|pair| Some(pair.subject.agent()?.1)),
-            "certificateExpires": pair.as_ref().map(|pair| rfc3339(pair.validity.not_after)),
-            "trusts": self.credentials.trust().fingerprints(),
-            "atLimit": self.connections.status(),
-            "gateways": Vec::from_iter(lock(&self.gateways).iter().map(gateway)),
-        })
+        let gateway = |(address, standing): (&String, &Standing)| GatewayConnection {
+            address: address.clone(),
+            connected: standing.tunnels > 0,
+            problem: standing.problem.clone(),
+        };
+        AgentStatus {
+            node: pair.as_ref().and_then(|pair| pair.subject.agent()).map(|(_, node)| node.into()),
+            certificate_expires: pair.as_ref().map(|pair| rfc3339(pair.validity.not_after)),
+            trusts: self.credentials.trust().fingerprints().into_iter().collect(),
+            at_limit: self.connections.status(),
+            gateways: lock(&self.gateways).iter().map(gateway).collect(),
+        }
     }
 
     /// Completes once some gateway is using a tunnel to this agent.
