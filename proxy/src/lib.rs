@@ -27,7 +27,7 @@ mod tunnel;
 pub use agent::{Agent, AgentOptions, Proof, introduce_gateways};
 pub use deprecated::*;
 pub use gateway::{Gateway, GatewayOptions, RouteMode, WebhookCheck};
-pub use inbound::capture::{Capture, CaptureError, CaptureOptions, CaptureScope, CaptureUsers};
+pub use inbound::capture::{Capture, CaptureError, CaptureOptions, CaptureScope, CaptureUsers, find_nft};
 pub use inbound::egress::{EgressSocket, serve_egress_listener};
 pub use inbound::sni::RelayEntrance;
 pub use io::access_log::ACCESS_LOG;

@@ -21,6 +21,7 @@ use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream};
 use tracing::{debug, info};
 
+pub use self::nft::find_nft;
 pub use self::plan::CaptureScope;
 use self::rules::{Monitors, Rules};
 use self::self_test::SelfTest;

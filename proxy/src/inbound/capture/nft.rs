@@ -1,14 +1,17 @@
 //! Hookway's nftables table. Its text is built from addresses and numbers alone, so nobody's words can enter it.
 
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::fmt::Write;
-use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
+use std::{env, io};
 
 use nix::sys::signal::Signal;
+use nix::unistd::{AccessFlags, access};
 use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
@@ -132,6 +135,13 @@ pub(super) async fn remove() -> Result<(), CaptureError> {
     run(&["-f", "-"], DELETE).await.map(drop)
 }
 
+/// Returns the `nft` program that capture runs in a process whose `PATH` is `search_path`, or `None` if there is none.
+pub fn find_nft(search_path: &OsStr) -> Option<PathBuf> {
+    // An ordinary user's PATH often lacks the sbin directories.
+    let dirs = env::split_paths(search_path).chain([PathBuf::from("/usr/sbin")]);
+    dirs.map(|dir| dir.join("nft")).find(|program| program.is_file() && access(program, AccessFlags::X_OK).is_ok())
+}
+
 async fn run(arguments: &[&str], input: &str) -> Result<String, CaptureError> {
     let spawn = |program| {
         let mut command = Command::new(program);
@@ -142,8 +152,8 @@ async fn run(arguments: &[&str], input: &str) -> Result<String, CaptureError> {
         io::ErrorKind::NotFound => CaptureError::NftMissing,
         _ => CaptureError::Nft(format!("it could not be run: {error}")),
     };
-    // An ordinary user's PATH often lacks the sbin folders.
-    let mut child = spawn("nft").or_else(|_| spawn("/usr/sbin/nft")).map_err(failed)?;
+    let search_path = env::var_os("PATH").unwrap_or_else(|| DEFAULT_PATH.into());
+    let mut child = spawn(find_nft(&search_path).ok_or(CaptureError::NftMissing)?).map_err(failed)?;
     let stdin = child.stdin.take();
     let feeding = async move {
         if let Some(mut stdin) = stdin {
@@ -212,12 +222,35 @@ fn joined(items: impl IntoIterator<Item = impl ToString>) -> String {
 
 /// Declaring the table first lets the deletion succeed whether or not it existed.
 const DELETE: &str = "table inet hookway\ndelete table inet hookway\n";
+/// The directories that are searched if `PATH` is not set, as by `execvp`.
+const DEFAULT_PATH: &str = "/usr/local/bin:/bin:/usr/bin";
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[cfg(test)]
 mod tests {
+    use std::fs::{self, Permissions};
+    use std::os::unix::fs::PermissionsExt;
+
     use super::*;
     use crate::inbound::capture::{CaptureScope, CaptureUsers};
+
+    #[test]
+    fn the_first_executable_nft_in_the_search_path_is_found() {
+        let root = tempfile::tempdir().unwrap();
+        let dir_with_nft = |name: &str, mode: u32| {
+            let dir = root.path().join(name);
+            fs::create_dir(&dir).unwrap();
+            fs::write(dir.join("nft"), "").unwrap();
+            fs::set_permissions(dir.join("nft"), Permissions::from_mode(mode)).unwrap();
+            dir
+        };
+        let not_executable = dir_with_nft("not-executable", 0o644);
+        let local = dir_with_nft("local", 0o755);
+        let later = dir_with_nft("later", 0o755);
+        let search_path = env::join_paths([&root.path().join("missing"), &not_executable, &local, &later]).unwrap();
+        assert_eq!(find_nft(&search_path), Some(local.join("nft")));
+        assert!(find_nft(not_executable.as_os_str()).is_none_or(|found| found.as_os_str() == "/usr/sbin/nft"));
+    }
 
     #[test]
     fn a_crash_of_nft_is_not_blamed_on_the_kernel() {
