@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use tracing::{info, warn};
 
 use super::AgentOptions;
-use super::memory::{Memory, Teller};
+use super::state::{Memory, Teller};
 
 /// How an agent shows which node it is. Each is read afresh when needed, since something else renews it.
 #[derive(Clone)]

@@ -16,8 +16,8 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tracing::warn;
 
-use super::connector::TlsConnector;
-use super::memory::Teller;
+use super::dialer::TlsConnector;
+use super::state::Teller;
 use super::{Agent, keeper};
 
 pub(super) async fn run(agent: Arc<Agent>) {

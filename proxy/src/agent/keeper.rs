@@ -11,9 +11,9 @@ use tokio::time::timeout;
 use tracing::{info, warn};
 
 use super::Agent;
-use super::connector::Connector;
 use super::credentials::Evidence;
-use super::tunnel::Tunnel;
+use super::dialer::Connector;
+use super::session::Tunnel;
 use crate::tunnel::protocol::{Enrolment, Verdict};
 use crate::tunnel::transport;
 

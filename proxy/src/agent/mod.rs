@@ -1,13 +1,13 @@
 //! The agent: it dials every gateway, and makes the connections that they ask for.
 
-mod connector;
 mod credentials;
+mod dialer;
 mod discovery;
 mod keeper;
-mod memory;
+mod session;
+mod state;
 #[cfg(test)]
 mod tests;
-mod tunnel;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -24,7 +24,7 @@ use tokio::sync::watch;
 
 use self::credentials::Credentials;
 pub use self::credentials::Proof;
-pub use self::memory::introduce_gateways;
+pub use self::state::introduce_gateways;
 use crate::io::access_log::ConnectionMetrics;
 use crate::io::deny_list::DenyList;
 use crate::io::dial::Mark;

@@ -11,7 +11,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::connector::Connector;
+use super::dialer::Connector;
 use super::*;
 use crate::tunnel::protocol::{CONTROL_URI, ControlStream, Echo, Enrolment, Probe, REASON_HEADER, Verdict};
 use crate::tunnel::transport;

@@ -5,8 +5,8 @@ mod monitor;
 mod nft;
 mod ownership;
 mod plan;
+mod reconciler;
 mod routes;
-mod rules;
 mod self_test;
 mod users;
 
@@ -23,7 +23,7 @@ use tracing::{debug, info};
 
 pub use self::nft::find_nft;
 pub use self::plan::CaptureScope;
-use self::rules::{Monitors, Rules};
+use self::reconciler::{Monitors, Rules};
 use self::self_test::SelfTest;
 pub use self::users::CaptureUsers;
 use crate::gateway::{Gateway, ListenerKind};

@@ -1,7 +1,7 @@
 //! The relay entrance: on a node's address, it passes TLS through to the Service that the ClientHello names.
 
-mod hello;
-mod probe;
+mod availability;
+mod client_hello;
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
@@ -18,7 +18,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::warn;
 
-pub(crate) use self::hello::Hello;
+pub(crate) use self::client_hello::Hello;
 use crate::gateway::{Gateway, ListenerKind};
 use crate::io::destination::{Destination, Host};
 use crate::io::stream::TcpConnection;
@@ -82,7 +82,7 @@ impl Relay {
             () = stranger.lost() => return Err("its address has too many silent connections".into()),
         };
         if name.is_empty() {
-            let probe = probe::serve(stream, first, self.own_tls.clone(), self.gateway.clone());
+            let probe = availability::serve(stream, first, self.own_tls.clone(), self.gateway.clone());
             return tokio::select! {
                 served = AbortOnDropHandle::new(self.gateway.background().spawn(probe)) => served.unwrap_or(Ok(())),
                 () = stranger.lost() => Ok(()),

@@ -23,7 +23,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::{debug, info};
 
 use super::Agent;
-use super::memory::Teller;
+use super::state::Teller;
 use crate::io::access_log::{AccessRecord, ConnectionOutcome, Traffic, UpstreamInfo};
 use crate::io::copy::{CloseSignals, Copier, CopyOutcome, Urgency};
 use crate::io::dial::{self, AgentDialError, FailureCause};
