@@ -18,7 +18,7 @@ use tracing::warn;
 
 use super::dialer::TlsConnector;
 use super::state::Teller;
-use super::{Agent, keeper};
+use super::{Agent, connector};
 
 pub(super) async fn run(agent: Arc<Agent>) {
     let options = &agent.options;
@@ -36,7 +36,7 @@ pub(super) async fn run(agent: Arc<Agent>) {
         for address in addresses {
             let start = |address: &String| {
                 let connector = TlsConnector { agent: agent.clone(), address: address.clone() };
-                let keeping = keeper::run(agent.clone(), address.clone(), connector, wanted.clone());
+                let keeping = connector::run(agent.clone(), address.clone(), connector, wanted.clone());
                 tokio::spawn(supervisor::supervised("the connection to a gateway", keeping))
             };
             keepers.entry(address).or_insert_with_key(start);

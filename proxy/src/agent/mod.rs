@@ -1,9 +1,9 @@
 //! The agent: it dials every gateway, and makes the connections that they ask for.
 
+mod connector;
 mod credentials;
 mod dialer;
 mod discovery;
-mod keeper;
 mod session;
 mod state;
 #[cfg(test)]

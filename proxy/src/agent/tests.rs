@@ -91,7 +91,7 @@ impl Fixture {
             tunnels: sender,
         });
         let wanted = watch::Sender::new(BTreeSet::from(["gateway".to_owned()]));
-        tokio::spawn(keeper::run(agent.clone(), "gateway".into(), gateway.clone(), wanted.subscribe()));
+        tokio::spawn(connector::run(agent.clone(), "gateway".into(), gateway.clone(), wanted.subscribe()));
         Self { agent, health, gateway, tunnels, _wanted: wanted, _state: state }
     }
 
