@@ -43,11 +43,11 @@ pub(crate) enum ForwardLookup {
     /// There is no answer and no upstream will be asked, so the client gets SERVFAIL.
     Failed,
     /// An upstream is being asked.
-    InFlight(Waiter),
+    InFlight(ExchangeWaiter),
 }
 
 /// One client's wait for an exchange with the upstreams.
-pub(crate) struct Waiter {
+pub(crate) struct ExchangeWaiter {
     exchange: ExchangeReceiver,
     forwarder: Arc<Forwarder>,
     question: Question,
@@ -111,7 +111,7 @@ impl Forwarder {
             && let Ok(permit) = limiter.waiters.clone().try_acquire_owned()
             && let Some(exchange) = self.join_or_start_exchange(question, limiter)
         {
-            return ForwardLookup::InFlight(Waiter {
+            return ForwardLookup::InFlight(ExchangeWaiter {
                 exchange,
                 forwarder: self.clone(),
                 question: question.clone(),
@@ -175,7 +175,7 @@ impl Forwarder {
     }
 }
 
-impl Waiter {
+impl ExchangeWaiter {
     /// Waits for the exchange, and falls back on the cache if that fails or is slow. Returns `None` if neither has an
     /// answer. The exchange goes on in any case, and refreshes the cache.
     pub(crate) async fn answer(mut self) -> Option<Message> {

@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use metrics::{Counter, counter};
 
 use crate::answer::{Answer, Client, Pending, Responder, Transport};
-use crate::forward::{ForwardLookup, Forwarder, Waiter};
+use crate::forward::{ExchangeWaiter, ForwardLookup, Forwarder};
 use crate::network::is_private;
 
 /// A DNS server for one cluster. Any number of listeners can share it.
@@ -42,7 +42,7 @@ pub(super) enum Handled {
 /// A query that waits for an upstream. Its parts are boxed, so that [`Handled`] stays small for all other queries.
 pub(super) struct ForwardedQuery {
     pending: Box<Pending>,
-    waiter: Box<Waiter>,
+    waiter: Box<ExchangeWaiter>,
 }
 
 impl QueryHandler {
