@@ -1,6 +1,13 @@
 //! The old names of exports that have been renamed since the first release.
 
-use hookway_cluster::well_known;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use hookway_cluster::{Key, well_known};
+use ipnet::IpNet;
+use tokio::net::TcpListener;
+
+use crate::inbound::sni::{PortRule, SniAssignments, SniListener};
 
 /// The old name of [`DenyList`](crate::DenyList).
 #[deprecated(note = "renamed to `DenyList`")]
@@ -31,5 +38,46 @@ impl crate::Agent {
     #[deprecated(note = "use `agent_status`, which is typed")]
     pub fn status(&self) -> serde_json::Value {
         serde_json::json!(self.agent_status())
+    }
+}
+
+/// The released form of [`SniListener`].
+#[deprecated(note = "use `SniListener`")]
+pub struct RelayEntrance {
+    /// The source addresses that may connect. If it is empty, any may.
+    pub allowed: Vec<IpNet>,
+    /// Returns the port that the relay's controller has assigned to this listener for a Service.
+    pub assigned_port: Box<AssignedPort>,
+    /// The Service that stands for this process's canary webhook, and the address on which that listens.
+    pub canary: Option<(Key, SocketAddr)>,
+}
+
+type AssignedPort = dyn Fn(&Key) -> Option<u16> + Send + Sync;
+
+#[allow(deprecated)]
+impl RelayEntrance {
+    /// Starts an [`SniListener`] with these settings.
+    pub fn start(self, listener: TcpListener, gateway: &Arc<crate::Gateway>) -> Result<(), String> {
+        let Self { allowed, assigned_port, canary } = self;
+        // Only a process with an API server has a canary.
+        let port_rule = if canary.is_some() { PortRule::CalledOnly } else { PortRule::CalledOrDeclared };
+        let assignments = Box::new(EntranceAssignments { assigned_port, canary });
+        SniListener { allowed, assignments: Some(assignments) }.start_with_port_rule(listener, gateway, port_rule)
+    }
+}
+
+struct EntranceAssignments {
+    assigned_port: Box<AssignedPort>,
+    canary: Option<(Key, SocketAddr)>,
+}
+
+impl SniAssignments for EntranceAssignments {
+    fn assigned_port(&self, service: &Key) -> Option<u16> {
+        (self.assigned_port)(service)
+    }
+
+    fn canary_address(&self, service: &Key) -> Option<SocketAddr> {
+        let (canary_service, address) = self.canary.as_ref()?;
+        (canary_service == service).then_some(*address)
     }
 }

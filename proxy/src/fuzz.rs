@@ -6,27 +6,27 @@ use futures_util::FutureExt;
 use hookway_certs::Authority;
 
 use crate::inbound::egress::request;
-use crate::inbound::sni::Hello;
+use crate::inbound::sni::ClientHelloParser;
+use crate::io::destination::Destination;
 use crate::tunnel::protocol::{self, Echo, Enrolment, Probe};
 
-/// A request that is taken names a destination that reads back the same, and no refusal can end its status line early.
+/// Checks that a parsed CONNECT request names a destination that reads back the same, and that no reason for a refusal
+/// can end its status line early.
 pub fn connect(bytes: &[u8]) {
     if let Ok(Some(request)) = request::parse(bytes) {
-        assert!(bytes.ends_with(&request.early));
-        assert_eq!(
-            request.destination.to_string().parse::<crate::io::destination::Destination>().map(|again| again.port),
-            Ok(request.destination.port)
-        );
+        assert!(bytes.ends_with(&request.pipelined));
+        let reparsed = request.destination.to_string().parse::<Destination>();
+        assert_eq!(reparsed.map(|destination| destination.port), Ok(request.destination.port));
     }
-    assert_eq!(request::refusal(502, &String::from_utf8_lossy(bytes)).matches('\n').count(), 4);
+    assert_eq!(request::error_response(502, &String::from_utf8_lossy(bytes)).matches('\n').count(), 4);
 }
 
-/// The first byte says how the rest is split into reads, which must not change the name.
+/// Checks that the SNI does not depend on how a ClientHello is split into reads. The first byte is the size of a read.
 pub fn client_hello(bytes: &[u8]) {
     let Some((size, bytes)) = bytes.split_first() else { return };
     let read = |size: usize| {
-        let mut hello = Hello::default();
-        bytes.chunks(size).find_map(|part| hello.feed(part).transpose()).and_then(Result::ok)
+        let mut parser = ClientHelloParser::default();
+        bytes.chunks(size).find_map(|part| parser.feed(part).transpose()).and_then(Result::ok)
     };
     assert_eq!(read(usize::from(*size) + 1), read(usize::MAX));
 }

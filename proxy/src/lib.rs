@@ -29,7 +29,7 @@ pub use deprecated::*;
 pub use gateway::{Gateway, GatewayOptions, RouteMode, WebhookCheck};
 pub use inbound::capture::{Capture, CaptureError, CaptureOptions, CaptureScope, CaptureUsers, find_nft};
 pub use inbound::egress::{EgressSocket, serve_egress_listener};
-pub use inbound::sni::RelayEntrance;
+pub use inbound::sni::{SniAssignments, SniListener};
 pub use io::access_log::ACCESS_LOG;
 pub use io::deny_list::DenyList;
 pub use io::dial::Mark;

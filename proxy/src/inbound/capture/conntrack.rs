@@ -1,4 +1,4 @@
-//! Giving a dial that began just before its rule existed a second chance to be captured.
+//! Deletes the conntrack entries of dials that began just before their rule existed, so that they are captured too.
 //!
 //! NAT rules see only the first packet of a tracked connection. If that SYN was not redirected, its retransmissions are
 //! not either, and the call waits out its timeout. Once its conntrack entry is deleted, the next retransmission counts
@@ -20,67 +20,74 @@ use tracing::{debug, warn};
 
 use super::monitor::messages_in;
 
-/// Deletes the unanswered entries for each batch of newly captured targets that is put into `added`.
-pub(super) async fn follow(added: watch::Sender<BTreeSet<SocketAddr>>) {
+/// Takes each batch of newly captured destinations out of `added`, and deletes the entries of unanswered dials to them.
+pub(super) async fn clear_unanswered_dials(added: watch::Sender<BTreeSet<SocketAddr>>) {
     let mut changes = added.subscribe();
     let mut has_warned = false;
-    while changes.wait_for(|targets| !targets.is_empty()).await.is_ok() {
-        let targets = added.send_replace(BTreeSet::new());
-        match tokio::task::spawn_blocking(move || delete_unanswered(&targets)).await {
-            Ok(Ok(count @ 1..)) => debug!("let {count} dials that began before their rules existed be captured"),
-            Ok(Err(error)) if !std::mem::replace(&mut has_warned, true) => warn!(
-                "cannot delete conntrack entries: {error}; a call that directly follows its webhook's registration can \
-                 time out until the kernel has the module nf_conntrack_netlink"
-            ),
+    while changes.wait_for(|destinations| !destinations.is_empty()).await.is_ok() {
+        let destinations = added.send_replace(BTreeSet::new());
+        match tokio::task::spawn_blocking(move || delete_unanswered(&destinations)).await {
+            Ok(Ok(count @ 1..)) => {
+                debug!("let {count} dials that began before their rules existed be captured")
+            }
+            Ok(Err(error)) if !has_warned => {
+                has_warned = true;
+                warn!(
+                    "cannot delete conntrack entries: {error}; a call that directly follows its webhook's registration \
+                     can time out until the kernel has the module nf_conntrack_netlink"
+                );
+            }
             _ => {}
         }
     }
 }
 
-/// Returns how many entries it deleted.
-fn delete_unanswered(targets: &BTreeSet<SocketAddr>) -> io::Result<usize> {
+/// Deletes the entries of this host's unanswered dials to `destinations`, and returns how many there were. It blocks.
+fn delete_unanswered(destinations: &BTreeSet<SocketAddr>) -> io::Result<usize> {
     let mut socket = Socket::new(protocols::NETLINK_NETFILTER)?;
     socket.bind_auto()?;
     setsockopt(&socket, sockopt::ReceiveTimeout, &TimeVal::new(5, 0))?;
     let sources = hookway_base::host::addresses()?;
-    let earlier = list_unanswered(&socket, targets, &sources)?;
+    let earlier = list_unanswered(&socket, destinations, &sources)?;
     if earlier.is_empty() {
         return Ok(0);
     }
-    // A dial that another route is about to answer must keep its entry.
-    std::thread::sleep(ANSWER_TIME);
-    let mut deletions = list_unanswered(&socket, targets, &sources)?;
+    // A dial that is about to be answered over a real route must keep its entry. So wait, and delete only the entries
+    // that are still unanswered.
+    std::thread::sleep(SYN_ACK_TIMEOUT);
+    let mut deletions = list_unanswered(&socket, destinations, &sources)?;
     deletions.retain(|deletion| earlier.contains(deletion));
     let count = deletions.len();
-    // The only error that the kernel would answer with is for an entry that has gone meanwhile.
+    // The kernel's replies are not read, because the only possible error is that an entry has gone meanwhile.
     for deletion in deletions {
         send(&socket, deletion, 0)?;
     }
     Ok(count)
 }
 
-/// The request that would delete each unanswered dial from `sources` to `targets`.
+/// Returns a delete request for the entry of each unanswered dial from `sources` to `destinations`.
 fn list_unanswered(
     socket: &Socket,
-    targets: &BTreeSet<SocketAddr>,
+    destinations: &BTreeSet<SocketAddr>,
     sources: &[IpAddr],
 ) -> io::Result<Vec<NetfilterMessage>> {
-    // From Linux 5.15 the kernel leaves out the answered entries itself.
+    // From Linux 5.15 the kernel applies this filter. Older ones list every entry, so `delete_request` checks again.
     let mask = DefaultNla::new(CTA_STATUS_MASK, Status::SeenReply.bits().to_be_bytes().into());
     let unanswered = vec![ConntrackAttribute::CtaStatus(Status::empty()), ConntrackAttribute::Other(mask)];
     let every_family = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0);
     send(socket, NetfilterMessage::new(every_family, ConntrackMessage::Get(unanswered)), NLM_F_DUMP)?;
 
     // Where kube-proxy binds a ClusterIP for IPVS, that address is also the dial's source.
-    let is_wanted = |source: IpAddr, target: SocketAddr| {
-        targets.contains(&target) && (sources.contains(&source) || source == target.ip())
+    let is_wanted = |source: IpAddr, destination: SocketAddr| {
+        destinations.contains(&destination) && (sources.contains(&source) || source == destination.ip())
     };
     let mut deletions = Vec::new();
     loop {
-        for message in messages_in(&socket.recv_from_full()?.0) {
+        let (datagram, _) = socket.recv_from_full()?;
+        for message in messages_in(&datagram) {
             match NetlinkMessage::deserialize(message.into_inner()).map(|message| message.payload) {
                 Ok(NetlinkPayload::InnerMessage(entry)) if deletions.len() < MAX_DELETIONS => {
-                    deletions.extend(deletion_of(entry, is_wanted));
+                    deletions.extend(delete_request(entry, is_wanted));
                 }
                 Ok(NetlinkPayload::Done(_)) => return Ok(deletions),
                 Ok(NetlinkPayload::Error(error)) => return Err(error.to_io()),
@@ -90,24 +97,30 @@ fn list_unanswered(
     }
 }
 
-/// The request that deletes `entry`, if it is an unanswered TCP dial whose source and destination are wanted.
-fn deletion_of(entry: NetfilterMessage, is_wanted: impl Fn(IpAddr, SocketAddr) -> bool) -> Option<NetfilterMessage> {
+/// Returns the request that deletes `entry`, if it is an unanswered TCP dial whose source and destination are wanted.
+fn delete_request(entry: NetfilterMessage, is_wanted: impl Fn(IpAddr, SocketAddr) -> bool) -> Option<NetfilterMessage> {
     let NetfilterMessageInner::Conntrack(ConntrackMessage::New(mut attributes)) = entry.inner else { return None };
     let mut dial = None;
     for attribute in &attributes {
         match attribute {
-            ConntrackAttribute::CtaStatus(status) if status.contains(Status::SeenReply) => return None,
-            ConntrackAttribute::CtaTupleOrig(tuple) => dial = tcp_dial(tuple),
+            ConntrackAttribute::CtaStatus(status) if status.contains(Status::SeenReply) => {
+                return None;
+            }
+            ConntrackAttribute::CtaTupleOrig(tuple) => dial = tcp_addresses(tuple),
             _ => {}
         }
     }
     let (source, destination) = dial?;
+    if !is_wanted(source, destination) {
+        return None;
+    }
+    // These attributes identify the entry.
     attributes.retain(|attribute| [CTA_TUPLE_ORIG, CTA_ID, CTA_ZONE].contains(&attribute.kind()));
-    is_wanted(source, destination).then(|| NetfilterMessage::new(entry.header, ConntrackMessage::Delete(attributes)))
+    Some(NetfilterMessage::new(entry.header, ConntrackMessage::Delete(attributes)))
 }
 
-/// The source and the destination in a tuple, if it is one of TCP.
-fn tcp_dial(tuple: &[Tuple]) -> Option<(IpAddr, SocketAddr)> {
+/// Returns the source and the destination in a conntrack tuple, if its protocol is TCP.
+fn tcp_addresses(tuple: &[Tuple]) -> Option<(IpAddr, SocketAddr)> {
     let mut source = None;
     let mut destination = None;
     let mut port = None;
@@ -143,10 +156,11 @@ fn send(socket: &Socket, request: NetfilterMessage, flags: u16) -> io::Result<()
     socket.send(&bytes, 0).map(drop)
 }
 
-/// More than an API server has in progress.
+/// The most entries that are deleted at once. It is more than the dials that an API server has in progress.
 const MAX_DELETIONS: usize = 4096;
-/// Well within the second after which a SYN is first retransmitted.
-const ANSWER_TIME: Duration = Duration::from_millis(100);
+/// How long a dial may go unanswered before its entry is deleted. It is well within the second after which a SYN is
+/// first retransmitted.
+const SYN_ACK_TIMEOUT: Duration = Duration::from_millis(100);
 const TCP: ProtoTuple = ProtoTuple::Protocol(netlink_packet_netfilter::conntrack::Protocol::Tcp);
 // From linux/netfilter/nfnetlink_conntrack.h.
 const CTA_TUPLE_ORIG: u16 = 1;

@@ -1,4 +1,4 @@
-//! The kernel's notifications of changes to nftables and to routes. With them, an idle host is never polled.
+//! Subscribes to the kernel's netlink notifications about nftables and routes, so that neither has to be polled.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -10,55 +10,79 @@ use rtnetlink::packet_core::{NetlinkBuffer, NetlinkMessage, NetlinkPayload, Nlas
 use rtnetlink::packet_route::RouteNetlinkMessage;
 use rtnetlink::sys::{AsyncSocket, AsyncSocketExt, TokioSocket, protocols};
 
+use super::error::CaptureError;
 use super::routes;
 
-/// Follows the transactions that change the table `inet hookway`, whoever makes them.
+/// The two subscriptions that the reconciler needs.
+pub(super) struct KernelMonitors {
+    pub(super) table: TableMonitor,
+    pub(super) network: NetworkMonitor,
+}
+
+impl KernelMonitors {
+    pub(super) fn subscribe() -> Result<Self, CaptureError> {
+        let table = TableMonitor::subscribe()
+            .map_err(|error| CaptureError::Nft(format!("cannot follow changes to the table: {error}")))?;
+        let network = NetworkMonitor::subscribe().map_err(CaptureError::routes)?;
+        Ok(Self { table, network })
+    }
+}
+
+/// Counts the transactions that change the table `inet hookway`, whichever process makes them.
 pub(super) struct TableMonitor {
     subscription: Subscription,
-    /// The transaction that is being read has touched the table.
+    /// Whether the transaction whose notifications are being read has changed the table so far.
     is_touched: bool,
 }
 
-/// What has happened to the table since it was last asked.
+/// What has happened to the table since the last call of [`TableMonitor::take_changes`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum TableChanges {
+    /// This many transactions changed the table.
     Transactions(usize),
-    /// There were more notifications than the socket could hold.
+    /// Notifications were lost, because there were more than the socket could hold.
     Unknown,
 }
 
 impl TableMonitor {
-    pub(super) fn subscribe() -> io::Result<Self> {
+    fn subscribe() -> io::Result<Self> {
         let subscription = Subscription::new(protocols::NETLINK_NETFILTER, &[libc::NFNLGRP_NFTABLES as u32])?;
         Ok(Self { subscription, is_touched: false })
     }
 
-    /// Completes when there may be something for [`Self::take`]. Cancelling it loses nothing.
+    /// Completes when there may be something for [`Self::take_changes`]. It is cancel-safe.
     pub(super) async fn changed(&mut self) {
         self.subscription.wait().await;
     }
 
-    /// The kernel notifies before it answers, so this includes the transaction of any `nft` that has exited.
-    pub(super) fn take(&mut self) -> TableChanges {
+    /// Reads the notifications that have arrived. The kernel notifies before it acknowledges a transaction, so they
+    /// include those of every `nft` that has already exited.
+    pub(super) fn take_changes(&mut self) -> TableChanges {
         let mut transactions = 0;
         let is_complete = self.subscription.drain(|message| {
-            if message.message_type() == NEW_GENERATION {
-                transactions += usize::from(std::mem::take(&mut self.is_touched));
-            } else {
+            if message.message_type() != NEW_GENERATION {
                 self.is_touched |= is_about_our_table(message.payload());
+            } else if self.is_touched {
+                transactions += 1;
+                self.is_touched = false;
             }
         });
-        // The end of the transaction may be among what was lost.
-        self.is_touched &= is_complete;
-        if is_complete { TableChanges::Transactions(transactions) } else { TableChanges::Unknown }
+        if !is_complete {
+            // The end of the current transaction may be among the lost notifications.
+            self.is_touched = false;
+            return TableChanges::Unknown;
+        }
+        TableChanges::Transactions(transactions)
     }
 }
 
-/// Follows the host's addresses, links, routes and routing rules.
-pub(super) struct NetworkMonitor(Subscription);
+/// Watches the host's addresses, links, routes and routing rules.
+pub(super) struct NetworkMonitor {
+    subscription: Subscription,
+}
 
 impl NetworkMonitor {
-    pub(super) fn subscribe() -> io::Result<Self> {
+    fn subscribe() -> io::Result<Self> {
         // A link that goes down takes its IPv4 routes with it, and those send no notification of their own.
         let groups = [
             libc::RTNLGRP_LINK,
@@ -69,25 +93,26 @@ impl NetworkMonitor {
             libc::RTNLGRP_IPV6_ROUTE,
             libc::RTNLGRP_IPV6_RULE,
         ];
-        Subscription::new(protocols::NETLINK_ROUTE, &groups).map(Self)
+        Ok(Self { subscription: Subscription::new(protocols::NETLINK_ROUTE, &groups)? })
     }
 
-    /// As [`TableMonitor::changed`].
+    /// Completes when there may be something for [`Self::take_changes`]. It is cancel-safe.
     pub(super) async fn changed(&mut self) {
-        self.0.wait().await;
+        self.subscription.wait().await;
     }
 
-    /// Whether anything has changed, other than by our own keeping of routes for exactly `unrouted`.
-    pub(super) fn take(&mut self, unrouted: &BTreeSet<IpAddr>) -> bool {
+    /// Reads the notifications that have arrived, and returns whether the network may have changed. It ignores those
+    /// that come from Hookway bringing its own routes in line with `unrouted`.
+    pub(super) fn take_changes(&mut self, unrouted: &BTreeSet<IpAddr>) -> bool {
         let mut has_changed = false;
-        let is_complete = self.0.drain(|message| {
+        let is_complete = self.subscription.drain(|message| {
             has_changed = has_changed || !is_own_route_change(message.into_inner(), unrouted);
         });
         has_changed || !is_complete
     }
 }
 
-/// Each message in one datagram from the kernel.
+/// Iterates over the netlink messages in one datagram. Each is padded to a multiple of four bytes.
 pub(super) fn messages_in(mut datagram: &[u8]) -> impl Iterator<Item = NetlinkBuffer<&[u8]>> {
     std::iter::from_fn(move || {
         let message = NetlinkBuffer::new_checked(datagram).ok()?;
@@ -96,9 +121,10 @@ pub(super) fn messages_in(mut datagram: &[u8]) -> impl Iterator<Item = NetlinkBu
     })
 }
 
+/// A netlink socket that has joined some multicast groups.
 struct Subscription {
     socket: TokioSocket,
-    /// What ended the last wait.
+    /// The datagram or error that ended the last `wait`, kept for the next `drain`.
     received: Option<io::Result<Vec<u8>>>,
 }
 
@@ -109,8 +135,9 @@ impl Subscription {
         for group in groups {
             socket.socket_ref().add_membership(*group)?;
         }
-        // Without the privilege for this, a large transaction costs one listing of the table.
-        let _ = setsockopt(socket.socket_ref(), sockopt::RcvBufForce, &RECEIVE_BUFFER);
+        // This needs a privilege. Without it, a large transaction overflows the buffer, which costs one listing of the
+        // table.
+        let _ = setsockopt(socket.socket_ref(), sockopt::RcvBufForce, &RECEIVE_BUFFER_SIZE);
         Ok(Self { socket, received: None })
     }
 
@@ -120,7 +147,7 @@ impl Subscription {
         }
     }
 
-    /// Passes on every message that has arrived. Returns false if some may have been lost.
+    /// Calls `handle` with every message that has arrived, without blocking. Returns false if some may have been lost.
     fn drain(&mut self, mut handle: impl FnMut(NetlinkBuffer<&[u8]>)) -> bool {
         let mut is_complete = true;
         for _ in 0..MAX_DATAGRAMS {
@@ -135,7 +162,8 @@ impl Subscription {
     }
 }
 
-/// Every nftables message begins with its family, and has its table's name as attribute 1.
+/// Whether an nftables notification is about `inet hookway`. Every such message begins with its family, and has its
+/// table's name as attribute 1.
 fn is_about_our_table(payload: &[u8]) -> bool {
     let Some(([family, ..], attributes)) = payload.split_first_chunk::<4>() else { return false };
     let mut attributes = NlasIterator::new(attributes).map_while(Result::ok);
@@ -143,19 +171,22 @@ fn is_about_our_table(payload: &[u8]) -> bool {
         && attributes.any(|attribute| attribute.kind() == 1 && attribute.value() == b"hookway\0")
 }
 
+/// Whether a notification reports that one of our routes was added, or that one which is no longer needed was deleted.
 fn is_own_route_change(message: &[u8], unrouted: &BTreeSet<IpAddr>) -> bool {
     match NetlinkMessage::deserialize(message).map(|message| message.payload) {
-        Ok(NetlinkPayload::InnerMessage(RouteNetlinkMessage::NewRoute(route))) => routes::own(&route).is_some(),
+        Ok(NetlinkPayload::InnerMessage(RouteNetlinkMessage::NewRoute(route))) => {
+            routes::own_route_address(&route).is_some()
+        }
         Ok(NetlinkPayload::InnerMessage(RouteNetlinkMessage::DelRoute(route))) => {
-            routes::own(&route).is_some_and(|ip| !unrouted.contains(&ip))
+            routes::own_route_address(&route).is_some_and(|ip| !unrouted.contains(&ip))
         }
         _ => false,
     }
 }
 
-/// The message that ends each transaction.
+/// The type of the notification that ends each nftables transaction.
 const NEW_GENERATION: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_NEWGEN) as u16;
-/// The kernel uses this memory only while notifications are waiting.
-const RECEIVE_BUFFER: usize = 16 << 20;
-/// More than the socket holds. It ends a drain that cannot keep up.
+/// The size of each socket's buffer. The kernel uses this memory only while notifications are waiting.
+const RECEIVE_BUFFER_SIZE: usize = 16 << 20;
+/// The most datagrams that one `drain` reads. It is more than the socket holds, and ends a read that cannot keep up.
 const MAX_DATAGRAMS: usize = 100_000;

@@ -1,35 +1,33 @@
-//! Whose the table is. A host has one, and it belongs to the process that listens on the port that it redirects to.
+//! Decides which process owns the nftables table.
+//!
+//! A host has only one such table. It belongs to the process that listens on the port that the table redirects to, so
+//! trying to bind that port shows whether the owner is still alive.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 
-use hookway_base::sockets;
+use hookway_base::net::socket_store;
 use socket2::Type;
 use tracing::{info, warn};
 
-use super::nft::{self, Installed};
-use super::{CaptureError, routes};
+use super::error::{CaptureError, TableInUse};
+use super::routes;
+use super::table::{self, InstalledTable};
 
-/// The table redirects to a port on which another process is listening.
-#[derive(Debug, thiserror::Error)]
-#[error("the nftables table inet hookway redirects to port {port}, and {holder}")]
-pub(super) struct TableInUse {
-    port: u16,
-    holder: String,
-}
-
-/// At the start: takes the table from a Hookway on another port if that one is stopping, and fails if it is not.
-/// Returns that other port.
+/// Claims the table at start-up. If it redirects to another port than `own_port`, this returns that port, provided that
+/// its owner is stopping or gone, and fails otherwise.
 pub(super) async fn claim(own_port: u16) -> Result<Option<u16>, CaptureError> {
     let Some(port) = other_port(own_port).await else { return Ok(None) };
-    unless_in_use(port, sockets::displace(loopback(port))).map(|()| Some(port))
+    fail_if_in_use(port, socket_store::displace(loopback(port)))?;
+    Ok(Some(port))
 }
 
-/// Before each install: fails if another process has taken the table, so that the two do not fight over it.
+/// Fails if a live process other than our predecessor has taken the table. It is called before each install, so that
+/// two processes do not keep overwriting each other's rules.
 pub(super) async fn check(own_port: u16, predecessor_port: Option<u16>) -> Result<(), CaptureError> {
     match other_port(own_port).await {
         Some(port) if Some(port) != predecessor_port => {
-            unless_in_use(port, sockets::bind(loopback(port), Type::STREAM).map(drop))
+            fail_if_in_use(port, socket_store::bind(loopback(port), Type::STREAM).map(drop))
         }
         _ => Ok(()),
     }
@@ -37,47 +35,52 @@ pub(super) async fn check(own_port: u16, predecessor_port: Option<u16>) -> Resul
 
 /// Whether a successor has taken this process's capture port, and with it the table.
 pub(super) fn is_handed_over(own_port: u16) -> bool {
-    sockets::is_handed_over(&loopback(own_port).into())
+    socket_store::is_handed_over(&loopback(own_port).into())
 }
 
-/// Removes the table and the routes, unless some process is listening where they lead.
-pub(super) async fn remove_abandoned() {
-    remove(None).await;
-}
-
-/// The same, for the process that is listening on `own_port` itself.
-pub(super) async fn remove(own_port: Option<u16>) {
-    // Held meanwhile, so that no other process starts to capture there.
-    let _port = match nft::installed().await {
-        // Routes outlast a flushed ruleset. Where there never were any, this changes nothing and needs no privilege.
-        Installed::Nothing => return drop(routes::remove().await),
-        Installed::RedirectTo(port) if Some(port) != own_port => match sockets::bind(loopback(port), Type::STREAM) {
-            Ok(socket) => Some(socket),
-            Err(_) => return,
-        },
-        Installed::RedirectTo(_) | Installed::Remains => None,
+/// Removes the table and the routes, unless another process listens on the port that the table redirects to.
+/// `own_port` is the capture port of this process, if it has one.
+pub(super) async fn remove_unless_in_use(own_port: Option<u16>) {
+    // The port stays bound during the removal, so that no other process starts to capture on it meanwhile.
+    let _bound_port = match table::installed().await {
+        InstalledTable::Absent => {
+            // The routes outlast a flushed ruleset. If there are none, this changes nothing and needs no privilege.
+            let _ = routes::remove().await;
+            return;
+        }
+        InstalledTable::RedirectsTo(port) if Some(port) != own_port => {
+            let Ok(socket) = socket_store::bind(loopback(port), Type::STREAM) else { return };
+            Some(socket)
+        }
+        InstalledTable::RedirectsTo(_) | InstalledTable::Flushed => None,
     };
-    match routes::remove().await.and(nft::remove().await) {
+    let routes_removed = routes::remove().await;
+    let table_removed = table::remove().await;
+    match routes_removed.and(table_removed) {
         Ok(()) => info!("removed the capture rules"),
         Err(error) => warn!("cannot remove the capture rules: {error}"),
     }
 }
 
+/// Returns the port that the installed table redirects to, if it is not `own_port`.
 async fn other_port(own_port: u16) -> Option<u16> {
-    match nft::installed().await {
-        Installed::RedirectTo(port) if port != own_port => Some(port),
+    match table::installed().await {
+        InstalledTable::RedirectsTo(port) if port != own_port => Some(port),
         _ => None,
     }
 }
 
-fn unless_in_use(port: u16, bound: io::Result<()>) -> Result<(), CaptureError> {
+/// Turns the result of binding `port` into an error if another process holds the port. Other failures are ignored.
+fn fail_if_in_use(port: u16, bound: io::Result<()>) -> Result<(), CaptureError> {
     match bound {
         Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
-            let holder = match error.get_ref() {
-                Some(hookway) => hookway.to_string(),
-                None => format!("another process listens there, which `ss -ltnp sport = {port}` names"),
+            let owner = match error.get_ref() {
+                Some(other_hookway) => other_hookway.to_string(),
+                None => {
+                    format!("another process listens there, which `ss -ltnp sport = {port}` names")
+                }
             };
-            Err(CaptureError::Listen(loopback(port), io::Error::new(error.kind(), TableInUse { port, holder })))
+            Err(CaptureError::Listen(loopback(port), io::Error::new(error.kind(), TableInUse { port, owner })))
         }
         _ => Ok(()),
     }

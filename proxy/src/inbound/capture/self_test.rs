@@ -1,6 +1,6 @@
-//! Proving that capture works, by dialling its targets and seeing the connections arrive.
+//! Checks that capture works, by dialling the captured destinations and seeing that the connections arrive.
 //!
-//! Rules that are installed can still be defeated in silence, most often by a `notrack` rule, since NAT applies only to
+//! Installed rules can be defeated without any error, most often by a `notrack` rule, because NAT applies only to
 //! tracked connections. A test connection that is captured ends at the capture port, and never reaches a pod.
 
 use std::collections::{BTreeSet, HashMap};
@@ -10,7 +10,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use hookway_base::race::plain_words;
+use hookway_base::text::describe_io_error;
 use hookway_base::{Check, lock};
 use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{SockRef, Socket};
@@ -18,25 +18,29 @@ use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, timeout};
 
-/// The packet priority by which the rules know a test connection, when this process's user is not one that is captured.
-pub(super) const PRIORITY: u32 = 0x6877_0001;
+/// The `SO_PRIORITY` of test connections. The rules recognise them by it when this process's user is not captured.
+pub(super) const PACKET_PRIORITY: u32 = 0x6877_0001;
 
-/// What to test, from the rules as they are installed.
+/// What the self-test should dial, according to the rules that are installed now.
 #[derive(Clone, PartialEq)]
-pub(super) struct TestPlan {
-    pub(super) targets: BTreeSet<SocketAddr>,
-    /// Those of them that the API server calls. Any tenant can choose the others.
+pub(super) struct SelfTestPlan {
+    pub(super) destinations: BTreeSet<SocketAddr>,
+    /// The destinations that the API server calls. Any tenant can add others, so a failure of those counts for less.
     pub(super) called: BTreeSet<SocketAddr>,
+    /// Whether this process's user is captured, and can therefore use Hookway's routes.
     pub(super) is_own_user_captured: bool,
 }
 
-/// The test connections that are on their way, by their source port and their target.
+/// The self-test. Its task dials the destinations, and the capture listener tells it which connections arrive.
 #[derive(Default)]
-pub(super) struct SelfTest(Mutex<HashMap<(u16, SocketAddr), oneshot::Sender<()>>>);
+pub(super) struct SelfTest {
+    /// The test connections in flight, by their source port and their destination.
+    in_flight: Mutex<HashMap<(u16, SocketAddr), oneshot::Sender<()>>>,
+}
 
 /// Why a test connection was not captured.
 #[derive(Debug, thiserror::Error)]
-enum Miss {
+enum SelfTestFailure {
     #[error(
         "conntrack does not track it, so no NAT rule applies; remove the notrack rule that covers it, such as the one \
          that Cilium's installNoConntrackIptablesRules adds, or use the egress socket"
@@ -48,24 +52,28 @@ enum Miss {
         "it was refused elsewhere; look for a notrack, NAT or reject rule in `nft list ruleset` and `iptables-save`"
     )]
     Refused,
-    #[error("{}; look for a route or a firewall rule that rejects it", plain_words(.0))]
+    #[error("{}; look for a route or a firewall rule that rejects it", describe_io_error(.0))]
     Rejected(io::Error),
 }
 
 impl SelfTest {
-    /// Tests each new target at once, and a few of the others now and then. `check` fails while one is not captured.
-    pub(super) async fn run(&self, mut plans: watch::Receiver<Option<TestPlan>>, check: Check) {
-        let mut proved_at = HashMap::new();
+    /// Tests each new destination at once, and a batch of the others at each interval. `check` fails for as long as a
+    /// destination is not captured.
+    pub(super) async fn run(&self, mut plans: watch::Receiver<Option<SelfTestPlan>>, check: Check) {
+        let mut passed_at = HashMap::new();
         loop {
             let plan = plans.borrow_and_update().clone();
             let mut interval = INTERVAL;
             if let Some(plan) = plan {
-                match self.test_due(&plan, &mut proved_at).await {
+                let is_removed = |destination| {
+                    plans.borrow().as_ref().is_some_and(|latest| !latest.destinations.contains(&destination))
+                };
+                match self.test_due(&plan, &mut passed_at).await {
                     Ok(()) => check.pass(),
-                    // The target was removed during its test.
-                    Err((target, _)) if plans.borrow().as_ref().is_some_and(|now| !now.targets.contains(&target)) => {}
-                    Err((target, miss)) => {
-                        check.fail(format!("a test connection to {target} was not captured: {miss}"));
+                    // A destination that was removed from the rules during its test was bound to fail.
+                    Err((destination, _)) if is_removed(destination) => {}
+                    Err((destination, failure)) => {
+                        check.fail(format!("a test connection to {destination} was not captured: {failure}"));
                         interval = RETRY_INTERVAL;
                     }
                 }
@@ -76,97 +84,113 @@ impl SelfTest {
         }
     }
 
-    /// Whether a connection that the capture port has accepted is a test, which then has passed.
-    pub(super) fn claims(&self, stream: &TcpStream, original: SocketAddr) -> bool {
-        let mut expected = lock(&self.0);
-        if expected.is_empty() {
+    /// If `stream`, which the capture listener accepted, is a test connection, records its arrival and returns true.
+    pub(super) fn note_arrival(&self, stream: &TcpStream, destination: SocketAddr) -> bool {
+        let mut in_flight = lock(&self.in_flight);
+        if in_flight.is_empty() {
             return false;
         }
-        let arrival = stream.peer_addr().ok().and_then(|peer| expected.remove(&(peer.port(), original)));
-        arrival.map(|arrival| arrival.send(())).is_some()
+        let Ok(peer) = stream.peer_addr() else { return false };
+        // The kernel's address may have an IPv6 flow label or scope, which the key does not.
+        let destination = SocketAddr::new(destination.ip(), destination.port());
+        let Some(arrival) = in_flight.remove(&(peer.port(), destination)) else { return false };
+        let _ = arrival.send(());
+        true
     }
 
+    /// Tests the destinations that have not passed yet, and the batch that passed longest ago. It stops at the first
+    /// failure.
     async fn test_due(
         &self,
-        plan: &TestPlan,
-        proved_at: &mut HashMap<SocketAddr, Instant>,
-    ) -> Result<(), (SocketAddr, Miss)> {
-        proved_at.retain(|target, _| plan.targets.contains(target));
-        let mut due: Vec<_> = plan.targets.iter().copied().collect();
-        due.sort_by_key(|target| proved_at.get(target).copied());
-        due.truncate(plan.targets.len() - proved_at.len() + BATCH);
-        for batch in due.chunks(BATCH) {
-            let results = join_all(batch.iter().map(|target| self.test(*target, plan))).await;
-            for (target, result) in batch.iter().zip(results) {
-                proved_at.remove(target);
-                result.map_err(|miss| (*target, miss))?;
-                proved_at.insert(*target, Instant::now());
+        plan: &SelfTestPlan,
+        passed_at: &mut HashMap<SocketAddr, Instant>,
+    ) -> Result<(), (SocketAddr, SelfTestFailure)> {
+        passed_at.retain(|destination, _| plan.destinations.contains(destination));
+        let mut due: Vec<_> = plan.destinations.iter().copied().collect();
+        due.sort_by_key(|destination| passed_at.get(destination).copied());
+        let untested = plan.destinations.len() - passed_at.len();
+        due.truncate(untested + BATCH_SIZE);
+        for batch in due.chunks(BATCH_SIZE) {
+            let results = join_all(batch.iter().map(|destination| self.test(*destination, plan))).await;
+            for (destination, result) in batch.iter().zip(results) {
+                passed_at.remove(destination);
+                result.map_err(|failure| (*destination, failure))?;
+                passed_at.insert(*destination, Instant::now());
             }
         }
         Ok(())
     }
 
-    /// One miss proves nothing, since the table may have been in the middle of a repair.
-    async fn test(&self, target: SocketAddr, plan: &TestPlan) -> Result<(), Miss> {
-        if self.dial(target, plan).await.is_ok() {
+    /// Tests one destination. A failed dial is retried once, because the table may have been in the middle of a repair.
+    async fn test(&self, destination: SocketAddr, plan: &SelfTestPlan) -> Result<(), SelfTestFailure> {
+        if self.dial(destination, plan).await.is_ok() {
             return Ok(());
         }
-        tokio::time::sleep(SECOND_TRY).await;
-        match self.dial(target, plan).await {
+        tokio::time::sleep(REDIAL_DELAY).await;
+        match self.dial(destination, plan).await {
             // A tenant's address that the host cannot reach must not make the process unready.
-            Err(miss) if !plan.called.contains(&target) && !matches!(miss, Miss::Untracked) => Ok(()),
+            Err(failure) if !plan.called.contains(&destination) && !matches!(failure, SelfTestFailure::Untracked) => {
+                Ok(())
+            }
             result => result,
         }
     }
 
-    async fn dial(&self, target: SocketAddr, plan: &TestPlan) -> Result<(), Miss> {
-        // A process that is out of descriptors learns nothing about capture.
-        let Ok(TestSocket { socket, duplicate, port }) = TestSocket::new(target) else { return Ok(()) };
+    /// Makes one test connection. It returns `Ok` if that was captured, and also if nothing can be concluded.
+    async fn dial(&self, destination: SocketAddr, plan: &SelfTestPlan) -> Result<(), SelfTestFailure> {
+        // Running out of file descriptors says nothing about capture.
+        let Ok(TestSocket { socket, duplicate, port }) = TestSocket::new(destination) else { return Ok(()) };
         let (arrival, arrived) = oneshot::channel();
-        lock(&self.0).insert((port, target), arrival);
+        lock(&self.in_flight).insert((port, destination), arrival);
         let dialling = async {
-            let _stream = socket.connect(target).await?;
+            let _stream = socket.connect(destination).await?;
             io::Result::Ok(arrived.await)
         };
-        let result = timeout(TIMEOUT, dialling).await;
-        lock(&self.0).remove(&(port, target));
-        // This asks conntrack for the socket's entry.
-        let entry = if target.is_ipv4() { duplicate.original_dst_v4() } else { duplicate.original_dst_v6() };
+        let result = timeout(DIAL_TIMEOUT, dialling).await;
+        lock(&self.in_flight).remove(&(port, destination));
+        // `SO_ORIGINAL_DST` fails if conntrack has no entry for the socket.
+        let conntrack_entry =
+            if destination.is_ipv4() { duplicate.original_dst_v4() } else { duplicate.original_dst_v6() };
         match result {
             Ok(Ok(_)) => Ok(()),
-            // Hookway's own routes are only for the captured users, so such a target cannot be tested.
+            // Hookway's own routes are only for the captured users, so such a destination cannot be tested.
             Ok(Err(error)) if error.kind() == io::ErrorKind::NetworkUnreachable && !plan.is_own_user_captured => Ok(()),
-            Ok(Err(error)) if error.kind() != io::ErrorKind::ConnectionRefused => Err(Miss::Rejected(error)),
-            Ok(Err(_)) => Err(Miss::Refused),
-            Err(_) if entry.is_err() => Err(Miss::Untracked),
-            Err(_) => Err(Miss::Diverted),
+            Ok(Err(error)) if error.kind() == io::ErrorKind::ConnectionRefused => Err(SelfTestFailure::Refused),
+            Ok(Err(error)) => Err(SelfTestFailure::Rejected(error)),
+            Err(_) if conntrack_entry.is_err() => Err(SelfTestFailure::Untracked),
+            Err(_) => Err(SelfTestFailure::Diverted),
         }
     }
 }
 
+/// The socket of a test connection. It is bound before it connects, so that its source port is known in advance.
 struct TestSocket {
     socket: TcpSocket,
-    /// Outlasts a connect that is given up.
+    /// A second descriptor for the socket, through which conntrack can be asked after the connect has timed out.
     duplicate: Socket,
     port: u16,
 }
 
 impl TestSocket {
-    fn new(target: SocketAddr) -> io::Result<Self> {
-        let (socket, any): (_, IpAddr) = match target {
+    fn new(destination: SocketAddr) -> io::Result<Self> {
+        let (socket, any): (_, IpAddr) = match destination {
             SocketAddr::V4(_) => (TcpSocket::new_v4()?, Ipv4Addr::UNSPECIFIED.into()),
             SocketAddr::V6(_) => (TcpSocket::new_v6()?, Ipv6Addr::UNSPECIFIED.into()),
         };
-        setsockopt(&socket, sockopt::Priority, &PRIORITY.cast_signed())?;
+        setsockopt(&socket, sockopt::Priority, &PACKET_PRIORITY.cast_signed())?;
         socket.set_zero_linger()?;
         socket.bind((any, 0).into())?;
-        Ok(Self { duplicate: SockRef::from(&socket).try_clone()?, port: socket.local_addr()?.port(), socket })
+        let duplicate = SockRef::from(&socket).try_clone()?;
+        let port = socket.local_addr()?.port();
+        Ok(Self { socket, duplicate, port })
     }
 }
 
+/// The interval between rounds of tests while they pass.
 const INTERVAL: Duration = Duration::from_secs(5);
+/// The interval between rounds of tests after a failure.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
-const SECOND_TRY: Duration = Duration::from_millis(250);
-const TIMEOUT: Duration = Duration::from_secs(2);
-/// How many targets are dialled at once, and how many that have passed before are dialled in each interval.
-const BATCH: usize = 16;
+const REDIAL_DELAY: Duration = Duration::from_millis(250);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
+/// How many destinations are dialled at once, and how many that have passed before are dialled in each interval.
+const BATCH_SIZE: usize = 16;

@@ -1,4 +1,4 @@
-//! Whose connections are captured.
+//! Finds the users that run an API server on this host.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -6,39 +6,21 @@ use std::path::Path;
 
 use hookway_base::host::{self, Process};
 
-#[derive(Clone, Debug, PartialEq)]
-pub enum CaptureUsers {
-    /// Root, and whichever user the API server is found to run as.
-    RootAndApiServer,
-    Only(BTreeSet<u32>),
-    Any,
-}
-
-impl CaptureUsers {
-    /// `None` is everyone.
-    pub(super) fn initial_uids(&self) -> Option<BTreeSet<u32>> {
-        match self {
-            Self::RootAndApiServer => Some([0].into()),
-            Self::Only(uids) => Some(uids.clone()),
-            Self::Any => None,
-        }
-    }
-}
-
-/// The users that run a kube-apiserver, as `proc` lists them.
+/// Returns the UIDs that run a kube-apiserver, according to the procfs at `proc`.
 ///
-/// Anyone can give a program that name, in a login session or from cron. So it must be a system user's, or be in a pod
-/// or a unit for the API server.
+/// Anyone can give a program that name, in a login session or from cron. So a process counts only if it is outside any
+/// login session, and it either belongs to a system user, or runs in a pod or in a unit named after the API server.
 pub(super) fn api_server_uids(proc: &Path) -> BTreeSet<u32> {
-    let is_service = |process: &Process| {
+    let is_daemon = |process: &Process| {
         let cgroup = fs::read_to_string(process.folder.join("cgroup")).unwrap_or_default();
-        let is_placed = ["kubepods", "apiserver"].iter().any(|word| cgroup.contains(word));
-        !cgroup.contains("/user.slice") && (is_placed || process.uid < FIRST_PERSON)
+        let is_in_pod_or_own_unit = cgroup.contains("kubepods") || cgroup.contains("apiserver");
+        !cgroup.contains("/user.slice") && (is_in_pod_or_own_unit || process.uid < FIRST_REGULAR_UID)
     };
-    host::processes_named(proc, "kube-apiserver").filter(is_service).map(|process| process.uid).collect()
+    host::processes_named(proc, "kube-apiserver").filter(is_daemon).map(|process| process.uid).collect()
 }
 
-const FIRST_PERSON: u32 = 1000;
+/// The usual `UID_MIN` of login.defs. Lower UIDs belong to system users.
+const FIRST_REGULAR_UID: u32 = 1000;
 
 #[cfg(test)]
 mod tests {

@@ -1,16 +1,40 @@
-//! Reading the server's name from the start of a TLS connection.
+//! Reads the SNI from the ClientHello at the start of a TLS connection, without answering it.
 
 use rustls::server::Acceptor;
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
 
-/// Takes a connection's first bytes, however they are split into reads and records.
+/// The start of a TLS connection.
+pub(super) struct ReceivedHello {
+    /// The SNI, in lower case. It is empty if the client sent none.
+    pub(super) server_name: String,
+    /// Every byte that has been read from the client, which the upstream must be sent first.
+    pub(super) bytes: Vec<u8>,
+}
+
+/// Reads from `stream` until it has a whole ClientHello. An error is the reason to close the connection.
+pub(super) async fn read(stream: &mut TcpStream) -> Result<ReceivedHello, &'static str> {
+    let mut parser = ClientHelloParser::default();
+    let mut buffer = [0; 2048];
+    loop {
+        let Ok(length @ 1..) = stream.read(&mut buffer).await else { return Err("it left before its ClientHello") };
+        if let Some(server_name) = parser.feed(&buffer[..length])? {
+            return Ok(ReceivedHello { server_name, bytes: parser.received });
+        }
+    }
+}
+
+/// An incremental parser of a ClientHello, which may be split in any way into reads and TLS records.
 #[derive(Default)]
-pub(crate) struct Hello {
+pub(crate) struct ClientHelloParser {
     acceptor: Acceptor,
+    /// Every byte that has been fed.
     received: Vec<u8>,
 }
 
-impl Hello {
-    /// The name, once the ClientHello is whole; empty if it has none. After a name or an error, call it no more.
+impl ClientHelloParser {
+    /// Takes the connection's next bytes. Once the ClientHello is whole, this returns its SNI in lower case, or an
+    /// empty string if it has none. It must not be called again after that, or after an error.
     pub(crate) fn feed(&mut self, mut bytes: &[u8]) -> Result<Option<String>, &'static str> {
         self.received.extend_from_slice(bytes);
         while !bytes.is_empty() {
@@ -20,11 +44,6 @@ impl Hello {
             }
         }
         if self.received.len() > MAX_BYTES { Err("its ClientHello is too large") } else { Ok(None) }
-    }
-
-    /// Everything that was fed, for the backend.
-    pub(crate) fn into_bytes(self) -> Vec<u8> {
-        self.received
     }
 }
 
@@ -38,7 +57,7 @@ mod tests {
 
     use super::*;
 
-    /// Without its record's header.
+    /// Returns a ClientHello message for `name`, without the header of its TLS record.
     fn client_hello(name: &'static str) -> Vec<u8> {
         let config = hookway_certs::unverified_client(None).unwrap();
         let mut bytes = Vec::new();
@@ -46,29 +65,41 @@ mod tests {
         bytes.split_off(5)
     }
 
+    /// Wraps a handshake message in TLS records of at most `size` bytes each.
     fn in_records(message: &[u8], size: usize) -> Vec<u8> {
-        message
-            .chunks(size)
-            .flat_map(|part| [&[22, 3, 1], &(part.len() as u16).to_be_bytes()[..], part].concat())
-            .collect()
+        let mut records = Vec::new();
+        for fragment in message.chunks(size) {
+            // The content type "handshake", and the record version.
+            records.extend([22, 3, 1]);
+            records.extend((fragment.len() as u16).to_be_bytes());
+            records.extend(fragment);
+        }
+        records
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(8), failure_persistence: None, ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(8),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
 
         #[test]
-        fn the_name_is_found_however_the_hello_is_split(record in 1..300usize, read in 1..300usize) {
-            let (sent, mut hello) = (in_records(&client_hello("Hook.demo.svc"), record), Hello::default());
-            let name = sent.chunks(read).find_map(|part| hello.feed(part).unwrap());
-            prop_assert_eq!((name.as_deref(), hello.into_bytes()), (Some("hook.demo.svc"), sent));
+        fn the_sni_is_found_however_the_client_hello_is_split(record_size in 1..300usize, read_size in 1..300usize) {
+            let sent = in_records(&client_hello("Hook.demo.svc"), record_size);
+            let mut parser = ClientHelloParser::default();
+            let name = sent.chunks(read_size).find_map(|part| parser.feed(part).unwrap());
+            prop_assert_eq!(name.as_deref(), Some("hook.demo.svc"));
+            prop_assert_eq!(parser.received, sent);
         }
     }
 
     #[test]
-    fn what_is_no_hello_is_refused_and_a_name_may_be_missing() {
-        assert_eq!(Hello::default().feed(b"GET / HTTP/1.1\r\n\r\n"), Err(NOT_TLS));
-        assert_eq!(Hello::default().feed(&in_records(&client_hello("10.0.0.1"), 999)), Ok(Some(String::new())));
+    fn anything_but_a_client_hello_is_refused_and_the_sni_may_be_missing() {
+        let parse = |bytes: &[u8]| ClientHelloParser::default().feed(bytes);
+        assert_eq!(parse(b"GET / HTTP/1.1\r\n\r\n"), Err(NOT_TLS));
+        assert_eq!(parse(&in_records(&client_hello("10.0.0.1"), 999)), Ok(Some(String::new())));
         let endless = in_records(&[&[1, 0, 0xff, 0xff][..], &[0; MAX_BYTES]].concat(), 999);
-        assert_eq!(Hello::default().feed(&endless), Err("its ClientHello is too large"));
+        assert_eq!(parse(&endless), Err("its ClientHello is too large"));
     }
 }
