@@ -1,121 +1,129 @@
-//! Keeping a tunnel to one gateway, on a current certificate.
+//! Keeps a tunnel open to one gateway, and renews the agent's certificate when that is needed.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hookway_base::Backoff;
-use hookway_certs::Pair;
+use hookway_base::limits::Backoff;
+use hookway_certs::{Identity, KeyAndCsr};
 use tokio::sync::watch;
 use tokio::time::timeout;
-use tracing::{info, warn};
+use tracing::info;
 
-use super::Agent;
-use super::credentials::Evidence;
-use super::dialer::Connector;
-use super::session::Tunnel;
-use crate::tunnel::protocol::{Enrolment, Verdict};
+use super::context::AgentContext;
+use super::credentials::BootstrapCredential;
+use super::dialer::GatewayDialer;
+use super::error::TunnelError;
+use super::session::AgentSession;
+use crate::tunnel::protocol::Enrolment;
 use crate::tunnel::transport;
 
-/// Runs until the drain, or until the gateway is no longer `wanted` and has no tunnel.
+/// Connects to the gateway at `address`, and reconnects with a backoff. It returns at the drain, or once the gateway
+/// has left `known_gateways` and has no tunnel.
 pub(super) async fn run(
-    agent: Arc<Agent>,
+    context: Arc<AgentContext>,
     address: String,
-    connector: impl Connector,
-    wanted: watch::Receiver<BTreeSet<String>>,
+    dialer: impl GatewayDialer,
+    known_gateways: watch::Receiver<BTreeSet<String>>,
 ) {
-    let mut keeper = Keeper { agent: &agent, address: &address, connector, current: None, rejected: None };
-    let mut backoff = Backoff::up_to(LONGEST_BACKOFF);
-    let shutdown = &agent.options.shutdown;
+    let mut connector = Connector { context: &context, address: &address, dialer, session: None, rejected: None };
+    let mut backoff = Backoff::up_to(MAX_BACKOFF);
+    let shutdown = &context.options.shutdown;
     while !shutdown.is_stopping() {
-        if let Some(ended) = keeper.current.take_if(|tunnel| tunnel.has_ended()) {
-            // Only a tunnel that lasted, or that its gateway ended in order, shows that the path works.
-            if ended.since.elapsed() > transport::READ_TIMEOUT * 2 || ended.heard().draining {
+        if let Some(ended) = connector.session.take_if(|session| session.has_ended()) {
+            // Only a tunnel that lasted, or whose gateway drained it, shows that the network path works.
+            if ended.started.elapsed() > transport::READ_TIMEOUT * 2 || ended.gateway_state().draining {
                 backoff.reset();
             }
             backoff.wait().await;
         }
-        if keeper.current.is_none() && !wanted.borrow().contains(&address) {
+        if connector.session.is_none() && !known_gateways.borrow().contains(&address) {
             info!(gateway = address, "no longer dialling a gateway that has left");
-            return agent.update(|gateways| drop(gateways.remove(&address)));
+            context.gateways.remove(&address);
+            return;
         }
-        let problem = keeper.attend().await.err();
-        keeper.report(problem.clone());
-        match (&keeper.current, problem) {
-            (Some(tunnel), None) => drop(timeout(Duration::from_secs(1), tunnel.news()).await),
+        let problem = connector.reconcile().await.err().map(|error| error.to_string());
+        let has_failed = problem.is_some();
+        context.gateways.set_problem(&address, problem);
+        match &connector.session {
+            Some(session) if !has_failed => {
+                let _ = timeout(RENEWAL_CHECK_INTERVAL, session.changed()).await;
+            }
             _ => backoff.wait().await,
         }
     }
-    // A stopping agent opens no tunnel, but the one that it has serves on.
+    // A stopping agent opens no new tunnel, but the current one serves until the drain. Returning would retire it.
     shutdown.draining().await;
 }
 
-struct Keeper<'a, C> {
-    agent: &'a Arc<Agent>,
+/// The state of the connection to one gateway.
+struct Connector<'a, D> {
+    context: &'a Arc<AgentContext>,
     address: &'a str,
-    connector: C,
-    current: Option<Tunnel>,
-    /// A certificate that this gateway wants replaced.
-    rejected: Option<Pair>,
+    dialer: D,
+    session: Option<AgentSession>,
+    /// A certificate of this agent's that the gateway wants replaced.
+    rejected: Option<Identity>,
 }
 
-impl<C: Connector> Keeper<'_, C> {
-    /// Renews the certificate and replaces the tunnel, if either needs it. The old tunnel serves until the new one does.
-    async fn attend(&mut self) -> Result<(), String> {
-        let credentials = &self.agent.credentials;
-        if let Some(tunnel) = self.current.as_ref().filter(|tunnel| tunnel.heard().renew) {
-            self.rejected = Some(tunnel.pair.clone());
+impl<D: GatewayDialer> Connector<'_, D> {
+    /// Renews the certificate if that is needed. Then it opens a tunnel if there is none, or if the current one has an
+    /// old certificate or leads to a draining gateway. The old tunnel serves until the new one is in use.
+    async fn reconcile(&mut self) -> Result<(), TunnelError> {
+        let credentials = &self.context.credentials;
+        if let Some(session) = &self.session
+            && session.gateway_state().wants_renewal
+        {
+            self.rejected = Some(session.identity.clone());
         }
-        let renewal = if credentials.wants_renewal(self.rejected.as_ref()) { self.enrol().await } else { Ok(()) };
-        // A certificate that could not be renewed may still be good.
-        let Some(pair) = credentials.pair() else { return renewal };
-        if self.current.as_ref().is_some_and(|tunnel| tunnel.pair == pair && !tunnel.heard().draining) {
+        // A failed renewal is reported at the end, because the current certificate may still be good for a tunnel.
+        let renewal = if credentials.needs_renewal(self.rejected.as_ref()) { self.enrol().await } else { Ok(()) };
+        let Some(identity) = credentials.identity() else { return renewal };
+        let is_up_to_date = |session: &AgentSession| session.identity == identity && !session.gateway_state().draining;
+        if self.session.as_ref().is_some_and(is_up_to_date) {
             return renewal;
         }
-        match self.open_tunnel(pair).await {
-            Ok(tunnel) => drop(self.current.replace(tunnel)),
-            Err(problem) => return renewal.and(Err(problem)),
+        match self.open_session(identity).await {
+            Ok(session) => {
+                self.session = Some(session);
+                renewal
+            }
+            // If both failed, the renewal's error is the likelier cause.
+            Err(error) => renewal.and(Err(error)),
         }
-        renewal
     }
 
-    async fn enrol(&self) -> Result<(), String> {
-        let credentials = &self.agent.credentials;
-        let (old, (key, request)) = (credentials.pair(), Pair::request()?);
-        let (identity, token) = match credentials.evidence().await? {
-            Some(Evidence::Certificate(pair)) => (Some(pair), None),
-            Some(Evidence::Token(token)) => (None, Some(token)),
+    /// Sends the gateway a CSR for a new key, and installs the certificate that it issues.
+    async fn enrol(&self) -> Result<(), TunnelError> {
+        let credentials = &self.context.credentials;
+        let previous = credentials.identity();
+        let KeyAndCsr { key_pem, csr_pem } = KeyAndCsr::generate().map_err(TunnelError::credentials)?;
+        let bootstrap = credentials.read_bootstrap_credential().await.map_err(TunnelError::credentials)?;
+        let (client_identity, token) = match bootstrap {
+            Some(BootstrapCredential::Certificate(identity)) => (Some(identity), None),
+            Some(BootstrapCredential::Token(token)) => (None, Some(token)),
             None => return Ok(()),
         };
-        let enrolment = Enrolment { request, token, node: self.agent.options.node_name.clone() };
-        match self.connector.enrol(identity.as_ref(), &enrolment).await? {
-            Verdict { certificate: Some(certificate), .. } => credentials.install(old.as_ref(), certificate, key),
-            Verdict { refusal, .. } => Err(format!("it refused to enrol this agent: {}", refusal.unwrap_or_default())),
-        }
+        let enrolment = Enrolment { request: csr_pem, token, node: self.context.options.node_name.clone() };
+        let verdict = self.dialer.enrol(client_identity.as_ref(), &enrolment).await?;
+        let Some(certificate) = verdict.certificate else {
+            return Err(TunnelError::EnrolmentRefused(verdict.refusal.unwrap_or_default()));
+        };
+        credentials.install(previous.as_ref(), certificate, key_pem).map_err(TunnelError::credentials)
     }
 
-    async fn open_tunnel(&mut self, pair: Pair) -> Result<Tunnel, String> {
-        let (stream, verdict) = self.connector.open(&pair).await?;
-        if let Some(refusal) = verdict.refusal {
-            self.rejected = verdict.renew.then_some(pair);
-            return Err(format!("it refused this agent: {refusal}"));
+    async fn open_session(&mut self, identity: Identity) -> Result<AgentSession, TunnelError> {
+        let (stream, verdict) = self.dialer.open_tunnel(&identity).await?;
+        if let Some(reason) = verdict.refusal {
+            self.rejected = if verdict.renew { Some(identity) } else { None };
+            return Err(TunnelError::Refused(reason));
         }
-        Tunnel::start(self.agent, self.address, stream, pair).await
-    }
-
-    fn report(&self, problem: Option<String>) {
-        // With no tunnel at all, the readiness check tells of it.
-        let is_connected = |standing: &super::Standing| standing.tunnels > 0;
-        self.agent.update(|gateways| {
-            let is_ready = gateways.values().any(is_connected);
-            let standing = gateways.entry(self.address.into()).or_default();
-            if let Some(problem) = problem.as_ref().filter(|_| is_ready && standing.problem != problem) {
-                warn!("the gateway {}: {problem}", self.address);
-            }
-            standing.problem = problem;
-        });
+        AgentSession::start(self.context, self.address, stream, identity).await
     }
 }
 
-/// With the time that a dial may take, short enough to be back while a restarted gateway holds its dials.
-const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
+/// The longest pause between two dials. A restarted gateway delays its connections for a few seconds until the agents
+/// are back, and this pause together with the dial must fit in that time.
+const MAX_BACKOFF: Duration = Duration::from_secs(2);
+/// How often a connector with a working tunnel checks whether the certificate is due, or has been replaced.
+const RENEWAL_CHECK_INTERVAL: Duration = Duration::from_secs(1);

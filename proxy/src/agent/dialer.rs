@@ -1,93 +1,109 @@
-//! Dialling a gateway, up to its verdict.
+//! Dials a gateway: the TCP connection, the TLS handshake, and the gateway's verdict on the agent.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hookway_base::race::race;
-use hookway_certs::{Pair, tls};
+use hookway_base::net::happy_eyeballs::race;
+use hookway_certs::{Identity, tls};
 use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout};
+use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use super::Agent;
+use super::context::AgentContext;
+use super::error::TunnelError;
 use crate::io::dial;
 use crate::tunnel::protocol::{self, Enrolment, Verdict};
-use crate::tunnel::transport::BufferedSocket;
-use crate::tunnel::transport::{self, TunnelTransport};
+use crate::tunnel::transport::{self, BufferedSocket, TunnelTransport};
 
-/// The way to one gateway. Tests replace it with streams in memory.
-pub(super) trait Connector: Send + Sync {
+/// Opens connections to one gateway. It is a trait so that tests can use streams in memory.
+pub(super) trait GatewayDialer: Send + Sync {
     type Stream: TunnelTransport;
 
-    /// Asks for a certificate.
+    /// Asks the gateway for a certificate. `identity` is the TLS client certificate, unless `enrolment` has a token.
     fn enrol(
         &self,
-        identity: Option<&Pair>,
+        identity: Option<&Identity>,
         enrolment: &Enrolment,
-    ) -> impl Future<Output = Result<Verdict, String>> + Send;
+    ) -> impl Future<Output = Result<Verdict, TunnelError>> + Send;
 
-    /// Asks for a tunnel. Unless the verdict is a refusal, HTTP/2 follows on the stream.
-    fn open(&self, identity: &Pair) -> impl Future<Output = Result<(Self::Stream, Verdict), String>> + Send;
+    /// Asks the gateway for a tunnel. Unless the verdict is a refusal, HTTP/2 follows on the stream.
+    fn open_tunnel(
+        &self,
+        identity: &Identity,
+    ) -> impl Future<Output = Result<(Self::Stream, Verdict), TunnelError>> + Send;
 }
 
-/// Reaches the gateway at `address` by TCP and TLS.
-pub(super) struct TlsConnector {
-    pub(super) agent: Arc<Agent>,
+/// Reaches a gateway by TCP and TLS.
+pub(super) struct TlsDialer {
+    pub(super) context: Arc<AgentContext>,
+    /// The gateway, as `host:port`.
     pub(super) address: String,
 }
 
-impl Connector for TlsConnector {
+impl GatewayDialer for TlsDialer {
     type Stream = TlsStream<BufferedSocket>;
 
-    async fn enrol(&self, identity: Option<&Pair>, enrolment: &Enrolment) -> Result<Verdict, String> {
-        Ok(self.ask(identity, Some(enrolment)).await?.1)
+    async fn enrol(&self, identity: Option<&Identity>, enrolment: &Enrolment) -> Result<Verdict, TunnelError> {
+        let (_stream, verdict) = self.handshake(identity, Some(enrolment)).await?;
+        Ok(verdict)
     }
 
-    async fn open(&self, identity: &Pair) -> Result<(Self::Stream, Verdict), String> {
-        let (mut stream, verdict) = self.ask(Some(identity), None).await?;
-        let (buffered, tls) = stream.get_mut();
-        transport::move_to_data_path(buffered, tls, &self.agent.data_path).map_err(|error| error.to_string())?;
+    async fn open_tunnel(&self, identity: &Identity) -> Result<(Self::Stream, Verdict), TunnelError> {
+        let (mut stream, verdict) = self.handshake(Some(identity), None).await?;
+        let (socket, tls) = stream.get_mut();
+        transport::move_to_data_path(socket, tls, &self.context.data_path).map_err(TunnelError::Socket)?;
         Ok((stream, verdict))
     }
 }
 
-impl TlsConnector {
-    /// Dials for an enrolment if there is one, else for a tunnel, and reads the gateway's verdict.
-    async fn ask(
+impl TlsDialer {
+    /// Connects, sends `enrolment` or else asks for a tunnel by ALPN, and reads the gateway's verdict.
+    async fn handshake(
         &self,
-        identity: Option<&Pair>,
+        identity: Option<&Identity>,
         enrolment: Option<&Enrolment>,
-    ) -> Result<(TlsStream<BufferedSocket>, Verdict), String> {
-        let protocol = if enrolment.is_some() { tls::ENROLMENT } else { tls::TUNNEL };
-        let config = tls::agent(&self.agent.credentials.trust(), identity, protocol)?;
-        let name = ServerName::try_from(tls::GATEWAY_NAME).map_err(|error| error.to_string())?;
-        let stream = self.connect().await?;
+    ) -> Result<(TlsStream<BufferedSocket>, Verdict), TunnelError> {
+        let alpn = if enrolment.is_some() { tls::ENROLMENT_ALPN } else { tls::TUNNEL_ALPN };
+        let roots = self.context.credentials.trust_bundle();
+        let config = tls::agent_config(&roots, identity, alpn).map_err(TunnelError::credentials)?;
+        let server_name = ServerName::try_from(tls::GATEWAY_NAME).map_err(TunnelError::credentials)?;
+        let socket = self.connect().await?;
         let exchange = async {
-            transport::limit_unsent_bytes(&stream)?;
-            let mut stream =
-                tokio_rustls::TlsConnector::from(config).connect(name, BufferedSocket::new(stream)).await?;
+            transport::limit_unsent_bytes(&socket)?;
+            let mut stream = TlsConnector::from(config).connect(server_name, BufferedSocket::new(socket)).await?;
             if let Some(enrolment) = enrolment {
                 protocol::write(&mut stream, enrolment).await?;
             }
             let verdict = protocol::read(&mut stream).await?;
             Ok((stream, verdict))
         };
-        let stalled = "it accepts connections, but the handshake stalls; suspect the MTU, or a gateway with no CA yet";
-        timeout(transport::HANDSHAKE_TIMEOUT, exchange)
-            .await
-            .map_err(|_| stalled)?
-            .map_err(|error| tls::handshake_failure(&error))
+        match timeout(transport::HANDSHAKE_TIMEOUT, exchange).await {
+            Ok(result) => result.map_err(TunnelError::Handshake),
+            Err(_) => Err(TunnelError::HandshakeTimeout),
+        }
     }
 
-    async fn connect(&self) -> Result<TcpStream, String> {
-        let resolved = dial::resolve(&self.address, Instant::now() + dial::DIAL_TIMEOUT).await;
-        let addresses = resolved.map_err(|error| error.to_string())?;
-        let attempt = |index: usize| dial::connect(addresses[index], self.agent.options.mark);
-        let failed = |told: String| told.replacen(&format!("{}: ", self.address), "", 1);
-        Ok(race(&addresses, Instant::now() + CONNECT_TIMEOUT, attempt).await.map_err(failed)?.1)
+    /// Makes a TCP connection to the gateway. If it is given by name, its addresses are raced.
+    async fn connect(&self) -> Result<TcpStream, TunnelError> {
+        let mark = self.context.options.mark;
+        if let Ok(address) = self.address.parse::<SocketAddr>() {
+            return match timeout(CONNECT_TIMEOUT, dial::connect(address, mark)).await {
+                Ok(result) => result.map_err(TunnelError::Connect),
+                Err(_) => Err(TunnelError::ConnectTimeout(CONNECT_TIMEOUT)),
+            };
+        }
+        let resolve_deadline = Instant::now() + dial::DIAL_TIMEOUT;
+        let addresses = dial::resolve(&self.address, resolve_deadline).await.map_err(TunnelError::Resolve)?;
+        let attempt = |index: usize| dial::connect(addresses[index], mark);
+        let deadline = Instant::now() + CONNECT_TIMEOUT;
+        let (_, socket) = race(&addresses, deadline, attempt).await.map_err(TunnelError::Unreachable)?;
+        Ok(socket)
     }
 }
 
-/// With the backoff, short enough to be back within the time that a restarted gateway holds a dial.
+/// The timeout for the TCP connection. A restarted gateway delays its connections for a few seconds until the agents
+/// are back, and this timeout together with the connector's backoff must fit in that time.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);

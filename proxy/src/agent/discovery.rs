@@ -1,4 +1,4 @@
-//! Finding the gateways and their roots, and starting a keeper for each gateway.
+//! Finds the gateways and their roots, and starts a connector for each gateway.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -7,84 +7,103 @@ use std::time::Duration;
 use futures_util::future::OptionFuture;
 use hookway_base::supervisor;
 use hookway_certs::published;
-use hookway_cluster::Mirror;
+use hookway_cluster::Reflector;
 use hookway_cluster::api::{ApiError, Connection};
-use hookway_cluster::presence::{self, Peer};
+use hookway_cluster::membership::{self, Peer};
 use hookway_cluster::well_known::{ADDRESS_ANNOTATION, GATEWAY_ROLE};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tracing::warn;
 
-use super::dialer::TlsConnector;
-use super::state::Teller;
-use super::{Agent, connector};
+use super::connector;
+use super::context::AgentContext;
+use super::dialer::TlsDialer;
+use super::gateways::MAX_GATEWAYS;
+use super::state::TrustSource;
 
-pub(super) async fn run(agent: Arc<Agent>) {
-    let options = &agent.options;
-    let given = BTreeSet::from_iter(options.servers.iter().cloned());
-    let (sender, mut wanted) =
-        watch::channel(if given.is_empty() { agent.credentials.stored_gateways() } else { given });
+/// Keeps a connector running for each known gateway, and polls the agent's own files, until the agent is stopping.
+///
+/// The gateways are those of `--server`. Without any, they are the stored ones until their Leases have been read.
+pub(super) async fn run(context: Arc<AgentContext>) {
+    let options = &context.options;
+    let initial_gateways = if options.servers.is_empty() {
+        context.credentials.stored_gateways()
+    } else {
+        options.servers.iter().cloned().collect()
+    };
+    let (sender, mut known_gateways) = watch::channel(initial_gateways);
     if let Some(api) = options.api.clone() {
-        supervisor::spawn_forever("the watch of gateways", follow_cluster(agent.clone(), api, sender.clone()));
+        supervisor::spawn_forever("the watch of gateways", watch_cluster(context.clone(), api, sender.clone()));
     }
-    let mut keepers = HashMap::<String, JoinHandle<()>>::new();
+    let mut connectors = HashMap::<String, JoinHandle<()>>::new();
     while !options.shutdown.is_stopping() {
-        agent.credentials.follow_files();
-        keepers.retain(|_, keeper| !keeper.is_finished());
-        let addresses = wanted.borrow_and_update().clone();
+        context.credentials.reload_files();
+        connectors.retain(|_, task| !task.is_finished());
+        let addresses = known_gateways.borrow_and_update().clone();
         for address in addresses {
-            let start = |address: &String| {
-                let connector = TlsConnector { agent: agent.clone(), address: address.clone() };
-                let keeping = connector::run(agent.clone(), address.clone(), connector, wanted.clone());
-                tokio::spawn(supervisor::supervised("the connection to a gateway", keeping))
-            };
-            keepers.entry(address).or_insert_with_key(start);
+            if connectors.contains_key(&address) {
+                continue;
+            }
+            let dialer = TlsDialer { context: context.clone(), address: address.clone() };
+            let connector = connector::run(context.clone(), address.clone(), dialer, known_gateways.clone());
+            connectors.insert(address, tokio::spawn(supervisor::supervised("the connection to a gateway", connector)));
         }
-        let _ = timeout(Duration::from_secs(1), wanted.changed()).await;
+        let _ = timeout(POLL_INTERVAL, known_gateways.changed()).await;
     }
 }
 
-async fn follow_cluster(agent: Arc<Agent>, api: Connection, wanted: watch::Sender<BTreeSet<String>>) {
-    let (options, mut last_error) = (&agent.options, None);
+/// Watches the ConfigMap with the gateways' roots, and their Leases unless `--server` is given. It never returns.
+async fn watch_cluster(context: Arc<AgentContext>, api: Connection, known_gateways: watch::Sender<BTreeSet<String>>) {
+    let options = &context.options;
     let mut roots = published::watch(&api.client, &options.namespace);
-    let mut gateways =
-        options.servers.is_empty().then(|| presence::watch_peers(&api.client, &options.namespace, GATEWAY_ROLE));
+    let mut leases = if options.servers.is_empty() {
+        Some(membership::watch_peers(&api.client, &options.namespace, GATEWAY_ROLE))
+    } else {
+        None
+    };
+    let mut last_error = None;
     loop {
         let read = async {
-            if let Some(trust) = roots.object().await?.as_ref().and_then(published::read) {
-                agent.credentials.remember(|memory| memory.learn(Teller::Cluster, trust));
+            if let Some(bundle) = roots.object().await?.as_ref().and_then(published::read) {
+                context.credentials.update_trust(TrustSource::Cluster, bundle);
             }
-            if let Some(gateways) = &mut gateways {
-                let addresses = addresses(gateways.objects().await?.values().map(Peer::of).collect());
-                // A webhook that awaits this agent's tunnel can keep every gateway from writing its Lease.
+            if let Some(leases) = &mut leases {
+                let addresses = advertised_addresses(leases.objects().await?.values().map(Peer::of).collect());
+                // An empty list is ignored, because a webhook that needs this agent's tunnel can keep every gateway
+                // from writing its Lease.
                 if !addresses.is_empty() {
-                    agent.credentials.remember(|memory| memory.gateways.clone_from(&addresses));
-                    wanted.send_if_modified(|wanted| std::mem::replace(wanted, addresses) != *wanted);
+                    context.credentials.store_gateways(&addresses);
+                    if *known_gateways.borrow() != addresses {
+                        known_gateways.send_replace(addresses);
+                    }
                 }
             }
             Ok::<_, ApiError>(())
         };
         let error = read.await.err();
-        match &error {
-            Some(error) if wanted.borrow().is_empty() => agent.check.fail(format!("cannot find a gateway: {error}")),
-            Some(error) if last_error.as_ref() != Some(error) => {
-                warn!("{error}; using the gateways and roots already known")
+        if let Some(error) = &error {
+            if known_gateways.borrow().is_empty() {
+                context.gateways.report_discovery_error(error);
+            } else if last_error.as_ref() != Some(error) {
+                warn!("{error}; using the gateways and roots already known");
             }
-            _ => {}
         }
         last_error = error;
         tokio::select! {
             () = roots.changed() => {}
-            Some(()) = OptionFuture::from(gateways.as_mut().map(Mirror::changed)) => {}
+            Some(()) = OptionFuture::from(leases.as_mut().map(Reflector::changed)) => {}
         }
     }
 }
 
-/// An expired Lease still counts: a gateway may be unable to renew it until an agent has connected.
-fn addresses(mut gateways: Vec<Peer>) -> BTreeSet<String> {
+/// Returns the addresses in the most recently renewed Leases. An expired Lease still counts, because a gateway may be
+/// unable to renew it until an agent has connected.
+fn advertised_addresses(mut gateways: Vec<Peer>) -> BTreeSet<String> {
     gateways.sort_by_key(|gateway| gateway.age);
-    gateways.iter().filter_map(|gateway| gateway.fact(ADDRESS_ANNOTATION)).take(MAX_GATEWAYS).map(Into::into).collect()
+    let addresses = gateways.iter().filter_map(|gateway| gateway.annotation(ADDRESS_ANNOTATION));
+    addresses.take(MAX_GATEWAYS).map(Into::into).collect()
 }
 
-pub(super) const MAX_GATEWAYS: usize = 64;
+/// How often the agent's files are read again, and connectors that have ended are noticed.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);

@@ -1,146 +1,163 @@
-//! One tunnel at the agent: echoing probes, and dialling what the gateway asks for.
+//! The agent's end of one tunnel. The agent is the HTTP/2 server: it echoes the gateway's probes on the first stream,
+//! and serves a CONNECT request on each further one.
 
-use std::future::poll_fn;
 use std::io;
-use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
-use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::join;
-use h2::RecvStream;
-use h2::server::SendResponse;
-use hookway_base::race::plain_words;
-use hookway_base::text::printable_ascii;
-use hookway_certs::Pair;
-use hookway_cluster::Key;
-use hookway_cluster::status::{DialFailure, PathKind, RefusalCode};
-use hyper::{Method, Request, Response, StatusCode};
-use tokio::sync::{Notify, watch};
+use hookway_certs::Identity;
+use hyper::Response;
+use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
-use tracing::{debug, info};
 
-use super::Agent;
-use super::state::Teller;
-use crate::io::access_log::{AccessRecord, ConnectionOutcome, Traffic, UpstreamInfo};
-use crate::io::copy::{CloseSignals, Copier, CopyOutcome, Urgency};
-use crate::io::dial::{self, AgentDialError, FailureCause};
-use crate::io::limiter::LimitKey;
-use crate::io::stream::{TcpConnection, TunnelStream};
-use crate::tunnel::protocol::{CHECK_HEADER, ControlStream, DIAL_FAILURE_HEADER, Echo, Probe, REASON_HEADER};
+use super::context::AgentContext;
+use super::error::TunnelError;
+use super::forward::serve_connect;
+use super::state::TrustSource;
+use crate::io::copy::Urgency;
+use crate::tunnel::protocol::{ControlStream, Echo, Probe};
 use crate::tunnel::transport::{self, TunnelTransport};
 
-/// A tunnel that the gateway is using. Dropping this retires it: it takes nothing new, and ends with its connections.
-pub(super) struct Tunnel {
-    pub(super) pair: Pair,
-    pub(super) since: Instant,
-    heard: watch::Receiver<Heard>,
-    _wanted: DropGuard,
+/// A handle to a tunnel that its gateway has started to use.
+///
+/// Dropping the handle retires the tunnel: the gateway sends no new connections, and closes it after the open ones.
+pub(super) struct AgentSession {
+    /// The certificate with which the tunnel was opened.
+    pub(super) identity: Identity,
+    /// When the gateway started to use the tunnel.
+    pub(super) started: Instant,
+    gateway_state: watch::Receiver<GatewayState>,
+    _retire_on_drop: DropGuard,
 }
 
-/// What the gateway last said.
+/// What the gateway said in its latest probe.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) struct Heard {
+pub(super) struct GatewayState {
+    /// The gateway sends connections through this tunnel. This also becomes false when the tunnel ends.
     in_use: bool,
+    /// The gateway is stopping, so the agent should open a tunnel to its successor.
     pub(super) draining: bool,
-    pub(super) renew: bool,
+    /// The gateway wants the agent to replace its certificate.
+    pub(super) wants_renewal: bool,
 }
 
-impl Tunnel {
-    /// Returns once the gateway is sending connections this way.
+impl AgentSession {
+    /// Starts serving `stream` on the data path, and returns once the gateway at `address` is using the tunnel.
     pub(super) async fn start(
-        agent: &Arc<Agent>,
+        context: &Arc<AgentContext>,
         address: &str,
         stream: impl TunnelTransport,
-        pair: Pair,
-    ) -> Result<Self, String> {
-        let ((sender, mut heard), retired) = (watch::channel(Heard::default()), CancellationToken::new());
-        let end = End {
-            agent: agent.clone(),
+        identity: Identity,
+    ) -> Result<Self, TunnelError> {
+        let (state_sender, mut gateway_state) = watch::channel(GatewayState::default());
+        let (end_sender, end) = oneshot::channel();
+        let retired = CancellationToken::new();
+        let retire_on_drop = retired.clone().drop_guard();
+        let task = SessionTask {
+            context: context.clone(),
             address: address.into(),
-            heard: sender,
-            retired: retired.clone(),
-            arrivals: Arc::default(),
-            urgency: watch::Sender::default(),
-        };
-        let wanted = retired.drop_guard();
-        let (shutdown, (report, outcome)) = (agent.options.shutdown.clone(), tokio::sync::oneshot::channel());
-        let serving = async move {
-            let result = tokio::select! {
-                result = end.serve(stream) => result,
-                () = shutdown.cut() => Ok(()),
-            };
-            let problem =
-                result.err().map_or("it closed the tunnel".into(), |error| format!("the tunnel broke: {error}"));
-            end.note_use(false, Some(&problem));
-            let _ = report.send(problem);
+            gateway_state: state_sender,
+            retired,
+            bytes_received: Arc::default(),
+            close_urgency: watch::Sender::default(),
         };
         {
-            let _entered = agent.data_path.enter();
-            agent.options.shutdown.spawn_support(serving);
+            let _entered = context.data_path.enter();
+            context.options.shutdown.spawn_support(async move {
+                let _ = end_sender.send(task.run(stream).await);
+            });
         }
-        let in_use =
-            timeout(transport::HANDSHAKE_TIMEOUT * 2, heard.wait_for(|heard| heard.in_use).map(|seen| seen.is_ok()))
-                .await;
-        match in_use {
-            Ok(true) => Ok(Self { pair, since: Instant::now(), heard, _wanted: wanted }),
-            Ok(false) => Err(outcome.await.unwrap_or_default()),
-            Err(_) => Err("it did not start to use the tunnel".into()),
+        // The wait fails if the task ends first, and the task then says why.
+        let becomes_used = gateway_state.wait_for(|state| state.in_use).map(|result| result.is_ok());
+        match timeout(transport::HANDSHAKE_TIMEOUT * 2, becomes_used).await {
+            Ok(true) => Ok(Self { identity, started: Instant::now(), gateway_state, _retire_on_drop: retire_on_drop }),
+            Ok(false) => Err(end.await.unwrap_or(TunnelError::Closed)),
+            Err(_) => Err(TunnelError::NeverUsed),
         }
     }
 
-    pub(super) fn heard(&self) -> Heard {
-        *self.heard.borrow()
+    pub(super) fn gateway_state(&self) -> GatewayState {
+        *self.gateway_state.borrow()
     }
 
+    /// Whether the tunnel has closed, or the gateway has stopped using it.
     pub(super) fn has_ended(&self) -> bool {
-        !self.heard().in_use
+        !self.gateway_state().in_use
     }
 
-    /// Completes when the gateway says something new, or the tunnel ends.
-    pub(super) async fn news(&self) {
-        let (before, mut heard) = (self.heard(), self.heard.clone());
-        let _ = heard.wait_for(|now| *now != before || !now.in_use).await;
+    /// Completes when the gateway's state changes, or the tunnel has ended.
+    pub(super) async fn changed(&self) {
+        let before = self.gateway_state();
+        let _ = self.gateway_state.clone().wait_for(|state| *state != before || !state.in_use).await;
     }
 }
 
-struct End {
-    agent: Arc<Agent>,
+/// The task that serves a tunnel. It outlives the [`AgentSession`] for as long as connections are open.
+struct SessionTask {
+    context: Arc<AgentContext>,
+    /// The gateway's address.
     address: String,
-    heard: watch::Sender<Heard>,
+    gateway_state: watch::Sender<GatewayState>,
+    /// Cancelled when the [`AgentSession`] is dropped.
     retired: CancellationToken,
-    arrivals: Arc<Notify>,
-    /// Asks the tunnel's connections to end, for a gateway of a release that does not do so itself.
-    urgency: watch::Sender<Urgency>,
+    /// Notified whenever bytes arrive from the gateway, on any stream.
+    bytes_received: Arc<Notify>,
+    /// Asks the tunnel's connections to close. It is used only with a gateway of a release that does not close them
+    /// itself when the agent stops.
+    close_urgency: watch::Sender<Urgency>,
 }
 
-impl End {
+impl SessionTask {
+    /// Serves the tunnel until it ends, and returns why it did.
+    async fn run(self, stream: impl TunnelTransport) -> TunnelError {
+        let result = tokio::select! {
+            result = self.serve(stream) => result,
+            () = self.context.options.shutdown.aborted() => Ok(()),
+        };
+        let reason = match result {
+            Ok(()) => TunnelError::Closed,
+            Err(error) => TunnelError::Broken(error),
+        };
+        let last_state = *self.gateway_state.borrow();
+        self.set_gateway_state(GatewayState { in_use: false, ..last_state }, &reason);
+        reason
+    }
+
     async fn serve(&self, stream: impl TunnelTransport) -> io::Result<()> {
-        let options = &self.agent.options;
-        let mut connection = transport::server_handshake(stream, options.streams, self.arrivals.clone()).await?;
+        let options = &self.context.options;
+        let mut connection = transport::server_handshake(stream, options.streams, self.bytes_received.clone()).await?;
+
+        // The gateway's first request opens the control stream.
         let first = connection.accept().await.ok_or(io::ErrorKind::UnexpectedEof)?;
         let (request, mut respond) = first.map_err(io::Error::other)?;
         let send = respond.send_response(Response::new(()), false).map_err(io::Error::other)?;
         drop(respond);
-        let mut echoing = Box::pin(self.echo(ControlStream::new(send, request.into_body(), &options.budget)).fuse());
+        let control = ControlStream::new(send, request.into_body(), &options.budget);
+
+        let mut echoing = Box::pin(self.echo_probes(control).fuse());
         loop {
             tokio::select! {
                 biased;
                 accepted = connection.accept() => {
-                    let Some((request, respond)) = accepted.transpose().map_err(io::Error::other)? else { return Ok(()) };
-                    let carrying = carry(self.agent.clone(), request, respond, self.urgency.subscribe());
-                    options.shutdown.spawn_until_cut(carrying);
+                    let Some(accepted) = accepted else { return Ok(()) };
+                    let (request, respond) = accepted.map_err(io::Error::other)?;
+                    let urgency = self.close_urgency.subscribe();
+                    options.shutdown.spawn_connection(serve_connect(self.context.clone(), request, respond, urgency));
                 }
-                result = &mut echoing => result.map(|()| connection.graceful_shutdown())?,
+                result = &mut echoing => {
+                    result?;
+                    connection.graceful_shutdown();
+                }
             }
         }
     }
 
-    /// Returns when the gateway has no connection left here, and will send no more.
-    async fn echo(&self, mut control: ControlStream) -> io::Result<()> {
-        let Agent { options, credentials, .. } = &*self.agent;
+    /// Sends an echo for each probe, and one at each stage of the agent's shutdown. It returns when the gateway ends
+    /// the control stream, which means that it has no connection left in this tunnel and will send no more.
+    async fn echo_probes(&self, mut control: ControlStream) -> io::Result<()> {
+        let AgentContext { options, credentials, .. } = &*self.context;
         let mut echo = Echo { streams: options.streams, ..Echo::default() };
         let mut gateway_ends_connections = false;
         loop {
@@ -153,140 +170,39 @@ impl End {
                 () = self.retired.cancelled(), if !echo.draining => echo.draining = true,
                 probe = control.recv::<Probe>() => {
                     let Some(probe) = probe? else { return control.finish().await };
+                    if let Some(roots) = probe.trust {
+                        credentials.update_trust(TrustSource::Gateway(&self.address), roots);
+                    }
+                    let Probe { in_use, draining, renew: wants_renewal, .. } = probe;
+                    let state = GatewayState { in_use, draining, wants_renewal };
+                    self.set_gateway_state(state, &TunnelError::NoLongerUsed);
                     gateway_ends_connections = probe.ends_connections;
-                    echo.pad = self.hear(probe);
+                    echo.pad = probe.pad;
                 }
-                // On a slow link a probe waits behind data, and the gateway would hear nothing meanwhile.
-                _ = join(sleep(transport::PROBE_INTERVAL * 3 / 2), self.arrivals.notified()) => {}
+                // On a slow link a probe can be queued behind data. While one is overdue and bytes still arrive, send
+                // an echo anyway, so that the gateway does not take the tunnel for dead.
+                _ = join(sleep(transport::PROBE_INTERVAL * 3 / 2), self.bytes_received.notified()) => {}
             }
             if echo.closing && !gateway_ends_connections {
-                self.urgency.send_replace(Urgency::AtNextPause);
+                self.close_urgency.send_replace(Urgency::AtNextPause);
             }
-            echo.trusts = credentials.trust().fingerprints();
+            echo.trusts = credentials.trust_bundle().fingerprints();
             control.send(&echo).await?;
         }
     }
 
-    /// Returns the padding, to send back.
-    fn hear(&self, Probe { pad, in_use, draining, renew, trust, .. }: Probe) -> String {
-        if let Some(trust) = trust {
-            self.agent.credentials.remember(|memory| memory.learn(Teller::Gateway(&self.address), trust));
-        }
-        self.note_use(in_use, None);
-        self.heard.send_if_modified(|heard| std::mem::replace(heard, Heard { in_use, draining, renew }) != *heard);
-        pad
-    }
-
-    fn note_use(&self, in_use: bool, problem: Option<&str>) {
-        if !self.heard.send_if_modified(|heard| std::mem::replace(&mut heard.in_use, in_use) != in_use) {
+    /// Publishes `state` to the [`AgentSession`], and tells the table of gateways if the tunnel has come into use or
+    /// gone out of it. In the second case, `reason_if_unused` is reported as the cause.
+    fn set_gateway_state(&self, state: GatewayState, reason_if_unused: &TunnelError) {
+        let previous = *self.gateway_state.borrow();
+        if state == previous {
             return;
         }
-        self.agent.update(|gateways| {
-            let standing = gateways.entry(self.address.clone()).or_default();
-            standing.tunnels = if in_use { standing.tunnels + 1 } else { standing.tunnels.saturating_sub(1) };
-            match (in_use, standing.tunnels) {
-                (true, 1) => info!(gateway = self.address, "connected"),
-                (false, 0) => {
-                    let problem = standing.problem.insert(problem.unwrap_or("it stopped using the tunnel").into());
-                    info!(gateway = self.address, "disconnected: {problem}");
-                }
-                _ => {}
-            }
-        });
-    }
-}
-
-async fn carry(
-    agent: Arc<Agent>,
-    request: Request<RecvStream>,
-    mut respond: SendResponse<Bytes>,
-    urgency: watch::Receiver<Urgency>,
-) {
-    let authority = request.uri().authority().filter(|_| request.method() == Method::CONNECT);
-    let Some(address) = authority.and_then(|target| target.as_str().parse::<SocketAddr>().ok()) else {
-        return refuse(respond, FailureCause::Dial(DialFailure::Other), "expected CONNECT ip:port");
-    };
-    let is_check = request.headers().contains_key(CHECK_HEADER);
-    let mut access = (!is_check).then(|| agent.totals.start_record("tunnel", address.into()));
-    let target = Key::global(&address.to_string());
-    let budget = agent.options.budget.account(target.as_str());
-    let _permit = match agent.connections.try_acquire(LimitKey { group: target, endpoint: None }) {
-        Ok(permit) => permit,
-        Err(reached) => {
-            refuse(respond, FailureCause::Limit(reached.kind), &reached.to_string());
-            return conclude(access, ConnectionOutcome::Refused(RefusalCode::Overloaded));
+        match (previous.in_use, state.in_use) {
+            (false, true) => self.context.gateways.add_tunnel(&self.address),
+            (true, false) => self.context.gateways.remove_tunnel(&self.address, reason_if_unused),
+            _ => {}
         }
-    };
-    let dialled = tokio::select! {
-        dialled = connect(&agent, address) => dialled,
-        _ = poll_fn(|cx| respond.poll_reset(cx)) => return conclude(access, ConnectionOutcome::Abandoned),
-    };
-    if !is_check {
-        let dials = if dialled.is_ok() { &agent.connected } else { &agent.failed };
-        dials.increment(1);
+        self.gateway_state.send_replace(state);
     }
-    let mut backend = match dialled {
-        Ok(backend) => backend,
-        Err(error) => {
-            refuse(respond, error.cause, &error.reason);
-            return conclude(access, ConnectionOutcome::DialFailed);
-        }
-    };
-    let Ok(send) = respond.send_response(Response::new(()), false) else {
-        return conclude(access, ConnectionOutcome::Abandoned);
-    };
-    if let Some(access) = &mut access {
-        access.set_upstream(UpstreamInfo { address, path: PathKind::Direct, node: None });
-    }
-    let mut client = TunnelStream::new(send, request.into_body(), budget);
-    let uncounted = Traffic::default();
-    let traffic = access.as_ref().map_or(&uncounted, |access| &access.traffic);
-    let relay = Copier {
-        traffic,
-        half_close_timeout: agent.options.half_close_timeout,
-        close_signals: CloseSignals { tunnel: Some(&urgency), ..CloseSignals::default() },
-    };
-    let relayed = relay.run(&mut client, None, &mut backend).await;
-    let result = match relayed {
-        Ok(CopyOutcome::Closed) => ConnectionOutcome::Closed,
-        Ok(CopyOutcome::ClosedBetweenCalls) => ConnectionOutcome::Terminated,
-        Err(_) => ConnectionOutcome::Broken,
-    };
-    conclude(access, result);
-    if let Err(error) = relayed {
-        debug!("a connection broke: {error}");
-        drop(backend);
-        // A reset discards what is still queued, and that may be the backend's explanation.
-        sleep(Duration::from_millis(20)).await;
-    }
-}
-
-fn conclude(access: Option<AccessRecord>, outcome: ConnectionOutcome) {
-    if let Some(mut access) = access {
-        access.outcome = outcome;
-    }
-}
-
-fn refuse(mut respond: SendResponse<Bytes>, cause: FailureCause, reason: &str) {
-    let refusal = Response::builder().header(REASON_HEADER, printable_ascii(reason, 200));
-    let refusal = match cause {
-        FailureCause::Limit(_) => refusal.status(StatusCode::SERVICE_UNAVAILABLE),
-        FailureCause::Dial(failure) => {
-            refusal.status(StatusCode::BAD_GATEWAY).header(DIAL_FAILURE_HEADER, failure.as_str())
-        }
-    };
-    drop(refusal.body(()).map(|refusal| respond.send_response(refusal, true)));
-}
-
-/// The agent keeps its own guard: its host's loopback and link-local addresses are not the gateway's to give away.
-async fn connect(agent: &Agent, address: SocketAddr) -> Result<TcpConnection, AgentDialError> {
-    let failed = |failure, reason| AgentDialError { reason, cause: FailureCause::Dial(failure) };
-    let options = &agent.options;
-    if !(address.ip().is_loopback() && address.port() == options.kubelet_port) {
-        options.guard.check(address, false).map_err(|reason| failed(DialFailure::Other, reason))?;
-    }
-    let connected = timeout(dial::DIAL_TIMEOUT, dial::connect(address, options.mark))
-        .await
-        .map_err(|_| failed(DialFailure::Timeout, "no answer".into()))?;
-    connected.and_then(TcpConnection::new).map_err(|error| failed(error.kind().into(), plain_words(&error)))
 }

@@ -1,128 +1,166 @@
-//! What an agent keeps between runs, so that it can rejoin while the API server is down.
+//! The file `agent.json`, in which an agent keeps what it needs to reconnect after a restart while the API server is
+//! down.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use hookway_base::Throttle;
-use hookway_base::files::{FileError, create_private_folder, write_atomically};
-use hookway_certs::Trust;
+use hookway_base::files::{FileError, create_private_dir, write_atomically};
+use hookway_base::limits::LogThrottle;
+use hookway_certs::TrustBundle;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
+use tokio::task::spawn_blocking;
 use tracing::warn;
 
-/// Tells a stopped agent of gateways and their roots. What it later learns from the cluster takes their place.
-pub fn introduce_gateways(state_dir: &Path, gateways: Vec<String>, roots: Trust) -> io::Result<()> {
-    let mut memory = Memory::load(state_dir);
-    memory.gateways.extend(gateways);
-    memory.learn(Teller::Cluster, memory.from_cluster.merged(&roots));
-    memory.store(state_dir)
+use super::gateways::MAX_GATEWAYS;
+
+/// Adds gateways and their roots to the state of a stopped agent, so that it can connect before it has read the
+/// cluster. What the agent later reads from the cluster replaces them.
+pub fn introduce_gateways(state_dir: &Path, gateways: Vec<String>, roots: TrustBundle) -> io::Result<()> {
+    let mut state = PersistedState::load(state_dir);
+    state.gateways.extend(gateways);
+    state.update_trust(TrustSource::Cluster, state.from_cluster.merged(&roots));
+    state.store(state_dir)
 }
 
+/// The contents of `agent.json`. The names of the fields are its keys.
 #[derive(Clone, Default, Deserialize, PartialEq, Serialize)]
-pub(super) struct Memory {
-    /// A certificate and its key, as PEM.
+pub(super) struct PersistedState {
+    /// The certificate from the latest enrolment, and its key, both as PEM.
     pub(super) identity: Option<(String, String)>,
+    /// The addresses of the gateways, as last read from their Leases.
     pub(super) gateways: BTreeSet<String>,
-    from_file: Trust,
-    from_cluster: Trust,
-    /// The latest from each, by its address.
-    from_gateways: BTreeMap<String, Trust>,
+    /// The roots in `--ca-file`.
+    from_file: TrustBundle,
+    /// The roots in the ConfigMap that gateways publish.
+    from_cluster: TrustBundle,
+    /// The roots that each gateway last sent through its tunnel, by the gateway's address.
+    from_gateways: BTreeMap<String, TrustBundle>,
 }
 
-/// Who told the agent of some roots.
-pub(super) enum Teller<'a> {
+/// Where an agent got some roots from.
+pub(super) enum TrustSource<'a> {
+    /// The file `--ca-file`.
     File,
+    /// The ConfigMap that gateways publish.
     Cluster,
+    /// The tunnel to the gateway at this address.
     Gateway(&'a str),
 }
 
-impl Memory {
-    /// All of it can be had again, so what cannot be read is dropped.
+impl PersistedState {
+    /// Reads the state, or returns an empty one if the file is missing or unreadable. Nothing in it is irreplaceable.
     pub(super) fn load(state_dir: &Path) -> Self {
-        let Ok(bytes) = std::fs::read(state_dir.join(FILE)) else { return Self::default() };
-        let stored = serde_json::from_slice::<Stored>(&bytes).ok().filter(|stored| stored.version == VERSION);
-        stored.map(|stored| stored.memory).unwrap_or_else(|| {
-            warn!("starting without {}, which cannot be read", state_dir.join(FILE).display());
-            Self::default()
-        })
+        let path = state_dir.join(FILE_NAME);
+        let Ok(bytes) = std::fs::read(&path) else { return Self::default() };
+        match serde_json::from_slice(&bytes) {
+            Ok(VersionedState { version: VERSION, state }) => state,
+            _ => {
+                warn!("starting without {}, which cannot be read", path.display());
+                Self::default()
+            }
+        }
     }
 
-    /// Stores each change on another thread, so that a slow disk stalls no tunnel, and again until that works.
-    pub(super) async fn keep_stored(mut latest: watch::Receiver<Self>, state_dir: PathBuf) {
-        let complaints = Throttle::once_in(Duration::from_secs(60));
+    /// Writes each change of `latest` to the file, and retries a write until it works. The writes run on a blocking
+    /// thread, so that a slow disk stalls no tunnel.
+    pub(super) async fn store_changes(mut latest: watch::Receiver<Self>, state_dir: PathBuf) {
+        let warning_throttle = LogThrottle::once_in(Duration::from_secs(60));
         while latest.changed().await.is_ok() {
-            let (memory, folder) = (latest.borrow_and_update().clone(), state_dir.clone());
-            if let Ok(Err(error)) = tokio::task::spawn_blocking(move || memory.store(&folder)).await {
+            let state = latest.borrow_and_update().clone();
+            let dir = state_dir.clone();
+            if let Ok(Err(error)) = spawn_blocking(move || state.store(&dir)).await {
                 let error = FileError::io(&state_dir, &error);
-                if complaints.allows(&error.problem) {
+                if warning_throttle.allows(&error.problem) {
                     warn!("after a restart this agent will need the API server, since it cannot write to {error}");
                 }
-                tokio::time::sleep(Duration::from_secs(1)).await;
+                tokio::time::sleep(WRITE_RETRY_INTERVAL).await;
                 latest.mark_changed();
             }
         }
     }
 
-    fn store(&self, state_dir: &Path) -> io::Result<()> {
-        create_private_folder(state_dir)?;
-        write_atomically(
-            &state_dir.join(FILE),
-            &serde_json::to_vec(&Stored { version: VERSION, memory: self.clone() })?,
-            0o600,
-        )
+    /// Returns the roots from all sources together.
+    pub(super) fn trust_bundle(&self) -> TrustBundle {
+        let mut bundle = self.from_cluster.merged(&self.from_file);
+        for roots in self.from_gateways.values() {
+            bundle = bundle.merged(roots);
+        }
+        bundle
     }
 
-    pub(super) fn trust(&self) -> Trust {
-        self.from_gateways.values().fold(self.from_cluster.merged(&self.from_file), |all, one| all.merged(one))
-    }
-
-    /// Each teller's word replaces its last, so a change that is undone leaves no trace.
-    pub(super) fn learn(&mut self, teller: Teller<'_>, told: Trust) {
-        let is_news = match teller {
-            Teller::File => std::mem::replace(&mut self.from_file, told) != self.from_file,
-            Teller::Cluster => std::mem::replace(&mut self.from_cluster, told) != self.from_cluster,
-            Teller::Gateway(address) => {
-                if self.from_gateways.len() >= super::discovery::MAX_GATEWAYS {
+    /// Replaces the roots last received from `source`. A root that the source has withdrawn is therefore dropped.
+    pub(super) fn update_trust(&mut self, source: TrustSource<'_>, roots: TrustBundle) {
+        let previous = match source {
+            TrustSource::File => &mut self.from_file,
+            TrustSource::Cluster => &mut self.from_cluster,
+            TrustSource::Gateway(address) => {
+                if self.from_gateways.len() >= MAX_GATEWAYS {
                     self.from_gateways.pop_first();
                 }
-                self.from_gateways.insert(address.into(), told);
-                false
+                self.from_gateways.insert(address.into(), roots);
+                return;
             }
         };
-        // The operator's word outranks that of gateways which may be long gone. Live ones repeat theirs.
-        if is_news {
+        // When the file or the ConfigMap changes, drop the roots learned from gateways, which may be long gone.
+        // Connected gateways send theirs again.
+        if *previous != roots {
             self.from_gateways.clear();
         }
+        *previous = roots;
+    }
+
+    fn store(&self, state_dir: &Path) -> io::Result<()> {
+        create_private_dir(state_dir)?;
+        let json = serde_json::to_vec(&VersionedState { version: VERSION, state: self.clone() })?;
+        write_atomically(&state_dir.join(FILE_NAME), &json, 0o600)
     }
 }
 
+/// The file's top-level object: the state's own keys, and the version of the format.
 #[derive(Deserialize, Serialize)]
-struct Stored {
+struct VersionedState {
     version: u32,
     #[serde(flatten)]
-    memory: Memory,
+    state: PersistedState,
 }
 
-const FILE: &str = "agent.json";
+const FILE_NAME: &str = "agent.json";
 const VERSION: u32 = 1;
+const WRITE_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 #[cfg(test)]
 mod tests {
+    use serde_json::Value;
+    use tokio::time::timeout;
+
     use super::*;
 
     #[tokio::test]
-    async fn a_write_that_failed_is_made_once_the_folder_works() {
+    async fn a_write_that_failed_is_retried_once_the_directory_works() {
         let parent = tempfile::tempdir().unwrap();
-        let (folder, latest) = (parent.path().join("state"), watch::Sender::new(Memory::default()));
-        std::fs::write(&folder, "in the way").unwrap();
-        let mut keeping = std::pin::pin!(Memory::keep_stored(latest.subscribe(), folder.clone()));
-        latest.send_modify(|memory| _ = memory.gateways.insert("a:1".into()));
-        let _ = tokio::time::timeout(Duration::from_millis(100), &mut keeping).await;
-        std::fs::remove_file(&folder).unwrap();
+        let dir = parent.path().join("state");
+        std::fs::write(&dir, "in the way").unwrap();
+        let latest = watch::Sender::new(PersistedState::default());
+        let mut storing = std::pin::pin!(PersistedState::store_changes(latest.subscribe(), dir.clone()));
+        latest.send_modify(|state| _ = state.gateways.insert("a:1".into()));
+        let _ = timeout(Duration::from_millis(100), &mut storing).await;
+        std::fs::remove_file(&dir).unwrap();
         drop(latest);
-        tokio::time::timeout(Duration::from_secs(30), keeping).await.unwrap();
-        assert_eq!(Memory::load(&folder).gateways, ["a:1".into()].into());
+        timeout(Duration::from_secs(30), storing).await.unwrap();
+        assert_eq!(PersistedState::load(&dir).gateways, ["a:1".into()].into());
+    }
+
+    #[test]
+    fn the_file_keeps_its_released_keys() {
+        let dir = tempfile::tempdir().unwrap();
+        introduce_gateways(dir.path(), vec!["a:1".into()], TrustBundle::default()).unwrap();
+        let file: BTreeMap<String, Value> =
+            serde_json::from_slice(&std::fs::read(dir.path().join("agent.json")).unwrap()).unwrap();
+        let keys: Vec<_> = file.keys().collect();
+        assert_eq!(keys, ["from_cluster", "from_file", "from_gateways", "gateways", "identity", "version"]);
+        assert_eq!(file["version"], 1);
     }
 }

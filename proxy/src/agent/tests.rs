@@ -1,35 +1,50 @@
-//! The agent's connection loop with a gateway that the test plays, on streams in memory and a paused clock.
+//! Tests of the agent's connector and session against a fake gateway, on streams in memory and with a paused clock.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::io;
+use std::net::TcpListener;
+use std::sync::Mutex;
+use std::time::Duration;
 
 use bytes::Bytes;
+use h2::RecvStream;
 use h2::client::SendRequest;
-use hookway_certs::{Authority, Pair};
-use hyper::{Request, StatusCode};
+use hookway_base::{Shutdown, lock};
+use hookway_certs::{Authority, Identity};
+use hookway_cluster::Key;
+use hookway_cluster::status::GatewayConnection;
+use hyper::{Request, Response, StatusCode};
 use tokio::io::DuplexStream;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::dialer::Connector;
+use super::dialer::GatewayDialer;
+use super::error::TunnelError;
 use super::*;
-use crate::tunnel::protocol::{CONTROL_URI, ControlStream, Echo, Enrolment, Probe, REASON_HEADER, Verdict};
+use crate::io::deny_list::DenyList;
+use crate::io::limiter::LimitKey;
+use crate::io::stream::TunnelBudget;
+use crate::tunnel::protocol::{
+    CONTROL_URI, ControlStream, DIAL_FAILURE_HEADER, Echo, Enrolment, Probe, REASON_HEADER, Verdict,
+};
 use crate::tunnel::transport;
 
-/// An agent, and what arrives at its one gateway.
+/// An agent that is connected to one fake gateway.
 struct Fixture {
-    agent: Arc<Agent>,
+    context: Arc<AgentContext>,
     health: Health,
     gateway: Arc<FakeGateway>,
+    /// The gateway's end of each stream that the agent opens for a tunnel.
     tunnels: mpsc::UnboundedReceiver<DuplexStream>,
-    _wanted: watch::Sender<BTreeSet<String>>,
-    _state: tempfile::TempDir,
+    _known_gateways: watch::Sender<BTreeSet<String>>,
+    _state_dir: tempfile::TempDir,
 }
 
 struct FakeGateway {
     authority: Authority,
-    /// Its next answers to a request for a tunnel. After them it accepts.
-    answers: Mutex<VecDeque<Result<Verdict, String>>>,
+    /// The results of the next requests for a tunnel. When they run out, the gateway accepts.
+    answers: Mutex<VecDeque<Result<Verdict, TunnelError>>>,
     enrolments: Mutex<usize>,
     tunnels: mpsc::UnboundedSender<DuplexStream>,
 }
@@ -41,38 +56,38 @@ struct GatewayEnd {
     _connection: AbortOnDropHandle<Result<(), h2::Error>>,
 }
 
-impl Connector for Arc<FakeGateway> {
+impl GatewayDialer for Arc<FakeGateway> {
     type Stream = DuplexStream;
 
-    async fn enrol(&self, _: Option<&Pair>, enrolment: &Enrolment) -> Result<Verdict, String> {
+    async fn enrol(&self, _: Option<&Identity>, enrolment: &Enrolment) -> Result<Verdict, TunnelError> {
         *lock(&self.enrolments) += 1;
         let name = "spiffe://cluster.local/node/node-1";
-        let certificate = self.authority.issue_agent(&enrolment.request, name, self.authority.root.validity)?;
+        let certificate = self.authority.issue_agent(&enrolment.request, name, self.authority.root.validity).unwrap();
         Ok(Verdict { certificate: Some(certificate), ..Verdict::default() })
     }
 
-    async fn open(&self, _: &Pair) -> Result<(DuplexStream, Verdict), String> {
-        let (near, far) = tokio::io::duplex(1 << 20);
+    async fn open_tunnel(&self, _: &Identity) -> Result<(DuplexStream, Verdict), TunnelError> {
+        let (agent_end, gateway_end) = tokio::io::duplex(1 << 20);
         let verdict = lock(&self.answers).pop_front().unwrap_or_else(|| Ok(Verdict::default()))?;
         if verdict.refusal.is_none() {
-            self.tunnels.send(far).unwrap();
+            self.tunnels.send(gateway_end).unwrap();
         }
-        Ok((near, verdict))
+        Ok((agent_end, verdict))
     }
 }
 
 impl Fixture {
-    async fn start(answers: impl IntoIterator<Item = Result<Verdict, String>>) -> Self {
-        let state = tempfile::tempdir().unwrap();
-        std::fs::write(state.path().join("token"), "a token").unwrap();
+    async fn start(answers: impl IntoIterator<Item = Result<Verdict, TunnelError>>) -> Self {
+        let state_dir = tempfile::tempdir().unwrap();
+        std::fs::write(state_dir.path().join("token"), "a token").unwrap();
         let options = AgentOptions {
             api: None,
             namespace: "hookway-system".into(),
             servers: Vec::new(),
             ca_file: None,
-            proof: Proof::Token(state.path().join("token")),
+            proof: Proof::Token(state_dir.path().join("token")),
             node_name: None,
-            state_dir: state.path().into(),
+            state_dir: state_dir.path().into(),
             kubelet_port: 10250,
             streams: 16,
             guard: DenyList::default(),
@@ -82,7 +97,7 @@ impl Fixture {
             shutdown: Shutdown::default(),
         };
         let health = Health::default();
-        let agent = Agent::start(options, &health).await.unwrap();
+        let context = Agent::start(options, &health).await.unwrap().context.clone();
         let (sender, tunnels) = mpsc::unbounded_channel();
         let gateway = Arc::new(FakeGateway {
             authority: Authority::in_memory().unwrap(),
@@ -90,9 +105,9 @@ impl Fixture {
             enrolments: Mutex::default(),
             tunnels: sender,
         });
-        let wanted = watch::Sender::new(BTreeSet::from(["gateway".to_owned()]));
-        tokio::spawn(connector::run(agent.clone(), "gateway".into(), gateway.clone(), wanted.subscribe()));
-        Self { agent, health, gateway, tunnels, _wanted: wanted, _state: state }
+        let known_gateways = watch::Sender::new(BTreeSet::from(["gateway".to_owned()]));
+        tokio::spawn(connector::run(context.clone(), "gateway".into(), gateway.clone(), known_gateways.subscribe()));
+        Self { context, health, gateway, tunnels, _known_gateways: known_gateways, _state_dir: state_dir }
     }
 
     /// Accepts the agent's next tunnel, and tells the agent that it is in use.
@@ -100,7 +115,7 @@ impl Fixture {
         let (mut requests, connection) = transport::client_handshake(self.tunnels.recv().await.unwrap()).await.unwrap();
         let connection = AbortOnDropHandle::new(tokio::spawn(connection));
         let (response, send) = requests.send_request(Request::post(CONTROL_URI).body(()).unwrap(), false).unwrap();
-        let control = ControlStream::new(send, response.await.unwrap().into_body(), &self.agent.options.budget);
+        let control = ControlStream::new(send, response.await.unwrap().into_body(), &self.context.options.budget);
         let mut end = GatewayEnd { requests, control, _connection: connection };
         end.control.send(&Probe { in_use: true, ends_connections: true, ..Probe::default() }).await.unwrap();
         end.next_echo().await;
@@ -113,12 +128,18 @@ impl GatewayEnd {
         self.control.recv().await.unwrap().unwrap()
     }
 
-    /// The status and the reason with which the agent refuses a CONNECT.
-    async fn refusal_of(&mut self, address: &str) -> (StatusCode, String) {
+    /// Sends a CONNECT, and returns the agent's response.
+    async fn connect(&mut self, address: &str) -> Response<RecvStream> {
         let (response, _send) = self.requests.send_request(Request::connect(address).body(()).unwrap(), false).unwrap();
-        let response = response.await.unwrap();
-        (response.status(), response.headers()[REASON_HEADER].to_str().unwrap().into())
+        response.await.unwrap()
     }
+}
+
+/// Returns a listener on loopback and its address. The agent could connect to it, if its deny list did not stop it.
+fn loopback_listener() -> (TcpListener, String) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    (listener, address)
 }
 
 #[tokio::test(start_paused = true)]
@@ -126,12 +147,14 @@ async fn an_agent_enrols_and_is_ready_only_once_its_tunnel_is_in_use() {
     let mut fixture = Fixture::start([]).await;
     assert_eq!(fixture.health.missing(), ["tunnel: waiting for a gateway to connect to"]);
     let _tunnel = fixture.accept().await;
-    assert_eq!((fixture.health.missing().len(), *lock(&fixture.gateway.enrolments)), (0, 1));
+    assert!(fixture.health.missing().is_empty());
+    assert_eq!(*lock(&fixture.gateway.enrolments), 1);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_gateway_that_is_down_is_named_and_dialled_at_most_two_seconds_apart() {
-    let mut fixture = Fixture::start((0..20).map(|_| Err("connection refused".into()))).await;
+    let refused = || Err(TunnelError::Connect(io::ErrorKind::ConnectionRefused.into()));
+    let mut fixture = Fixture::start((0..20).map(|_| refused())).await;
     let started = Instant::now();
     tokio::time::sleep(Duration::from_secs(1)).await;
     assert_eq!(fixture.health.missing(), ["tunnel: no gateway is connected (gateway: connection refused)"]);
@@ -171,7 +194,7 @@ async fn the_tunnel_to_a_draining_gateway_is_retired_only_once_its_successor_is_
 async fn a_stopping_agent_keeps_its_tunnel_and_opens_no_other() {
     let mut fixture = Fixture::start([]).await;
     let mut tunnel = fixture.accept().await;
-    fixture.agent.options.shutdown.begin();
+    fixture.context.options.shutdown.begin();
     let echo = tunnel.next_echo().await;
     assert!(echo.stopping && !echo.draining);
     tunnel.control.send(&Probe { in_use: false, ..Probe::default() }).await.unwrap();
@@ -182,16 +205,38 @@ async fn a_stopping_agent_keeps_its_tunnel_and_opens_no_other() {
 #[tokio::test(start_paused = true)]
 async fn an_agent_does_not_dial_its_own_loopback_for_a_gateway() {
     let mut fixture = Fixture::start([]).await;
-    let refusal = fixture.accept().await.refusal_of("127.0.0.1:22").await;
-    assert_eq!(refusal, (StatusCode::BAD_GATEWAY, "127.0.0.1:22 is a loopback address".into()));
+    let mut tunnel = fixture.accept().await;
+    let (_listener, address) = loopback_listener();
+    let response = tunnel.connect(&address).await;
+    assert_eq!(response.status(), StatusCode::BAD_GATEWAY);
+    assert_eq!(response.headers()[REASON_HEADER], format!("{address} is a loopback address"));
+    assert_eq!(response.headers()[DIAL_FAILURE_HEADER], "other");
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_address_that_has_its_share_of_the_agents_connections_is_refused_as_overloaded() {
+async fn an_address_that_has_used_up_its_part_of_the_agents_connections_is_refused_as_overloaded() {
     let mut fixture = Fixture::start([]).await;
     let mut tunnel = fixture.accept().await;
-    let holder = crate::io::limiter::LimitKey { group: hookway_cluster::Key::global("127.0.0.1:22"), endpoint: None };
-    let _held: Vec<_> = std::iter::from_fn(|| fixture.agent.connections.try_acquire(holder.clone()).ok()).collect();
-    assert_eq!(tunnel.refusal_of("127.0.0.1:22").await.0, StatusCode::SERVICE_UNAVAILABLE);
-    assert_eq!(tunnel.refusal_of("127.0.0.1:23").await.0, StatusCode::BAD_GATEWAY);
+    let (_busy_listener, busy) = loopback_listener();
+    let (_other_listener, other) = loopback_listener();
+    let key = LimitKey { group: Key::new(&busy), endpoint: None };
+    let mut permits = Vec::new();
+    while let Ok(permit) = fixture.context.connection_limiter.try_acquire(key.clone()) {
+        permits.push(permit);
+    }
+    for (address, status) in [(busy, StatusCode::SERVICE_UNAVAILABLE), (other, StatusCode::BAD_GATEWAY)] {
+        let response = tunnel.connect(&address).await;
+        assert_eq!(response.status(), status);
+        assert!(response.headers().contains_key(REASON_HEADER));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_status_names_the_node_and_each_gateway() {
+    let mut fixture = Fixture::start([]).await;
+    let _tunnel = fixture.accept().await;
+    let status = Agent { context: fixture.context.clone() }.agent_status();
+    assert_eq!(status.node.as_deref(), Some("node-1"));
+    assert!(status.certificate_expires.is_some());
+    assert_eq!(status.gateways, [GatewayConnection { address: "gateway".into(), connected: true, problem: None }]);
 }
