@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use hookway_base::{Backoff, Shutdown};
+use hookway_base::Shutdown;
+use hookway_base::limits::Backoff;
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use k8s_openapi::jiff::Timestamp;
@@ -64,7 +65,7 @@ impl MemberLease {
 
     /// Deletes the Lease if that can be done quickly. Otherwise it expires. A successor on this host keeps it.
     pub async fn release(&self) {
-        if hookway_base::handover::is_successor_serving() {
+        if hookway_base::net::handover::is_successor_serving() {
             return;
         }
         let (leases, name, params) = (self.leases(), self.name(), DeleteParams::default());

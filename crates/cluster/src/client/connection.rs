@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hookway_base::text::with_causes;
-use hookway_base::yaml;
+use hookway_base::{files, yaml};
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use kube::{Client, Config};
 use secrecy::ExposeSecret;
@@ -111,9 +111,9 @@ async fn from_files(paths: &[PathBuf]) -> Result<Config, String> {
         std::fs::File::open(path).map_err(|error| error.to_string())?;
         merged = Kubeconfig::read_from(path).and_then(|next| merged.merge(next)).map_err(|error| match error {
             // The parser's own message quotes the lines around the fault, and those can hold a key.
-            KubeconfigError::Parse(_) => yaml::read_text(path)
+            KubeconfigError::Parse(_) => files::read_text(path)
                 .map_err(|error| error.problem)
-                .and_then(|text| yaml::documents::<serde_json::Value>(&text))
+                .and_then(|text| yaml::parse(&text).map_err(String::from))
                 .map_or_else(|problem| problem, |_| "it is not a kubeconfig".into()),
             other => with_causes(&other),
         })?;

@@ -5,7 +5,7 @@ use std::io::{self, BufReader, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use hookway_base::files::{create_private_folder, write_atomically_with};
+use hookway_base::files::{create_private_dir, write_atomically_with};
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
@@ -76,7 +76,7 @@ impl Cache {
             current_at: SystemTime::now(),
             kinds: kinds.iter().map(|&kind| (kind, objects(kind))).collect(),
         };
-        create_private_folder(&self.folder)?;
+        create_private_dir(&self.folder)?;
         write_atomically_with(&self.folder.join(FILE), 0o600, |file| {
             let mut file = BufWriter::with_capacity(64 << 10, file);
             serde_json::to_writer(&mut file, &stored)?;

@@ -97,7 +97,7 @@ impl Manifests {
         self.files.retain(|path, _| listing.contains(path));
         self.errors.retain(|path, _| listing.is_unchanged(path, &self.listing));
         for path in listing.paths().filter(|path| !listing.is_unchanged(path, &self.listing)) {
-            match yaml::read_text(path)
+            match files::read_text(path)
                 .and_then(|text| parse(&self.decoder, &text).map_err(|error| FileError::new(path, error)))
             {
                 Ok(entries) => drop(self.files.insert(path.into(), entries)),
@@ -130,7 +130,7 @@ impl Manifests {
 
 fn parse(decoder: &Decoder, text: &str) -> Result<Vec<Entry>, String> {
     let mut entries = Vec::new();
-    for (index, document) in yaml::documents::<Value>(text)?.iter().enumerate() {
+    for (index, document) in yaml::parse(text)?.iter().enumerate() {
         collect(decoder, document, None, &mut entries)
             .map_err(|problem| format!("document {}: {problem}", index + 1))?;
     }

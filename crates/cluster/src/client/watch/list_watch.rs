@@ -5,7 +5,7 @@ use std::hash::Hash;
 use std::time::Duration;
 
 use futures_util::stream::{BoxStream, StreamExt};
-use hookway_base::{Backoff, Throttle};
+use hookway_base::limits::{Backoff, LogThrottle};
 use kube::Client;
 use tokio::time::{Instant, sleep_until};
 use tracing::{debug, warn};
@@ -62,7 +62,7 @@ pub(super) struct ListWatch<S: Store> {
     /// Keeps watches that are lost at once from causing list after list.
     backoff: Backoff,
     started_over_at: Instant,
-    relist_warnings: Throttle,
+    relist_warnings: LogThrottle,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -90,7 +90,7 @@ impl<S: Store> ListWatch<S> {
             watch_state: WatchState::Following,
             backoff: Backoff::up_to(LONGEST_BACKOFF),
             started_over_at: Instant::now(),
-            relist_warnings: Throttle::once_in(Duration::from_secs(60)),
+            relist_warnings: LogThrottle::once_in(Duration::from_secs(60)),
         }
     }
 

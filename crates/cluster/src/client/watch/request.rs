@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hookway_base::Backoff;
+use hookway_base::limits::Backoff;
 use http_body_util::{BodyExt, Limited};
 use hyper::header::RETRY_AFTER;
 use hyper::{Request, Response};

@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
-use hookway_base::Backoff;
+use hookway_base::limits::Backoff;
 use hookway_base::text::root_cause;
 use http_body_util::BodyExt;
 use hyper::Version;
