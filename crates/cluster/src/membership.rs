@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use hookway_base::Shutdown;
 use hookway_base::limits::Backoff;
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions};
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, Client, Resource, ResourceExt};
 use tokio::sync::watch;
 use tokio::time::Instant;
 use tracing::{debug, info, warn};
@@ -39,7 +40,7 @@ impl MemberLease {
         let renewing = async {
             loop {
                 let lease = self.lease(facts.borrow_and_update().clone());
-                let error = self.write(&lease).await.err();
+                let error = self.apply(&lease).await.err();
                 match &error {
                     _ if error == last_error => {}
                     Some(error) => warn!("other hosts cannot see this {}: {error}", self.role),
@@ -68,22 +69,32 @@ impl MemberLease {
         if hookway_base::net::handover::is_successor_serving() {
             return;
         }
-        let (leases, name, params) = (self.leases(), self.name(), DeleteParams::default());
-        if let Ok(Err(error)) = tokio::time::timeout(Duration::from_secs(1), leases.delete(&name, &params)).await {
+        let name = self.name();
+        let request = lease_requests(&self.namespace).delete(&name, &DeleteParams::default());
+        if let Ok(Err(error)) =
+            tokio::time::timeout(Duration::from_secs(1), api::send_write(&self.client, request)).await
+        {
             debug!("cannot delete the Lease {name}: {error}");
         }
     }
 
-    async fn write(&self, lease: &Lease) -> Result<Lease, ApiError> {
-        let (leases, name) = (self.leases(), self.name());
-        let (params, patch) = (PatchParams::apply(MANAGER).force(), Patch::Apply(lease));
-        match api::call("patch", LEASES_RESOURCE, leases.patch(&name, &params, &patch)).await {
-            Err(error) if error.is_not_found() => {
-                api::create_in(&self.client, &self.namespace, LEASES_RESOURCE, || leases.patch(&name, &params, &patch))
-                    .await
+    /// Creates or renews the Lease by server-side apply, and creates its namespace if that is missing.
+    ///
+    /// The future is boxed so that it is compiled here once, and not again in the crate of each role.
+    fn apply<'a>(&'a self, lease: &'a Lease) -> BoxFuture<'a, Result<(), ApiError>> {
+        let send = move || {
+            let params = PatchParams::apply(MANAGER).force();
+            let request = lease_requests(&self.namespace).patch(&self.name(), &params, &Patch::Apply(lease));
+            api::send_write(&self.client, request)
+        };
+        Box::pin(async move {
+            match api::call("patch", LEASES_RESOURCE, send()).await {
+                Err(error) if error.is_not_found() => {
+                    api::create_in(&self.client, &self.namespace, LEASES_RESOURCE, send).await
+                }
+                result => result,
             }
-            result => result,
-        }
+        })
     }
 
     fn lease(&self, facts: LeaseAnnotations) -> Lease {
@@ -97,10 +108,6 @@ impl MemberLease {
             ..LeaseSpec::default()
         };
         Lease { metadata, spec: Some(spec) }
-    }
-
-    fn leases(&self) -> Api<Lease> {
-        Api::namespaced(self.client.clone(), &self.namespace)
     }
 
     fn name(&self) -> String {
@@ -120,10 +127,10 @@ pub async fn remove_abandoned(
     namespace: &str,
     leases: &BTreeMap<String, Lease>,
 ) -> Result<(), ApiError> {
-    let api = Api::<Lease>::namespaced(client.clone(), namespace);
     for (name, lease) in leases.iter().filter(|(_, lease)| Peer::of(lease).age > Duration::from_hours(24)) {
         let unchanged = Preconditions { resource_version: lease.resource_version(), uid: None };
-        api::delete(&api, LEASES_RESOURCE, name, &DeleteParams::default().preconditions(unchanged)).await?;
+        let request = lease_requests(namespace).delete(name, &DeleteParams::default().preconditions(unchanged));
+        api::unless_gone(api::call("delete", LEASES_RESOURCE, api::send_write(client, request)).await)?;
         info!("deleted the Lease {name}, which has not been renewed for a day");
     }
     Ok(())
@@ -208,6 +215,11 @@ pub async fn api_server_hosts(client: &Client) -> Result<BTreeSet<String>, ApiEr
         ListParams::default().labels(API_SERVER_LEASE_SELECTOR),
     );
     Ok(api::call("list", LEASES_RESOURCE, leases.list(&params)).await?.iter().filter_map(api_server_host).collect())
+}
+
+/// A builder of requests for the Leases in `namespace`.
+fn lease_requests(namespace: &str) -> kube::core::Request {
+    kube::core::Request::new(Lease::url_path(&(), Some(namespace)))
 }
 
 const RENEW_INTERVAL: Duration = Duration::from_secs(10);

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::Namespace;
+use futures_util::future::BoxFuture;
 use kube::api::{DeleteParams, ObjectMeta, PostParams};
 use kube::{Api, Client};
+use serde_json::json;
 use tracing::info;
 
 pub use super::connection::{ConnectError, Connection};
@@ -62,13 +63,7 @@ where
         Err(error) if error.is_not_found() => {}
         result => return result,
     }
-    let metadata = ObjectMeta { name: Some(namespace.into()), ..ObjectMeta::default() };
-    let (namespaces, object) = (Api::all(client.clone()), Namespace { metadata, ..Namespace::default() });
-    match call("create", "namespaces", namespaces.create(&PostParams::default(), &object)).await {
-        Ok(_) => info!("created the namespace {namespace}"),
-        Err(error) if error.is_conflict() => {}
-        Err(error) => return Err(error.suggesting_command(&format!("kubectl create namespace {namespace}"))),
-    }
+    create_namespace(client, namespace).await?;
     call("create", resource, create()).await
 }
 
@@ -76,6 +71,30 @@ where
 pub fn own_metadata(name: &str) -> ObjectMeta {
     let labels = [(MANAGED_BY_LABEL.into(), MANAGER.into())];
     ObjectMeta { name: Some(name.into()), labels: Some(labels.into()), ..ObjectMeta::default() }
+}
+
+/// Sends a write and discards the object in the response, so that no deserializer for it has to be compiled.
+pub(crate) async fn send_write(
+    client: &Client,
+    request: Result<hyper::Request<Vec<u8>>, kube::core::request::Error>,
+) -> kube::Result<()> {
+    client.request_text(request.map_err(kube::Error::BuildRequest)?).await?;
+    Ok(())
+}
+
+/// Creates a namespace unless it exists. The future is boxed so that each use of [`create_in`] does not embed a copy.
+fn create_namespace<'a>(client: &'a Client, name: &'a str) -> BoxFuture<'a, Result<(), ApiError>> {
+    Box::pin(async move {
+        let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}});
+        let namespaces = kube::core::Request::new("/api/v1/namespaces");
+        let request = namespaces.create(&PostParams::default(), namespace.to_string().into_bytes());
+        match call("create", "namespaces", send_write(client, request)).await {
+            Ok(()) => info!("created the namespace {name}"),
+            Err(error) if error.is_conflict() => {}
+            Err(error) => return Err(error.suggesting_command(&format!("kubectl create namespace {name}"))),
+        }
+        Ok(())
+    })
 }
 
 /// Longer than a webhook's default timeout, so that a write it blocks fails with the API server's own explanation.

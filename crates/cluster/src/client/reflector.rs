@@ -3,6 +3,7 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use kube::Client;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
@@ -11,6 +12,7 @@ use tracing::warn;
 use crate::age::Stale;
 use crate::api::ApiError;
 use crate::client::watch::{RawObject, Store, WatchSpec};
+use crate::model::Key;
 
 /// A live copy of a few whole objects, by name, or by `namespace/name` if they are from every namespace.
 /// The watch ends when the last clone is dropped.
@@ -36,13 +38,7 @@ impl<K: Clone + DeserializeOwned + Send + Sync + 'static> Reflector<K> {
             digests: HashMap::new(),
             stale: None,
         };
-        let client = client.clone();
-        hookway_base::supervisor::spawn("a watch of Hookway's own objects", async move {
-            tokio::select! {
-                () = spec.follow(client, writer) => {}
-                () = sender.closed() => {}
-            }
-        });
+        spawn_watch(spec.follow(client.clone(), Box::new(writer)), Box::pin(async move { sender.closed().await }));
         Self(receiver)
     }
 
@@ -82,6 +78,16 @@ impl<K> Clone for Reflector<K> {
     }
 }
 
+/// Runs `watch` until `readers_gone` completes. It takes boxed futures so that it is compiled once for all types.
+fn spawn_watch(watch: BoxFuture<'static, ()>, readers_gone: BoxFuture<'static, ()>) {
+    hookway_base::supervisor::spawn("a watch of Hookway's own objects", async move {
+        tokio::select! {
+            () = watch => {}
+            () = readers_gone => {}
+        }
+    });
+}
+
 struct State<K> {
     objects: Option<Arc<BTreeMap<String, K>>>,
     error: Option<ApiError>,
@@ -95,34 +101,32 @@ struct Writer<K> {
     /// The objects while readers may not have them: before the first whole list, and after a revocation.
     withheld: BTreeMap<String, K>,
     /// A hash of each object's JSON, so that a relist wakes no reader and copies no map for what has not changed.
-    digests: HashMap<String, u64>,
+    digests: HashMap<Key, u64>,
     stale: Option<Stale>,
 }
 
 impl<K: Clone> Writer<K> {
-    fn set(&mut self, key: String, object: Option<K>) {
+    fn set(&mut self, key: Key, object: Option<K>) {
         self.sender.send_if_modified(|state| {
             let objects = state.objects.as_mut().map_or(&mut self.withheld, Arc::make_mut);
             match object {
-                Some(object) => objects.insert(key, object),
-                None => objects.remove(&key),
+                Some(object) => objects.insert(key.as_str().into(), object),
+                None => objects.remove(key.as_str()),
             };
             state.objects.is_some()
         });
     }
 }
 
-impl<K: Clone + DeserializeOwned> Store for Writer<K> {
-    type Key = String;
-
-    fn key(&self, object: &RawObject) -> String {
+impl<K: Clone + DeserializeOwned + Send + Sync> Store for Writer<K> {
+    fn key(&self, object: &RawObject) -> Key {
         match object.namespace().filter(|_| self.spans_namespaces) {
-            Some(namespace) => format!("{namespace}/{}", object.name()),
-            None => object.name().into(),
+            Some(namespace) => Key::namespaced(namespace, object.name()),
+            None => Key::new(object.name()),
         }
     }
 
-    fn apply(&mut self, key: String, object: &RawObject) {
+    fn apply(&mut self, key: Key, object: &RawObject) {
         let digest = self.digests.hasher().hash_one(object.json());
         if self.digests.insert(key.clone(), digest) != Some(digest) {
             let read = serde_json::from_str(object.json());
@@ -130,13 +134,13 @@ impl<K: Clone + DeserializeOwned> Store for Writer<K> {
         }
     }
 
-    fn delete(&mut self, key: String) {
+    fn delete(&mut self, key: Key) {
         self.digests.remove(&key);
         self.set(key, None);
     }
 
-    fn finish_list(&mut self, may_stay: impl Fn(&String) -> bool) {
-        let gone: Vec<String> = self.digests.keys().filter(|key| !may_stay(key)).cloned().collect();
+    fn finish_list(&mut self, may_stay: &dyn Fn(&Key) -> bool) {
+        let gone: Vec<Key> = self.digests.keys().filter(|key| !may_stay(key)).cloned().collect();
         for key in gone {
             self.delete(key);
         }

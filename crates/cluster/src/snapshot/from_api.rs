@@ -40,7 +40,7 @@ impl Cluster {
             let decoder = Decoder::new(domain);
             let feed = Feed { kind, decoder, cluster: cluster.clone(), first_list: Some(check), last_error: None };
             cluster.mark_stale(kind, current_at);
-            supervisor::spawn_forever("a watch of the cluster", spec.follow(connection.client.clone(), feed));
+            supervisor::spawn_forever("a watch of the cluster", spec.follow(connection.client.clone(), Box::new(feed)));
         }
         supervisor::spawn_forever("the storing of the snapshot", cache.keep(cluster.clone(), options.kinds.to_vec()));
         cluster
@@ -59,8 +59,6 @@ struct Feed {
 }
 
 impl Store for Feed {
-    type Key = Key;
-
     fn key(&self, object: &RawObject) -> Key {
         self.kind.key(object.namespace(), object.name())
     }
@@ -78,7 +76,7 @@ impl Store for Feed {
         self.cluster.edit(|snapshot| snapshot.set(self.kind, key, None));
     }
 
-    fn finish_list(&mut self, may_stay: impl Fn(&Key) -> bool) {
+    fn finish_list(&mut self, may_stay: &dyn Fn(&Key) -> bool) {
         self.cluster.edit(|snapshot| snapshot.complete(self.kind, may_stay));
         self.cluster.flush();
         if let Some(check) = self.first_list.take() {

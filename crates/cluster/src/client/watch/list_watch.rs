@@ -1,7 +1,6 @@
 //! Keeping a store current from a watch, and repairing it with lists.
 
 use std::future::pending;
-use std::hash::Hash;
 use std::time::Duration;
 
 use futures_util::stream::{BoxStream, StreamExt};
@@ -16,22 +15,21 @@ use super::pager::{self, Page};
 use super::watcher::{self, Event};
 use super::{LONGEST_BACKOFF, WatchSpec};
 use crate::api::{ApiError, ApiErrorKind};
+use crate::model::Key;
 
 /// Where a reflector keeps a spec.
 ///
 /// A list is applied as it arrives, and only its deletions wait for its end. So nothing that still exists is ever
 /// missing, and a second copy of the collection is never held.
-pub(crate) trait Store {
-    type Key: Clone + Eq + Hash;
+pub(crate) trait Store: Send {
+    fn key(&self, object: &RawObject) -> Key;
 
-    fn key(&self, object: &RawObject) -> Self::Key;
+    fn apply(&mut self, key: Key, object: &RawObject);
 
-    fn apply(&mut self, key: Self::Key, object: &RawObject);
-
-    fn delete(&mut self, key: Self::Key);
+    fn delete(&mut self, key: Key);
 
     /// Ends a whole list by deleting every key that may not stay.
-    fn finish_list(&mut self, may_stay: impl Fn(&Self::Key) -> bool);
+    fn finish_list(&mut self, may_stay: &dyn Fn(&Key) -> bool);
 
     /// Notes that the store has every change, and will get the next.
     fn mark_current(&mut self);
@@ -43,11 +41,11 @@ pub(crate) trait Store {
     fn report(&mut self, error: ApiError);
 }
 
-pub(super) struct ListWatch<S: Store> {
+pub(super) struct ListWatch {
     spec: WatchSpec,
     client: Client,
-    store: S,
-    merge: Merge<S::Key>,
+    store: Box<dyn Store>,
+    merge: Merge<Key>,
     list: Option<BoxStream<'static, Result<Page, ApiError>>>,
     watch: Option<BoxStream<'static, Event>>,
     /// When the next list is due. It waits for one that is running.
@@ -74,8 +72,8 @@ enum WatchState {
     Broken,
 }
 
-impl<S: Store> ListWatch<S> {
-    pub(super) fn new(spec: WatchSpec, client: Client, store: S) -> Self {
+impl ListWatch {
+    pub(super) fn new(spec: WatchSpec, client: Client, store: Box<dyn Store>) -> Self {
         Self {
             spec,
             client,
@@ -135,7 +133,7 @@ impl<S: Store> ListWatch<S> {
         }
         if page.is_last {
             self.list = None;
-            self.store.finish_list(self.merge.finish_list(page.version));
+            self.store.finish_list(&self.merge.finish_list(page.version));
             self.is_synced = true;
             self.announce();
             // Spread out, so that the kinds and the hosts do not all list at once.
@@ -197,7 +195,7 @@ impl<S: Store> ListWatch<S> {
         self.begin_list();
     }
 
-    fn key_if_news(&mut self, version: ResourceVersion, object: &RawObject) -> Option<S::Key> {
+    fn key_if_news(&mut self, version: ResourceVersion, object: &RawObject) -> Option<Key> {
         self.newest = self.newest.max(version);
         let key = self.store.key(object);
         self.merge.accepts_event(&key, version).then_some(key)

@@ -12,6 +12,7 @@ mod watcher;
 
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use kube::api::{ApiResource, DynamicObject};
 use kube::{Client, Resource};
 
@@ -72,8 +73,8 @@ impl WatchSpec {
     }
 
     /// Keeps `store` equal to the spec. Never returns.
-    pub(crate) async fn follow(self, client: Client, store: impl Store) {
-        ListWatch::new(self, client, store).run().await;
+    pub(crate) fn follow(self, client: Client, store: Box<dyn Store>) -> BoxFuture<'static, ()> {
+        Box::pin(ListWatch::new(self, client, store).run())
     }
 
     fn new(resource: ApiResource) -> Self {

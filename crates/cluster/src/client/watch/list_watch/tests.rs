@@ -162,7 +162,7 @@ struct Sending(mpsc::UnboundedSender<String>);
 
 #[derive(Default)]
 struct Seen {
-    names: BTreeSet<String>,
+    names: BTreeSet<Key>,
     stale_since: Option<Instant>,
 }
 
@@ -186,7 +186,7 @@ impl Server {
         };
         let client = Client::new(tower::service_fn(serve), "default");
         let seen = Arc::<Mutex<Seen>>::default();
-        tokio::spawn(WatchSpec::of::<Node>().follow(client, seen.clone()));
+        tokio::spawn(WatchSpec::of::<Node>().follow(client, Box::new(seen.clone())));
         Self { lists, watches, seen }
     }
 
@@ -208,7 +208,7 @@ impl Server {
 
     async fn names(&self) -> Vec<String> {
         settle().await;
-        self.seen.lock().unwrap().names.iter().cloned().collect()
+        self.seen.lock().unwrap().names.iter().map(Key::to_string).collect()
     }
 
     async fn age(&self) -> Option<Duration> {
@@ -267,21 +267,19 @@ impl Sending {
 }
 
 impl Store for Arc<Mutex<Seen>> {
-    type Key = String;
-
-    fn key(&self, object: &RawObject) -> String {
-        object.name().into()
+    fn key(&self, object: &RawObject) -> Key {
+        Key::global(object.name())
     }
 
-    fn apply(&mut self, key: String, _: &RawObject) {
+    fn apply(&mut self, key: Key, _: &RawObject) {
         self.lock().unwrap().names.insert(key);
     }
 
-    fn delete(&mut self, key: String) {
+    fn delete(&mut self, key: Key) {
         self.lock().unwrap().names.remove(&key);
     }
 
-    fn finish_list(&mut self, may_stay: impl Fn(&String) -> bool) {
+    fn finish_list(&mut self, may_stay: &dyn Fn(&Key) -> bool) {
         self.lock().unwrap().names.retain(may_stay);
     }
 
