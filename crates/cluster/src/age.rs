@@ -1,4 +1,4 @@
-//! The age of the cluster's data: how long ago it was last known to have every change.
+//! The age of the data that this process serves, which is how long it may have been missing changes.
 
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
@@ -7,29 +7,33 @@ use hookway_base::lock;
 
 use crate::snapshot::store::Cluster;
 
-/// The age of the oldest data that this process serves, from `cluster` or from any mirror. Zero while all is current.
+/// The age of the oldest data in `cluster` or in any [`Reflector`](crate::Reflector) of this process.
+///
+/// It is zero while every watch is working.
 pub fn data_age(cluster: Option<&Cluster>) -> Duration {
     cluster.map(Cluster::age).unwrap_or_default().max(reflectors_age())
 }
 
-/// The longest that any mirror in this process has been giving objects that it can no longer follow.
-fn reflectors_age() -> Duration {
-    lock(&STALE).iter().filter_map(Weak::upgrade).map(|since| since.elapsed()).max().unwrap_or_default()
-}
-
-/// A mirror's staleness, which counts in [`reflectors_age`] until this is dropped.
-pub(crate) struct Stale {
+/// Marks one reflector as stale. Until the guard is dropped, the reflector's age counts in [`data_age`].
+pub(crate) struct StaleGuard {
     _since: Arc<Instant>,
 }
 
-impl Stale {
-    pub(crate) fn aged(age: Duration) -> Self {
-        let since = Arc::new(Instant::now().checked_sub(age).unwrap_or_else(Instant::now));
-        let mut stale = lock(&STALE);
+impl StaleGuard {
+    /// Registers a reflector that has already been stale for `age`.
+    pub(crate) fn new(age: Duration) -> Self {
+        let now = Instant::now();
+        let since = Arc::new(now.checked_sub(age).unwrap_or(now));
+        let mut stale = lock(&STALE_SINCE);
         stale.retain(|other| other.strong_count() > 0);
         stale.push(Arc::downgrade(&since));
         Self { _since: since }
     }
 }
 
-static STALE: Mutex<Vec<Weak<Instant>>> = Mutex::new(Vec::new());
+fn reflectors_age() -> Duration {
+    lock(&STALE_SINCE).iter().filter_map(Weak::upgrade).map(|since| since.elapsed()).max().unwrap_or_default()
+}
+
+/// When each stale reflector was last current. It is global because every role starts reflectors of its own.
+static STALE_SINCE: Mutex<Vec<Weak<Instant>>> = Mutex::new(Vec::new());

@@ -1,9 +1,12 @@
-//! Hookway's view of a cluster.
+//! Hookway's view of a Kubernetes cluster, and its client for the API server.
 //!
-//! Watches ([`Cluster::from_api`]) or files ([`Cluster::from_files`]) feed one [`Snapshot`], which is immutable and
-//! replaced as a whole. This crate also owns the connection to the API server ([`api`]), and the small watches and
-//! Leases by which hosts coordinate ([`Reflector`], [`membership`]). What several crates must read alike is here too: which
-//! writes a webhook sees ([`admission`]), and the marks on Hookway's objects ([`well_known`]).
+//! - A [`Snapshot`] holds the Services, EndpointSlices and Nodes at one moment, with the calls that the API server
+//!   makes to those Services. It is immutable. A [`Cluster`] publishes a new one after each change, which it learns of
+//!   from watches ([`Cluster::from_api`]) or from manifests ([`Cluster::from_files`]).
+//! - [`api`] connects to the API server and makes single calls. A [`Reflector`] keeps a local copy of a few objects.
+//! - [`membership`] has the Leases by which Hookway's processes find each other.
+//! - [`callers`], [`admission`], [`status`] and [`well_known`] define what several crates must agree on: what the API
+//!   server calls, which writes a webhook sees, the `/status` document, and shared names, ports and paths.
 
 pub mod admission;
 pub mod callers;

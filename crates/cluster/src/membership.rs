@@ -1,4 +1,6 @@
-//! Leases by which each host tells the others that it runs a role, and with what settings.
+//! Membership Leases, by which each Hookway process tells the others that it runs a role, and with which settings.
+//!
+//! A process renews one Lease for each such role ([`MemberLease`]), and watches those of its peers ([`watch_peers`]).
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -6,6 +8,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use hookway_base::Shutdown;
 use hookway_base::limits::Backoff;
+use hookway_base::net::handover;
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use k8s_openapi::jiff::Timestamp;
@@ -22,59 +25,63 @@ use crate::well_known::{
     API_SERVER_LEASE_SELECTOR, LEASES_RESOURCE, MANAGER, RELAY_ROLE, ROLE_LABEL, SYSTEM_NAMESPACE,
 };
 
-/// Annotations on a Lease.
+/// The annotations of a membership Lease, in which a process publishes settings such as its address.
 pub type LeaseAnnotations = BTreeMap<String, String>;
 
-/// This host's Lease for one role.
+/// This host's membership Lease for one role.
 pub struct MemberLease {
     pub client: Client,
     pub namespace: String,
+    /// The value of [`ROLE_LABEL`], which is also the start of the Lease's name.
     pub role: &'static str,
+    /// The name of this host or pod, which becomes the Lease's `holderIdentity`.
     pub host: String,
 }
 
 impl MemberLease {
-    /// Keeps the Lease renewed, with the latest `facts`, until the drain begins.
-    pub async fn keep_renewed(&self, mut facts: watch::Receiver<LeaseAnnotations>, shutdown: &Shutdown) {
-        let (mut backoff, mut last_error) = (Backoff::up_to(RENEW_INTERVAL / 2), None);
-        let renewing = async {
-            loop {
-                let lease = self.lease(facts.borrow_and_update().clone());
-                let error = self.apply(&lease).await.err();
-                match &error {
-                    _ if error == last_error => {}
-                    Some(error) => warn!("other hosts cannot see this {}: {error}", self.role),
-                    None => info!("the Lease {} is being renewed again", self.name()),
-                }
-                last_error = error;
-                if last_error.is_some() {
-                    backoff.wait().await;
-                    continue;
-                }
-                backoff.reset();
-                tokio::select! {
-                    Ok(()) = facts.changed() => {}
-                    () = tokio::time::sleep(RENEW_INTERVAL) => {}
-                }
-            }
-        };
+    /// Creates the Lease and renews it until the process starts to drain. New `annotations` are written at once.
+    pub async fn keep_renewed(&self, annotations: watch::Receiver<LeaseAnnotations>, shutdown: &Shutdown) {
         tokio::select! {
-            () = renewing => {}
+            () = self.renew_forever(annotations) => {}
             () = shutdown.draining() => {}
         }
     }
 
-    /// Deletes the Lease if that can be done quickly. Otherwise it expires. A successor on this host keeps it.
+    /// Deletes the Lease, but gives up after a second and leaves it to expire.
+    ///
+    /// If a new process on this host has taken over, the Lease is now that process's, and is left alone.
     pub async fn release(&self) {
-        if hookway_base::net::handover::is_successor_serving() {
+        if handover::is_successor_serving() {
             return;
         }
         let name = self.name();
         let request = lease_requests(&self.namespace).delete(&name, &DeleteParams::default());
-        if let Ok(Err(error)) =
-            tokio::time::timeout(Duration::from_secs(1), api::send_write(&self.client, request)).await
-        {
+        if let Ok(Err(error)) = tokio::time::timeout(RELEASE_TIMEOUT, api::send_write(&self.client, request)).await {
             debug!("cannot delete the Lease {name}: {error}");
+        }
+    }
+
+    async fn renew_forever(&self, mut annotations: watch::Receiver<LeaseAnnotations>) {
+        let mut backoff = Backoff::up_to(RENEW_INTERVAL / 2);
+        let mut last_error = None;
+        loop {
+            let lease = self.build(annotations.borrow_and_update().clone());
+            if let Err(error) = self.apply(&lease).await {
+                if last_error.as_ref() != Some(&error) {
+                    warn!("other hosts cannot see this {}: {error}", self.role);
+                }
+                last_error = Some(error);
+                backoff.wait().await;
+                continue;
+            }
+            if last_error.take().is_some() {
+                info!("the Lease {} is being renewed again", self.name());
+            }
+            backoff.reset();
+            tokio::select! {
+                Ok(()) = annotations.changed() => {}
+                () = tokio::time::sleep(RENEW_INTERVAL) => {}
+            }
         }
     }
 
@@ -97,13 +104,13 @@ impl MemberLease {
         })
     }
 
-    fn lease(&self, facts: LeaseAnnotations) -> Lease {
+    fn build(&self, annotations: LeaseAnnotations) -> Lease {
         let mut metadata = api::own_metadata(&self.name());
         metadata.labels.get_or_insert_default().insert(ROLE_LABEL.into(), self.role.into());
-        metadata.annotations = Some(facts);
+        metadata.annotations = Some(annotations);
         let spec = LeaseSpec {
             holder_identity: Some(self.host.clone()),
-            lease_duration_seconds: Some(LEASE_SECONDS.into()),
+            lease_duration_seconds: Some(LEASE_DURATION_SECONDS.into()),
             renew_time: Some(MicroTime(Timestamp::now())),
             ..LeaseSpec::default()
         };
@@ -115,19 +122,75 @@ impl MemberLease {
     }
 }
 
-/// The name of an object that belongs to one host.
-pub fn object_name(prefix: &str, host: &str) -> String {
-    let host = host.replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "-");
-    format!("{prefix}-{}", host.trim_end_matches(['-', '.']))
+/// The holder of a Lease, as the Lease describes it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Peer {
+    /// The Lease's `holderIdentity`. In a membership Lease, this is the name of a host or a pod.
+    pub host: String,
+    /// The Lease's annotations.
+    pub facts: LeaseAnnotations,
+    /// How long ago the Lease was renewed, by this host's clock. It is zero if the renewal seems to be in the future.
+    pub age: Duration,
 }
 
-/// Deletes the Leases whose hosts have been gone for a day. A host that returns makes its own again.
+impl Peer {
+    /// Reads the holder of `lease`, and works out the Lease's age as of now.
+    pub fn of(lease: &Lease) -> Self {
+        let spec = lease.spec.clone().unwrap_or_default();
+        let renewed_at = spec.renew_time.map_or(0, |time| time.0.as_second());
+        let age_seconds = Timestamp::now().as_second() - renewed_at;
+        Self {
+            host: spec.holder_identity.unwrap_or_default(),
+            facts: lease.annotations().clone(),
+            age: Duration::from_secs(age_seconds.try_into().unwrap_or(0)),
+        }
+    }
+
+    /// Whether the Lease has not yet expired.
+    pub fn is_live(&self) -> bool {
+        self.age.as_secs() < u64::from(LEASE_DURATION_SECONDS)
+    }
+
+    /// The value of one of the Lease's annotations.
+    pub fn annotation(&self, name: &str) -> Option<&str> {
+        self.facts.get(name).map(String::as_str)
+    }
+}
+
+/// Detects the Leases that this process has itself observed not being renewed.
+///
+/// A Lease's own `renewTime` is not proof enough. It also looks old after the whole cluster has been shut down for a
+/// long time, after a restore of etcd, and when a host's clock is wrong.
+#[derive(Default)]
+pub struct StaleLeases(BTreeMap<String, ObservedVersion>);
+
+impl StaleLeases {
+    /// Records the current `leases`, and returns those whose resource version has not changed for ten minutes.
+    pub fn observe(&mut self, leases: &BTreeMap<String, Lease>) -> BTreeMap<String, Lease> {
+        self.0.retain(|name, observed| {
+            leases.get(name).is_some_and(|lease| lease.resource_version() == observed.resource_version)
+        });
+        let mut stale = BTreeMap::new();
+        for (name, lease) in leases {
+            let observed = self.0.entry(name.clone()).or_insert_with(|| ObservedVersion {
+                resource_version: lease.resource_version(),
+                first_seen: Instant::now(),
+            });
+            if observed.first_seen.elapsed() > STALE_AFTER {
+                stale.insert(name.clone(), lease.clone());
+            }
+        }
+        stale
+    }
+}
+
+/// Deletes those of `leases` that have not been renewed for a day. A host that returns creates its Lease again.
 pub async fn remove_abandoned(
     client: &Client,
     namespace: &str,
     leases: &BTreeMap<String, Lease>,
 ) -> Result<(), ApiError> {
-    for (name, lease) in leases.iter().filter(|(_, lease)| Peer::of(lease).age > Duration::from_hours(24)) {
+    for (name, lease) in leases.iter().filter(|(_, lease)| Peer::of(lease).age > ABANDONED_AFTER) {
         let unchanged = Preconditions { resource_version: lease.resource_version(), uid: None };
         let request = lease_requests(namespace).delete(name, &DeleteParams::default().preconditions(unchanged));
         api::unless_gone(api::call("delete", LEASES_RESOURCE, api::send_write(client, request)).await)?;
@@ -136,85 +199,49 @@ pub async fn remove_abandoned(
     Ok(())
 }
 
-/// Tells which Leases this process has itself seen go unrenewed. Their own times mislead after a long shutdown, a
-/// restore of etcd, or on a host whose clock is wrong.
-#[derive(Default)]
-pub struct StaleLeases(BTreeMap<String, (Option<String>, Instant)>);
-
-impl StaleLeases {
-    /// Those of `leases` that have been the same in every call for ten minutes.
-    pub fn observe(&mut self, leases: &BTreeMap<String, Lease>) -> BTreeMap<String, Lease> {
-        self.0.retain(|name, (version, _)| leases.get(name).is_some_and(|lease| lease.resource_version() == *version));
-        let mut is_idle = |name: &String, lease: &Lease| {
-            let (_, since) = self.0.entry(name.clone()).or_insert_with(|| (lease.resource_version(), Instant::now()));
-            since.elapsed() > Duration::from_secs(600)
-        };
-        leases
-            .iter()
-            .filter(|(name, lease)| is_idle(name, lease))
-            .map(|(name, one)| (name.clone(), one.clone()))
-            .collect()
-    }
-}
-
-/// Follows the Leases of every host that runs `role`.
+/// Watches the Leases of every host that runs `role`.
 pub fn watch_peers(client: &Client, namespace: &str, role: &str) -> Reflector<Lease> {
-    Reflector::start(client, WatchSpec::of::<Lease>().in_namespace(namespace).labelled(&format!("{ROLE_LABEL}={role}")))
+    watch_leases(client, namespace, &format!("{ROLE_LABEL}={role}"))
 }
 
-/// Follows the Leases of every role that uses the CA.
+/// Watches the Leases of every role that uses Hookway's CA, which is every role but the relay.
 pub fn watch_all(client: &Client, namespace: &str) -> Reflector<Lease> {
-    Reflector::start(
-        client,
-        WatchSpec::of::<Lease>().in_namespace(namespace).labelled(&format!("{ROLE_LABEL},{ROLE_LABEL}!={RELAY_ROLE}")),
-    )
+    watch_leases(client, namespace, &format!("{ROLE_LABEL},{ROLE_LABEL}!={RELAY_ROLE}"))
 }
 
-/// The role that a Lease from [`watch_all`] is for.
+/// The role that a membership Lease is for.
 pub fn role_of(lease: &Lease) -> Option<&str> {
     lease.labels().get(ROLE_LABEL).map(String::as_str)
 }
 
-/// What a Lease says of its holder.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Peer {
-    pub host: String,
-    pub facts: LeaseAnnotations,
-    /// How long ago the Lease was renewed, by this host's clock.
-    pub age: Duration,
+/// The name `prefix-host` for an object that belongs to one host.
+///
+/// Characters of `host` other than ASCII letters, digits and dots become hyphens, as an object's name requires.
+pub fn object_name(prefix: &str, host: &str) -> String {
+    let host = host.replace(|c: char| !c.is_ascii_alphanumeric() && c != '.', "-");
+    format!("{prefix}-{}", host.trim_end_matches(['-', '.']))
 }
 
-impl Peer {
-    pub fn of(lease: &Lease) -> Self {
-        let spec = lease.spec.clone().unwrap_or_default();
-        let renewed = spec.renew_time.map_or(0, |time| time.0.as_second());
-        Self {
-            host: spec.holder_identity.unwrap_or_default(),
-            facts: lease.annotations().clone(),
-            age: Duration::from_secs((Timestamp::now().as_second() - renewed).try_into().unwrap_or(0)),
-        }
-    }
-
-    pub fn is_live(&self) -> bool {
-        self.age.as_secs() < u64::from(LEASE_SECONDS)
-    }
-
-    pub fn annotation(&self, name: &str) -> Option<&str> {
-        self.facts.get(name).map(String::as_str)
-    }
-}
-
-/// The host of an API server, from its Lease.
+/// The host name, in lower case, of the API server that holds this identity Lease.
 pub fn api_server_host(lease: &Lease) -> Option<String> {
     lease.labels().get("kubernetes.io/hostname").map(|host| host.to_lowercase())
 }
 
+/// Lists the host names of the API servers that have an identity Lease.
 pub async fn api_server_hosts(client: &Client) -> Result<BTreeSet<String>, ApiError> {
-    let (leases, params) = (
-        Api::<Lease>::namespaced(client.clone(), SYSTEM_NAMESPACE),
-        ListParams::default().labels(API_SERVER_LEASE_SELECTOR),
-    );
-    Ok(api::call("list", LEASES_RESOURCE, leases.list(&params)).await?.iter().filter_map(api_server_host).collect())
+    let leases = Api::<Lease>::namespaced(client.clone(), SYSTEM_NAMESPACE);
+    let params = ListParams::default().labels(API_SERVER_LEASE_SELECTOR);
+    let list = api::call("list", LEASES_RESOURCE, leases.list(&params)).await?;
+    Ok(list.iter().filter_map(api_server_host).collect())
+}
+
+struct ObservedVersion {
+    resource_version: Option<String>,
+    first_seen: Instant,
+}
+
+fn watch_leases(client: &Client, namespace: &str, label_selector: &str) -> Reflector<Lease> {
+    Reflector::start(client, WatchSpec::of::<Lease>().in_namespace(namespace).labelled(label_selector))
 }
 
 /// A builder of requests for the Leases in `namespace`.
@@ -223,8 +250,11 @@ fn lease_requests(namespace: &str) -> kube::core::Request {
 }
 
 const RENEW_INTERVAL: Duration = Duration::from_secs(10);
-/// Long enough that a host whose clock is two minutes off still counts as live.
-const LEASE_SECONDS: u16 = 180;
+/// How long a Lease lasts. It is long enough that a host whose clock is two minutes off still counts as live.
+const LEASE_DURATION_SECONDS: u16 = 180;
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(1);
+const STALE_AFTER: Duration = Duration::from_secs(600);
+const ABANDONED_AFTER: Duration = Duration::from_hours(24);
 
 #[cfg(test)]
 mod tests {
@@ -236,9 +266,9 @@ mod tests {
             let lease = |version| serde_json::from_value(serde_json::json!({"metadata": {"resourceVersion": version}}));
             BTreeMap::from([("gone".into(), lease("1").unwrap()), ("live".into(), lease(live).unwrap())])
         };
-        let mut unrenewed = StaleLeases::default();
-        assert!(unrenewed.observe(&leases("2")).is_empty());
+        let mut stale = StaleLeases::default();
+        assert!(stale.observe(&leases("2")).is_empty());
         tokio::time::advance(Duration::from_secs(601)).await;
-        assert_eq!(Vec::from_iter(unrenewed.observe(&leases("3")).into_keys()), ["gone"]);
+        assert_eq!(stale.observe(&leases("3")).into_keys().collect::<Vec<_>>(), ["gone"]);
     }
 }

@@ -1,4 +1,6 @@
-//! The fields of Kubernetes objects that Hookway uses, and no others.
+//! The objects in a snapshot, each reduced to the fields that Hookway uses.
+//!
+//! The disk cache stores these types as JSON, so their serialized form must not change.
 
 use std::borrow::Borrow;
 use std::collections::HashSet;
@@ -10,7 +12,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 use kube::api::{ApiResource, GroupVersionKind};
 use serde::{Deserialize, Deserializer, Serialize};
 
-/// `namespace/name`, or the bare name of an object that has no namespace.
+/// The key of an object: `namespace/name`, or only the name if the object is cluster-scoped. Clones share their text.
 #[derive(Clone, Debug, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
 pub struct Key(Arc<str>);
 
@@ -30,24 +32,12 @@ impl Key {
         Self(name.into())
     }
 
-    /// A node's name, in memory that the endpoints on that node share.
-    pub(crate) fn of_node(name: &str) -> Self {
-        static SEEN: LazyLock<Mutex<HashSet<Key>>> = LazyLock::new(Mutex::default);
-        let mut seen = hookway_base::lock(&SEEN);
-        seen.get(name).cloned().unwrap_or_else(|| {
-            if seen.len() >= MAX_SHARED_NAMES {
-                seen.clear();
-            }
-            let key = Self::global(name);
-            seen.insert(key.clone());
-            key
-        })
-    }
-
+    /// The object's namespace, which is empty if the object is cluster-scoped.
     pub fn namespace(&self) -> &str {
         self.0.split_once('/').map_or("", |(namespace, _)| namespace)
     }
 
+    /// The object's name, without its namespace.
     pub fn name(&self) -> &str {
         self.0.split_once('/').map_or(&self.0, |(_, name)| name)
     }
@@ -58,8 +48,24 @@ impl Key {
         format!("{}.{}.svc", self.name(), self.namespace())
     }
 
+    /// The whole key as text.
     pub fn as_str(&self) -> &str {
         &self.0
+    }
+
+    /// The interned key of a Node, so that all the endpoints on that Node share one allocation for its name.
+    pub(crate) fn interned_node(name: &str) -> Self {
+        static INTERNED: LazyLock<Mutex<HashSet<Key>>> = LazyLock::new(Mutex::default);
+        let mut interned = hookway_base::lock(&INTERNED);
+        if let Some(key) = interned.get(name) {
+            return key.clone();
+        }
+        if interned.len() >= MAX_INTERNED_NODES {
+            interned.clear();
+        }
+        let key = Self::global(name);
+        interned.insert(key.clone());
+        key
     }
 }
 
@@ -88,6 +94,7 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// Every kind.
     pub const ALL: [Self; 7] = [
         Self::Service,
         Self::EndpointSlice,
@@ -98,7 +105,7 @@ impl Kind {
         Self::ApiService,
     ];
 
-    /// The kinds that say where a Service leads.
+    /// The kinds that are needed to resolve a Service to its endpoints.
     pub const SERVICES: [Self; 2] = [Self::Service, Self::EndpointSlice];
 
     /// The kinds that make the API server call Services.
@@ -109,15 +116,16 @@ impl Kind {
         Self::ApiService,
     ];
 
+    /// The description of this kind that kube's dynamic API takes.
     pub fn api_resource(self) -> ApiResource {
-        let (group, name, plural) = self.api_names();
-        ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, "v1", name), plural)
+        let ApiNames { group, kind, plural } = self.api_names();
+        ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, "v1", kind), plural)
     }
 
     /// The API group, the kind and the resource, as the API server spells them.
-    pub(crate) fn api_names(self) -> (&'static str, &'static str, &'static str) {
+    pub(crate) fn api_names(self) -> ApiNames {
         const ADMISSION: &str = "admissionregistration.k8s.io";
-        match self {
+        let (group, kind, plural) = match self {
             Self::Service => ("", "Service", "services"),
             Self::EndpointSlice => ("discovery.k8s.io", "EndpointSlice", "endpointslices"),
             Self::Node => ("", "Node", "nodes"),
@@ -131,9 +139,11 @@ impl Kind {
                 ("apiextensions.k8s.io", "CustomResourceDefinition", "customresourcedefinitions")
             }
             Self::ApiService => ("apiregistration.k8s.io", "APIService", "apiservices"),
-        }
+        };
+        ApiNames { group, kind, plural }
     }
 
+    /// The key of an object of this kind. As with kubectl, a namespaced object with no namespace is in `default`.
     pub(crate) fn key(self, namespace: Option<&str>, name: &str) -> Key {
         match self {
             Self::Service | Self::EndpointSlice => Key::namespaced(namespace.unwrap_or("default"), name),
@@ -144,33 +154,36 @@ impl Kind {
 
 impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.api_names().1)
+        f.write_str(self.api_names().kind)
     }
 }
 
+/// A Kubernetes Service.
 #[derive(Debug, Deserialize, PartialEq, Serialize)]
 pub struct Service {
     pub key: Key,
+    /// The UID, which a Service from a manifest may lack.
     pub uid: Option<Box<str>>,
     pub service_type: ServiceType,
+    /// The Service's own ports. Only [`snapshot_with_relays`](crate::snapshot_with_relays) includes the relay's.
     pub ports: Box<[Port]>,
-    /// Annotated `hookway.dev/capture: "true"`.
+    /// Whether the Service is annotated `hookway.dev/capture: "true"`.
     pub asks_for_capture: bool,
-    /// Annotated `hookway.dev/relay: "true"`.
+    /// Whether the Service is annotated `hookway.dev/relay: "true"`.
     #[serde(default)]
     pub asks_for_relay: bool,
-    /// Each port that the relay's controller has added, and the one that it stands for. They are not among `ports`.
+    /// The ports that the relay's controller has added, as pairs of the added port and the original port.
     #[serde(default)]
     pub relay_ports: Box<[(u16, u16)]>,
 }
 
 impl Service {
-    /// The port that a call to `number` is meant for.
+    /// The original port if the relay has added the port `number` in its place, and otherwise `number` itself.
     pub fn original_port(&self, number: u16) -> u16 {
         self.relay_ports.iter().find(|(added, _)| *added == number).map_or(number, |(_, original)| *original)
     }
 
-    /// The primary family's address comes first.
+    /// The Service's ClusterIPs, with that of the primary IP family first.
     pub fn cluster_ips(&self) -> &[IpAddr] {
         match &self.service_type {
             ServiceType::ClusterIp(addresses) => addresses,
@@ -178,28 +191,34 @@ impl Service {
         }
     }
 
+    /// The ports whose protocol is TCP.
     pub fn tcp_ports(&self) -> impl Iterator<Item = &Port> {
         self.ports.iter().filter(|port| port.protocol == Protocol::Tcp)
     }
 }
 
+/// What a Service's name resolves to.
 #[derive(Debug, Deserialize, PartialEq, Serialize)]
 pub enum ServiceType {
-    /// Also NodePort and LoadBalancer. Empty only for a manifest that was never given an address.
+    /// A Service with ClusterIPs, which includes the types NodePort and LoadBalancer. The list is empty only for a
+    /// manifest that gives no address.
     ClusterIp(Box<[IpAddr]>),
+    /// A Service with `clusterIP: None`, whose name resolves to its endpoints.
     Headless,
-    /// A host name in lower case, with no final dot.
+    /// An alias for a host name, which is kept in lower case and with no final dot.
     ExternalName(Box<str>),
 }
 
-/// A port of a Service or of a slice. The two are joined by name, which is empty for an only port.
+/// A port of a Service or of an EndpointSlice.
 #[derive(Debug, Deserialize, PartialEq, Serialize)]
 pub struct Port {
+    /// The name by which a Service's port is matched to its slices' ports. It may be empty if there is only one port.
     pub name: Box<str>,
     pub number: u16,
     pub protocol: Protocol,
 }
 
+/// The transport protocol of a [`Port`].
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "UPPERCASE")]
 pub enum Protocol {
@@ -213,53 +232,57 @@ pub enum Protocol {
 #[derive(Debug, Deserialize, PartialEq, Serialize)]
 pub struct Slice {
     pub service: Key,
+    /// The ports on which the endpoints listen, which are the Service's resolved `targetPort`s.
     pub ports: Box<[Port]>,
     pub endpoints: Box<[Endpoint]>,
 }
 
 impl Slice {
+    /// The ports whose protocol is TCP.
     pub fn tcp_ports(&self) -> impl Iterator<Item = &Port> {
         self.ports.iter().filter(|port| port.protocol == Protocol::Tcp)
     }
 }
 
+/// One address in an EndpointSlice, which is usually that of a pod.
 #[derive(Debug, Deserialize, PartialEq, Serialize)]
 pub struct Endpoint {
     pub ip: IpAddr,
     pub readiness: Readiness,
     pub pod: PodId,
-    #[serde(default, deserialize_with = "shared_node")]
+    /// The Node that the endpoint is on.
+    #[serde(default, deserialize_with = "deserialize_interned_node")]
     pub node: Option<Key>,
+    /// The label under which DNS publishes the endpoint in a headless Service.
     pub hostname: Option<Box<str>>,
 }
 
-fn shared_node<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Key>, D::Error> {
-    Ok(Option::<String>::deserialize(deserializer)?.as_deref().map(Key::of_node))
-}
-
-/// An endpoint's three conditions as one value, the most usable first.
+/// An endpoint's `ready`, `serving` and `terminating` conditions as one value. The most usable state sorts first.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 pub enum Readiness {
+    /// The endpoint can take new connections.
     Ready,
-    /// Terminating but still serving: used when nothing is ready.
+    /// The endpoint is terminating but still serving. It is used only when no endpoint is ready.
     Draining,
+    /// The endpoint is neither ready nor terminating, as when its pod is starting.
     NotReady,
-    /// Terminating and no longer serving.
+    /// The endpoint is terminating and no longer serving.
     Stopping,
 }
 
 impl Readiness {
+    /// Whether the endpoint's pod is being deleted.
     pub fn is_terminating(self) -> bool {
         matches!(self, Self::Draining | Self::Stopping)
     }
 }
 
-/// Tells apart the pods that hold one address in turn.
+/// A hash of a pod's identity. It tells a pod from a later one that is given the same IP address.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
 pub struct PodId(u64);
 
 impl PodId {
-    /// FNV gives the same value in every build, which the cache on disk relies on.
+    /// Hashes a pod's UID or name. The hash is FNV, because the disk cache needs the same value from every build.
     pub(crate) fn of(identity: &str) -> Self {
         let mut hasher = fnv::FnvHasher::default();
         hasher.write(identity.as_bytes());
@@ -267,29 +290,34 @@ impl PodId {
     }
 }
 
+/// A Kubernetes Node.
 #[derive(Debug, Deserialize, PartialEq, Serialize)]
 pub struct Node {
     pub name: Key,
     pub uid: Option<Box<str>>,
-    /// Internal addresses come first.
+    /// The Node's IP addresses, with the internal ones first.
     pub ips: Box<[IpAddr]>,
-    /// Host names in lower case.
+    /// The Node's addresses that are host names, in lower case.
     pub host_names: Box<[Box<str>]>,
     pub kubelet_port: u16,
 }
 
-/// An object that makes the API server call Services: a webhook configuration, a CRD or an APIService.
+/// The calls to Services that one webhook configuration, CRD or APIService makes the API server perform.
+///
+/// This is all that a snapshot keeps of a [`CallerObject`](crate::callers::CallerObject).
 #[derive(Debug, Deserialize, PartialEq, Serialize)]
 pub struct Caller {
     pub calls: Box<[Call]>,
 }
 
+/// A Service port that the API server calls.
 #[derive(Debug, Deserialize, PartialEq, Serialize)]
 pub struct Call {
     pub service: Key,
     pub port: u16,
 }
 
+/// An object of any [`Kind`], as a snapshot stores it.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub(crate) enum Object {
     Service(Arc<Service>),
@@ -298,5 +326,19 @@ pub(crate) enum Object {
     Caller(Arc<Caller>),
 }
 
-/// Twice the nodes of the largest cluster. Past it, the names of nodes that have gone are forgotten with the rest.
-const MAX_SHARED_NAMES: usize = 10_000;
+/// The names of a [`Kind`] in the Kubernetes API.
+pub(crate) struct ApiNames {
+    /// The API group, which is empty for the core group.
+    pub(crate) group: &'static str,
+    pub(crate) kind: &'static str,
+    /// The resource's name in URLs and in RBAC rules.
+    pub(crate) plural: &'static str,
+}
+
+fn deserialize_interned_node<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Key>, D::Error> {
+    Ok(Option::<String>::deserialize(deserializer)?.as_deref().map(Key::interned_node))
+}
+
+/// How many Node names are interned before the set is cleared, so that the names of deleted Nodes do not accumulate.
+/// It is twice the number of Nodes in the largest cluster that Kubernetes supports.
+const MAX_INTERNED_NODES: usize = 10_000;

@@ -10,11 +10,20 @@ use crate::model::Key;
 pub struct ClusterDomain(String);
 
 impl ClusterDomain {
-    /// The Service that `host` names, as `name.namespace.svc` with or without this domain. `host` is in lower case.
+    /// The Service that `host` names, if `host` is `name.namespace.svc`, either alone or followed by this domain.
+    ///
+    /// `host` must be in lower case, with no final dot. Whether the Service exists is not checked.
     pub fn service_named(&self, host: &str) -> Option<Key> {
-        split_service_name(host).and_then(|(key, domain)| domain.is_none_or(|domain| domain == self.0).then_some(key))
+        let mut parts = host.splitn(4, '.');
+        let name = parts.next()?;
+        let namespace = parts.next()?;
+        if parts.next()? != "svc" || parts.next().is_some_and(|domain| domain != self.0) {
+            return None;
+        }
+        Some(Key::namespaced(namespace, name))
     }
 
+    /// The domain as text.
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -31,8 +40,7 @@ impl FromStr for ClusterDomain {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let domain = normalize_host(text);
-        // Leaves room for two full labels and `svc` within the 253 characters of a name.
-        if domain.len() > 121 || !domain.split('.').all(is_label) {
+        if domain.len() > MAX_DOMAIN_LEN || !domain.split('.').all(is_label) {
             return Err("expected a DNS name such as cluster.local");
         }
         Ok(Self(domain))
@@ -45,22 +53,19 @@ impl fmt::Display for ClusterDomain {
     }
 }
 
-/// Splits `name.namespace.svc[.domain]` into the Service and the domain.
-fn split_service_name(host: &str) -> Option<(Key, Option<&str>)> {
-    let mut labels = host.splitn(4, '.');
-    let (name, namespace) = (labels.next()?, labels.next()?);
-    (labels.next()? == "svc").then(|| (Key::namespaced(namespace, name), labels.next()))
+/// Whether `text` is an RFC 1123 label in lower case, as the name of a namespace or a Service must be.
+pub fn is_label(text: &str) -> bool {
+    let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
+    (1..=63).contains(&text.len()) && text.bytes().all(is_allowed) && !text.starts_with('-') && !text.ends_with('-')
 }
 
+/// Converts a host name to the form in which names are compared: lower case, with no final dot.
 pub(crate) fn normalize_host(host: &str) -> String {
     host.strip_suffix('.').unwrap_or(host).to_ascii_lowercase()
 }
 
-/// Whether `text` is a name that Kubernetes allows for a namespace or a Service.
-pub fn is_label(text: &str) -> bool {
-    let allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
-    (1..=63).contains(&text.len()) && text.bytes().all(allowed) && !text.starts_with('-') && !text.ends_with('-')
-}
+/// The longest domain that leaves space for two full labels and `svc` within the 253 characters of a DNS name.
+const MAX_DOMAIN_LEN: usize = 121;
 
 #[cfg(test)]
 mod tests {

@@ -1,4 +1,4 @@
-//! Calls to the API server, each with a deadline and an error that says what to do.
+//! Single calls to the API server. Each has a timeout, and fails with an [`ApiError`] that says what to do.
 
 use std::time::Duration;
 
@@ -12,7 +12,9 @@ pub use super::connection::{ConnectError, Connection};
 pub use super::error::{ApiError, ApiErrorKind};
 use crate::well_known::{MANAGED_BY_LABEL, MANAGER};
 
-/// Makes one call, with a deadline.
+/// Awaits a call made with kube, for at most 15 seconds.
+///
+/// `verb` and `resource` describe the call as an RBAC rule would, and are used only in the error.
 pub async fn call<T>(
     verb: &'static str,
     resource: &str,
@@ -21,19 +23,20 @@ pub async fn call<T>(
     call_within(CALL_TIMEOUT, verb, resource, request).await
 }
 
+/// Awaits a call made with kube, for at most `timeout`. The other parameters are those of [`call`].
 pub async fn call_within<T>(
-    limit: Duration,
+    timeout: Duration,
     verb: &'static str,
     resource: &str,
     request: impl Future<Output = kube::Result<T>>,
 ) -> Result<T, ApiError> {
-    match tokio::time::timeout(limit, request).await {
+    match tokio::time::timeout(timeout, request).await {
         Ok(result) => result.map_err(|error| ApiError::new(verb, resource, &error)),
         Err(_) => Err(ApiError::timed_out(verb, resource)),
     }
 }
 
-/// Deletes an object. One that is already gone is no error.
+/// Deletes the object `name`. It is not an error if the object does not exist.
 pub async fn delete<K>(api: &Api<K>, resource: &str, name: &str, params: &DeleteParams) -> Result<(), ApiError>
 where
     K: Clone + serde::de::DeserializeOwned + std::fmt::Debug,
@@ -41,7 +44,7 @@ where
     unless_gone(call("delete", resource, api.delete(name, params)).await)
 }
 
-/// The outcome of a deletion, for which an object that is already gone is no error.
+/// Takes the result of a deletion, and turns the error for an object that does not exist into success.
 pub fn unless_gone<T>(deleted: Result<T, ApiError>) -> Result<(), ApiError> {
     match deleted {
         Err(error) if !error.is_not_found() => Err(error),
@@ -49,7 +52,7 @@ pub fn unless_gone<T>(deleted: Result<T, ApiError>) -> Result<(), ApiError> {
     }
 }
 
-/// Makes a call that creates an object in `namespace`, first creating the namespace if that is what is missing.
+/// Calls `create` to create an object in `namespace`. If the namespace is missing, creates it and tries again.
 pub async fn create_in<T, F>(
     client: &Client,
     namespace: &str,
@@ -67,7 +70,7 @@ where
     call("create", resource, create()).await
 }
 
-/// The metadata of an object that Hookway makes.
+/// The metadata for a new object of Hookway's own: its name, and the label that says that Hookway manages it.
 pub fn own_metadata(name: &str) -> ObjectMeta {
     let labels = [(MANAGED_BY_LABEL.into(), MANAGER.into())];
     ObjectMeta { name: Some(name.into()), labels: Some(labels.into()), ..ObjectMeta::default() }
@@ -97,5 +100,6 @@ fn create_namespace<'a>(client: &'a Client, name: &'a str) -> BoxFuture<'a, Resu
     })
 }
 
-/// Longer than a webhook's default timeout, so that a write it blocks fails with the API server's own explanation.
+/// The timeout of [`call`]. It is longer than a webhook's default timeout, so that a write that an unreachable webhook
+/// blocks fails with the API server's own explanation.
 const CALL_TIMEOUT: Duration = Duration::from_secs(15);

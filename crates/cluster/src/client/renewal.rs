@@ -1,4 +1,6 @@
-//! Moving to a kubeconfig's new client certificate. kube reloads a token's file by itself, but reads these only once.
+//! Reloading the kubeconfig's client certificate after it has been renewed.
+//!
+//! kube reloads a token file by itself, but reads a client certificate only once.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -9,22 +11,24 @@ use kube::Client;
 use tracing::info;
 
 use super::connection::Connection;
+use super::transport;
 
 impl Connection {
-    /// The same connection, but every clone of its client takes up a renewed certificate. A watch does so when the API
-    /// server next ends it.
-    pub fn following_renewals(self) -> Self {
+    /// Makes this connection's client, and every later clone of it, switch to a renewed client certificate.
+    ///
+    /// A watch that is already open keeps the old certificate until the API server next ends the watch.
+    pub fn following_renewals(mut self) -> Self {
         let Some(in_use) = self.client_certificate() else { return self };
         let current = Arc::new(ArcSwap::from_pointee(self.client.clone()));
-        supervisor::spawn("the reloading of credentials", follow(self.clone(), in_use, Arc::downgrade(&current)));
-        let mut following = self;
-        following.client = through(current);
-        following
+        let reloading = reload_certificates(self.clone(), in_use, Arc::downgrade(&current));
+        supervisor::spawn("the reloading of credentials", reloading);
+        self.client = delegating_client(current);
+        self
     }
 }
 
-/// A client that hands each request to whichever is `current`.
-fn through(current: Arc<ArcSwap<Client>>) -> Client {
+/// A client that sends each request through the client that is in `current` at that moment.
+fn delegating_client(current: Arc<ArcSwap<Client>>) -> Client {
     let namespace = current.load().default_namespace().to_owned();
     let send = move |request| {
         let client = current.load_full();
@@ -33,21 +37,24 @@ fn through(current: Arc<ArcSwap<Client>>) -> Client {
     Client::new(tower::service_fn(send), namespace)
 }
 
-/// Files that cannot be used, as halfway through a renewal, change nothing. Ends with the last user of `current`.
-async fn follow(first: Connection, mut in_use: (Vec<u8>, Vec<u8>), current: Weak<ArcSwap<Client>>) {
+/// Polls the kubeconfig, and puts a new client in `current` when the certificate and key differ from `in_use`.
+///
+/// Files that cannot be used, as happens halfway through a renewal, change nothing. The task ends once the last user of
+/// `current` has been dropped.
+async fn reload_certificates(original: Connection, mut in_use: (Vec<u8>, Vec<u8>), current: Weak<ArcSwap<Client>>) {
     loop {
         tokio::time::sleep(POLL_INTERVAL).await;
         let Some(current) = current.upgrade() else { return };
-        let Ok(reopened) = first.reopen().await else { continue };
-        // Another server may be another cluster, whose objects must not be mixed with those that are held.
-        let is_same_server = reopened.config.cluster_url == first.config.cluster_url;
-        let Some(found) = reopened.client_certificate().filter(|found| is_same_server && *found != in_use) else {
+        let Ok(reopened) = original.reopen().await else { continue };
+        // Another server may be another cluster, whose objects must not be mixed with those that are cached.
+        if reopened.config.cluster_url != original.config.cluster_url {
             continue;
-        };
-        // Made after that reading, so that it cannot hold an older certificate than the one noted.
-        let Ok(client) = super::transport::client(reopened.config) else { continue };
+        }
+        let Some(renewed) = reopened.client_certificate().filter(|found| *found != in_use) else { continue };
+        // `reopened.client` was built before `renewed` was read, so it could have an older certificate. Build another.
+        let Ok(client) = transport::client(reopened.config) else { continue };
         current.store(Arc::new(client));
-        in_use = found;
+        in_use = renewed;
         info!("using the kubeconfig's new certificate");
     }
 }
@@ -70,7 +77,7 @@ mod tests {
             Arc::new(Client::new(tower::service_fn(answer), "default"))
         };
         let current = Arc::new(ArcSwap::new(answering("old")));
-        let client = through(current.clone());
+        let client = delegating_client(current.clone());
         assert_eq!(client.request_text(Request::default()).await.unwrap(), "old");
         current.store(answering("new"));
         assert_eq!(client.request_text(Request::default()).await.unwrap(), "new");
@@ -78,12 +85,13 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn only_a_whole_new_certificate_for_the_same_server_is_taken() {
-        let folder = tempfile::tempdir().unwrap();
-        let save = |name: &str, text: String| fs::write(folder.path().join(name), text).unwrap();
+        let dir = tempfile::tempdir().unwrap();
+        let save = |name: &str, text: String| fs::write(dir.path().join(name), text).unwrap();
         let point_at = |port: u16| {
             let text = format!(
                 "{{current-context: c, contexts: [{{name: c, context: {{cluster: c, user: u}}}}],
-                  clusters: [{{name: c, cluster: {{server: 'https://127.0.0.1:{port}', certificate-authority: ca.crt}}}}],
+                  clusters: [{{name: c, cluster: {{server: 'https://127.0.0.1:{port}',
+                                                  certificate-authority: ca.crt}}}}],
                   users: [{{name: u, user: {{client-certificate: tls.crt, client-key: tls.key}}}}]}}"
             );
             save("kubeconfig", text);
@@ -93,10 +101,13 @@ mod tests {
         save("tls.crt", old.cert.pem());
         save("tls.key", old.signing_key.serialize_pem());
         point_at(1);
-        let first = Connection::open(Some(&folder.path().join("kubeconfig"))).await.unwrap();
+        let first = Connection::open(Some(&dir.path().join("kubeconfig"))).await.unwrap();
         let current = Arc::new(ArcSwap::from_pointee(first.client.clone()));
-        let following =
-            tokio::spawn(follow(first.clone(), first.client_certificate().unwrap(), Arc::downgrade(&current)));
+        let reloading = tokio::spawn(reload_certificates(
+            first.clone(),
+            first.client_certificate().unwrap(),
+            Arc::downgrade(&current),
+        ));
         let is_replaced = async || {
             let before = current.load_full();
             tokio::time::sleep(POLL_INTERVAL * 2).await;
@@ -111,6 +122,6 @@ mod tests {
         point_at(1);
         assert!(is_replaced().await && !is_replaced().await);
         drop(current);
-        following.await.unwrap();
+        reloading.await.unwrap();
     }
 }

@@ -1,7 +1,7 @@
-//! Carrying watches over HTTP/2, whose pings find a dead connection without a request.
+//! The HTTP transport: watches go over HTTP/2, whose PING frames detect a dead connection without a request.
 //!
-//! The API server's own process answers a ping, so this also finds one that is frozen behind a TCP load balancer. All
-//! watches share one connection. Other calls stay on kube's HTTP/1.1, where one dead connection holds up only one.
+//! The API server's own process answers a PING, so this also detects a frozen API server behind a TCP load balancer.
+//! All watches share one connection. Other calls stay on kube's HTTP/1.1, where a dead connection delays only one call.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -16,38 +16,35 @@ use kube::{Client, Config};
 use tower::{BoxError, ServiceBuilder};
 use tracing::debug;
 
-/// The longest that a connection over HTTP/2 can be dead before its watches fail.
-pub(crate) const LONGEST_UNNOTICED: Duration = PING_INTERVAL.saturating_add(PING_TIMEOUT);
+/// The longest time for which an HTTP/2 connection can be dead before its watches fail.
+pub(super) const MAX_DETECTION_DELAY: Duration = PING_INTERVAL.saturating_add(PING_TIMEOUT);
 
-/// Marks `request` as one to send over HTTP/2, if the way to the API server allows that.
-pub(crate) fn as_watch<B>(mut request: Request<B>) -> Request<B> {
-    request.extensions_mut().insert(Watch);
+/// Marks `request` as a watch, so that [`client`] sends it over HTTP/2 if the API server can be reached that way.
+pub(super) fn mark_as_watch<B>(mut request: Request<B>) -> Request<B> {
+    request.extensions_mut().insert(WatchMarker);
     request
 }
 
-#[derive(Clone)]
-struct Watch;
-
-/// A client for `config` that honours [`as_watch`].
+/// Builds a client that sends requests marked by [`mark_as_watch`] over HTTP/2, and all others over HTTP/1.1.
 pub(super) fn client(config: Config) -> kube::Result<Client> {
-    let plain = Client::try_from(config.clone())?;
-    // Only kube's own client knows the kinds of proxy.
+    let http1 = Client::try_from(config.clone())?;
+    // Only kube's own client can connect through a proxy.
     if config.proxy_url.is_some() {
-        return Ok(plain);
+        return Ok(http1);
     }
-    let namespace = plain.default_namespace().to_owned();
-    let valid_until = *plain.valid_until();
-    // Made at the first watch, since making it can run a credential plugin and most commands never watch.
-    let for_watches = OnceLock::new();
+    let namespace = http1.default_namespace().to_owned();
+    let valid_until = *http1.valid_until();
+    // This is built at the first watch, because building it can run a credential plugin and most commands never watch.
+    let watch_client = OnceLock::new();
     let send = move |request: Request<Body>| {
-        let client = match request.extensions().get::<Watch>() {
-            Some(Watch) => for_watches.get_or_init(|| {
-                pinging_client(&config).unwrap_or_else(|error| {
+        let client = match request.extensions().get::<WatchMarker>() {
+            Some(WatchMarker) => watch_client.get_or_init(|| {
+                http2_client(&config).unwrap_or_else(|error| {
                     debug!("watching over HTTP/1.1: {}", with_causes(&*error));
-                    plain.clone()
+                    http1.clone()
                 })
             }),
-            None => &plain,
+            None => &http1,
         };
         let client = client.clone();
         async move { client.send(request).await }
@@ -55,7 +52,12 @@ pub(super) fn client(config: Config) -> kube::Result<Client> {
     Ok(Client::new(tower::service_fn(send), namespace).with_valid_until(valid_until))
 }
 
-fn pinging_client(config: &Config) -> Result<Client, BoxError> {
+/// The request extension that [`mark_as_watch`] adds.
+#[derive(Clone)]
+struct WatchMarker;
+
+/// Builds a client that offers HTTP/2 by ALPN, and sends PINGs on a silent connection.
+fn http2_client(config: &Config) -> Result<Client, BoxError> {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
@@ -68,7 +70,7 @@ fn pinging_client(config: &Config) -> Result<Client, BoxError> {
     };
     let http = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
         .timer(TokioTimer::new())
-        // The pool counts a connection as idle while no watch begins on it.
+        // The pool regards a connection as idle when no new request starts on it, even while watches are open.
         .pool_idle_timeout(None)
         .http2_keep_alive_interval(PING_INTERVAL)
         .http2_keep_alive_timeout(PING_TIMEOUT)

@@ -1,7 +1,8 @@
-//! Reading Kubernetes JSON into the model. Watches and manifests both come through here, so they agree.
+//! Decoding the JSON of Kubernetes objects into the snapshot's model.
+//!
+//! Watches and manifests are both decoded here, so the same object has the same effect from either source.
 
 use std::net::IpAddr;
-use std::num::NonZeroU16;
 use std::sync::Arc;
 
 use serde::Deserialize;
@@ -24,16 +25,6 @@ pub(super) struct Decoder {
     relay_objects: RelayObjects,
 }
 
-/// What a [`Decoder`] does with the Service ports and the EndpointSlices that the relay's controller has added.
-#[derive(Clone, Copy, Default, PartialEq)]
-enum RelayObjects {
-    /// They are left out, so that Hookway's own routing and DNS lead to the pods, and never back to a relay.
-    #[default]
-    Omit,
-    /// They are kept, as the API server sees them.
-    Keep,
-}
-
 impl Decoder {
     /// A decoder for Hookway's own routing and DNS in a cluster with this `domain`.
     pub(super) fn new(domain: &ClusterDomain) -> Self {
@@ -48,17 +39,17 @@ impl Decoder {
     /// Decodes one object. `None` means a valid object that Hookway has no use for, such as a CRD with no webhook.
     pub(super) fn decode(&self, kind: Kind, key: &Key, json: &str) -> Result<Option<Object>, String> {
         Ok(match kind {
-            Kind::Service => Some(Object::Service(Arc::new(service(key, parse(json)?, self.relay_objects)?))),
+            Kind::Service => Some(Object::Service(Arc::new(decode_service(key, parse(json)?, self.relay_objects)?))),
             Kind::EndpointSlice => {
-                slice(key, parse(json)?, self.relay_objects)?.map(|slice| Object::Slice(Arc::new(slice)))
+                decode_slice(key, parse(json)?, self.relay_objects)?.map(|slice| Object::Slice(Arc::new(slice)))
             }
-            Kind::Node => Some(Object::Node(Arc::new(node(key, parse(json)?)))),
+            Kind::Node => Some(Object::Node(Arc::new(decode_node(key, parse(json)?)))),
             Kind::ValidatingWebhookConfiguration | Kind::MutatingWebhookConfiguration => {
                 let configuration: WebhookConfiguration = parse(json)?;
                 self.caller(configuration.webhooks.iter().filter_map(WebhookFields::destination))
             }
             Kind::CustomResourceDefinition | Kind::ApiService => {
-                self.caller(parse::<Shell<CallerSpec>>(json)?.spec.destination())
+                self.caller(parse::<WithSpec<CallerSpec>>(json)?.spec.destination())
             }
         })
     }
@@ -74,19 +65,31 @@ impl Decoder {
     }
 }
 
+/// What a [`Decoder`] does with the Service ports and the EndpointSlices that the relay's controller has added.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum RelayObjects {
+    /// They are left out, so that Hookway's own routing and DNS lead to the pods, and never back to a relay.
+    #[default]
+    Omit,
+    /// They are kept, as the API server sees them.
+    Keep,
+}
+
+/// Deserializes `json`. An error names the path of the field that is wrong.
 fn parse<T: DeserializeOwned>(json: &str) -> Result<T, String> {
     serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(json)).map_err(|error| {
-        // The position is in JSON that the user never saw. The path says more.
-        let problem = error.inner().to_string();
-        format!("{}: {}", error.path(), problem.rsplit_once(" at line ").map_or(problem.as_str(), |(text, _)| text))
+        // serde_json appends a line and a column. Drop them, because they are in JSON that the user never saw.
+        let message = error.inner().to_string();
+        let position = format!(" at line {} column {}", error.inner().line(), error.inner().column());
+        format!("{}: {}", error.path(), message.strip_suffix(&position).unwrap_or(&message))
     })
 }
 
-fn service(key: &Key, wire: Shell<ServiceSpec>, relay_objects: RelayObjects) -> Result<Service, String> {
+fn decode_service(key: &Key, fields: WithSpec<ServiceSpec>, relay_objects: RelayObjects) -> Result<Service, String> {
     if !is_label(key.name()) || !is_label(key.namespace()) {
         return Err("metadata: a name or namespace must be up to 63 lower-case letters, digits and hyphens".into());
     }
-    let spec = wire.spec;
+    let WithSpec { metadata, spec } = fields;
     let mut addresses = spec.cluster_ips;
     if addresses.is_empty() {
         addresses.extend(spec.cluster_ip.filter(|address| !address.is_empty()));
@@ -97,100 +100,115 @@ fn service(key: &Key, wire: Shell<ServiceSpec>, relay_objects: RelayObjects) -> 
     } else if addresses.first().is_some_and(|address| address == "None") {
         ServiceType::Headless
     } else {
-        ServiceType::ClusterIp(addresses.iter().map(|text| ip("spec.clusterIP", text)).collect::<Result<_, _>>()?)
+        let ips = addresses.iter().map(|address| parse_ip("spec.clusterIP", address));
+        ServiceType::ClusterIp(ips.collect::<Result<_, _>>()?)
     };
-    let is_true = |value: Value| value == "true" || value == true;
+
     let relay_ports = spec.ports.iter().filter_map(|port| port.port.zip(parse_relay_port_name(&port.name))).collect();
-    let mut own_ports = spec.ports;
+    let mut ports = spec.ports;
     if relay_objects == RelayObjects::Omit {
-        own_ports.retain(|port| parse_relay_port_name(&port.name).is_none());
+        ports.retain(|port| parse_relay_port_name(&port.name).is_none());
     }
+    // In a manifest, an annotation's `true` may lack its quotes.
+    let is_true = |value: Value| value == "true" || value == true;
     Ok(Service {
         key: key.clone(),
-        uid: wire.metadata.uid,
+        uid: metadata.uid,
         service_type,
-        ports: ports(own_ports),
-        asks_for_capture: is_true(wire.metadata.annotations.capture),
-        asks_for_relay: is_true(wire.metadata.annotations.relay),
+        ports: decode_ports(ports),
+        asks_for_capture: is_true(metadata.annotations.capture),
+        asks_for_relay: is_true(metadata.annotations.relay),
         relay_ports,
     })
 }
 
-fn slice(key: &Key, wire: EndpointSlice, relay_objects: RelayObjects) -> Result<Option<Slice>, String> {
-    let is_omitted = relay_objects == RelayObjects::Omit && wire.metadata.labels.managed_by == RELAY_SLICE_MANAGER;
-    let Some(service) = wire.metadata.labels.service_name.filter(|_| wire.address_type != "FQDN" && !is_omitted) else {
+/// Returns `None` for a slice that has no Service, that lists DNS names, or that is the relay's and is to be omitted.
+fn decode_slice(key: &Key, fields: SliceFields, relay_objects: RelayObjects) -> Result<Option<Slice>, String> {
+    let labels = fields.metadata.labels;
+    let Some(service_name) = labels.service_name else { return Ok(None) };
+    let is_omitted = relay_objects == RelayObjects::Omit && labels.managed_by == RELAY_SLICE_MANAGER;
+    if is_omitted || fields.address_type == "FQDN" {
         return Ok(None);
-    };
-    let mut endpoints = Vec::with_capacity(wire.endpoints.len());
-    for endpoint in wire.endpoints {
-        // Only the first address has a meaning.
+    }
+    let mut endpoints = Vec::with_capacity(fields.endpoints.len());
+    for endpoint in fields.endpoints {
+        // Kubernetes defines no meaning for any address after the first.
         let Some(address) = endpoint.addresses.first() else { continue };
         let TargetRef { uid, name } = endpoint.target_ref;
+        let pod_identity = uid.unwrap_or_else(|| format!("{}/{}", key.namespace(), name.unwrap_or_default()));
         endpoints.push(Endpoint {
-            ip: ip("endpoints.addresses", address)?,
+            ip: parse_ip("endpoints.addresses", address)?,
             readiness: endpoint.conditions.readiness(),
-            pod: PodId::of(&uid.unwrap_or_else(|| format!("{}/{}", key.namespace(), name.unwrap_or_default()))),
-            node: endpoint.node_name.as_deref().map(Key::of_node),
+            pod: PodId::of(&pod_identity),
+            node: endpoint.node_name.as_deref().map(Key::interned_node),
             hostname: endpoint.hostname.filter(|name| is_label(name)),
         });
     }
-    let service = Key::namespaced(key.namespace(), &service);
-    Ok(Some(Slice { service, ports: ports(wire.ports), endpoints: endpoints.into() }))
+    let service = Key::namespaced(key.namespace(), &service_name);
+    Ok(Some(Slice { service, ports: decode_ports(fields.ports), endpoints: endpoints.into() }))
 }
 
-fn node(key: &Key, wire: WireNode) -> Node {
-    let mut addresses = wire.status.addresses;
+fn decode_node(key: &Key, fields: NodeFields) -> Node {
+    let mut addresses = fields.status.addresses;
     addresses.sort_by_key(|address| address.r#type != "InternalIP");
-    let (mut ips, mut host_names) = (Vec::new(), Vec::new());
+    let mut ips = Vec::new();
+    let mut host_names = Vec::new();
     for NodeAddress { address, .. } in addresses {
         match address.parse::<IpAddr>() {
             Ok(ip) => ips.push(ip.to_canonical()),
             Err(_) => host_names.push(normalize_host(&address).into()),
         }
     }
-    Node {
-        name: key.clone(),
-        uid: wire.metadata.uid,
-        ips: ips.into(),
-        host_names: host_names.into(),
-        kubelet_port: NonZeroU16::new(wire.status.daemon_endpoints.kubelet_endpoint.port)
-            .map_or(KUBELET_PORT, u16::from),
+    let kubelet_port = match fields.status.daemon_endpoints.kubelet_endpoint.port {
+        0 => KUBELET_PORT,
+        port => port,
+    };
+    Node { name: key.clone(), uid: fields.metadata.uid, ips: ips.into(), host_names: host_names.into(), kubelet_port }
+}
+
+/// Leaves out the ports that have no number, which an EndpointSlice may have.
+fn decode_ports(ports: Vec<PortFields>) -> Box<[Port]> {
+    let decode = |port: PortFields| Some(Port { number: port.port?, name: port.name, protocol: port.protocol });
+    ports.into_iter().filter_map(decode).collect()
+}
+
+/// Parses the address in `field`. An IPv4-mapped IPv6 address becomes IPv4, so that each address has one form.
+fn parse_ip(field: &str, text: &str) -> Result<IpAddr, String> {
+    match text.parse::<IpAddr>() {
+        Ok(ip) => Ok(ip.to_canonical()),
+        Err(_) => Err(format!("{field}: {text:?} is not an IP address")),
     }
 }
 
-fn ports(wire: Vec<WirePort>) -> Box<[Port]> {
-    let port = |port: WirePort| Some(Port { number: port.port?, name: port.name, protocol: port.protocol });
-    wire.into_iter().filter_map(port).collect()
-}
-
-fn ip(field: &str, text: &str) -> Result<IpAddr, String> {
-    text.parse().map(|ip: IpAddr| ip.to_canonical()).map_err(|_| format!("{field}: {text:?} is not an IP address"))
-}
-
+/// An object that must have both `metadata` and a `spec`.
 #[derive(Deserialize)]
-struct Shell<Spec> {
-    metadata: Metadata,
+struct WithSpec<Spec> {
+    metadata: MetadataFields,
     spec: Spec,
 }
 
+// The parts of the Kubernetes types that are read. serde needs each key as a literal, so `well_known` is not used.
 lenient! {
-    struct Metadata {
+    struct MetadataFields {
         uid: Option<Box<str>>,
-        labels: Labels,
-        annotations: Annotations,
+        labels: SliceLabels,
+        annotations: ServiceAnnotations,
     }
-    struct Labels {
+
+    struct SliceLabels {
         #[serde(rename = "kubernetes.io/service-name")]
         service_name: Option<String>,
         #[serde(rename = "endpointslice.kubernetes.io/managed-by")]
         managed_by: Value,
     }
-    struct Annotations {
+
+    struct ServiceAnnotations {
         #[serde(rename = "hookway.dev/capture")]
         capture: Value,
         #[serde(rename = "hookway.dev/relay")]
         relay: Value,
     }
+
     struct ServiceSpec {
         r#type: Option<String>,
         #[serde(rename = "clusterIP")]
@@ -198,146 +216,85 @@ lenient! {
         #[serde(rename = "clusterIPs")]
         cluster_ips: Vec<String>,
         external_name: Option<String>,
-        ports: Vec<WirePort>,
+        ports: Vec<PortFields>,
     }
-    struct WirePort {
+
+    struct PortFields {
         name: Box<str>,
         port: Option<u16>,
         protocol: Protocol,
     }
-    struct EndpointSlice {
-        metadata: Metadata,
+
+    struct SliceFields {
+        metadata: MetadataFields,
         address_type: String,
-        ports: Vec<WirePort>,
-        endpoints: Vec<WireEndpoint>,
+        ports: Vec<PortFields>,
+        endpoints: Vec<EndpointFields>,
     }
-    struct WireEndpoint {
+
+    struct EndpointFields {
         addresses: Vec<String>,
-        conditions: Conditions,
+        conditions: EndpointConditions,
         hostname: Option<Box<str>>,
         node_name: Option<String>,
         target_ref: TargetRef,
     }
-    struct Conditions {
+
+    struct EndpointConditions {
         ready: Option<bool>,
         serving: Option<bool>,
         terminating: Option<bool>,
     }
+
     struct TargetRef {
         uid: Option<String>,
         name: Option<String>,
     }
-    struct WireNode {
-        metadata: Metadata,
+
+    struct NodeFields {
+        metadata: MetadataFields,
         status: NodeStatus,
     }
+
     struct NodeStatus {
         addresses: Vec<NodeAddress>,
         daemon_endpoints: DaemonEndpoints,
     }
+
     struct NodeAddress {
         r#type: String,
         address: String,
     }
+
     struct DaemonEndpoints {
         kubelet_endpoint: KubeletEndpoint,
     }
+
     struct KubeletEndpoint {
+        /// Kubernetes spells this one key with a capital letter.
         #[serde(rename = "Port", alias = "port")]
         port: u16,
     }
+
     struct WebhookConfiguration {
         webhooks: Vec<WebhookFields>,
     }
 }
 
-impl Conditions {
+impl EndpointConditions {
+    /// Combines the conditions. A missing one has the default that the EndpointSlice API specifies.
     fn readiness(&self) -> Readiness {
-        match (self.ready.unwrap_or(true), self.terminating.unwrap_or(false), self.serving.unwrap_or(true)) {
-            (true, _, _) => Readiness::Ready,
-            (false, false, _) => Readiness::NotReady,
-            (false, true, true) => Readiness::Draining,
-            (false, true, false) => Readiness::Stopping,
+        if self.ready.unwrap_or(true) {
+            Readiness::Ready
+        } else if !self.terminating.unwrap_or(false) {
+            Readiness::NotReady
+        } else if self.serving.unwrap_or(true) {
+            Readiness::Draining
+        } else {
+            Readiness::Stopping
         }
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    fn read_value(kind: Kind, mut object: Value) -> Result<Option<Object>, String> {
-        if object.get("metadata").is_none() {
-            object["metadata"] = json!({});
-        }
-        Decoder::default().decode(kind, &kind.key(Some("demo"), "hook"), &object.to_string())
-    }
-
-    fn calls(kind: Kind, object: Value) -> Vec<String> {
-        match read_value(kind, object).unwrap() {
-            Some(Object::Caller(caller)) => caller.calls.iter().map(|c| format!("{}:{}", c.service, c.port)).collect(),
-            _ => Vec::new(),
-        }
-    }
-
-    #[test]
-    fn every_way_to_call_a_service_is_found() {
-        let webhooks = json!({"webhooks": [
-            {"clientConfig": {"service": {"namespace": "a", "name": "plain"}}},
-            {"clientConfig": {"url": "https://By-Url.b.svc.cluster.local.:8443/check"}},
-            {"clientConfig": {"url": "https://hooks.example.com"}},
-        ]});
-        assert_eq!(calls(Kind::MutatingWebhookConfiguration, webhooks), ["a/plain:443", "b/by-url:8443"]);
-
-        let service = json!({"service": {"namespace": "a", "name": "s", "port": 7}});
-        let crd = json!({"spec": {"conversion": {"webhook": {"clientConfig": service}}}});
-        assert_eq!(calls(Kind::CustomResourceDefinition, crd), ["a/s:7"]);
-        assert_eq!(calls(Kind::ApiService, json!({"spec": service})), ["a/s:7"]);
-        assert_eq!(read_value(Kind::ApiService, json!({"spec": {"service": null}})), Ok(None));
-    }
-
-    #[test]
-    fn a_url_outside_the_cluster_domain_is_not_a_call_to_a_service() {
-        for url in ["https://policy.prod.svc.corp.example/", "https://policy.prod.svc.clusterset.local/"] {
-            let webhooks = json!({"webhooks": [{"clientConfig": {"url": url}}]});
-            assert_eq!(calls(Kind::ValidatingWebhookConfiguration, webhooks), [""; 0], "{url}");
-        }
-    }
-
-    #[test]
-    fn a_url_in_a_custom_cluster_domain_is_a_call_to_a_service() {
-        let decoder = Decoder::new(&"corp.example".parse().unwrap());
-        let webhooks = json!({"webhooks": [{"clientConfig": {"url": "https://policy.prod.svc.corp.example/"}}]});
-        let decoded = decoder.decode(Kind::ValidatingWebhookConfiguration, &Key::global("a"), &webhooks.to_string());
-        let calls = [Call { service: Key::new("prod/policy"), port: 443 }].into();
-        assert_eq!(decoded, Ok(Some(Object::Caller(Arc::new(Caller { calls })))));
-    }
-
-    #[test]
-    fn services_have_three_types() {
-        let type_of = |spec: Value| match read_value(Kind::Service, json!({"spec": spec})) {
-            Ok(Some(Object::Service(service))) => format!("{:?}", service.service_type),
-            other => panic!("{other:?}"),
-        };
-        let dual = json!({"clusterIP": "fd00::1", "clusterIPs": ["fd00::1", "10.96.0.1"], "ports": null});
-        assert_eq!(type_of(dual), "ClusterIp([fd00::1, 10.96.0.1])");
-        assert_eq!(type_of(json!({"clusterIP": "None"})), "Headless");
-        assert_eq!(type_of(json!({"type": "ExternalName", "externalName": "A.test."})), r#"ExternalName("a.test")"#);
-    }
-
-    #[test]
-    fn slices_without_a_service_or_with_names_are_left_out() {
-        let labelled = json!({"labels": {"kubernetes.io/service-name": "hook"}});
-        let names = json!({"metadata": labelled, "addressType": "FQDN", "endpoints": [{"addresses": ["a.test"]}]});
-        assert_eq!(read_value(Kind::EndpointSlice, names), Ok(None));
-        assert_eq!(read_value(Kind::EndpointSlice, json!({"addressType": "IPv4", "endpoints": null})), Ok(None));
-    }
-
-    #[test]
-    fn a_bad_field_is_named() {
-        let error = read_value(Kind::Service, json!({"spec": {"ports": [{"port": 70000}]}})).unwrap_err();
-        assert_eq!(error, "spec.ports[0].port: invalid value: integer `70000`, expected u16");
-    }
-}
+mod tests;

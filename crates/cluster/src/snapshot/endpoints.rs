@@ -1,69 +1,75 @@
-//! Joining a Service to its EndpointSlices.
+//! Resolving a Service's port to its endpoints, and an address to the endpoint that has it.
 
 use std::net::{IpAddr, SocketAddr};
 
+use super::Snapshot;
 use crate::model::{Endpoint, Key, PodId, Port, Readiness};
-use crate::snapshot::Snapshot;
 
-/// An endpoint with the port to dial.
+/// An endpoint, with the address at which it serves one port of its Service.
 #[derive(Clone, Copy, Debug)]
 pub struct PortEndpoint<'a> {
     pub address: SocketAddr,
     pub endpoint: &'a Endpoint,
 }
 
-/// Where one port of a Service leads.
+/// The endpoints of one port of a Service.
 #[derive(Debug)]
 pub struct PortEndpoints<'a> {
-    /// The ready endpoints or, if there are none, those that serve while they terminate. Each appears once.
+    /// The ready endpoints or, if there are none, those that are terminating but still serving. Each appears once.
     pub usable: Vec<PortEndpoint<'a>>,
     /// How many other endpoints have the port.
     pub unusable: usize,
 }
 
 impl Snapshot {
+    /// The endpoints that a connection to `port` of `service` can go to.
     pub fn endpoints_for_port(&self, service: &Key, port: &Port) -> PortEndpoints<'_> {
-        let mut all = Vec::new();
+        let mut found = Vec::new();
         for slice in self.slices_of(service.as_str()) {
-            let same = |target: &&Port| target.name == port.name && target.protocol == port.protocol;
-            if let Some(target) = slice.ports.iter().find(same) {
-                let at = |ip| SocketAddr::new(ip, target.number);
-                all.extend(slice.endpoints.iter().map(|endpoint| PortEndpoint { address: at(endpoint.ip), endpoint }));
-            }
+            let slice_port =
+                slice.ports.iter().find(|other| other.name == port.name && other.protocol == port.protocol);
+            let Some(slice_port) = slice_port else { continue };
+            let with_port = |ip| SocketAddr::new(ip, slice_port.number);
+            found.extend(
+                slice.endpoints.iter().map(|endpoint| PortEndpoint { address: with_port(endpoint.ip), endpoint }),
+            );
         }
-        // An endpoint that is moving between slices is in both. Its better state wins.
-        all.sort_unstable_by_key(|backend| (backend.address, backend.endpoint.readiness));
-        all.dedup_by_key(|backend| backend.address);
+        // An endpoint that is moving between slices is in both for a moment. Keep the entry that is more usable.
+        found.sort_unstable_by_key(|entry| (entry.address, entry.endpoint.readiness));
+        found.dedup_by_key(|entry| entry.address);
 
-        let total = all.len();
-        let any_ready = all.iter().any(|backend| backend.endpoint.readiness == Readiness::Ready);
+        let total = found.len();
+        let any_ready = found.iter().any(|entry| entry.endpoint.readiness == Readiness::Ready);
         let wanted = if any_ready { Readiness::Ready } else { Readiness::Draining };
-        all.retain(|backend| backend.endpoint.readiness == wanted && !self.is_superseded(backend.endpoint));
-        PortEndpoints { unusable: total - all.len(), usable: all }
+        found.retain(|entry| entry.endpoint.readiness == wanted && !self.is_superseded(entry.endpoint));
+        PortEndpoints { unusable: total - found.len(), usable: found }
     }
 
-    /// The endpoint, ready or not, that listens on `address`, and its Service.
+    /// The endpoint that listens on the TCP `address`, whether or not it is ready, with the key of its Service.
+    ///
+    /// If several slices list the address, the most usable entry is returned.
     pub fn endpoint_at(&self, address: SocketAddr) -> Option<(&Key, &Endpoint)> {
-        let slices = self.slices_listing(address.ip()).iter();
-        slices
+        self.slices_listing(address.ip())
+            .iter()
             .filter(|slice| slice.tcp_ports().any(|port| port.number == address.port()))
             .flat_map(|slice| slice.endpoints.iter().map(|endpoint| (&slice.service, endpoint)))
             .filter(|(_, endpoint)| endpoint.ip == address.ip() && !self.is_superseded(endpoint))
             .min_by_key(|(_, endpoint)| endpoint.readiness)
     }
 
-    /// Whether `ip` still belongs to `pod`, ready or not.
+    /// Whether `ip` still belongs to `pod`. The pod need not be ready.
     pub fn pod_has_ip(&self, pod: PodId, ip: IpAddr) -> bool {
         self.endpoints_at(ip).any(|endpoint| endpoint.pod == pod && !self.is_superseded(endpoint))
     }
 
-    /// Every listing of `ip`, in any Service.
+    /// Every endpoint at `ip`, in the slices of any Service.
     pub fn endpoints_at(&self, ip: IpAddr) -> impl Iterator<Item = &Endpoint> {
         self.slices_listing(ip).iter().flat_map(|slice| &slice.endpoints).filter(move |endpoint| endpoint.ip == ip)
     }
 
-    /// A terminating pod can stay listed after its address has gone to a new pod. Pods on the host network share
-    /// their Node's address, so there a second pod proves nothing.
+    /// Whether `endpoint` is a terminating pod that is still listed although a new pod has been given its address.
+    ///
+    /// Pods on the host network share their Node's address, so a second pod at a Node's address does not count.
     fn is_superseded(&self, endpoint: &Endpoint) -> bool {
         endpoint.readiness.is_terminating()
             && self.nodes_at(endpoint.ip).is_empty()
@@ -91,35 +97,36 @@ mod tests {
         )
     }
 
-    fn world(slices: &[String]) -> Snapshot {
+    fn snapshot_with(slices: &[String]) -> Snapshot {
         snapshot_from_text(&format!("{SERVICE}\n---\n{}", slices.join("\n---\n"))).unwrap()
     }
 
-    fn backends(snapshot: &Snapshot) -> (Vec<String>, usize) {
+    /// The usable addresses of the Service's port, and the number of unusable ones.
+    fn resolve(snapshot: &Snapshot) -> (Vec<String>, usize) {
         let service = snapshot.service("a/hook").unwrap();
         let found = snapshot.endpoints_for_port(&service.key, &service.ports[0]);
-        (found.usable.iter().map(|backend| backend.address.to_string()).collect(), found.unusable)
+        (found.usable.iter().map(|entry| entry.address.to_string()).collect(), found.unusable)
     }
 
     #[test]
     fn ports_join_by_name_and_may_differ_between_slices() {
-        let snapshot = world(&[
+        let snapshot = snapshot_with(&[
             slice("a", "old", "{name: metrics, port: 443}, {name: https, port: 8443}", "{addresses: [10.244.1.1]}"),
             slice("a", "new", HTTPS, "{addresses: [10.244.1.2, 10.244.9.9]}"),
             slice("a", "udp", "{name: https, port: 9443, protocol: UDP}", "{addresses: [10.244.1.3]}"),
             slice("a", "portless", "{name: https}", "{addresses: [10.244.1.4]}"),
             slice("b", "foreign", HTTPS, "{addresses: [10.244.1.5]}"),
         ]);
-        assert_eq!(backends(&snapshot), (vec!["10.244.1.1:8443".into(), "10.244.1.2:9443".into()], 0));
+        assert_eq!(resolve(&snapshot), (vec!["10.244.1.1:8443".into(), "10.244.1.2:9443".into()], 0));
     }
 
     #[test]
     fn an_endpoint_in_two_slices_counts_once() {
-        let snapshot = world(&[
+        let snapshot = snapshot_with(&[
             slice("a", "one", HTTPS, "{addresses: [10.244.1.1], conditions: {ready: false}}"),
             slice("a", "two", HTTPS, "{addresses: [10.244.1.1], conditions: {ready: null}}"),
         ]);
-        assert_eq!(backends(&snapshot), (vec!["10.244.1.1:9443".into()], 0));
+        assert_eq!(resolve(&snapshot), (vec!["10.244.1.1:9443".into()], 0));
     }
 
     #[test]
@@ -130,8 +137,8 @@ mod tests {
         );
         let leaving = slice("a", "leaving", HTTPS, &leaving);
         let ready = slice("a", "ready", HTTPS, "{addresses: [10.244.1.4]}");
-        assert_eq!(backends(&world(&[leaving.clone(), ready])), (vec!["10.244.1.4:9443".into()], 3));
-        assert_eq!(backends(&world(&[leaving])), (vec!["10.244.1.1:9443".into()], 2));
+        assert_eq!(resolve(&snapshot_with(&[leaving.clone(), ready])), (vec!["10.244.1.4:9443".into()], 3));
+        assert_eq!(resolve(&snapshot_with(&[leaving])), (vec!["10.244.1.1:9443".into()], 2));
     }
 
     #[test]
@@ -139,16 +146,19 @@ mod tests {
         let ip = "10.244.1.7".parse().unwrap();
         let old = slice("a", "old", HTTPS, &format!("{{addresses: [{ip}], targetRef: {{uid: old}}, {DRAINING}}}"));
         let new = slice("b", "new", HTTPS, &format!("{{addresses: [{ip}], targetRef: {{uid: new}}}}"));
-        assert!(world(std::slice::from_ref(&old)).pod_has_ip(PodId::of("old"), ip));
+        assert!(snapshot_with(std::slice::from_ref(&old)).pod_has_ip(PodId::of("old"), ip));
 
-        let reused = world(&[old.clone(), new.clone()]);
+        let reused = snapshot_with(&[old.clone(), new.clone()]);
         assert!(!reused.pod_has_ip(PodId::of("old"), ip) && reused.pod_has_ip(PodId::of("new"), ip));
-        assert_eq!(backends(&reused), (vec![], 1));
+        assert_eq!(resolve(&reused), (vec![], 1));
 
         let node = format!(
             "{{apiVersion: v1, kind: Node, metadata: {{name: n1}},
               status: {{addresses: [{{type: InternalIP, address: {ip}}}]}}}}"
         );
-        assert!(world(&[old, new, node]).pod_has_ip(PodId::of("old"), ip), "host network pods share an address");
+        assert!(
+            snapshot_with(&[old, new, node]).pod_has_ip(PodId::of("old"), ip),
+            "host network pods share an address"
+        );
     }
 }

@@ -1,4 +1,4 @@
-//! Feeding the snapshot from files.
+//! Building the snapshot from manifests, for running without a cluster.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
@@ -9,35 +9,35 @@ use hookway_base::yaml;
 use serde_json::Value;
 use tracing::{info, warn};
 
+use super::Snapshot;
 use super::decode::Decoder;
 use super::store::Cluster;
-use crate::model::{Key, Kind, Object};
+use crate::model::{ApiNames, Key, Kind, Object};
 use crate::names::ClusterDomain;
-use crate::snapshot::Snapshot;
 
 impl Cluster {
-    /// Reads the objects in files and folders, and follows changes to them.
+    /// Reads the manifests in the files and directories `roots`, and reloads them when they change.
     ///
-    /// A bad file is an error now. Later it is logged, and its last good content stays.
+    /// An invalid file is an error at the start. If a file becomes invalid later, the error is logged and the file's
+    /// last valid objects stay. A webhook's URL names a Service only within `domain`.
     pub fn from_files(roots: &[PathBuf], domain: &ClusterDomain) -> Result<Self, FileError> {
         let listing = Listing::of(roots)?;
-        let decoder = Decoder::new(domain);
-        let mut manifests = Manifests { decoder, ..Manifests::default() };
-        manifests.reread(&listing);
+        let mut manifests = ManifestFiles { decoder: Decoder::new(domain), ..ManifestFiles::default() };
+        manifests.reload(&listing);
         if let Some(error) = manifests.errors.values().next() {
             return Err(error.clone());
         }
         let mut snapshot = Snapshot::default();
-        manifests.fill(&mut snapshot);
-        info!("read {} Services from {} files", snapshot.count(Kind::Service), manifests.files.len());
+        manifests.apply_to(&mut snapshot);
+        info!("read {} Services from {} files", snapshot.count(Kind::Service), manifests.objects.len());
 
         let cluster = Self::new(snapshot);
-        let follower = cluster.clone();
+        let writer = cluster.clone();
         files::follow(roots.to_vec(), listing, move |listing| {
             let errors = match listing {
                 Ok(listing) => {
-                    manifests.reread(listing);
-                    follower.edit(|snapshot| manifests.fill(snapshot));
+                    manifests.reload(listing);
+                    writer.edit(|snapshot| manifests.apply_to(snapshot));
                     manifests.errors.values().collect()
                 }
                 Err(error) => vec![error],
@@ -45,10 +45,11 @@ impl Cluster {
             for error in &errors {
                 warn!("{error}; keeping its last good content");
             }
+            // A file can hold any kind, so one kind stands for all of them in the age of the data.
             if errors.is_empty() {
-                follower.mark_fresh(Kind::Service);
+                writer.mark_current(Kind::Service);
             } else {
-                follower.mark_stale(Kind::Service, SystemTime::now());
+                writer.mark_stale(Kind::Service, SystemTime::now());
             }
         });
         Ok(cluster)
@@ -76,44 +77,62 @@ pub fn snapshot_with_relays(text: &str) -> Result<Snapshot, InvalidManifest> {
 pub struct InvalidManifest(String);
 
 fn decode_snapshot(decoder: &Decoder, text: &str) -> Result<Snapshot, String> {
-    let files = BTreeMap::from([(PathBuf::new(), parse(decoder, text)?)]);
+    let objects = BTreeMap::from([(PathBuf::new(), parse_manifests(decoder, text)?)]);
     let mut snapshot = Snapshot::default();
-    Manifests { files, ..Manifests::default() }.fill(&mut snapshot);
+    ManifestFiles { objects, ..ManifestFiles::default() }.apply_to(&mut snapshot);
     Ok(snapshot)
 }
 
+/// The contents of a set of manifest files, as of the last reload.
 #[derive(Default)]
-struct Manifests {
+struct ManifestFiles {
     decoder: Decoder,
     listing: Listing,
-    files: BTreeMap<PathBuf, Vec<Entry>>,
+    /// The objects in the last valid version of each file.
+    objects: BTreeMap<PathBuf, Vec<ManifestObject>>,
+    /// What is wrong with each file that is invalid now.
     errors: BTreeMap<PathBuf, FileError>,
 }
 
-type Entry = (Kind, Key, Option<Object>);
+struct ManifestObject {
+    kind: Kind,
+    key: Key,
+    /// `None` if Hookway has no use for the object. It still replaces an earlier object with the same key.
+    object: Option<Object>,
+}
 
-impl Manifests {
-    fn reread(&mut self, listing: &Listing) {
-        self.files.retain(|path, _| listing.contains(path));
+impl ManifestFiles {
+    /// Reads the files that have changed since the last listing, and forgets those that have been removed.
+    fn reload(&mut self, listing: &Listing) {
+        self.objects.retain(|path, _| listing.contains(path));
         self.errors.retain(|path, _| listing.is_unchanged(path, &self.listing));
         for path in listing.paths().filter(|path| !listing.is_unchanged(path, &self.listing)) {
-            match files::read_text(path)
-                .and_then(|text| parse(&self.decoder, &text).map_err(|error| FileError::new(path, error)))
-            {
-                Ok(entries) => drop(self.files.insert(path.into(), entries)),
-                Err(error) => drop(self.errors.insert(path.into(), error)),
+            let parsed = files::read_text(path).and_then(|text| {
+                parse_manifests(&self.decoder, &text).map_err(|problem| FileError::new(path, problem))
+            });
+            match parsed {
+                Ok(objects) => {
+                    self.objects.insert(path.into(), objects);
+                }
+                Err(error) => {
+                    self.errors.insert(path.into(), error);
+                }
             }
         }
         self.listing = listing.clone();
     }
 
-    /// Makes `snapshot` hold these objects and no others. Returns whether it changed.
-    fn fill(&self, snapshot: &mut Snapshot) -> bool {
+    /// Makes `snapshot` hold the objects of these files and no others. Returns whether the snapshot changed.
+    fn apply_to(&self, snapshot: &mut Snapshot) -> bool {
         let mut latest = HashMap::<(Kind, &Key), (&Path, &Option<Object>)>::new();
-        for (path, entries) in &self.files {
-            for (kind, key, object) in entries {
-                if let Some((earlier, _)) = latest.insert((*kind, key), (path, object)).filter(|old| old.1 != object) {
-                    warn!("{kind} {key} is in {} and again in {}; using the later", earlier.display(), path.display());
+        for (path, objects) in &self.objects {
+            for ManifestObject { kind, key, object } in objects {
+                let replaced = latest.insert((*kind, key), (path, object));
+                if let Some((earlier_path, earlier_object)) = replaced
+                    && earlier_object != object
+                {
+                    let earlier_path = earlier_path.display();
+                    warn!("{kind} {key} is in {earlier_path} and again in {}; using the later", path.display());
                 }
             }
         }
@@ -122,63 +141,76 @@ impl Manifests {
             changed |= snapshot.set(kind, key.clone(), object.clone());
         }
         for kind in Kind::ALL {
-            changed |= snapshot.complete(kind, |key| latest.contains_key(&(kind, key)));
+            changed |= snapshot.finish_list(kind, |key| latest.contains_key(&(kind, key)));
         }
         changed
     }
 }
 
-fn parse(decoder: &Decoder, text: &str) -> Result<Vec<Entry>, String> {
-    let mut entries = Vec::new();
+fn parse_manifests(decoder: &Decoder, text: &str) -> Result<Vec<ManifestObject>, String> {
+    let mut objects = Vec::new();
     for (index, document) in yaml::parse(text)?.iter().enumerate() {
-        collect(decoder, document, None, &mut entries)
+        collect_objects(decoder, document, None, &mut objects)
             .map_err(|problem| format!("document {}: {problem}", index + 1))?;
     }
-    Ok(entries)
+    Ok(objects)
 }
 
-/// `inherited` is the API version and kind that a typed list, such as a ServiceList, gives to its items.
-fn collect(
+/// Appends the objects in `document`, which is one object or a list of them, to `objects`.
+///
+/// `item_type` is the API version and kind that an enclosing typed list, such as a ServiceList, gives to its items.
+fn collect_objects(
     decoder: &Decoder,
     document: &Value,
-    inherited: Option<(&str, &str)>,
-    entries: &mut Vec<Entry>,
+    item_type: Option<(&str, &str)>,
+    objects: &mut Vec<ManifestObject>,
 ) -> Result<(), String> {
     if let Value::Array(items) = document {
-        return items.iter().try_for_each(|item| collect(decoder, item, inherited, entries));
+        for item in items {
+            collect_objects(decoder, item, item_type, objects)?;
+        }
+        return Ok(());
     }
-    let Some((api_version, kind)) = document["apiVersion"].as_str().zip(document["kind"].as_str()).or(inherited) else {
+    let own_type = document["apiVersion"].as_str().zip(document["kind"].as_str());
+    let Some((api_version, kind)) = own_type.or(item_type) else {
         return Err("it is not a Kubernetes object; give it an apiVersion and a kind".into());
     };
-    if let (Some(item_kind), items @ Value::Array(_)) = (kind.strip_suffix("List"), &document["items"]) {
-        return collect(decoder, items, (!item_kind.is_empty()).then_some((api_version, item_kind)), entries);
+    if let Some(item_kind) = kind.strip_suffix("List")
+        && document["items"].is_array()
+    {
+        let item_type = if item_kind.is_empty() { None } else { Some((api_version, item_kind)) };
+        return collect_objects(decoder, &document["items"], item_type, objects);
     }
-    let Some(kind) = known_kind(api_version, kind)? else { return Ok(()) };
-    let text_at = |field: &str| match &document["metadata"][field] {
+    let Some(kind) = recognize_kind(api_version, kind)? else { return Ok(()) };
+    let metadata_text = |field: &str| match &document["metadata"][field] {
         Value::Null => Ok(None),
-        Value::String(text) => Ok(Some(text.as_str()).filter(|text| !text.is_empty())),
+        Value::String(text) if text.is_empty() => Ok(None),
+        Value::String(text) => Ok(Some(text.as_str())),
         other => Err(format!("{kind}: metadata.{field} reads as {other}, not as text; put it in quotes")),
     };
-    let key =
-        kind.key(text_at("namespace")?, text_at("name")?.ok_or_else(|| format!("{kind}: give it a metadata.name"))?);
+    let namespace = metadata_text("namespace")?;
+    let name = metadata_text("name")?.ok_or_else(|| format!("{kind}: give it a metadata.name"))?;
+    let key = kind.key(namespace, name);
     let object =
         decoder.decode(kind, &key, &document.to_string()).map_err(|problem| format!("{kind} {key}: {problem}"))?;
-    entries.push((kind, key, object));
+    objects.push(ManifestObject { kind, key, object });
     Ok(())
 }
 
-/// `None` for a kind that Hookway has no use for. A near miss is an error, or a typing slip would lose an object.
-fn known_kind(api_version: &str, kind: &str) -> Result<Option<Kind>, String> {
+/// The [`Kind`] with this API version and name, or `None` if it is one that Hookway has no use for.
+///
+/// A near miss, such as the wrong case or version, is an error, so that a typo cannot silently lose an object.
+fn recognize_kind(api_version: &str, kind: &str) -> Result<Option<Kind>, String> {
     let group = api_version.rsplit_once('/').map_or("", |(group, _)| group);
     for known in Kind::ALL {
-        let (known_group, name, _) = known.api_names();
-        let expected = [known_group, "v1"].join("/").trim_start_matches('/').to_owned();
-        if (api_version, kind) == (&expected, name) {
+        let ApiNames { group: known_group, kind: known_name, .. } = known.api_names();
+        let known_version = if known_group.is_empty() { "v1".into() } else { format!("{known_group}/v1") };
+        if api_version == known_version && kind == known_name {
             return Ok(Some(known));
         }
-        if kind.eq_ignore_ascii_case(name) && (group.is_empty() || group.eq_ignore_ascii_case(known_group)) {
+        if kind.eq_ignore_ascii_case(known_name) && (group.is_empty() || group.eq_ignore_ascii_case(known_group)) {
             return Err(format!(
-                "{api_version:?} {kind:?} is not served; write apiVersion: {expected} and kind: {name}"
+                "{api_version:?} {kind:?} is not served; write apiVersion: {known_version} and kind: {known_name}"
             ));
         }
     }
@@ -205,7 +237,7 @@ mod tests {
     }
 
     #[test]
-    fn lists_are_opened_and_other_kinds_passed_over() {
+    fn lists_are_expanded_and_other_kinds_skipped() {
         let text = format!(
             "{{apiVersion: v1, kind: List, items: [{}]}}\n---\n\
              {{apiVersion: v1, kind: ServiceList, items: [{{metadata: {{name: b}}, spec: {{}}}}]}}\n---\n\
@@ -265,26 +297,27 @@ metadata:
 
     #[test]
     fn a_broken_file_keeps_its_last_good_objects_and_blocks_no_other() {
-        let folder = tempfile::tempdir().unwrap();
-        let (mut manifests, mut snapshot) = (Manifests::default(), Snapshot::default());
-        let mut reread = || {
-            manifests.reread(&Listing::of(&[folder.path().into()]).unwrap());
-            manifests.fill(&mut snapshot);
+        let dir = tempfile::tempdir().unwrap();
+        let mut manifests = ManifestFiles::default();
+        let mut snapshot = Snapshot::default();
+        let mut reload = || {
+            manifests.reload(&Listing::of(&[dir.path().into()]).unwrap());
+            manifests.apply_to(&mut snapshot);
             (names(&snapshot), manifests.errors.len())
         };
         let save = |name: &str, text: &str| {
-            files::write_atomically(&folder.path().join(name), text.as_bytes(), 0o600).unwrap();
+            files::write_atomically(&dir.path().join(name), text.as_bytes(), 0o600).unwrap();
         };
         save("a.yaml", &service("a"));
-        assert_eq!(reread(), (vec!["a".into()], 0));
+        assert_eq!(reload(), (vec!["a".into()], 0));
         save("a.yaml", "{broken");
         save("b.yaml", &service("b"));
-        assert_eq!(reread(), (vec!["a".into(), "b".into()], 1));
-        fs::remove_file(folder.path().join("a.yaml")).unwrap();
-        assert_eq!(reread(), (vec!["b".into()], 0));
+        assert_eq!(reload(), (vec!["a".into(), "b".into()], 1));
+        fs::remove_file(dir.path().join("a.yaml")).unwrap();
+        assert_eq!(reload(), (vec!["b".into()], 0));
 
-        let path = folder.path().join("b.yaml");
+        let path = dir.path().join("b.yaml");
         fs::remove_file(&path).and_then(|()| fs::create_dir(&path)).unwrap();
-        assert_eq!(reread(), (vec![], 0), "a folder of the same name keeps nothing of the file");
+        assert_eq!(reload(), (vec![], 0), "a directory of the same name keeps nothing of the file");
     }
 }

@@ -1,128 +1,97 @@
+//! A compact persistent multimap, which the snapshot uses for its secondary indexes.
+
 use std::borrow::Borrow;
 use std::hash::{BuildHasher, Hash, RandomState};
 use std::ops::Range;
 use std::sync::Arc;
 
-/// A persistent map from a key to every object that has it.
+/// A persistent map from a key to every object that has the key. Clones share whatever neither has since edited.
 ///
-/// Keys that ought to be unique are kept this way too: when a ClusterIP passes from one Service to another, the two
-/// changes can be seen in either order.
+/// Keys that ought to be unique are kept in a multimap too. When a ClusterIP passes from one Service to another, the
+/// two changes can arrive in either order, so for a moment both Services have the address.
 ///
-/// It is a tree of two levels with packed leaves. A general persistent map takes several times the memory for the
-/// 150,000 addresses of the largest cluster, where a leaf here holds about 40.
-pub(crate) struct Index<K, V> {
+/// The structure is a hash trie of two levels, with 4,096 densely packed leaves. The largest cluster has 150,000
+/// addresses, or about 40 to a leaf, and a general persistent map would take several times the memory for them.
+pub(super) struct Index<K, V> {
     root: Level<Branch<K, V>>,
     hasher: RandomState,
 }
 
+/// Whether an object is being added to an [`Index`] or removed from it.
 #[derive(Clone, Copy)]
-pub(crate) enum Edit {
+pub(super) enum Edit {
     Add,
     Remove,
 }
 
-type Level<T> = Option<Arc<[T; WIDTH]>>;
-type Branch<K, V> = Level<Option<Arc<Leaf<K, V>>>>;
-
-/// Each object is at the place of its key, and equal keys are together.
-struct Leaf<K, V> {
-    keys: Vec<K>,
-    objects: Vec<Arc<V>>,
-}
-
 impl<K: Clone + Eq + Hash, V> Index<K, V> {
-    /// The objects under `key`, the latest last.
-    pub(crate) fn get<Q: Eq + Hash + ?Sized>(&self, key: &Q) -> &[Arc<V>]
+    /// The objects that have `key`, in the order in which they were added.
+    pub(super) fn get<Q: Eq + Hash + ?Sized>(&self, key: &Q) -> &[Arc<V>]
     where
         K: Borrow<Q>,
     {
-        let (upper, lower) = self.path(key);
-        self.leaf(upper, lower).map_or(&[], |leaf| &leaf.objects[leaf.places(key)])
+        let (branch, slot) = self.position(key);
+        self.leaf(branch, slot).map_or(&[], |leaf| &leaf.objects[leaf.range_of(key)])
     }
 
-    pub(crate) fn keys(&self) -> impl Iterator<Item = &K> {
+    /// Every key, once, in no particular order.
+    pub(super) fn keys(&self) -> impl Iterator<Item = &K> {
         let leaves = children(&self.root).flat_map(children).flatten();
-        leaves.flat_map(|leaf| leaf.keys.chunk_by(K::eq).map(|same| &same[0]))
+        leaves.flat_map(|leaf| leaf.keys.chunk_by(K::eq).map(|equal_keys| &equal_keys[0]))
     }
 
-    /// Every key whose objects may differ from those in `earlier`, some more than once. If this index was made from
-    /// that one, the cost is in proportion to the edits between them, since what they share is passed over.
-    pub(crate) fn keys_changed_since(&self, earlier: &Self) -> Vec<K> {
+    /// Every key whose objects may differ from those in `earlier`. A key can appear more than once.
+    ///
+    /// Leaves that the two indexes share are skipped. So if this index was cloned from `earlier`, the cost is in
+    /// proportion to the edits since then.
+    pub(super) fn keys_changed_since(&self, earlier: &Self) -> Vec<K> {
         let mut keys = Vec::new();
-        for upper in 0..WIDTH {
-            for lower in 0..WIDTH {
-                let leaves = [self, earlier].map(|index| index.leaf(upper, lower));
-                if leaves[0].map(Arc::as_ptr) != leaves[1].map(Arc::as_ptr) {
-                    keys.extend(leaves.into_iter().flatten().flat_map(|leaf| leaf.keys.iter().cloned()));
+        for branch in 0..WIDTH {
+            for slot in 0..WIDTH {
+                let new = self.leaf(branch, slot);
+                let old = earlier.leaf(branch, slot);
+                if new.map(Arc::as_ptr) != old.map(Arc::as_ptr) {
+                    keys.extend(new.into_iter().chain(old).flat_map(|leaf| leaf.keys.iter().cloned()));
                 }
             }
         }
         keys
     }
 
-    pub(crate) fn edit(&mut self, edit: Edit, key: K, object: &Arc<V>) {
-        let (upper, lower) = self.path(&key);
-        let slot = &mut own(&mut own(&mut self.root)[upper])[lower];
+    /// Adds `object` under `key`, or removes it. Objects are compared by pointer, and appear once under a key.
+    pub(super) fn edit(&mut self, edit: Edit, key: K, object: &Arc<V>) {
+        let (branch, slot) = self.position(&key);
+        let branch = &mut make_mut(&mut self.root)[branch];
+        let slot = &mut make_mut(branch)[slot];
         let leaf = Arc::make_mut(slot.get_or_insert_with(|| Leaf { keys: Vec::new(), objects: Vec::new() }.into()));
-        let mut places = leaf.places(&key);
-        if let Some(at) = places.clone().find(|at| Arc::ptr_eq(&leaf.objects[*at], object)) {
+        let mut range = leaf.range_of(&key);
+        if let Some(at) = range.clone().find(|at| Arc::ptr_eq(&leaf.objects[*at], object)) {
             leaf.keys.remove(at);
             leaf.objects.remove(at);
-            places.end -= 1;
+            range.end -= 1;
         }
         match edit {
             Edit::Add => {
-                insert(&mut leaf.keys, places.end, key);
-                insert(&mut leaf.objects, places.end, object.clone());
+                insert_compactly(&mut leaf.keys, range.end, key);
+                insert_compactly(&mut leaf.objects, range.end, object.clone());
             }
             Edit::Remove if leaf.keys.is_empty() => *slot = None,
             Edit::Remove => {}
         }
     }
 
-    fn leaf(&self, upper: usize, lower: usize) -> Option<&Arc<Leaf<K, V>>> {
-        self.root.as_ref()?[upper].as_ref()?[lower].as_ref()
+    fn leaf(&self, branch: usize, slot: usize) -> Option<&Arc<Leaf<K, V>>> {
+        self.root.as_ref()?[branch].as_ref()?[slot].as_ref()
     }
 
-    fn path(&self, key: &(impl Hash + ?Sized)) -> (usize, usize) {
+    /// The branch of the root, and the slot in that branch, whose leaf holds `key`.
+    fn position(&self, key: &(impl Hash + ?Sized)) -> (usize, usize) {
         let hash = self.hasher.hash_one(key) as usize;
         (hash / WIDTH % WIDTH, hash % WIDTH)
     }
 }
 
-impl<K, V> Leaf<K, V> {
-    fn places<Q: Eq + ?Sized>(&self, key: &Q) -> Range<usize>
-    where
-        K: Borrow<Q>,
-    {
-        let start = self.keys.iter().take_while(|other| (*other).borrow() != key).count();
-        start..start + self.keys[start..].iter().take_while(|other| (*other).borrow() == key).count()
-    }
-}
-
-fn children<T>(level: &Level<T>) -> impl Iterator<Item = &T> {
-    level.iter().flat_map(|children| children.iter())
-}
-
-/// Copies the level if a snapshot shares it.
-fn own<T: Clone + Default>(level: &mut Level<T>) -> &mut [T; WIDTH] {
-    Arc::make_mut(level.get_or_insert_with(|| std::array::from_fn(|_| T::default()).into()))
-}
-
-/// Grows by an eighth, where `Vec` would double.
-fn insert<T>(items: &mut Vec<T>, at: usize, item: T) {
-    if items.len() == items.capacity() {
-        items.reserve_exact(1 + items.len() / 8);
-    }
-    items.insert(at, item);
-}
-
-impl<K: Clone, V> Clone for Leaf<K, V> {
-    fn clone(&self) -> Self {
-        Self { keys: self.keys.clone(), objects: self.objects.clone() }
-    }
-}
-
+// `Clone` and `Default` are written out here, because deriving them would require them of `V` as well.
 impl<K, V> Clone for Index<K, V> {
     fn clone(&self) -> Self {
         Self { root: self.root.clone(), hasher: self.hasher.clone() }
@@ -135,6 +104,52 @@ impl<K, V> Default for Index<K, V> {
     }
 }
 
+/// The children of one node of the trie. They are not allocated until the first is added.
+type Level<T> = Option<Arc<[T; WIDTH]>>;
+type Branch<K, V> = Level<Option<Arc<Leaf<K, V>>>>;
+
+/// Two parallel lists, in which `objects[i]` has the key `keys[i]`. Equal keys are adjacent.
+struct Leaf<K, V> {
+    keys: Vec<K>,
+    objects: Vec<Arc<V>>,
+}
+
+impl<K, V> Leaf<K, V> {
+    /// The positions that have `key`. If there are none, the range is empty and lies at the end of the leaf.
+    fn range_of<Q: Eq + ?Sized>(&self, key: &Q) -> Range<usize>
+    where
+        K: Borrow<Q>,
+    {
+        let start = self.keys.iter().take_while(|other| (*other).borrow() != key).count();
+        let count = self.keys[start..].iter().take_while(|other| (*other).borrow() == key).count();
+        start..start + count
+    }
+}
+
+impl<K: Clone, V> Clone for Leaf<K, V> {
+    fn clone(&self) -> Self {
+        Self { keys: self.keys.clone(), objects: self.objects.clone() }
+    }
+}
+
+fn children<T>(level: &Level<T>) -> impl Iterator<Item = &T> {
+    level.iter().flat_map(|children| children.iter())
+}
+
+/// Gives mutable access to a level. It first allocates the level if it is missing, or copies it if it is shared.
+fn make_mut<T: Clone + Default>(level: &mut Level<T>) -> &mut [T; WIDTH] {
+    Arc::make_mut(level.get_or_insert_with(|| std::array::from_fn(|_| T::default()).into()))
+}
+
+/// Inserts an item. To save memory, a full vector grows by an eighth, where `Vec::insert` alone would double it.
+fn insert_compactly<T>(items: &mut Vec<T>, at: usize, item: T) {
+    if items.len() == items.capacity() {
+        items.reserve_exact(1 + items.len() / 8);
+    }
+    items.insert(at, item);
+}
+
+/// The number of children at each of the two levels.
 const WIDTH: usize = 64;
 
 #[cfg(test)]
@@ -146,11 +161,11 @@ mod tests {
 
     use super::*;
 
-    /// Hashes so badly that keys share leaves, as they do in a large cluster.
+    /// A key with only two hash values, so that keys share leaves, as they do in a large cluster.
     #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
-    struct Crowded(u8);
+    struct CollidingKey(u8);
 
-    impl Hash for Crowded {
+    impl Hash for CollidingKey {
         fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
             (self.0 % 2).hash(state);
         }
@@ -160,14 +175,20 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn each_version_stays_what_a_plain_map_would_be(edits in prop::collection::vec((0..6u8, 0..4usize, any::<bool>()), 0..60)) {
+        fn each_version_stays_what_a_plain_map_would_be(
+            edits in prop::collection::vec((0..6u8, 0..4usize, any::<bool>()), 0..60),
+        ) {
             let objects = [0, 1, 2, 3].map(Arc::new);
-            let (mut index, mut plain, mut versions) = (Index::default(), BTreeMap::<_, Vec<_>>::new(), Vec::new());
+            let mut index = Index::default();
+            let mut plain = BTreeMap::<_, Vec<_>>::new();
+            let mut versions = Vec::new();
             for (key, object, adds) in edits {
-                index.edit(if adds { Edit::Add } else { Edit::Remove }, Crowded(key), &objects[object]);
-                let listed = plain.entry(Crowded(key)).or_default();
+                index.edit(if adds { Edit::Add } else { Edit::Remove }, CollidingKey(key), &objects[object]);
+                let listed = plain.entry(CollidingKey(key)).or_default();
                 listed.retain(|other| *other != objects[object]);
-                listed.extend(adds.then(|| objects[object].clone()));
+                if adds {
+                    listed.push(objects[object].clone());
+                }
                 versions.push((index.clone(), plain.clone()));
             }
             for [(earlier, before), (index, after)] in versions.array_windows() {
@@ -180,7 +201,7 @@ mod tests {
                 prop_assert!(plain.iter().all(|(key, objects)| index.get(key) == objects));
                 plain.retain(|_, objects| !objects.is_empty());
                 prop_assert_eq!(index.keys().count(), plain.len());
-                prop_assert_eq!(BTreeSet::from_iter(index.keys()), BTreeSet::from_iter(plain.keys()));
+                prop_assert_eq!(index.keys().collect::<BTreeSet<_>>(), plain.keys().collect::<BTreeSet<_>>());
             }
         }
     }

@@ -1,4 +1,7 @@
 //! The snapshot of the cluster, and the sources that keep it current.
+//!
+//! A source (`from_api` or `from_files`) passes each object's JSON through `decode`, and applies the result to a
+//! working copy of the [`Snapshot`]. The `store` publishes clones of that copy, which readers load without a lock.
 
 mod decode;
 mod disk_cache;
@@ -14,15 +17,19 @@ use std::sync::Arc;
 use self::index::{Edit, Index};
 use crate::model::{Call, Caller, Key, Kind, Node, Object, Service, ServiceType, Slice};
 
-/// The cluster at one moment. Its maps are persistent: a clone is cheap, and a change copies only what it touches.
+/// The state of the cluster at one moment, indexed for the lookups that DNS and the proxy make.
+///
+/// Its maps are persistent data structures, so a clone is cheap and a change copies only the parts that it touches.
 #[derive(Clone, Default)]
 pub struct Snapshot {
+    /// Every object by its key, in one map for each [`Kind`]. The fields after `synced` are derived from these.
     objects: [imbl::HashMap<Key, Object>; Kind::ALL.len()],
-    complete: [bool; Kind::ALL.len()],
+    /// Whether each [`Kind`] has been listed in full.
+    synced: [bool; Kind::ALL.len()],
     services_by_ip: Index<IpAddr, Service>,
     services_by_external_name: Index<Box<str>, Service>,
-    services_in_namespace: imbl::HashMap<Box<str>, usize>,
-    asking_for_capture: Index<Key, Service>,
+    service_counts_by_namespace: imbl::HashMap<Box<str>, usize>,
+    services_asking_for_capture: Index<Key, Service>,
     slices_by_service: Index<Key, Slice>,
     slices_by_ip: Index<IpAddr, Slice>,
     nodes_by_ip: Index<IpAddr, Node>,
@@ -31,11 +38,12 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// Whether these kinds have been read in full. Until then, an object's absence means nothing.
+    /// Whether these kinds have been listed in full. Until then, an object that is missing may still exist.
     pub fn has_synced(&self, kinds: &[Kind]) -> bool {
-        kinds.iter().all(|kind| self.complete[*kind as usize])
+        kinds.iter().all(|kind| self.synced[*kind as usize])
     }
 
+    /// The number of objects of `kind`. Those that Hookway has no use for, such as most CRDs, are not counted.
     pub fn count(&self, kind: Kind) -> usize {
         self.objects[kind as usize].len()
     }
@@ -45,15 +53,19 @@ impl Snapshot {
         self.objects[Kind::Service as usize].get(key).and_then(as_service)
     }
 
+    /// Every Service, in no particular order.
     pub fn services(&self) -> impl Iterator<Item = &Arc<Service>> {
         self.objects[Kind::Service as usize].values().filter_map(as_service)
     }
 
+    /// The Service with this ClusterIP. While an address passes between two Services, it is the one written last.
     pub fn service_at(&self, cluster_ip: IpAddr) -> Option<&Arc<Service>> {
         self.services_by_ip.get(&cluster_ip).last()
     }
 
-    /// The ClusterIPs whose Service may differ from the one in `earlier`. Its cost follows the number of changes.
+    /// The ClusterIPs whose Service may differ from the one in `earlier`.
+    ///
+    /// The cost is in proportion to the number of changes between the two snapshots, not to the cluster's size.
     pub fn cluster_ips_changed_since(&self, earlier: &Self) -> Vec<IpAddr> {
         self.services_by_ip.keys_changed_since(&earlier.services_by_ip)
     }
@@ -63,17 +75,18 @@ impl Snapshot {
         self.services_by_external_name.get(host)
     }
 
+    /// Whether `namespace` has any Service.
     pub fn has_services_in(&self, namespace: &str) -> bool {
-        self.services_in_namespace.contains_key(namespace)
+        self.service_counts_by_namespace.contains_key(namespace)
     }
 
     /// The Services that the API server calls or that ask to be captured. One that does both appears twice.
     pub fn webhook_services(&self) -> impl Iterator<Item = &Arc<Service>> {
-        let keys = self.callers_by_service.keys().chain(self.asking_for_capture.keys());
+        let keys = self.callers_by_service.keys().chain(self.services_asking_for_capture.keys());
         keys.filter_map(|key| self.service(key.as_str()))
     }
 
-    /// Every call that the API server makes, whether or not its Service exists. Several can be alike.
+    /// Every call that the API server makes, whether or not its Service exists. There can be duplicates.
     pub fn calls(&self) -> impl Iterator<Item = &Call> {
         self.callers_by_service.keys().flat_map(|service| self.calls_to(service))
     }
@@ -84,7 +97,7 @@ impl Snapshot {
         calls.filter(move |call| call.service == *service)
     }
 
-    /// Whether an admission or conversion webhook names `service`, and not just an APIService.
+    /// Whether `service` serves an admission or conversion webhook. Serving only an APIService does not count.
     pub fn serves_webhook(&self, service: &Key) -> bool {
         let is_api_service = |caller: &Arc<Caller>| {
             let mut api_services = self.objects[Kind::ApiService as usize].values();
@@ -93,7 +106,7 @@ impl Snapshot {
         !self.callers_by_service.get(service).iter().all(is_api_service)
     }
 
-    /// The call behind the APIService `name`.
+    /// The Service port that serves the APIService `name`.
     pub fn api_service_call(&self, name: &str) -> Option<&Call> {
         match self.objects[Kind::ApiService as usize].get(name) {
             Some(Object::Caller(caller)) => caller.calls.first(),
@@ -101,14 +114,17 @@ impl Snapshot {
         }
     }
 
+    /// The EndpointSlices of the Service with the key `namespace/name`.
     pub fn slices_of(&self, service: &str) -> &[Arc<Slice>] {
         self.slices_by_service.get(service)
     }
 
+    /// The EndpointSlices, of any Service, that have an endpoint at `ip`.
     pub fn slices_listing(&self, ip: IpAddr) -> &[Arc<Slice>] {
         self.slices_by_ip.get(&ip)
     }
 
+    /// The Node with this name.
     pub fn node(&self, name: &str) -> Option<&Arc<Node>> {
         match self.objects[Kind::Node as usize].get(name) {
             Some(Object::Node(node)) => Some(node),
@@ -116,6 +132,7 @@ impl Snapshot {
         }
     }
 
+    /// The name of every Node, in no particular order.
     pub fn node_names(&self) -> impl Iterator<Item = &Key> {
         self.objects[Kind::Node as usize].keys()
     }
@@ -125,16 +142,17 @@ impl Snapshot {
         self.nodes_by_ip.get(&ip)
     }
 
+    /// The Nodes that have `host`, which is in lower case, among their addresses.
     pub fn nodes_with_host_name(&self, host: &str) -> &[Arc<Node>] {
         self.nodes_by_host_name.get(host)
     }
 
-    pub(crate) fn objects(&self, kind: Kind) -> impl Iterator<Item = (&Key, &Object)> {
+    fn objects(&self, kind: Kind) -> impl Iterator<Item = (&Key, &Object)> {
         self.objects[kind as usize].iter()
     }
 
-    /// Adds, replaces or removes one object. Returns whether anything changed.
-    pub(crate) fn set(&mut self, kind: Kind, key: Key, object: Option<Object>) -> bool {
+    /// Adds or replaces the object at `key`, or removes it if `object` is `None`. Returns whether anything changed.
+    fn set(&mut self, kind: Kind, key: Key, object: Option<Object>) -> bool {
         let objects = &mut self.objects[kind as usize];
         if objects.get(&key) == object.as_ref() {
             return false;
@@ -143,24 +161,29 @@ impl Snapshot {
             Some(object) => objects.insert(key, object.clone()),
             None => objects.remove(&key),
         };
-        for (edit, object) in [(Edit::Remove, old), (Edit::Add, object)] {
-            if let Some(object) = object {
-                self.index(edit, &object);
-            }
+        if let Some(old) = old {
+            self.update_indexes(Edit::Remove, &old);
+        }
+        if let Some(new) = object {
+            self.update_indexes(Edit::Add, &new);
         }
         true
     }
 
-    /// Ends a full reading of `kind` by removing what it did not include. Returns whether anything changed.
-    pub(crate) fn complete(&mut self, kind: Kind, was_read: impl Fn(&Key) -> bool) -> bool {
-        let gone: Vec<Key> = self.objects(kind).map(|(key, _)| key).filter(|key| !was_read(key)).cloned().collect();
-        let was_complete = std::mem::replace(&mut self.complete[kind as usize], true);
-        gone.into_iter().fold(!was_complete, |changed, key| self.set(kind, key, None) | changed)
+    /// Marks `kind` as synced, and removes the objects for which `keep` is false. Returns whether anything changed.
+    fn finish_list(&mut self, kind: Kind, keep: impl Fn(&Key) -> bool) -> bool {
+        let deleted: Vec<Key> = self.objects(kind).map(|(key, _)| key).filter(|key| !keep(key)).cloned().collect();
+        let changed = !self.synced[kind as usize] || !deleted.is_empty();
+        self.synced[kind as usize] = true;
+        for key in deleted {
+            self.set(kind, key, None);
+        }
+        changed
     }
 
-    fn index(&mut self, edit: Edit, object: &Object) {
+    fn update_indexes(&mut self, edit: Edit, object: &Object) {
         match object {
-            Object::Service(service) => self.index_service(edit, service),
+            Object::Service(service) => self.update_service_indexes(edit, service),
             Object::Slice(slice) => {
                 self.slices_by_service.edit(edit, slice.service.clone(), slice);
                 for endpoint in &slice.endpoints {
@@ -183,7 +206,7 @@ impl Snapshot {
         }
     }
 
-    fn index_service(&mut self, edit: Edit, service: &Arc<Service>) {
+    fn update_service_indexes(&mut self, edit: Edit, service: &Arc<Service>) {
         for ip in service.cluster_ips() {
             self.services_by_ip.edit(edit, *ip, service);
         }
@@ -191,14 +214,16 @@ impl Snapshot {
             self.services_by_external_name.edit(edit, host.clone(), service);
         }
         if service.asks_for_capture {
-            self.asking_for_capture.edit(edit, service.key.clone(), service);
+            self.services_asking_for_capture.edit(edit, service.key.clone(), service);
         }
         let namespace = service.key.namespace();
-        let count = self.services_in_namespace.entry(namespace.into()).or_default();
+        let count = self.service_counts_by_namespace.entry(namespace.into()).or_default();
         match edit {
             Edit::Add => *count += 1,
             Edit::Remove if *count > 1 => *count -= 1,
-            Edit::Remove => drop(self.services_in_namespace.remove(namespace)),
+            Edit::Remove => {
+                self.service_counts_by_namespace.remove(namespace);
+            }
         }
     }
 }
@@ -246,7 +271,7 @@ mod tests {
         working.set(Kind::Service, key(1), Some(service(1, 1)));
         let published = working.clone();
         assert!(!working.set(Kind::Service, key(1), Some(service(1, 1))), "the same object is no change");
-        assert!(working.complete(Kind::Service, |_| false));
+        assert!(working.finish_list(Kind::Service, |_| false));
         assert!(working.service_at(ip(1)).is_none() && working.has_synced(&[Kind::Service]));
         assert!(published.service_at(ip(1)).is_some() && !published.has_synced(&[Kind::Service]));
     }
@@ -255,19 +280,22 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn indexes_follow_any_order_of_changes(changes in prop::collection::vec((0..6u8, prop::option::of(0..4u8)), 0..40)) {
-            let (mut snapshot, mut expected) = (Snapshot::default(), BTreeMap::new());
+        fn indexes_follow_any_order_of_changes(
+            changes in prop::collection::vec((0..6u8, prop::option::of(0..4u8)), 0..40),
+        ) {
+            let mut snapshot = Snapshot::default();
+            let mut expected = BTreeMap::new();
             for (id, address) in changes {
                 snapshot.set(Kind::Service, key(id), address.map(|address| service(id, address)));
                 expected.insert(id, address);
             }
-            let holders = |address| expected.values().filter(|held| **held == Some(address)).count();
+            let services_at = |address| expected.values().filter(|latest| **latest == Some(address)).count();
             for address in 0..4 {
-                prop_assert_eq!(snapshot.services_by_ip.get(&ip(address)).len(), holders(address));
+                prop_assert_eq!(snapshot.services_by_ip.get(&ip(address)).len(), services_at(address));
             }
-            prop_assert_eq!(snapshot.webhook_services().count(), holders(0));
+            prop_assert_eq!(snapshot.webhook_services().count(), services_at(0));
             for namespace in 0..3 {
-                let occupied = expected.iter().any(|(id, held)| id % 3 == namespace && held.is_some());
+                let occupied = expected.iter().any(|(id, address)| id % 3 == namespace && address.is_some());
                 prop_assert_eq!(snapshot.has_services_in(&format!("ns{namespace}")), occupied);
             }
         }

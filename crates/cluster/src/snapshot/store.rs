@@ -1,3 +1,5 @@
+//! Publishing snapshots: sources edit a working copy, and readers load the latest published clone of it.
+
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
@@ -6,82 +8,88 @@ use arc_swap::{ArcSwap, Guard};
 use hookway_base::{lock, supervisor};
 use tokio::sync::{Notify, watch};
 
+use super::Snapshot;
 use crate::model::Kind;
-use crate::snapshot::Snapshot;
 
-/// A handle on the latest [`Snapshot`]. Reading it takes no lock.
+/// A shared handle that gives the latest [`Snapshot`] of the cluster. Reading the snapshot takes no lock.
 #[derive(Clone)]
 pub struct Cluster(Arc<Shared>);
 
 impl Cluster {
-    /// The latest snapshot, for a decision that does not wait.
+    /// Borrows the latest snapshot. This is cheaper than [`Self::snapshot`], but is not for use across an `await`.
     pub fn load(&self) -> Guard<Arc<Snapshot>> {
         self.0.published.load()
     }
 
-    /// The latest snapshot, to keep across an `await`.
+    /// The latest snapshot, which may be kept across an `await`.
     pub fn snapshot(&self) -> Arc<Snapshot> {
         self.0.published.load_full()
     }
 
-    /// Signals each new snapshot.
+    /// A receiver that is notified each time a snapshot is published.
     pub fn changes(&self) -> watch::Receiver<()> {
-        self.0.announce.subscribe()
+        self.0.on_publish.subscribe()
     }
 
-    /// Waits until `kinds` have been read in full.
+    /// Waits until `kinds` have been listed in full. A snapshot from the disk cache counts as a full list.
     pub async fn wait_for_sync(&self, kinds: &[Kind]) {
         let mut changes = self.changes();
-        while !self.load().has_synced(kinds) && changes.changed().await.is_ok() {}
-    }
-
-    /// Waits until every source is working.
-    pub async fn wait_until_current(&self) {
-        while !self.is_current() {
-            tokio::time::sleep(Duration::from_millis(10)).await;
+        while !self.load().has_synced(kinds) {
+            if changes.changed().await.is_err() {
+                return;
+            }
         }
     }
 
-    /// How long the data has gone without a working source. Zero while it is being kept up to date.
+    /// Waits until no kind is stale, which means that every source is following its changes.
+    pub async fn wait_until_current(&self) {
+        while !self.is_current() {
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+    }
+
+    /// How long the stalest kind has gone without a working source. It is zero while all are kept up to date.
     pub fn age(&self) -> Duration {
         lock(&self.0.stale_since).values().min().and_then(|since| since.elapsed().ok()).unwrap_or_default()
     }
 
-    /// Unlike an age of zero, this does not depend on the clock.
-    pub(crate) fn is_current(&self) -> bool {
-        lock(&self.0.stale_since).is_empty()
-    }
-
     /// Publishes `initial`, and spawns the task that publishes later edits.
-    pub(crate) fn new(initial: Snapshot) -> Self {
+    pub(super) fn new(initial: Snapshot) -> Self {
         let shared = Arc::new(Shared {
             published: ArcSwap::from_pointee(initial.clone()),
             working: Mutex::new(initial),
-            edited: Notify::new(),
-            announce: watch::Sender::new(()),
+            on_edit: Notify::new(),
+            on_publish: watch::Sender::new(()),
             stale_since: Mutex::default(),
         });
-        supervisor::spawn_forever("the publishing of snapshots", publish(shared.clone()));
+        supervisor::spawn_forever("the publishing of snapshots", publish_edits(shared.clone()));
         Self(shared)
     }
 
-    /// Edits the next snapshot. `edit` returns whether it changed anything.
-    pub(crate) fn edit(&self, edit: impl FnOnce(&mut Snapshot) -> bool) {
+    /// Whether no kind is stale. Unlike a test for an age of zero, this cannot be misled by a change of the clock.
+    pub(super) fn is_current(&self) -> bool {
+        lock(&self.0.stale_since).is_empty()
+    }
+
+    /// Edits the working copy. `edit` returns whether it changed anything, and if so a new snapshot follows shortly.
+    pub(super) fn edit(&self, edit: impl FnOnce(&mut Snapshot) -> bool) {
         if edit(&mut lock(&self.0.working)) {
-            self.0.edited.notify_one();
+            self.0.on_edit.notify_one();
         }
     }
 
-    /// Publishes edits without waiting for the batch, for a caller that is about to report them as visible.
-    pub(crate) fn flush(&self) {
-        self.0.flush();
+    /// Publishes the edits so far at once, for a caller that is about to report that they are visible.
+    pub(super) fn publish_now(&self) {
+        self.0.publish();
     }
 
-    pub(crate) fn mark_stale(&self, kind: Kind, since: SystemTime) {
+    /// Records that changes to `kind` may have been missed from `since` on. If it is stale already, nothing changes.
+    pub(super) fn mark_stale(&self, kind: Kind, since: SystemTime) {
         lock(&self.0.stale_since).entry(kind).or_insert(since);
     }
 
-    pub(crate) fn mark_fresh(&self, kind: Kind) {
+    /// Records that the source of `kind` has every change and is following new ones.
+    pub(super) fn mark_current(&self, kind: Kind) {
         lock(&self.0.stale_since).remove(&kind);
     }
 }
@@ -89,27 +97,29 @@ impl Cluster {
 struct Shared {
     published: ArcSwap<Snapshot>,
     working: Mutex<Snapshot>,
-    edited: Notify,
-    announce: watch::Sender<()>,
+    on_edit: Notify,
+    on_publish: watch::Sender<()>,
+    /// When each stale kind was last current. This is wall-clock time, because it can come from the disk cache.
     stale_since: Mutex<BTreeMap<Kind, SystemTime>>,
 }
 
 impl Shared {
-    fn flush(&self) {
-        // Held across the store, so that an older snapshot cannot replace a newer one.
+    fn publish(&self) {
+        // The lock is held until the clone is stored, so that an older snapshot cannot replace a newer one.
         let working = lock(&self.working);
         self.published.store(Arc::new(working.clone()));
-        self.announce.send_replace(());
+        self.on_publish.send_replace(());
     }
 }
 
-/// A lone edit is published at once, and a burst in batches.
-async fn publish(shared: Arc<Shared>) {
+/// Publishes a lone edit at once, and a burst of edits in batches.
+async fn publish_edits(shared: Arc<Shared>) {
     loop {
-        shared.edited.notified().await;
-        shared.flush();
-        tokio::time::sleep(BATCH).await;
+        shared.on_edit.notified().await;
+        shared.publish();
+        tokio::time::sleep(BATCH_INTERVAL).await;
     }
 }
 
-const BATCH: Duration = Duration::from_millis(10);
+const BATCH_INTERVAL: Duration = Duration::from_millis(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);

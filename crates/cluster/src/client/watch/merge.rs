@@ -1,16 +1,16 @@
-//! Deciding between a list and a watch that run at the same time.
+//! Merging the results of a list and a watch that run at the same time.
 
 use std::collections::HashMap;
 use std::hash::Hash;
 
 use super::object::ResourceVersion;
 
-/// Says which listed objects and which events are news, so that no object ever goes back in time.
+/// Decides which listed objects and which watch events to apply, so that no object is replaced by an older version.
 ///
-/// Every page of a list shows the collection as it was at one version. The watch can be ahead of that, or behind it.
-/// This holds a version for each key while a list runs, and never an object.
+/// Every page of a list shows the objects as they were at one version, and the watch can be ahead of that version or
+/// behind it. While a list runs, this holds one version for each key. It never holds an object.
 pub(super) struct Merge<K> {
-    /// The version of the last whole list. Everything that is stored is at least this new.
+    /// The version of the last full list. Everything that is stored is at least this new.
     synced_at: ResourceVersion,
     /// While a list runs, the version up to which each key is known.
     known_at: Option<HashMap<K, ResourceVersion>>,
@@ -23,28 +23,30 @@ impl<K> Default for Merge<K> {
 }
 
 impl<K: Clone + Eq + Hash> Merge<K> {
-    /// Notes that a list is about to be asked for. What an unfinished list has shown stays known.
+    /// Starts to track versions for a new list. Those from an earlier list that did not finish are kept.
     pub(super) fn begin_list(&mut self) {
         self.known_at.get_or_insert_default();
     }
 
-    /// Whether to store an object from the list at `version`.
+    /// Records an object from the list at `version`, and returns whether to store it.
     pub(super) fn accepts_listed(&mut self, key: &K, version: ResourceVersion) -> bool {
         self.advance(key, version)
     }
 
-    /// Whether to apply the watch's event at `version`, which may be a deletion.
+    /// Records a watch event at `version`, which may be a deletion, and returns whether to apply it.
     pub(super) fn accepts_event(&mut self, key: &K, version: ResourceVersion) -> bool {
         version > self.synced_at && self.advance(key, version)
     }
 
-    /// Ends the list at `version`. Returns whether a key may stay: it was listed, or the watch has seen it since.
+    /// Ends the list at `version`. Returns a test for the keys to keep, which are those that were listed and those that
+    /// the watch has seen at a later version.
     pub(super) fn finish_list(&mut self, version: ResourceVersion) -> impl Fn(&K) -> bool + use<K> {
         self.synced_at = version;
         let known_at = self.known_at.take().unwrap_or_default();
         move |key| known_at.get(key).is_some_and(|known| *known >= version)
     }
 
+    /// Raises the known version of `key` to `version`. Returns false if a later version is known already.
     fn advance(&mut self, key: &K, version: ResourceVersion) -> bool {
         let Some(known_at) = &mut self.known_at else { return true };
         let known = known_at.entry(key.clone()).or_insert(version);
@@ -62,27 +64,27 @@ mod tests {
     const KEYS: u8 = 6;
     const SEEDS: u64 = 2000;
 
-    /// Each object is the version at which it was written.
+    /// The objects by key. An object's value is the version at which it was written.
     type Objects = BTreeMap<u8, ResourceVersion>;
 
     /// A cluster, and a client whose watch and list each proceed at their own pace.
     #[derive(Default)]
-    struct World {
+    struct Simulation {
         /// The key that each version changed, and all objects after it. The first is version 1.
         history: Vec<(u8, Objects)>,
         watched_to: ResourceVersion,
-        list: Option<List>,
+        list: Option<ListState>,
         merge: Merge<u8>,
         stored: Objects,
     }
 
     #[derive(Clone, Copy)]
-    enum List {
-        Asked,
+    enum ListState {
+        Requested,
         Paging { version: ResourceVersion, next_key: u8 },
     }
 
-    impl World {
+    impl Simulation {
         fn latest(&self) -> ResourceVersion {
             self.history.len() as ResourceVersion
         }
@@ -102,7 +104,9 @@ mod tests {
 
         fn write(&mut self, key: u8, prefers_deleting: bool) {
             let mut objects = self.history.last().map(|(_, objects)| objects.clone()).unwrap_or_default();
-            if !(prefers_deleting && objects.remove(&key).is_some()) {
+            if prefers_deleting && objects.contains_key(&key) {
+                objects.remove(&key);
+            } else {
                 objects.insert(key, self.latest() + 1);
             }
             self.history.push((key, objects));
@@ -119,28 +123,28 @@ mod tests {
             }
         }
 
-        /// Abandons a list that is running.
+        /// Starts a list, and abandons any that is running.
         fn begin_list(&mut self) {
             self.merge.begin_list();
-            self.list = Some(List::Asked);
+            self.list = Some(ListState::Requested);
         }
 
         fn page(&mut self) {
             self.list = match self.list {
                 None => None,
-                Some(List::Asked) => Some(List::Paging { version: self.latest(), next_key: 0 }),
-                Some(List::Paging { version, next_key: KEYS }) => {
-                    let may_stay = self.merge.finish_list(version);
-                    self.stored.retain(|key, _| may_stay(key));
+                Some(ListState::Requested) => Some(ListState::Paging { version: self.latest(), next_key: 0 }),
+                Some(ListState::Paging { version, next_key: KEYS }) => {
+                    let keep = self.merge.finish_list(version);
+                    self.stored.retain(|key, _| keep(key));
                     None
                 }
-                Some(List::Paging { version, next_key: key }) => {
+                Some(ListState::Paging { version, next_key: key }) => {
                     if let Some(object) = self.object_at(key, version)
                         && self.merge.accepts_listed(&key, version)
                     {
                         self.stored.insert(key, object);
                     }
-                    Some(List::Paging { version, next_key: key + 1 })
+                    Some(ListState::Paging { version, next_key: key + 1 })
                 }
             };
         }
@@ -150,26 +154,26 @@ mod tests {
         }
     }
 
-    fn random_world(seed: u64, mut after_each_step: impl FnMut(&World)) -> World {
+    fn random_simulation(seed: u64, mut after_each_step: impl FnMut(&Simulation)) -> Simulation {
         let mut random = fastrand::Rng::with_seed(seed);
-        let mut world = World::default();
-        world.write(0, false);
+        let mut simulation = Simulation::default();
+        simulation.write(0, false);
         for _ in 0..random.usize(..200) {
-            world.step(&mut random);
-            after_each_step(&world);
+            simulation.step(&mut random);
+            after_each_step(&simulation);
         }
-        world
+        simulation
     }
 
     #[test]
     fn no_object_goes_back_in_time_or_falls_behind_the_watch() {
         for seed in 0..SEEDS {
             let mut shown_at = [0; KEYS as usize];
-            random_world(seed, |world| {
+            random_simulation(seed, |simulation| {
                 for (key, shown_at) in (0..KEYS).zip(&mut shown_at) {
-                    let stored = world.stored.get(&key).copied();
-                    let mut allowed = world.watched_to.max(*shown_at)..=world.latest();
-                    let found = allowed.find(|version| world.object_at(key, *version) == stored);
+                    let stored = simulation.stored.get(&key).copied();
+                    let mut allowed = simulation.watched_to.max(*shown_at)..=simulation.latest();
+                    let found = allowed.find(|version| simulation.object_at(key, *version) == stored);
                     *shown_at = found.unwrap_or_else(|| panic!("seed {seed}: {key} went back to {stored:?}"));
                 }
             });
@@ -179,30 +183,30 @@ mod tests {
     #[test]
     fn a_watch_that_has_caught_up_is_current_wherever_the_list_is() {
         for seed in 0..SEEDS {
-            let mut world = random_world(seed, |_| {});
-            while world.watched_to < world.latest() {
-                world.watch();
+            let mut simulation = random_simulation(seed, |_| {});
+            while simulation.watched_to < simulation.latest() {
+                simulation.watch();
             }
-            while world.list.is_some() {
-                world.assert_current(seed);
-                world.page();
+            while simulation.list.is_some() {
+                simulation.assert_current(seed);
+                simulation.page();
             }
-            world.assert_current(seed);
+            simulation.assert_current(seed);
         }
     }
 
     #[test]
     fn a_whole_list_repairs_what_the_watch_missed() {
         for seed in 0..SEEDS {
-            let mut world = random_world(seed, |_| {});
+            let mut simulation = random_simulation(seed, |_| {});
             for key in 0..KEYS {
-                world.write(key, key % 2 == 0);
+                simulation.write(key, key % 2 == 0);
             }
-            world.begin_list();
-            while world.list.is_some() {
-                world.page();
+            simulation.begin_list();
+            while simulation.list.is_some() {
+                simulation.page();
             }
-            world.assert_current(seed);
+            simulation.assert_current(seed);
         }
     }
 }

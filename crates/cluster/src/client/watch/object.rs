@@ -1,39 +1,39 @@
-//! Objects as lists and watches give them.
+//! Objects as a list or a watch delivers them, before they are decoded.
 
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-/// A point in the cluster's history. For the built-in resources it is a number, and a larger one is later.
+/// A `resourceVersion`, which is a point in the cluster's history.
+///
+/// For the built-in resources it is a number, and a larger one is later.
 pub(super) type ResourceVersion = u64;
 
-/// An object read only as far as its identity, so that a fault in the rest cannot stop a list or a watch.
+/// The JSON of an object, of which only the name, namespace and resource version have been decoded.
+///
+/// The store decodes the rest, so that one invalid object cannot stop a whole list or watch.
 #[derive(Debug)]
 pub(crate) struct RawObject {
-    metadata: Identity,
+    metadata: RawMetadata,
     json: Box<RawValue>,
 }
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Identity {
-    name: Option<String>,
-    namespace: Option<String>,
-    resource_version: Option<String>,
-}
-
 impl RawObject {
+    /// The object's name, which is empty if it has none, as with a bookmark.
     pub(crate) fn name(&self) -> &str {
         self.metadata.name.as_deref().unwrap_or_default()
     }
 
+    /// The object's namespace, or `None` if it is cluster-scoped.
     pub(crate) fn namespace(&self) -> Option<&str> {
         self.metadata.namespace.as_deref()
     }
 
+    /// The whole object, as the API server sent it.
     pub(crate) fn json(&self) -> &str {
         self.json.get()
     }
 
+    /// The object's resource version, or `None` if that is missing or is not a number.
     pub(super) fn resource_version(&self) -> Option<ResourceVersion> {
         self.metadata.resource_version.as_ref()?.parse().ok()
     }
@@ -42,11 +42,19 @@ impl RawObject {
 impl<'de> Deserialize<'de> for RawObject {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         #[derive(Default, Deserialize)]
-        struct Identified {
-            metadata: Identity,
+        struct MetadataOnly {
+            metadata: RawMetadata,
         }
         let json = Box::<RawValue>::deserialize(deserializer)?;
-        let metadata = serde_json::from_str::<Identified>(json.get()).unwrap_or_default().metadata;
+        let metadata = serde_json::from_str::<MetadataOnly>(json.get()).unwrap_or_default().metadata;
         Ok(Self { metadata, json })
     }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct RawMetadata {
+    name: Option<String>,
+    namespace: Option<String>,
+    resource_version: Option<String>,
 }

@@ -1,4 +1,4 @@
-//! One list, a page at a time.
+//! Listing objects page by page, with retries.
 
 use std::time::Duration;
 
@@ -11,31 +11,33 @@ use kube::api::ListParams;
 use serde::Deserialize;
 
 use super::object::{RawObject, ResourceVersion};
-use super::request::{self, Failure};
-use super::{LONGEST_BACKOFF, WatchSpec};
-use crate::api::{ApiError, ApiErrorKind};
+use super::request::{self, MAX_BACKOFF, RequestFailure};
+use super::spec::WatchSpec;
+use crate::client::error::{ApiError, ApiErrorKind};
 
+/// One page of a list.
 pub(super) struct Page {
-    /// The same in every page of a list.
+    /// The resource version of the list, which is the same in all of its pages.
     pub(super) version: ResourceVersion,
     pub(super) objects: Vec<RawObject>,
     pub(super) is_first: bool,
     pub(super) is_last: bool,
 }
 
-/// The pages of `collection`, and each failure on the way to them.
+/// Lists the objects of `spec`. The stream yields each page, and each failure along the way.
 ///
-/// A page that fails is asked for again. Only if that cannot work does the list start over, with a new first page.
+/// A page that fails is requested again. Only if that cannot succeed does the list start over with a new first page.
+/// The stream never ends by itself, so the caller drops it after the last page.
 pub(super) fn pages(spec: WatchSpec, client: Client) -> BoxStream<'static, Result<Page, ApiError>> {
     let pager = Pager {
         spec,
         client,
         continue_token: None,
-        backoff: Backoff::up_to(LONGEST_BACKOFF),
-        failure: None,
+        backoff: Backoff::up_to(MAX_BACKOFF),
+        last_failure: None,
         retries: 0,
     };
-    stream::unfold(pager, async |mut pager| Some((pager.next().await, pager))).boxed()
+    stream::unfold(pager, async |mut pager| Some((pager.next_page().await, pager))).boxed()
 }
 
 struct Pager {
@@ -43,13 +45,14 @@ struct Pager {
     client: Client,
     continue_token: Option<String>,
     backoff: Backoff,
-    /// That of the last request, which the next one must wait out.
-    failure: Option<Failure>,
+    /// The failure of the previous request, if it failed. The next request first waits as that failure demands.
+    last_failure: Option<RequestFailure>,
+    /// How many times the current page has failed, not counting responses with status 429.
     retries: u32,
 }
 
 #[derive(Deserialize)]
-struct List {
+struct ListResponse {
     metadata: ListMeta,
     items: Option<Vec<RawObject>>,
 }
@@ -62,16 +65,16 @@ struct ListMeta {
 }
 
 impl Pager {
-    async fn next(&mut self) -> Result<Page, ApiError> {
-        if let Some(failure) = self.failure.take() {
+    async fn next_page(&mut self) -> Result<Page, ApiError> {
+        if let Some(failure) = self.last_failure.take() {
             failure.wait(&mut self.backoff).await;
         }
         let resource = self.spec.rbac_name();
         let fetched = tokio::time::timeout(PAGE_TIMEOUT, self.fetch(&resource)).await;
-        let fetched = fetched.unwrap_or_else(|_| Err(ApiError::timed_out("list", &resource).into()));
-        match fetched {
+        match fetched.unwrap_or_else(|_| Err(ApiError::timed_out("list", &resource).into())) {
             Ok(page) => {
-                // A list that always fails after its first page must not start over at full speed.
+                // A first page does not reset the backoff. Otherwise a list that always fails on its second page would
+                // start over at full speed.
                 if !page.is_first {
                     self.backoff.reset();
                 }
@@ -80,18 +83,20 @@ impl Pager {
             }
             Err(failure) => {
                 let error = failure.error.clone();
-                // Starting over would only add to the load of a server that is shedding it.
-                self.retries = self.retries.saturating_add(u32::from(error.kind() != ApiErrorKind::TooManyRequests));
+                // A 429 is not counted, because starting over would add to the load of a server that is shedding it.
+                if error.kind() != ApiErrorKind::TooManyRequests {
+                    self.retries = self.retries.saturating_add(1);
+                }
                 if !error.is_transient() || self.retries > MAX_RETRIES {
                     self.continue_token = None;
                 }
-                self.failure = Some(failure);
+                self.last_failure = Some(failure);
                 Err(error)
             }
         }
     }
 
-    async fn fetch(&mut self, resource: &str) -> Result<Page, Failure> {
+    async fn fetch(&mut self, resource: &str) -> Result<Page, RequestFailure> {
         let params = ListParams {
             label_selector: self.spec.label_selector.clone(),
             field_selector: self.spec.field_selector.clone(),
@@ -111,7 +116,7 @@ impl Pager {
                 return Err(ApiError::unreadable(resource, "a page is larger than 1 GiB").into());
             }
         }
-        let list: List =
+        let list: ListResponse =
             serde_json::from_slice(&json).map_err(|error| ApiError::unreadable(resource, &error.to_string()))?;
         let Ok(version) = list.metadata.resource_version.parse() else {
             return Err(ApiError::unreadable(resource, "a list has no numeric resource version").into());
@@ -127,7 +132,7 @@ impl Pager {
 }
 
 const PAGE_TIMEOUT: Duration = Duration::from_secs(60);
-/// For one page, as in client-go.
+/// How many times one page is retried before the list starts over. client-go has the same limit on retries.
 const MAX_RETRIES: u32 = 10;
-/// More than a page of the largest objects that etcd stores.
+/// The largest response that is read. It is more than a full page of the largest objects that etcd stores.
 const MAX_PAGE_BYTES: usize = 1 << 30;

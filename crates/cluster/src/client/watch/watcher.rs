@@ -1,4 +1,4 @@
-//! One watch, resumed from its last resource version each time that it ends.
+//! A watch that is resumed from its last resource version each time that its request ends.
 
 use std::ops::RangeInclusive;
 use std::pin::pin;
@@ -17,25 +17,30 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, timeout};
 
 use super::object::{RawObject, ResourceVersion};
-use super::request::{self, Failure};
-use super::{LONGEST_BACKOFF, WatchSpec};
-use crate::api::{ApiError, ApiErrorKind};
+use super::request::{self, MAX_BACKOFF, RequestFailure};
+use super::spec::WatchSpec;
+use crate::client::error::{ApiError, ApiErrorKind};
 use crate::client::transport;
 
-pub(super) enum Event {
+/// A change to the watched objects, or to the state of the watch itself.
+pub(super) enum WatchEvent {
+    /// An object was added or modified.
     Apply(ResourceVersion, RawObject),
+    /// An object was deleted.
     Delete(ResourceVersion, RawObject),
+    /// There are no further changes up to this version.
     Bookmark(ResourceVersion),
-    /// Changes have not been followed since then. There is no error if a watch is only slow to open.
-    Interrupted(Instant, Option<ApiError>),
-    /// Changes are being followed again, and none was skipped.
+    /// No changes have been received `since` this time. There is no `error` if the watch is only slow to open.
+    Interrupted { since: Instant, error: Option<ApiError> },
+    /// Changes are being received again after an interruption, and none was skipped.
     Resumed,
-    /// The changes since then have expired, or one of them cannot be read. This is the last event.
-    Lost(Instant, ApiError),
+    /// The watch cannot go on, because the changes `since` this time have expired or one of them cannot be decoded.
+    /// This is the last event.
+    Lost { since: Instant, error: ApiError },
 }
 
-/// What happens to `collection` after `version`.
-pub(super) fn events(spec: WatchSpec, client: Client, version: ResourceVersion) -> BoxStream<'static, Event> {
+/// Watches the objects of `spec` for the changes after `version`. Dropping the stream ends the watch.
+pub(super) fn events(spec: WatchSpec, client: Client, version: ResourceVersion) -> BoxStream<'static, WatchEvent> {
     let (sender, mut receiver) = mpsc::channel(1);
     let watcher = Watcher {
         resource: spec.rbac_name(),
@@ -43,30 +48,34 @@ pub(super) fn events(spec: WatchSpec, client: Client, version: ResourceVersion) 
         client,
         events: sender,
         version,
-        heard_at: Instant::now(),
-        is_pinged: false,
+        alive_at: Instant::now(),
+        is_http2: false,
         is_interrupted: false,
     };
-    // The watcher runs only as the stream is polled, and ends with it.
+    // The watcher is not spawned. It is a part of the stream that yields nothing, so it runs as the stream is polled.
     let running = stream::once(watcher.run()).filter_map(async |()| None);
     stream::select(running, stream::poll_fn(move |context| receiver.poll_recv(context))).boxed()
 }
 
 struct Watcher {
     spec: WatchSpec,
+    /// The resource's name, for errors.
     resource: String,
     client: Client,
-    events: mpsc::Sender<Event>,
+    events: mpsc::Sender<WatchEvent>,
+    /// The version from which the next request resumes.
     version: ResourceVersion,
     /// When the watch was last known to work.
-    heard_at: Instant,
-    /// Whether the last watch was over HTTP/2, whose pings find a dead one however long it is.
-    is_pinged: bool,
+    alive_at: Instant,
+    /// Whether the last request went over HTTP/2, where PINGs detect a dead connection however long the watch is.
+    is_http2: bool,
+    /// Whether [`WatchEvent::Interrupted`] has been sent, and [`WatchEvent::Resumed`] has not yet followed.
     is_interrupted: bool,
 }
 
+/// One line of a watch's response.
 #[derive(Deserialize)]
-struct WatchEvent {
+struct EventLine {
     r#type: EventType,
     object: RawObject,
 }
@@ -82,88 +91,91 @@ enum EventType {
 }
 
 impl Watcher {
+    /// Makes one watch request after another, until the watch is lost.
     async fn run(mut self) {
-        let mut backoff = Backoff::up_to(LONGEST_BACKOFF);
+        let mut backoff = Backoff::up_to(MAX_BACKOFF);
         loop {
             let started = Instant::now();
-            let result = self.watch().await;
-            if !self.is_interrupted && started.elapsed() > LONGEST_BACKOFF * 2 {
+            let result = self.watch_once().await;
+            if !self.is_interrupted && started.elapsed() > MAX_BACKOFF * 2 {
                 backoff.reset();
             }
             match result {
-                Ok(()) if started.elapsed() < GRACE => backoff.wait().await,
+                Ok(()) if started.elapsed() < GRACE_PERIOD => backoff.wait().await,
                 Ok(()) => {}
-                Err(failure)
-                    if failure.error.kind() == ApiErrorKind::Expired
-                        || failure.error.kind() == ApiErrorKind::Unreadable =>
-                {
-                    return self.emit(Event::Lost(self.heard_at, failure.error)).await;
+                Err(failure) if matches!(failure.error.kind(), ApiErrorKind::Expired | ApiErrorKind::Unreadable) => {
+                    self.emit(WatchEvent::Lost { since: self.alive_at, error: failure.error }).await;
+                    return;
                 }
                 Err(failure) => {
                     self.is_interrupted = true;
-                    self.emit(Event::Interrupted(self.heard_at, Some(failure.error.clone()))).await;
+                    let error = Some(failure.error.clone());
+                    self.emit(WatchEvent::Interrupted { since: self.alive_at, error }).await;
                     failure.wait(&mut backoff).await;
                 }
             }
         }
     }
 
-    /// Makes one request. Returns `Ok` when the API server ends it.
-    async fn watch(&mut self) -> Result<(), Failure> {
-        let is_long = self.is_pinged && !self.spec.has_short_watches;
-        let seconds = fastrand::u32(if is_long { LONG_WATCH_SECONDS } else { SHORT_WATCH_SECONDS });
-        let body = self.open(seconds).await?;
+    /// Makes one watch request, and reads its events. Returns `Ok` when the API server ends the response normally.
+    async fn watch_once(&mut self) -> Result<(), RequestFailure> {
+        let is_long = self.is_http2 && !self.spec.has_short_watches;
+        let timeout_seconds = fastrand::u32(if is_long { LONG_WATCH_SECONDS } else { SHORT_WATCH_SECONDS });
+        let body = self.open(timeout_seconds).await?;
         let opened_at = Instant::now();
-        let version = self.version;
-        let longest_silence = if self.is_pinged { seconds } else { *SHORT_WATCH_SECONDS.end() };
-        self.read(body, Duration::from_secs(longest_silence.into()) + SILENCE_MARGIN).await?;
-        if self.version == version && opened_at.elapsed() < GRACE {
-            return Err(self.unanswered("the watch was closed at once"));
+        let opened_version = self.version;
+        // Even if a long watch was requested, the response may have come over HTTP/1.1, which has no PINGs.
+        let idle_seconds = if self.is_http2 { timeout_seconds } else { *SHORT_WATCH_SECONDS.end() };
+        self.read_events(body, Duration::from_secs(idle_seconds.into()) + IDLE_MARGIN).await?;
+        if self.version == opened_version && opened_at.elapsed() < GRACE_PERIOD {
+            return Err(self.unanswered(ApiErrorKind::Unreachable, "the watch was closed at once"));
         }
-        self.heard().await;
+        self.mark_alive().await;
         Ok(())
     }
 
-    async fn open(&mut self, seconds: u32) -> Result<Body, Failure> {
+    /// Sends the request and waits for the response's headers. If they are slow, the watch counts as interrupted.
+    async fn open(&mut self, timeout_seconds: u32) -> Result<Body, RequestFailure> {
         let params = WatchParams {
             label_selector: self.spec.label_selector.clone(),
             field_selector: self.spec.field_selector.clone(),
-            timeout: Some(seconds),
+            timeout: Some(timeout_seconds),
             ..WatchParams::default()
         };
-        let request = self.spec.requests().watch(&params, &self.version.to_string()).map(transport::as_watch);
+        let request = self.spec.requests().watch(&params, &self.version.to_string()).map(transport::mark_as_watch);
         let mut sending = pin!(timeout(OPEN_TIMEOUT, request::send(&self.client, "watch", &self.resource, request)));
-        let sent = match timeout(GRACE, &mut sending).await {
+        let sent = match timeout(GRACE_PERIOD, &mut sending).await {
             Ok(sent) => sent,
             Err(_) => {
                 self.is_interrupted = true;
-                self.emit(Event::Interrupted(self.heard_at, None)).await;
+                self.emit(WatchEvent::Interrupted { since: self.alive_at, error: None }).await;
                 sending.await
             }
         };
         let response = sent.map_err(|_| ApiError::timed_out("watch", &self.resource))??;
-        self.is_pinged = response.version() == Version::HTTP_2;
+        self.is_http2 = response.version() == Version::HTTP_2;
         Ok(response.into_body())
     }
 
-    /// Reads events, one on each line, until the response ends.
-    async fn read(&mut self, mut body: Body, longest_silence: Duration) -> Result<(), Failure> {
+    /// Reads events, one from each line, until the response ends or is silent for `idle_timeout`.
+    async fn read_events(&mut self, mut body: Body, idle_timeout: Duration) -> Result<(), RequestFailure> {
         let mut line = Vec::new();
         loop {
-            // A watch that cannot be resumed is accepted too, and says so in its first event.
-            let patience = if self.is_interrupted { GRACE } else { longest_silence };
-            let data = match timeout(patience, body.frame()).await {
+            // The API server also accepts a watch that it cannot resume, and says so in the first event. An
+            // interruption is therefore over only after a good event, or after a grace period with no error.
+            let read_timeout = if self.is_interrupted { GRACE_PERIOD } else { idle_timeout };
+            let data = match timeout(read_timeout, body.frame()).await {
                 Ok(Some(Ok(frame))) => frame.into_data().unwrap_or_default(),
                 Ok(None) => return Ok(()),
                 Ok(Some(Err(error))) => {
-                    self.credit_pings();
-                    return Err(self.unanswered(&root_cause(&error)));
+                    self.count_pings_as_alive();
+                    return Err(self.unanswered(ApiErrorKind::Unreachable, &root_cause(&error)));
                 }
                 Err(_) if self.is_interrupted => {
-                    self.heard().await;
+                    self.mark_alive().await;
                     continue;
                 }
-                Err(_) => return Err(self.unanswered("the watch went silent")),
+                Err(_) => return Err(self.unanswered(ApiErrorKind::Timeout, "the watch went silent")),
             };
             for piece in data.split_inclusive(|byte| *byte == b'\n') {
                 line.extend_from_slice(piece);
@@ -171,69 +183,72 @@ impl Watcher {
                     return Err(self.unreadable("an event is larger than 32 MiB"));
                 }
                 if line.ends_with(b"\n") {
-                    self.take(&std::mem::take(&mut line)).await?;
+                    self.handle_line(&std::mem::take(&mut line)).await?;
                 }
             }
         }
     }
 
-    async fn take(&mut self, line: &[u8]) -> Result<(), Failure> {
-        let WatchEvent { r#type, object } =
+    async fn handle_line(&mut self, line: &[u8]) -> Result<(), RequestFailure> {
+        let EventLine { r#type, object } =
             serde_json::from_slice(line).map_err(|error| self.unreadable(&error.to_string()))?;
-        let version = object.resource_version().ok_or_else(|| self.unreadable("an event has no resource version"));
-        let (version, event) = match r#type {
-            EventType::Added | EventType::Modified => version.map(|at| (at, Event::Apply(at, object)))?,
-            EventType::Deleted => version.map(|at| (at, Event::Delete(at, object)))?,
-            EventType::Bookmark => version.map(|at| (at, Event::Bookmark(at)))?,
-            EventType::Error => {
-                self.credit_pings();
-                let status = serde_json::from_str(object.json()).unwrap_or_default();
-                return Err(Failure::of_status("watch", &self.resource, status));
-            }
+        if let EventType::Error = r#type {
+            self.count_pings_as_alive();
+            let status = serde_json::from_str(object.json()).unwrap_or_default();
+            return Err(RequestFailure::from_status("watch", &self.resource, status));
+        }
+        self.version = object.resource_version().ok_or_else(|| self.unreadable("an event has no resource version"))?;
+        let event = match r#type {
+            EventType::Added | EventType::Modified => WatchEvent::Apply(self.version, object),
+            EventType::Deleted => WatchEvent::Delete(self.version, object),
+            _ => WatchEvent::Bookmark(self.version),
         };
-        self.version = version;
         self.emit(event).await;
-        self.heard().await;
+        self.mark_alive().await;
         Ok(())
     }
 
-    async fn heard(&mut self) {
-        self.heard_at = Instant::now();
-        if std::mem::take(&mut self.is_interrupted) {
-            self.emit(Event::Resumed).await;
+    /// Records that the watch works now, which ends any interruption.
+    async fn mark_alive(&mut self) {
+        self.alive_at = Instant::now();
+        if self.is_interrupted {
+            self.is_interrupted = false;
+            self.emit(WatchEvent::Resumed).await;
         }
     }
 
-    /// Notes that a quiet watch, which has just failed, was alive for as long as its pings were answered.
-    fn credit_pings(&mut self) {
-        if self.is_pinged
+    /// Advances `alive_at` for a watch that has just failed. Even if it had no events for minutes, it was alive for as
+    /// long as its PINGs were answered, and its data is no older than that.
+    fn count_pings_as_alive(&mut self) {
+        if self.is_http2
             && !self.is_interrupted
-            && let Some(answered_at) = Instant::now().checked_sub(transport::LONGEST_UNNOTICED)
+            && let Some(answered_at) = Instant::now().checked_sub(transport::MAX_DETECTION_DELAY)
         {
-            self.heard_at = self.heard_at.max(answered_at);
+            self.alive_at = self.alive_at.max(answered_at);
         }
     }
 
-    async fn emit(&self, event: Event) {
-        // The receiver is in the same stream as this watcher, and so cannot go first.
+    async fn emit(&self, event: WatchEvent) {
+        // This cannot fail: the receiver is in the same stream as this watcher, so both are dropped together.
         let _ = self.events.send(event).await;
     }
 
-    fn unanswered(&self, why: &str) -> Failure {
-        ApiError::unanswered(ApiErrorKind::Unreachable, "watch", &self.resource, why).into()
+    fn unanswered(&self, kind: ApiErrorKind, reason: &str) -> RequestFailure {
+        ApiError::unanswered(kind, "watch", &self.resource, reason).into()
     }
 
-    fn unreadable(&self, problem: &str) -> Failure {
+    fn unreadable(&self, problem: &str) -> RequestFailure {
         ApiError::unreadable(&self.resource, problem).into()
     }
 }
 
-/// As in client-go.
+/// The range of `timeoutSeconds` for a watch over HTTP/2. It is the one that client-go uses.
 const LONG_WATCH_SECONDS: RangeInclusive<u32> = 300..=600;
-/// Without pings, only the end of a quiet watch shows that it was alive.
+/// The range of `timeoutSeconds` without PINGs, where only the end of a quiet watch shows that it was alive.
 const SHORT_WATCH_SECONDS: RangeInclusive<u32> = 25..=30;
-const SILENCE_MARGIN: Duration = Duration::from_secs(5);
+/// How long a watch may stay silent beyond the time at which the API server should have ended it.
+const IDLE_MARGIN: Duration = Duration::from_secs(5);
 const OPEN_TIMEOUT: Duration = Duration::from_secs(15);
-/// A watch that works opens within this, and stays open for longer.
-const GRACE: Duration = Duration::from_secs(1);
+/// A healthy watch opens within this time, and then stays open for longer than this time.
+const GRACE_PERIOD: Duration = Duration::from_secs(1);
 const MAX_EVENT_BYTES: usize = 32 << 20;

@@ -1,4 +1,4 @@
-//! The reflector against an API server that each test plays, on a paused clock.
+//! Tests of `list_and_watch` on a paused clock, against a fake API server whose responses each test scripts.
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
@@ -18,7 +18,7 @@ use super::*;
 
 #[tokio::test(start_paused = true)]
 async fn a_page_that_fails_is_asked_for_again() {
-    let mut server = Server::start();
+    let mut server = FakeServer::start();
     server.list().await.page(5, &["a"], "next");
     server.list().await.refuse(503, None, json!({}));
     drop(server.list().await);
@@ -29,7 +29,7 @@ async fn a_page_that_fails_is_asked_for_again() {
 async fn a_retry_waits_as_long_as_it_was_told_to_within_a_bound() {
     let in_details = json!({"details": {"retryAfterSeconds": 4}});
     for (header, status, seconds) in [(Some(7), json!({}), 7), (None, in_details, 4), (Some(9999), json!({}), 30)] {
-        let mut server = Server::start();
+        let mut server = FakeServer::start();
         server.list().await.refuse(429, header, status.clone());
         let refused_at = Instant::now();
         server.list().await.page(5, &[], "");
@@ -44,7 +44,7 @@ async fn a_retry_waits_as_long_as_it_was_told_to_within_a_bound() {
 
 #[tokio::test(start_paused = true)]
 async fn a_list_whose_token_has_expired_starts_over_and_drops_what_has_gone() {
-    let mut server = Server::start();
+    let mut server = FakeServer::start();
     server.list().await.page(5, &["gone"], "next");
     server.list().await.refuse(410, None, json!({}));
     let again = server.list().await;
@@ -55,7 +55,7 @@ async fn a_list_whose_token_has_expired_starts_over_and_drops_what_has_gone() {
 
 #[tokio::test(start_paused = true)]
 async fn changes_are_followed_from_the_first_page() {
-    let mut server = Server::start();
+    let mut server = FakeServer::start();
     server.list().await.page(5, &["a"], "next");
     let watch = server.watch().await.accept(Version::HTTP_2);
     watch.event("DELETED", "a", 6);
@@ -65,7 +65,7 @@ async fn changes_are_followed_from_the_first_page() {
 
 #[tokio::test(start_paused = true)]
 async fn a_broken_watch_resumes_from_its_last_bookmark() {
-    let (mut server, watch) = Server::synced(Version::HTTP_2).await;
+    let (mut server, watch) = FakeServer::synced(Version::HTTP_2).await;
     watch.event("BOOKMARK", "", 8);
     watch.error(500);
     assert!(server.watch().await.query.contains("resourceVersion=8"));
@@ -73,7 +73,7 @@ async fn a_broken_watch_resumes_from_its_last_bookmark() {
 
 #[tokio::test(start_paused = true)]
 async fn a_watch_that_is_accepted_and_then_expires_never_counts_as_current() {
-    let (mut server, watch) = Server::synced(Version::HTTP_2).await;
+    let (mut server, watch) = FakeServer::synced(Version::HTTP_2).await;
     watch.error(500);
     let resumed = server.watch().await.accept(Version::HTTP_2);
     sleep(Duration::from_millis(100)).await;
@@ -87,7 +87,7 @@ async fn a_watch_that_is_accepted_and_then_expires_never_counts_as_current() {
 
 #[tokio::test(start_paused = true)]
 async fn a_restore_of_etcd_is_found_by_the_list_that_follows_a_break() {
-    let (mut server, watch) = Server::synced(Version::HTTP_2).await;
+    let (mut server, watch) = FakeServer::synced(Version::HTTP_2).await;
     let broken_at = Instant::now();
     watch.error(500);
     let _waiting_for_the_future = server.watch().await.accept(Version::HTTP_2);
@@ -99,8 +99,8 @@ async fn a_restore_of_etcd_is_found_by_the_list_that_follows_a_break() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_event_that_cannot_be_read_is_passed_by_a_list() {
-    let (mut server, watch) = Server::synced(Version::HTTP_2).await;
+async fn an_event_that_cannot_be_decoded_is_skipped_by_a_new_list() {
+    let (mut server, watch) = FakeServer::synced(Version::HTTP_2).await;
     watch.send("not JSON\n");
     server.list().await.page(9, &[], "");
     assert!(server.watch().await.query.contains("resourceVersion=9"));
@@ -109,7 +109,7 @@ async fn an_event_that_cannot_be_read_is_passed_by_a_list() {
 #[tokio::test(start_paused = true)]
 async fn watches_are_long_only_where_pings_show_that_they_are_alive() {
     for (version, expected) in [(Version::HTTP_2, 300..=600), (Version::HTTP_11, 25..=30)] {
-        let (mut server, watch) = Server::synced(version).await;
+        let (mut server, watch) = FakeServer::synced(version).await;
         sleep(Duration::from_secs(25)).await;
         drop(watch);
         let query = server.watch().await.query;
@@ -120,14 +120,14 @@ async fn watches_are_long_only_where_pings_show_that_they_are_alive() {
 
 #[tokio::test(start_paused = true)]
 async fn a_silent_watch_without_pings_is_as_old_as_its_silence() {
-    let (mut server, _silent) = Server::synced(Version::HTTP_11).await;
+    let (mut server, _silent) = FakeServer::synced(Version::HTTP_11).await;
     let _reopening = server.watch().await;
     assert_eq!(server.age().await.unwrap().as_secs(), 35);
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_data_ages_while_a_watch_is_slow_to_open() {
-    let mut server = Server::start();
+    let mut server = FakeServer::start();
     server.list().await.page(5, &[], "");
     let _unanswered = server.watch().await;
     sleep(Duration::from_secs(3)).await;
@@ -136,7 +136,7 @@ async fn the_data_ages_while_a_watch_is_slow_to_open() {
 
 #[tokio::test(start_paused = true)]
 async fn watches_that_are_closed_at_once_are_not_reopened_in_a_spin() {
-    let (mut server, watch) = Server::synced(Version::HTTP_2).await;
+    let (mut server, watch) = FakeServer::synced(Version::HTTP_2).await;
     drop(watch);
     let started = Instant::now();
     for _ in 0..10 {
@@ -145,29 +145,29 @@ async fn watches_that_are_closed_at_once_are_not_reopened_in_a_spin() {
     assert!(started.elapsed() > Duration::from_secs(10));
 }
 
-struct Server {
-    lists: mpsc::UnboundedReceiver<Call>,
-    watches: mpsc::UnboundedReceiver<Call>,
-    seen: Arc<Mutex<Seen>>,
+struct FakeServer {
+    lists: mpsc::UnboundedReceiver<PendingRequest>,
+    watches: mpsc::UnboundedReceiver<PendingRequest>,
+    store: Arc<Mutex<FakeStore>>,
 }
 
 /// A request that waits for its response. Dropping it drops the connection.
-struct Call {
+struct PendingRequest {
     query: String,
     respond: oneshot::Sender<Response<mpsc::UnboundedReceiver<String>>>,
 }
 
 /// The body of a response, which ends when this is dropped.
-struct Sending(mpsc::UnboundedSender<String>);
+struct ResponseBody(mpsc::UnboundedSender<String>);
 
 #[derive(Default)]
-struct Seen {
+struct FakeStore {
     names: BTreeSet<Key>,
     stale_since: Option<Instant>,
 }
 
-impl Server {
-    /// Starts a reflector whose requests come here.
+impl FakeServer {
+    /// Starts a list and watch of Nodes, whose requests come to this server.
     fn start() -> Self {
         let (to_lists, lists) = mpsc::unbounded_channel();
         let (to_watches, watches) = mpsc::unbounded_channel();
@@ -175,7 +175,7 @@ impl Server {
             let query = request.uri().query().unwrap().to_owned();
             let queue = if query.contains("watch=true") { &to_watches } else { &to_lists };
             let (respond, response) = oneshot::channel();
-            let _ = queue.send(Call { query, respond });
+            let _ = queue.send(PendingRequest { query, respond });
             async move {
                 let frames = |mut texts: mpsc::UnboundedReceiver<String>| {
                     let texts = stream::poll_fn(move |context| texts.poll_recv(context));
@@ -185,35 +185,35 @@ impl Server {
             }
         };
         let client = Client::new(tower::service_fn(serve), "default");
-        let seen = Arc::<Mutex<Seen>>::default();
-        tokio::spawn(WatchSpec::of::<Node>().follow(client, Box::new(seen.clone())));
-        Self { lists, watches, seen }
+        let store = Arc::<Mutex<FakeStore>>::default();
+        tokio::spawn(list_and_watch(WatchSpec::of::<Node>(), client, Box::new(store.clone())));
+        Self { lists, watches, store }
     }
 
-    /// The same, once it has listed `a` at version 5 and has opened its watch.
-    async fn synced(version: Version) -> (Self, Sending) {
+    /// Starts as [`Self::start`] does, then lists `a` at version 5 and accepts the watch over this HTTP `version`.
+    async fn synced(version: Version) -> (Self, ResponseBody) {
         let mut server = Self::start();
         server.list().await.page(5, &["a"], "");
         let watch = server.watch().await.accept(version);
         (server, watch)
     }
 
-    async fn list(&mut self) -> Call {
+    async fn list(&mut self) -> PendingRequest {
         timeout(Duration::from_secs(60), self.lists.recv()).await.expect("a list").unwrap()
     }
 
-    async fn watch(&mut self) -> Call {
+    async fn watch(&mut self) -> PendingRequest {
         timeout(Duration::from_secs(60), self.watches.recv()).await.expect("a watch").unwrap()
     }
 
     async fn names(&self) -> Vec<String> {
         settle().await;
-        self.seen.lock().unwrap().names.iter().map(Key::to_string).collect()
+        self.store.lock().unwrap().names.iter().map(Key::to_string).collect()
     }
 
     async fn age(&self) -> Option<Duration> {
         settle().await;
-        self.seen.lock().unwrap().stale_since.map(|since| since.elapsed())
+        self.store.lock().unwrap().stale_since.map(|since| since.elapsed())
     }
 }
 
@@ -222,7 +222,7 @@ async fn settle() {
     sleep(Duration::from_millis(1)).await;
 }
 
-impl Call {
+impl PendingRequest {
     fn page(self, version: u64, names: &[&str], token: &str) {
         let items: Vec<_> = names.iter().map(|name| json!({"metadata": {"name": name}})).collect();
         let list = json!({"metadata": {"resourceVersion": version.to_string(), "continue": token}, "items": items});
@@ -237,18 +237,18 @@ impl Call {
         self.answer(head).send(&status.to_string());
     }
 
-    fn accept(self, version: Version) -> Sending {
+    fn accept(self, version: Version) -> ResponseBody {
         self.answer(Response::builder().version(version))
     }
 
-    fn answer(self, head: hyper::http::response::Builder) -> Sending {
+    fn answer(self, head: hyper::http::response::Builder) -> ResponseBody {
         let (sender, body) = mpsc::unbounded_channel();
         self.respond.send(head.body(body).unwrap()).unwrap();
-        Sending(sender)
+        ResponseBody(sender)
     }
 }
 
-impl Sending {
+impl ResponseBody {
     fn event(&self, r#type: &str, name: &str, version: u64) {
         let object = json!({"metadata": {"name": name, "resourceVersion": version.to_string()}});
         self.send(&format!("{}\n", json!({"type": r#type, "object": object})));
@@ -266,7 +266,7 @@ impl Sending {
     }
 }
 
-impl Store for Arc<Mutex<Seen>> {
+impl Store for Arc<Mutex<FakeStore>> {
     fn key(&self, object: &RawObject) -> Key {
         Key::global(object.name())
     }
@@ -279,8 +279,8 @@ impl Store for Arc<Mutex<Seen>> {
         self.lock().unwrap().names.remove(&key);
     }
 
-    fn finish_list(&mut self, may_stay: &dyn Fn(&Key) -> bool) {
-        self.lock().unwrap().names.retain(may_stay);
+    fn finish_list(&mut self, keep: &dyn Fn(&Key) -> bool) {
+        self.lock().unwrap().names.retain(keep);
     }
 
     fn mark_current(&mut self) {
@@ -291,5 +291,5 @@ impl Store for Arc<Mutex<Seen>> {
         self.lock().unwrap().stale_since.get_or_insert(Instant::now() - age);
     }
 
-    fn report(&mut self, _: ApiError) {}
+    fn report_error(&mut self, _: ApiError) {}
 }
