@@ -1,7 +1,7 @@
 //! Passing bytes both ways, and with them how each half ended.
 
+mod between_calls;
 mod calls;
-mod ending;
 #[cfg(test)]
 mod tests;
 
@@ -19,11 +19,11 @@ use tokio::net::TcpStream;
 use tokio::task::yield_now;
 use tokio::time::{sleep, timeout};
 
+pub(crate) use self::between_calls::CloseSignals;
 use self::calls::CallTracker;
 pub(crate) use self::calls::Urgency;
 #[cfg(test)]
 pub(crate) use self::calls::client_hello;
-pub(crate) use self::ending::CloseSignals;
 use crate::io::access_log::{ByteCounter, Traffic};
 use crate::io::stream::{Pipe, Stream, StreamReader, StreamWriter};
 
@@ -180,7 +180,7 @@ async fn forward_replies<'a, S: StreamReader>(
         let interrupt = close_signals.above(urgency);
         let copied = if half.calls().can_end(urgency) {
             // Boxed, so that a connection does not carry this memory all its life.
-            Box::pin(ending::copy_until_pause(source, &mut sink, half, urgency, interrupt)).await?
+            Box::pin(between_calls::copy_until_pause(source, &mut sink, half, urgency, interrupt)).await?
         } else {
             copy(source, &mut sink, half, Box::pin(interrupt)).await?
         };

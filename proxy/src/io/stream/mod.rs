@@ -6,7 +6,7 @@ mod memory;
 mod pipe;
 mod tcp;
 mod tls;
-mod tunnelled;
+mod tunnel;
 mod unix;
 
 use std::io;
@@ -23,7 +23,7 @@ pub(crate) use self::memory::in_memory;
 pub(crate) use self::pipe::Pipe;
 pub(crate) use self::tcp::{AdaptiveReader, TcpConnection};
 pub(crate) use self::tls::TlsConnection;
-pub(crate) use self::tunnelled::TunnelStream;
+pub(crate) use self::tunnel::TunnelStream;
 pub(crate) use self::unix::UnixConnection;
 
 /// Dropping a stream whose sink has not finished resets it. So whatever cuts a transfer, even the death of the
