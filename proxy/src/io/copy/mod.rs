@@ -1,36 +1,40 @@
-//! Passing bytes both ways, and with them how each half ended.
+//! Copying a connection's bytes in both directions, and passing on how each direction ends: FIN as FIN, RST as RST.
+//!
+//! Each direction runs the loop in [`bulk`]. When one of the [`CloseSignals`] asks for the connection to be closed, the
+//! replies switch to the loop in [`between_calls`], which uses [`calls`] to find a moment at which that fails no call.
 
 mod between_calls;
+mod bulk;
 mod calls;
+mod direction;
+mod signals;
 #[cfg(test)]
 mod tests;
 
+use std::future::pending;
 use std::io;
 use std::pin::pin;
-use std::sync::atomic::AtomicBool;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::{Either, select};
-use hookway_base::lock;
-use tokio::net::TcpStream;
 use tokio::task::yield_now;
 use tokio::time::{sleep, timeout};
 
-pub(crate) use self::between_calls::CloseSignals;
-use self::calls::CallTracker;
-pub(crate) use self::calls::Urgency;
 #[cfg(test)]
 pub(crate) use self::calls::client_hello;
-use crate::io::access_log::{ByteCounter, Traffic};
-use crate::io::stream::{Pipe, Stream, StreamReader, StreamWriter};
+use self::direction::{Direction, LoopExit, Side};
+pub(crate) use self::signals::{CloseSignals, Urgency};
+use super::access_log::{ByteCounter, Traffic};
+use super::stream::{Stream, StreamReader, StreamWriter};
 
-/// How one connection is carried.
+/// Copies the bytes of one connection.
 pub(crate) struct Copier<'a> {
+    /// Where the bytes are counted.
     pub(crate) traffic: &'a Traffic,
-    /// A half-closed connection is ended once nothing has moved for this long.
+    /// A half-closed connection is reset once it has been idle for this long.
     pub(crate) half_close_timeout: Duration,
     pub(crate) close_signals: CloseSignals<'a>,
 }
@@ -40,301 +44,186 @@ pub(crate) struct Copier<'a> {
 pub(crate) enum CopyOutcome {
     /// Both peers closed it.
     Closed,
-    /// One of the [`CloseSignals`] asked for its end.
+    /// It was closed because one of the [`CloseSignals`] asked for that.
     ClosedBetweenCalls,
 }
 
 impl Copier<'_> {
-    /// Runs until both halves have ended. After an error, dropping the streams resets whichever was cut short.
+    /// Copies until both directions have ended. `first` is what has already been read from the client.
     ///
-    /// `first` is what has already been read from the client.
+    /// After an error, dropping the streams resets each one that has not been sent FIN.
     pub(crate) async fn run(
         &self,
         client: &mut impl Stream,
         first: Option<Bytes>,
-        backend: &mut impl Stream,
+        upstream: &mut impl Stream,
     ) -> io::Result<CopyOutcome> {
-        let ((mut from_client, to_client), (mut from_backend, to_backend)) = (client.split(), backend.split());
+        let (mut from_client, to_client) = client.split();
+        let (mut from_upstream, to_upstream) = upstream.split();
         let calls = Mutex::default();
-        let up = Half::new(Sender::Client, self, &calls);
-        let down = Half::new(Sender::Backend, self, &calls);
+        let requests = Direction::new(Side::Client, &self.traffic.sent, &calls, self.half_close_timeout);
+        let replies = Direction::new(Side::Upstream, &self.traffic.received, &calls, self.half_close_timeout);
         let result = {
-            let upward = pin!(forward_requests(&mut from_client, first, to_backend, &up));
-            let downward = pin!(forward_replies(&mut from_backend, to_client, &down, self.close_signals));
-            match select(upward, downward).await {
-                Either::Left((first, rest)) => {
-                    let limit = if up.calls().is_https() { DEPARTED_CLIENT_TIMEOUT } else { self.half_close_timeout };
-                    wind_down(first?, rest, &down, limit.min(self.half_close_timeout)).await
+            let copying_requests = pin!(copy_requests(&mut from_client, first, to_upstream, &requests));
+            let copying_replies = pin!(copy_replies(&mut from_upstream, to_client, &replies, self.close_signals));
+            match select(copying_requests, copying_replies).await {
+                Either::Left((ended, copying_replies)) => {
+                    let idle_timeout = if requests.calls().is_https() {
+                        self.half_close_timeout.min(DEPARTED_CLIENT_TIMEOUT)
+                    } else {
+                        self.half_close_timeout
+                    };
+                    finish_half_closed(ended?, copying_replies, &replies, idle_timeout).await
                 }
-                Either::Right((first, rest)) => wind_down(first?, rest, &up, self.half_close_timeout).await,
+                Either::Right((ended, copying_requests)) => {
+                    finish_half_closed(ended?, copying_requests, &requests, self.half_close_timeout).await
+                }
             }
         };
-        // A peer that was sent everything may still be writing. Closing on unread data would reset it, and lose
-        // the rest.
-        match (up.finished.load(Relaxed), down.finished.load(Relaxed)) {
-            _ if matches!(result, Ok(CopyOutcome::ClosedBetweenCalls)) => {}
+        if matches!(result, Ok(CopyOutcome::ClosedBetweenCalls)) {
+            return result;
+        }
+        // A peer that has been sent everything may still be writing. Closing a socket with unread data sends RST, and
+        // the peer would then lose what it has not received yet.
+        match (requests.is_finished.load(Relaxed), replies.is_finished.load(Relaxed)) {
             (false, true) => discard(from_client).await,
-            (true, false) => discard(from_backend).await,
+            (true, false) => discard(from_upstream).await,
             _ => {}
         }
         result
     }
 }
 
-/// One direction of a connection.
-struct Half<'a> {
-    sender: Sender,
-    traffic: &'a Traffic,
-    calls: &'a Mutex<CallTracker>,
-    /// How long a stalled reader is waited for once the sender has left.
-    patience: Duration,
-    finished: AtomicBool,
-    /// A socket reports its failure once. If a write was told, the reader sees what looks like a clean end.
-    source_was_reset: AtomicBool,
-}
-
-#[derive(Clone, Copy)]
-enum Sender {
-    Client,
-    Backend,
-}
-
-impl<'a> Half<'a> {
-    fn new(sender: Sender, relay: &Copier<'a>, calls: &'a Mutex<CallTracker>) -> Self {
-        Self {
-            sender,
-            traffic: relay.traffic,
-            calls,
-            patience: relay.half_close_timeout,
-            finished: false.into(),
-            source_was_reset: false.into(),
-        }
-    }
-
-    fn meter(&self) -> &ByteCounter {
-        match self.sender {
-            Sender::Client => &self.traffic.sent,
-            Sender::Backend => &self.traffic.received,
-        }
-    }
-
-    fn calls(&self) -> MutexGuard<'_, CallTracker> {
-        lock(self.calls)
-    }
-
-    /// Records that bytes have been read. `data` is empty for bytes that were spliced.
-    fn note(&self, data: &[u8]) {
-        match self.sender {
-            Sender::Client => self.calls().client_sent(data),
-            Sender::Backend => self.calls().backend_sent(),
-        }
-    }
-}
-
-/// Why copying stopped, if its source did not fail.
-enum Copied {
-    SourceEnded,
-    SinkFailed(io::Error),
-    Interrupted(Urgency),
-    ClosedBetweenCalls,
-}
-
-/// A half that has stopped without its source failing.
-struct Stopped<'a, S> {
-    source: &'a mut S,
-    /// An error is the sink's.
+/// A direction that has ended without its reader failing.
+struct EndedDirection<'a, R> {
+    reader: &'a mut R,
+    /// An error here is the writer's.
     result: io::Result<CopyOutcome>,
 }
 
-async fn forward_requests<'a, S: StreamReader>(
-    source: &'a mut S,
+/// Copies from the client to the upstream. An error is the reader's.
+async fn copy_requests<'a, R: StreamReader>(
+    reader: &'a mut R,
     first: Option<Bytes>,
-    mut sink: impl StreamWriter,
-    half: &Half<'_>,
-) -> io::Result<Stopped<'a, S>> {
+    mut writer: impl StreamWriter,
+    direction: &Direction<'_>,
+) -> io::Result<EndedDirection<'a, R>> {
     let first = match first {
         Some(first) => Some(first),
-        None => source.recv().await?,
+        None => reader.recv().await?,
     };
-    let Some(first) = first else { return conclude(Copied::SourceEnded, source, sink, half).await };
-    half.note(&first);
-    if half.calls().is_https() {
-        source.stay_resettable();
+    let Some(first) = first else { return end_direction(LoopExit::Eof, reader, writer, direction).await };
+    // The first bytes are handled apart from the loop, because they show whether the client speaks HTTPS.
+    direction.record_read(&first);
+    if direction.calls().is_https() {
+        reader.mark_https_client();
     }
-    half.meter().add(first.len());
-    let copied = match deliver(source, sink.send(first), half.patience).await? {
-        Ok(()) => copy(source, &mut sink, half, std::future::pending()).await?,
-        Err(error) => Copied::SinkFailed(error),
+    direction.counter.add(first.len());
+    let exit = match direction.deliver(reader, writer.send(first)).await? {
+        Ok(()) => bulk::copy_until_eof(reader, &mut writer, direction, pending()).await?,
+        Err(error) => LoopExit::WriteFailed(error),
     };
-    conclude(copied, source, sink, half).await
+    end_direction(exit, reader, writer, direction).await
 }
 
-async fn forward_replies<'a, S: StreamReader>(
-    source: &'a mut S,
-    mut sink: impl StreamWriter,
-    half: &Half<'_>,
+/// Copies from the upstream to the client, and heeds the `close_signals`. An error is the reader's.
+async fn copy_replies<'a, R: StreamReader>(
+    reader: &'a mut R,
+    mut writer: impl StreamWriter,
+    direction: &Direction<'_>,
     close_signals: CloseSignals<'_>,
-) -> io::Result<Stopped<'a, S>> {
+) -> io::Result<EndedDirection<'a, R>> {
     let mut urgency = Urgency::None;
     loop {
-        let interrupt = close_signals.above(urgency);
-        let copied = if half.calls().can_end(urgency) {
-            // Boxed, so that a connection does not carry this memory all its life.
-            Box::pin(between_calls::copy_until_pause(source, &mut sink, half, urgency, interrupt)).await?
+        let interrupt = close_signals.wait_above(urgency);
+        let exit = if direction.calls().can_close(urgency) {
+            // The future is boxed so that a connection does not keep its memory for all of its life.
+            Box::pin(between_calls::copy_until_pause(reader, &mut writer, direction, urgency, interrupt)).await?
         } else {
-            copy(source, &mut sink, half, Box::pin(interrupt)).await?
+            bulk::copy_until_eof(reader, &mut writer, direction, Box::pin(interrupt)).await?
         };
-        match copied {
-            Copied::Interrupted(asked) => urgency = asked,
-            copied => return conclude(copied, source, sink, half).await,
+        match exit {
+            LoopExit::Interrupted(new_urgency) => urgency = new_urgency,
+            exit => return end_direction(exit, reader, writer, direction).await,
         }
     }
 }
 
-/// Copies until the source ends or the sink fails. `interrupt` is heeded only where no byte would be lost.
-async fn copy(
-    source: &mut impl StreamReader,
-    sink: &mut impl StreamWriter,
-    half: &Half<'_>,
-    mut interrupt: impl Future<Output = Urgency> + Unpin,
-) -> io::Result<Copied> {
-    let mut length = 0;
-    let mut turn = 0;
-    loop {
-        let splice_to = sink.socket().filter(|_| length >= BULK);
-        let chunk = tokio::select! {
-            biased;
-            chunk = read(source, splice_to) => chunk?,
-            urgency = &mut interrupt => return Ok(Copied::Interrupted(urgency)),
-        };
-        let sent = match chunk {
-            None => return Ok(Copied::SourceEnded),
-            Some(Chunk::Spliced(pipe)) => {
-                length = pipe.len();
-                half.note(&[]);
-                let Some(to) = splice_to else { unreachable!("bytes are spliced only towards a socket") };
-                deliver(source, pipe.drain(to), half.patience).await?
+/// Ends a direction whose loop has returned. At EOF it passes the FIN on, unless that EOF hides a reset.
+async fn end_direction<'a, R: StreamReader>(
+    exit: LoopExit,
+    reader: &'a mut R,
+    mut writer: impl StreamWriter,
+    direction: &Direction<'_>,
+) -> io::Result<EndedDirection<'a, R>> {
+    let result = match exit {
+        LoopExit::WriteFailed(error) => Err(error),
+        LoopExit::ClosedBetweenCalls => Ok(CopyOutcome::ClosedBetweenCalls),
+        LoopExit::Eof | LoopExit::Interrupted(_) => {
+            if direction.sender_was_reset.load(Relaxed) {
+                return Err(io::ErrorKind::ConnectionReset.into());
             }
-            Some(Chunk::Copied(data)) => {
-                length = data.len();
-                half.note(&data);
-                deliver(source, sink.send(data), half.patience).await?
-            }
-        };
-        if let Err(error) = sent {
-            return Ok(Copied::SinkFailed(error));
-        }
-        half.meter().add(length);
-        turn += length;
-        if turn >= TURN {
-            turn = 0;
-            yield_now().await;
-        }
-    }
-}
-
-enum Chunk {
-    Spliced(Pipe),
-    Copied(Bytes),
-}
-
-/// The next bytes, in a pipe if they are on their way to `splice_to` and can be spliced. Cancelling it loses nothing.
-async fn read(source: &mut impl StreamReader, splice_to: Option<&TcpStream>) -> io::Result<Option<Chunk>> {
-    if let (Some(from), Some(_)) = (source.socket(), splice_to)
-        && let Some(pipe) = Pipe::fill(from).await?
-    {
-        return Ok(Some(Chunk::Spliced(pipe)));
-    }
-    Ok(source.recv().await?.map(Chunk::Copied))
-}
-
-/// Passes the source's end on to the sink.
-async fn conclude<'a, S: StreamReader>(
-    copied: Copied,
-    source: &'a mut S,
-    mut sink: impl StreamWriter,
-    half: &Half<'_>,
-) -> io::Result<Stopped<'a, S>> {
-    let result = match copied {
-        Copied::SinkFailed(error) => Err(error),
-        Copied::ClosedBetweenCalls => Ok(CopyOutcome::ClosedBetweenCalls),
-        _ if half.source_was_reset.load(Relaxed) => return Err(io::ErrorKind::ConnectionReset.into()),
-        Copied::SourceEnded | Copied::Interrupted(_) => {
-            let finished = sink.finish().await;
-            half.finished.store(finished.is_ok(), Relaxed);
+            let finished = writer.finish().await;
+            direction.is_finished.store(finished.is_ok(), Relaxed);
             finished.map(|()| CopyOutcome::Closed)
         }
     };
-    Ok(Stopped { source, result })
+    Ok(EndedDirection { reader, result })
 }
 
-/// The outer error is the source's.
-async fn deliver<T>(
-    source: &mut impl StreamReader,
-    sending: impl Future<Output = io::Result<T>>,
-    patience: Duration,
-) -> io::Result<io::Result<T>> {
-    tokio::select! {
-        biased;
-        sent = sending => Ok(sent),
-        error = source.absorb(patience) => Err(error),
-    }
-}
-
-/// Lets the `rest` run on: even a peer that takes no more may have last words, such as an HTTP error.
-async fn wind_down<'a, S: StreamReader + 'a>(
-    first: Stopped<'_, impl StreamReader>,
-    rest: impl Future<Output = io::Result<Stopped<'a, S>>>,
-    rest_half: &Half<'_>,
-    half_close_timeout: Duration,
+/// Runs the `remaining` direction after the other has `ended`.
+///
+/// That is done even after a failed write, because a peer that accepts no more may have sent an HTTP error first.
+async fn finish_half_closed<'a, R: StreamReader + 'a>(
+    ended: EndedDirection<'_, impl StreamReader>,
+    remaining: impl Future<Output = io::Result<EndedDirection<'a, R>>>,
+    remaining_direction: &Direction<'_>,
+    idle_timeout: Duration,
 ) -> io::Result<CopyOutcome> {
-    if matches!(first.result, Ok(CopyOutcome::ClosedBetweenCalls)) {
-        return first.result;
+    if matches!(ended.result, Ok(CopyOutcome::ClosedBetweenCalls)) {
+        return ended.result;
     }
-    // A broken pipe follows the peer's own clean close. Anything else, a time-out too, cut it short.
+    // EPIPE and ENOTCONN follow the peer's own FIN. Any other error, including a timeout, means that it was cut off.
     let is_reset = |error: &io::Error| !matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::NotConnected);
-    rest_half.source_was_reset.store(first.result.as_ref().is_err_and(is_reset), Relaxed);
-    let last = tokio::select! {
+    remaining_direction.sender_was_reset.store(ended.result.as_ref().is_err_and(is_reset), Relaxed);
+    let remaining_result = tokio::select! {
         biased;
-        last = rest => last?.result,
-        () = first.source.gone() => Err(io::ErrorKind::ConnectionReset.into()),
-        () = idle(rest_half, half_close_timeout) => {
+        result = remaining => result?.result,
+        () = ended.reader.disconnected() => Err(io::ErrorKind::ConnectionReset.into()),
+        () = wait_until_idle(remaining_direction.counter, idle_timeout) => {
             Err(io::Error::new(io::ErrorKind::TimedOut, "half-closed and idle"))
         }
     };
-    first.result.and(last)
+    ended.result.and(remaining_result)
 }
 
-/// Completes once `half` has been still for `limit`, or up to a quarter longer.
-async fn idle(half: &Half<'_>, limit: Duration) {
-    let mut still_quarters = 0;
-    while still_quarters < 4 {
-        let before = half.meter().bytes();
-        sleep(limit / 4).await;
-        still_quarters = if half.meter().bytes() == before { still_quarters + 1 } else { 0 };
+/// Completes once `counter` has not changed for `idle_timeout`, or up to a quarter longer.
+async fn wait_until_idle(counter: &ByteCounter, idle_timeout: Duration) {
+    let mut idle_quarters = 0;
+    while idle_quarters < 4 {
+        let before = counter.bytes();
+        sleep(idle_timeout / 4).await;
+        idle_quarters = if counter.bytes() == before { idle_quarters + 1 } else { 0 };
     }
 }
 
-async fn discard(mut source: impl StreamReader) {
+/// Reads and drops what a peer still sends, until its EOF or for [`LINGER_TIMEOUT`].
+async fn discard(mut reader: impl StreamReader) {
     let reading = async {
         let mut discarded = 0;
-        while let Ok(Some(data)) = source.recv().await {
+        while let Ok(Some(data)) = reader.recv().await {
             discarded += data.len();
-            if discarded > MOST_DISCARDED {
-                return std::future::pending().await;
+            if discarded > MAX_DISCARDED_BYTES {
+                return pending().await;
             }
             yield_now().await;
         }
     };
-    let _ = timeout(LINGER, reading).await;
+    let _ = timeout(LINGER_TIMEOUT, reading).await;
 }
 
-/// How long a silent backend is waited for after an HTTPS client's FIN. A webhook that has hung never closes its half.
+/// How long an idle upstream is waited for after an HTTPS client's FIN. A webhook that has hung never sends its own.
 const DEPARTED_CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
-/// After this much in one read, the next bytes are spliced. Fewer are quicker to copy.
-const BULK: usize = 16 << 10;
-/// After this much, other connections have their turn. Tokio's own budget counts reads, and so allows megabytes.
-const TURN: usize = 256 << 10;
-/// A download that its client has left would otherwise cost a core for all of the linger.
-const MOST_DISCARDED: usize = 8 << 20;
-const LINGER: Duration = Duration::from_millis(500);
+const LINGER_TIMEOUT: Duration = Duration::from_millis(500);
+/// Without this limit, a download whose client has left would use a whole core until [`LINGER_TIMEOUT`].
+const MAX_DISCARDED_BYTES: usize = 8 << 20;

@@ -1,60 +1,72 @@
+//! The memory limit for tunnel streams whose receivers have stopped reading.
+
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
-use hookway_base::{Ledger, Share};
+use hookway_base::limits::{MemoryBudget, Reservation};
 use metrics::{Counter, Gauge, counter, gauge};
 
-/// How much a process may hold for readers that have stopped. Past it, the target that holds the most has its
+/// Limits the data that has arrived in a process's tunnels and waits for a receiver that is not reading.
+///
+/// This is `--tunnel-buffer`. When it is exceeded, the Service, node or address with the most such data has its
 /// longest-stalled stream reset.
 pub struct TunnelBudget {
-    ledger: Ledger,
-    held: Gauge,
+    memory: MemoryBudget,
+    stalled_bytes: Gauge,
     resets: Counter,
 }
 
-/// The budget as the streams of one target use it.
+impl TunnelBudget {
+    /// Makes a budget of `limit` bytes.
+    pub fn of_bytes(limit: usize) -> Arc<Self> {
+        Arc::new(Self {
+            memory: MemoryBudget::new(limit),
+            stalled_bytes: gauge!("hookway_tunnel_stalled_bytes"),
+            resets: counter!("hookway_tunnel_stalled_resets_total"),
+        })
+    }
+
+    /// Returns the account for a stream of `group`, which is a Service, a node or an address.
+    pub(crate) fn account(self: &Arc<Self>, group: &str) -> BudgetAccount {
+        BudgetAccount { budget: self.clone(), group: BuildHasherDefault::<DefaultHasher>::new().hash_one(group) }
+    }
+}
+
+/// A [`TunnelBudget`], together with the group to which a stream's data is charged.
 pub(crate) struct BudgetAccount {
     budget: Arc<TunnelBudget>,
     group: u64,
 }
 
-/// One stream's stall, which ends on drop.
-pub(super) struct Stall {
-    budget: Arc<TunnelBudget>,
-    share: Share,
-}
-
-impl TunnelBudget {
-    pub fn of_bytes(limit: usize) -> Arc<Self> {
-        let (held, resets) = (gauge!("hookway_tunnel_stalled_bytes"), counter!("hookway_tunnel_stalled_resets_total"));
-        Arc::new(Self { ledger: Ledger::of_bytes(limit), held, resets })
-    }
-
-    pub(crate) fn account(self: &Arc<Self>, target: &str) -> BudgetAccount {
-        BudgetAccount { budget: self.clone(), group: BuildHasherDefault::<DefaultHasher>::new().hash_one(target) }
-    }
-}
-
 impl BudgetAccount {
-    pub(super) fn stall(&self) -> Stall {
-        Stall { budget: self.budget.clone(), share: self.budget.ledger.open_in(self.group) }
+    /// Starts an empty reservation for a stream that has just stalled.
+    pub(super) fn reserve(&self) -> StallReservation {
+        StallReservation { budget: self.budget.clone(), reservation: self.budget.memory.reserve_in(self.group) }
     }
 }
 
-impl Stall {
-    /// Records how much the stream now holds.
-    pub(super) fn holds(&self, bytes: usize) {
-        self.budget.resets.increment(self.share.holds(bytes));
-        self.budget.held.set(self.budget.ledger.total() as f64);
+/// The memory of one stalled stream, which is released on drop.
+pub(super) struct StallReservation {
+    budget: Arc<TunnelBudget>,
+    reservation: Reservation,
+}
+
+impl StallReservation {
+    /// Records how much the stream now holds. That can evict this stream or another.
+    pub(super) fn resize(&self, bytes: usize) {
+        let evicted = self.reservation.resize(bytes);
+        self.budget.resets.increment(evicted);
+        self.budget.stalled_bytes.set(self.budget.memory.total() as f64);
     }
 
+    /// Completes when the stream must be reset to free its memory.
     pub(super) async fn evicted(&self) {
-        self.share.lost().await;
+        self.reservation.evicted().await;
     }
 }
 
-impl Drop for Stall {
+impl Drop for StallReservation {
     fn drop(&mut self) {
-        self.holds(0);
+        self.resize(0);
     }
 }

@@ -6,35 +6,41 @@ use std::time::Duration;
 use bytes::{Bytes, BytesMut};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, ReadHalf, WriteHalf};
 
-use super::{Stream, StreamReader, StreamWriter};
+use super::{ResetOutcome, Stream, StreamReader, StreamWriter};
 
-pub(crate) struct InMemory(ReadHalf<DuplexStream>, WriteHalf<DuplexStream>);
-
-/// Our end of a connection, and the peer's.
-pub(crate) fn in_memory() -> (InMemory, DuplexStream) {
+/// Makes a connection, and returns the proxy's end of it and the peer's end.
+pub(crate) fn in_memory() -> (MemoryStream, DuplexStream) {
     let (ours, peer) = tokio::io::duplex(64 << 10);
-    let (reading, writing) = tokio::io::split(ours);
-    (InMemory(reading, writing), peer)
+    let (reader, writer) = tokio::io::split(ours);
+    (MemoryStream { reader, writer }, peer)
 }
 
-impl Stream for InMemory {
+/// The proxy's end of a connection from [`in_memory`].
+pub(crate) struct MemoryStream {
+    reader: ReadHalf<DuplexStream>,
+    writer: WriteHalf<DuplexStream>,
+}
+
+impl Stream for MemoryStream {
     fn split(&mut self) -> (impl StreamReader, impl StreamWriter) {
-        (&mut self.0, &mut self.1)
+        (&mut self.reader, &mut self.writer)
     }
 }
 
 impl StreamReader for &mut ReadHalf<DuplexStream> {
     async fn recv(&mut self) -> io::Result<Option<Bytes>> {
         let mut buffer = BytesMut::with_capacity(16 << 10);
-        let length = self.read_buf(&mut buffer).await?;
-        Ok((length > 0).then(|| buffer.freeze()))
+        match self.read_buf(&mut buffer).await? {
+            0 => Ok(None),
+            _ => Ok(Some(buffer.freeze())),
+        }
     }
 
-    async fn absorb(&mut self, _: Duration) -> io::Error {
+    async fn monitor_while_blocked(&mut self, _: Duration) -> io::Error {
         std::future::pending().await
     }
 
-    async fn gone(&mut self) {
+    async fn disconnected(&mut self) {
         std::future::pending().await
     }
 }
@@ -44,8 +50,9 @@ impl StreamWriter for &mut WriteHalf<DuplexStream> {
         self.write_all(&data).await
     }
 
-    async fn send_last(&mut self, data: Bytes, _: impl Fn() -> bool + Send + Sync) -> io::Result<bool> {
-        self.write_all(&data).await.map(|()| true)
+    async fn send_and_reset(&mut self, data: Bytes, _: impl Fn() -> bool + Send + Sync) -> io::Result<ResetOutcome> {
+        self.write_all(&data).await?;
+        Ok(ResetOutcome::Reset)
     }
 
     async fn finish(&mut self) -> io::Result<()> {

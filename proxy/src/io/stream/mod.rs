@@ -1,114 +1,97 @@
-//! One shape for every kind of byte stream, so that one relay serves them all.
+//! One interface for every kind of byte stream, so that one copy loop serves them all.
+//!
+//! `AsyncRead` and `AsyncWrite` are not enough for a proxy. These traits also pass on the difference between FIN and
+//! RST, hold no buffer while a connection is idle, and hand over `Bytes` that HTTP/2 can send without a copy.
 
 mod budget;
 #[cfg(test)]
 mod memory;
 mod pipe;
+mod read_size;
+mod socket;
 mod tcp;
 mod tls;
 mod tunnel;
 mod unix;
 
 use std::io;
-use std::os::fd::AsFd;
 use std::time::Duration;
 
 use bytes::Bytes;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tokio::net::TcpStream;
 
 pub use self::budget::TunnelBudget;
 #[cfg(test)]
 pub(crate) use self::memory::in_memory;
 pub(crate) use self::pipe::Pipe;
-pub(crate) use self::tcp::{AdaptiveReader, TcpConnection};
+pub(crate) use self::read_size::AdaptiveReader;
+pub(crate) use self::tcp::TcpConnection;
 pub(crate) use self::tls::TlsConnection;
 pub(crate) use self::tunnel::TunnelStream;
 pub(crate) use self::unix::UnixConnection;
 
-/// Dropping a stream whose sink has not finished resets it. So whatever cuts a transfer, even the death of the
-/// process, the peer does not take it for a whole one.
+/// A bidirectional byte stream.
+///
+/// Dropping a stream whose writer has not finished resets it. So whatever interrupts a transfer, even the death of this
+/// process, the peer does not take the transfer for complete.
 pub(crate) trait Stream: Send {
     fn split(&mut self) -> (impl StreamReader, impl StreamWriter);
 }
 
+/// The receiving half of a [`Stream`].
 pub(crate) trait StreamReader: Send {
-    /// The next bytes, or `None` at a clean end. Cancelling it loses nothing, and waiting holds no buffer.
+    /// Receives the next bytes, or `None` at EOF. It is cancel safe, and holds no buffer while it waits.
     fn recv(&mut self) -> impl Future<Output = io::Result<Option<Bytes>>> + Send;
 
-    /// Runs while the last bytes are still being delivered. Completes only if the stream must be given up.
+    /// Watches this stream while the bytes last received are still being written to the other one.
     ///
-    /// What a peer sent before it left may be whole, so its reader gets `patience`.
-    fn absorb(&mut self, patience: Duration) -> impl Future<Output = io::Error> + Send;
+    /// It completes only if the connection must be given up, as after an RST. What a peer sent before it closed may be
+    /// a complete transfer, so the other stream then gets `stall_timeout` to accept it.
+    fn monitor_while_blocked(&mut self, stall_timeout: Duration) -> impl Future<Output = io::Error> + Send;
 
-    /// Completes if the peer, having ended its half cleanly, then goes away altogether.
-    fn gone(&mut self) -> impl Future<Output = ()> + Send;
+    /// Completes if the peer, after its half-close, resets the connection or is found to be dead.
+    fn disconnected(&mut self) -> impl Future<Output = ()> + Send;
 
-    /// Says that the peer is an HTTPS client, for which a reset must stay possible however long it is idle.
-    fn stay_resettable(&mut self) {}
+    /// Tells the stream that its peer is an HTTPS client, for which a reset must stay possible however long it is idle.
+    fn mark_https_client(&mut self) {}
 
-    /// Its socket, if the stream's bytes are just those of that.
+    /// The socket to splice from, if this stream is plain TCP.
     fn socket(&self) -> Option<&TcpStream> {
         None
     }
 }
 
+/// The sending half of a [`Stream`].
 pub(crate) trait StreamWriter: Send {
+    /// Sends all of `data`.
     fn send(&mut self, data: Bytes) -> impl Future<Output = io::Result<()>> + Send;
 
-    /// Delivers `data`, and makes the peer's next write fail. Drop the stream after that.
+    /// Sends `data` and then makes the peer's next write fail, unless the peer has already begun to write again.
     ///
-    /// Returns false, with the stream as usable as before, if the peer has begun to write again. `is_idle` says whether
-    /// it has not, as far as the bytes that the source has read show.
-    fn send_last(
+    /// `is_idle` must return false once this stream's reader has received such a write.
+    fn send_and_reset(
         &mut self,
         data: Bytes,
         is_idle: impl Fn() -> bool + Send + Sync,
-    ) -> impl Future<Output = io::Result<bool>> + Send;
+    ) -> impl Future<Output = io::Result<ResetOutcome>> + Send;
 
-    /// As for a [`StreamReader`].
+    /// Half-closes the stream, with FIN or its equivalent.
+    fn finish(&mut self) -> impl Future<Output = io::Result<()>> + Send;
+
+    /// The socket to splice to, if this stream is plain TCP.
     fn socket(&self) -> Option<&TcpStream> {
         None
     }
-
-    /// Ends this half cleanly.
-    fn finish(&mut self) -> impl Future<Output = io::Result<()>> + Send;
 }
 
-/// How much to read at once: little for a chatty stream, much for a bulk one.
-#[derive(Clone, Copy)]
-struct ReadSize(usize);
-
-impl ReadSize {
-    const SMALLEST: Self = Self(4 << 10);
-    const LARGEST: Self = Self(256 << 10);
-
-    fn after_reading(self, length: usize) -> Self {
-        // One short read, such as the tail of a burst, must not undo what a bulk stream has earned.
-        let wanted =
-            if length >= self.0 { self.0 * 4 } else { (length * 2).next_power_of_two().clamp(self.0 / 2, self.0) };
-        Self(wanted.clamp(Self::SMALLEST.0, Self::LARGEST.0))
-    }
+/// The result of [`StreamWriter::send_and_reset`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum ResetOutcome {
+    /// The peer can write no more. The caller must drop the stream.
+    Reset,
+    /// The peer is still using the connection. The data was sent, and the stream is as usable as before.
+    StillInUse,
 }
 
-/// Completes once `has_left` holds, which is asked after each `patience`.
-async fn abandoned(patience: Duration, has_left: impl Fn() -> bool) -> io::Error {
-    loop {
-        tokio::time::sleep(patience).await;
-        if has_left() {
-            return io::Error::new(io::ErrorKind::TimedOut, "its sender has left, and its reader has stalled");
-        }
-    }
-}
-
-fn has_hung_up(socket: impl AsFd) -> bool {
-    shows(socket, PollFlags::POLLHUP)
-}
-
-/// Whether `socket` has that event or an error. Unlike a read, this sees past the bytes that are waiting.
-fn shows(socket: impl AsFd, event: PollFlags) -> bool {
-    poll(&mut [PollFd::new(socket.as_fd(), event)], PollTimeout::ZERO) == Ok(1)
-}
-
-/// How long a slow reader gets for what arrived before a reset.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+/// How long a slow receiver gets to accept the bytes that came before a reset, such as an HTTP error.
+const RESET_GRACE: Duration = Duration::from_secs(1);

@@ -1,91 +1,80 @@
+//! A TCP connection as a [`Stream`].
+
 use std::future::poll_fn;
 use std::io;
-use std::pin::pin;
-use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use bytes::{Bytes, BytesMut};
-use nix::poll::PollFlags;
-use socket2::{SockRef, TcpKeepalive};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
+use bytes::Bytes;
+use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
-use super::{LAST_WORDS, ReadSize, Stream, StreamReader, StreamWriter, abandoned, shows};
+use super::read_size::AdaptiveReader;
+use super::{RESET_GRACE, ResetOutcome, Stream, StreamReader, StreamWriter, socket};
 
-pub(crate) struct TcpConnection(TcpStream);
-
-impl TcpConnection {
-    pub(crate) fn new(stream: TcpStream) -> io::Result<Self> {
-        prepare(&stream).map(|()| Self(stream))
-    }
+/// A plain TCP connection.
+pub(crate) struct TcpConnection {
+    stream: TcpStream,
 }
 
-/// Makes a close reset the connection, and a silent peer end it.
-pub(super) fn prepare(stream: &TcpStream) -> io::Result<()> {
-    let socket = SockRef::from(stream);
-    socket.set_linger(Some(Duration::ZERO))?;
-    socket.set_tcp_keepalive(&KEEPALIVE)
+impl TcpConnection {
+    /// Takes over a connected socket. From now on, dropping it before it has finished sends RST.
+    pub(crate) fn new(stream: TcpStream) -> io::Result<Self> {
+        socket::configure(&stream)?;
+        Ok(Self { stream })
+    }
 }
 
 impl Stream for TcpConnection {
     fn split(&mut self) -> (impl StreamReader, impl StreamWriter) {
-        let (half, sink) = self.0.split();
-        (TcpSource { half, reader: AdaptiveReader::default(), failure: None }, sink)
+        let (half, writer) = self.stream.split();
+        (TcpReader { half, reader: AdaptiveReader::default(), deferred_error: None }, writer)
     }
 }
 
-/// Reads into buffers that fit the flow, and holds none while it waits.
-pub(crate) struct AdaptiveReader(ReadSize);
-
-impl Default for AdaptiveReader {
-    fn default() -> Self {
-        Self(ReadSize::SMALLEST)
-    }
-}
-
-impl AdaptiveReader {
-    /// Empty at the end. Unlike `try_read`, this takes a short read to mean that the socket is empty, and so saves one.
-    pub(crate) fn poll_next(&mut self, half: &mut ReadHalf<'_>, cx: &mut Context<'_>) -> Poll<io::Result<Bytes>> {
-        ready!(half.as_ref().poll_read_ready(cx))?;
-        let mut buffer = BytesMut::with_capacity(self.0.0);
-        self.0 = self.0.after_reading(ready!(pin!(half.read_buf(&mut buffer)).poll(cx))?);
-        Poll::Ready(Ok(buffer.freeze()))
-    }
-}
-
-struct TcpSource<'a> {
+struct TcpReader<'a> {
     half: ReadHalf<'a>,
     reader: AdaptiveReader,
-    /// A failure that was taken from the socket while it still held data.
-    failure: Option<io::ErrorKind>,
+    /// An error that was taken from the socket while it still held data. It is returned in place of EOF.
+    deferred_error: Option<io::ErrorKind>,
 }
 
-impl StreamReader for TcpSource<'_> {
+impl StreamReader for TcpReader<'_> {
     async fn recv(&mut self) -> io::Result<Option<Bytes>> {
-        match poll_fn(|cx| self.reader.poll_next(&mut self.half, cx)).await? {
-            data if data.is_empty() => self.failure.map_or(Ok(None), |kind| Err(kind.into())),
-            data => Ok(Some(data)),
+        let data = poll_fn(|cx| self.reader.poll_next(&mut self.half, cx)).await?;
+        if !data.is_empty() {
+            return Ok(Some(data));
         }
+        match self.deferred_error {
+            Some(kind) => Err(kind.into()),
+            None => Ok(None),
+        }
+    }
+
+    async fn monitor_while_blocked(&mut self, stall_timeout: Duration) -> io::Error {
+        self.disconnected().await;
+        // EPIPE means that the peer's FIN came before its RST, so all that it sent must still be delivered.
+        if let Ok(Some(error)) = self.half.as_ref().take_error()
+            && error.kind() != io::ErrorKind::BrokenPipe
+        {
+            self.deferred_error.get_or_insert(error.kind());
+        }
+        match self.deferred_error {
+            Some(kind) => {
+                sleep(RESET_GRACE).await;
+                kind.into()
+            }
+            None => socket::wait_until_abandoned(stall_timeout, || true).await,
+        }
+    }
+
+    async fn disconnected(&mut self) {
+        let _ = self.half.ready(Interest::ERROR).await;
     }
 
     fn socket(&self) -> Option<&TcpStream> {
         Some(self.half.as_ref())
-    }
-
-    async fn absorb(&mut self, patience: Duration) -> io::Error {
-        self.gone().await;
-        // A broken pipe comes after a clean end, and all that came before it is still to be delivered.
-        let taken = self.half.as_ref().take_error().ok().flatten().map(|error| error.kind());
-        self.failure = self.failure.or(taken.filter(|kind| *kind != io::ErrorKind::BrokenPipe));
-        let Some(kind) = self.failure else { return abandoned(patience, || true).await };
-        sleep(LAST_WORDS).await;
-        kind.into()
-    }
-
-    async fn gone(&mut self) {
-        let _ = self.half.ready(Interest::ERROR).await;
     }
 }
 
@@ -94,62 +83,28 @@ impl StreamWriter for WriteHalf<'_> {
         self.write_all(&data).await
     }
 
-    async fn send_last(&mut self, data: Bytes, is_idle: impl Fn() -> bool + Send + Sync) -> io::Result<bool> {
+    async fn send_and_reset(
+        &mut self,
+        data: Bytes,
+        is_idle: impl Fn() -> bool + Send + Sync,
+    ) -> io::Result<ResetOutcome> {
         self.write_all(&data).await?;
-        reset_once_sent(is_idle, || try_reset(self.as_ref())).await
+        socket::reset_once_sent(is_idle, || socket::try_reset(self.as_ref())).await
+    }
+
+    async fn finish(&mut self) -> io::Result<()> {
+        socket::close_with_fin(self.as_ref())?;
+        self.shutdown().await
     }
 
     fn socket(&self) -> Option<&TcpStream> {
         Some(self.as_ref())
     }
-
-    async fn finish(&mut self) -> io::Result<()> {
-        SockRef::from(self.as_ref()).set_linger(None)?;
-        self.shutdown().await
-    }
 }
-
-/// Repeats a [`try_reset`] until it has an answer. A peer that does not read its reply keeps its connection.
-pub(super) async fn reset_once_sent(
-    is_idle: impl Fn() -> bool,
-    try_reset: impl Fn() -> Poll<io::Result<bool>>,
-) -> io::Result<bool> {
-    let deadline = Instant::now() + LAST_WORDS;
-    while is_idle() && Instant::now() < deadline {
-        if let Poll::Ready(result) = try_reset() {
-            return result;
-        }
-        sleep(Duration::from_millis(1)).await;
-    }
-    Ok(false)
-}
-
-/// Sends RST, unless the peer has written bytes that are still unread. It is pending while the RST would discard bytes
-/// of ours that have not been sent.
-///
-/// Go's client retries a request only after RST. After FIN it can fail one with "server closed idle connection".
-pub(super) fn try_reset(stream: &TcpStream) -> Poll<io::Result<bool>> {
-    let socket = SockRef::from(stream);
-    // With this mark, a socket is writable only when nothing waits to be sent.
-    socket.set_tcp_notsent_lowat(1)?;
-    if !shows(stream, PollFlags::POLLOUT) {
-        return Poll::Pending;
-    }
-    if shows(stream, PollFlags::POLLIN) {
-        return Poll::Ready(Ok(false));
-    }
-    // Unlike a close, this needs no ownership of the socket, so nothing comes between the check and the RST.
-    rustix::net::connect_unspec(stream).map_err(io::Error::from)?;
-    Poll::Ready(Ok(true))
-}
-
-/// Finds a silent peer within a minute. The probes also keep conntrack from forgetting a half-closed flow, which it
-/// does after 60 s, and a captured flow cannot outlive its entry.
-const KEEPALIVE: TcpKeepalive =
-    TcpKeepalive::new().with_time(Duration::from_secs(10)).with_interval(Duration::from_secs(10)).with_retries(5);
 
 #[cfg(test)]
 mod tests {
+    use tokio::io::AsyncReadExt;
     use tokio::net::TcpListener;
 
     use super::*;
@@ -157,13 +112,15 @@ mod tests {
     async fn pair() -> (TcpConnection, TcpStream) {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let peer = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
-        (TcpConnection::new(listener.accept().await.unwrap().0).unwrap(), peer)
+        let (ours, _) = listener.accept().await.unwrap();
+        (TcpConnection::new(ours).unwrap(), peer)
     }
 
     #[tokio::test]
     async fn the_last_reply_can_be_read_although_the_next_write_fails() {
         let (mut ours, mut peer) = pair().await;
-        assert!(ours.split().1.send_last(Bytes::from_static(b"reply"), || true).await.unwrap());
+        let (_, mut writer) = ours.split();
+        assert_eq!(writer.send_and_reset(Bytes::from_static(b"reply"), || true).await.unwrap(), ResetOutcome::Reset);
         peer.ready(Interest::ERROR).await.unwrap();
         let mut reply = [0; 5];
         peer.read_exact(&mut reply).await.unwrap();
@@ -175,16 +132,17 @@ mod tests {
     async fn a_connection_whose_next_request_is_unread_is_not_reset() {
         let (mut ours, mut peer) = pair().await;
         peer.write_all(b"request").await.unwrap();
-        ours.0.readable().await.unwrap();
-        let (mut source, mut sink) = ours.split();
-        assert!(!sink.send_last(Bytes::new(), || true).await.unwrap());
-        assert_eq!(source.recv().await.unwrap().unwrap(), "request");
+        ours.stream.readable().await.unwrap();
+        let (mut reader, mut writer) = ours.split();
+        assert_eq!(writer.send_and_reset(Bytes::new(), || true).await.unwrap(), ResetOutcome::StillInUse);
+        assert_eq!(reader.recv().await.unwrap().unwrap(), "request");
     }
 
     #[tokio::test]
     async fn a_connection_whose_next_request_has_been_passed_on_is_not_reset() {
         let (mut ours, mut peer) = pair().await;
-        assert!(!ours.split().1.send_last(Bytes::new(), || false).await.unwrap());
+        let (_, mut writer) = ours.split();
+        assert_eq!(writer.send_and_reset(Bytes::new(), || false).await.unwrap(), ResetOutcome::StillInUse);
         peer.write_all(b"request").await.unwrap();
     }
 }

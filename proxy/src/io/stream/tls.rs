@@ -1,3 +1,5 @@
+//! A TLS connection as a [`Stream`].
+
 use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
@@ -7,20 +9,30 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use hookway_base::lock;
-use socket2::SockRef;
 use tokio::io::{AsyncBufRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_rustls::server::TlsStream;
 
-use super::{Stream, StreamReader, StreamWriter, abandoned, has_hung_up, tcp};
+use super::{ResetOutcome, Stream, StreamReader, StreamWriter, socket};
 
-/// A TLS connection from a client. Only a `close_notify` is a clean end.
-pub(crate) struct TlsConnection(Box<Mutex<TlsStream<TcpStream>>>);
+/// A TLS connection from a client. Only a `close_notify` counts as EOF, and a FIN without one is an error.
+pub(crate) struct TlsConnection {
+    /// The reader and the writer both use it, always from one task, so the lock is never contended.
+    stream: Box<Mutex<TlsStream<TcpStream>>>,
+}
 
 impl TlsConnection {
+    /// Takes over a connection whose handshake is done. From now on, dropping it before it has finished sends RST.
     pub(crate) fn new(stream: TlsStream<TcpStream>) -> io::Result<Self> {
-        tcp::prepare(stream.get_ref().0)?;
-        Ok(Self(Box::new(Mutex::new(stream))))
+        let (tcp, _) = stream.get_ref();
+        socket::configure(tcp)?;
+        Ok(Self { stream: Box::new(Mutex::new(stream)) })
+    }
+
+    fn with_socket<T>(&self, action: impl FnOnce(&TcpStream) -> T) -> T {
+        let stream = lock(&self.stream);
+        let (tcp, _) = stream.get_ref();
+        action(tcp)
     }
 }
 
@@ -33,20 +45,21 @@ impl Stream for TlsConnection {
 impl StreamReader for &TlsConnection {
     async fn recv(&mut self) -> io::Result<Option<Bytes>> {
         poll_fn(|cx| {
-            let mut stream = lock(&self.0);
+            let mut stream = lock(&self.stream);
             let data = Bytes::copy_from_slice(ready!(Pin::new(&mut *stream).poll_fill_buf(cx))?);
             Pin::new(&mut *stream).consume(data.len());
-            Poll::Ready(Ok(Some(data).filter(|data| !data.is_empty())))
+            Poll::Ready(Ok(if data.is_empty() { None } else { Some(data) }))
         })
         .await
     }
 
-    async fn absorb(&mut self, patience: Duration) -> io::Error {
-        abandoned(patience, || has_hung_up(lock(&self.0).get_ref().0)).await
+    async fn monitor_while_blocked(&mut self, stall_timeout: Duration) -> io::Error {
+        socket::wait_until_abandoned(stall_timeout, || self.with_socket(|tcp| socket::has_hung_up(tcp))).await
     }
 
-    /// The socket is out of reach inside the TLS stream. The next write, or the half-close limit, notices instead.
-    async fn gone(&mut self) {
+    /// Never completes, because the socket cannot be awaited while it is behind the lock. The next write, or the
+    /// half-close timeout, notices a disconnection instead.
+    async fn disconnected(&mut self) {
         std::future::pending().await
     }
 }
@@ -54,22 +67,27 @@ impl StreamReader for &TlsConnection {
 impl StreamWriter for &TlsConnection {
     async fn send(&mut self, mut data: Bytes) -> io::Result<()> {
         poll_fn(|cx| {
-            let mut stream = lock(&self.0);
+            let mut stream = lock(&self.stream);
             while !data.is_empty() {
-                data.advance(ready!(Pin::new(&mut *stream).poll_write(cx, &data))?);
+                let written = ready!(Pin::new(&mut *stream).poll_write(cx, &data))?;
+                data.advance(written);
             }
             Pin::new(&mut *stream).poll_flush(cx)
         })
         .await
     }
 
-    async fn send_last(&mut self, data: Bytes, is_idle: impl Fn() -> bool + Send + Sync) -> io::Result<bool> {
+    async fn send_and_reset(
+        &mut self,
+        data: Bytes,
+        is_idle: impl Fn() -> bool + Send + Sync,
+    ) -> io::Result<ResetOutcome> {
         self.send(data).await?;
-        tcp::reset_once_sent(is_idle, || tcp::try_reset(lock(&self.0).get_ref().0)).await
+        socket::reset_once_sent(is_idle, || self.with_socket(socket::try_reset)).await
     }
 
     async fn finish(&mut self) -> io::Result<()> {
-        SockRef::from(lock(&self.0).get_ref().0).set_linger(None)?;
-        poll_fn(|cx| Pin::new(&mut *lock(&self.0)).poll_shutdown(cx)).await
+        self.with_socket(socket::close_with_fin)?;
+        poll_fn(|cx| Pin::new(&mut *lock(&self.stream)).poll_shutdown(cx)).await
     }
 }

@@ -1,7 +1,8 @@
-//! One HTTP/2 stream of a tunnel. END_STREAM is a half-close, and a reset is a reset.
+//! One HTTP/2 stream of a tunnel as a [`Stream`]. END_STREAM stands for FIN, and RST_STREAM stands for RST.
 
 use std::future::poll_fn;
 use std::io;
+use std::mem::take;
 use std::sync::Mutex;
 use std::task::{Poll, ready};
 use std::time::Duration;
@@ -9,125 +10,142 @@ use std::time::Duration;
 use bytes::{Bytes, BytesMut};
 use h2::{RecvStream, SendStream};
 use hookway_base::lock;
+use tokio::time::sleep;
 
-use super::budget::{BudgetAccount, Stall};
-use super::{LAST_WORDS, Stream, StreamReader, StreamWriter};
+use super::budget::{BudgetAccount, StallReservation};
+use super::{RESET_GRACE, ResetOutcome, Stream, StreamReader, StreamWriter};
 
+/// One HTTP/2 stream of a tunnel.
 pub(crate) struct TunnelStream {
-    /// Both halves use it, always from one task.
+    /// The reader and the writer both use it, always from one task, so the lock is never contended.
     send: Mutex<SendStream<Bytes>>,
-    inbox: Inbox,
-    stall: Option<Stall>,
-}
-
-struct Inbox {
-    frames: RecvStream,
-    /// What arrived while the reader was busy.
-    backlog: BytesMut,
-    /// Bytes handed to the reader. The peer gets credit for them when the reader comes back for more.
-    handed_over: usize,
-    end: Option<Result<(), io::ErrorKind>>,
-    budget: BudgetAccount,
+    incoming: IncomingData,
+    /// It is `Some` while the bytes last received are waiting to be written to the other stream.
+    reservation: Option<StallReservation>,
 }
 
 impl TunnelStream {
-    pub(crate) fn new(send: SendStream<Bytes>, frames: RecvStream, budget: BudgetAccount) -> Self {
-        let inbox = Inbox { frames, backlog: BytesMut::new(), handed_over: 0, end: None, budget };
-        Self { send: Mutex::new(send), inbox, stall: None }
+    /// Joins the two halves of an HTTP/2 stream. The data that it holds while it is stalled is charged to `account`.
+    pub(crate) fn new(send: SendStream<Bytes>, frames: RecvStream, account: BudgetAccount) -> Self {
+        let incoming = IncomingData { frames, backlog: BytesMut::new(), unreleased: 0, end: None, account };
+        Self { send: Mutex::new(send), incoming, reservation: None }
     }
 }
 
 impl Stream for TunnelStream {
     fn split(&mut self) -> (impl StreamReader, impl StreamWriter) {
-        (TunnelSource { inbox: &mut self.inbox, stall: &mut self.stall, send: &self.send }, TunnelSink(&self.send))
+        let reader =
+            TunnelReader { incoming: &mut self.incoming, reservation: &mut self.reservation, send: &self.send };
+        (reader, TunnelWriter { send: &self.send })
     }
 }
 
-impl Inbox {
-    /// `None` once the stream has ended, either way.
+struct IncomingData {
+    frames: RecvStream,
+    /// The data that arrived while the other stream was blocked.
+    backlog: BytesMut,
+    /// The bytes that `recv` last returned. The peer gets flow-control credit for them at the next `recv`.
+    unreleased: usize,
+    end: Option<StreamEnd>,
+    account: BudgetAccount,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum StreamEnd {
+    Finished,
+    Reset,
+}
+
+impl IncomingData {
+    /// Returns the next DATA frame that is not empty, or `None` once the stream has finished or has been reset.
     async fn next_frame(&mut self) -> Option<Bytes> {
         while self.end.is_none() {
             match self.frames.data().await {
                 Some(Ok(data)) if data.is_empty() => {}
                 Some(Ok(data)) => return Some(data),
-                Some(Err(_)) => self.end = Some(Err(io::ErrorKind::ConnectionReset)),
-                None => self.end = Some(Ok(())),
+                Some(Err(_)) => self.end = Some(StreamEnd::Reset),
+                None => self.end = Some(StreamEnd::Finished),
             }
         }
         None
     }
 }
 
-struct TunnelSource<'a> {
-    inbox: &'a mut Inbox,
-    stall: &'a mut Option<Stall>,
+struct TunnelReader<'a> {
+    incoming: &'a mut IncomingData,
+    reservation: &'a mut Option<StallReservation>,
+    /// After END_STREAM, h2 reports a reset only through the sending half.
     send: &'a Mutex<SendStream<Bytes>>,
 }
 
-impl StreamReader for TunnelSource<'_> {
+impl StreamReader for TunnelReader<'_> {
     async fn recv(&mut self) -> io::Result<Option<Bytes>> {
-        let inbox = &mut *self.inbox;
-        *self.stall = None;
+        let incoming = &mut *self.incoming;
+        *self.reservation = None;
         // This fails only on a stream that has ended, which the read below reports.
-        let _ = inbox.frames.flow_control().release_capacity(std::mem::take(&mut inbox.handed_over));
-        let data = if inbox.backlog.is_empty() {
-            inbox.next_frame().await
+        let _ = incoming.frames.flow_control().release_capacity(take(&mut incoming.unreleased));
+        let data = if incoming.backlog.is_empty() {
+            incoming.next_frame().await
         } else {
-            Some(std::mem::take(&mut inbox.backlog).freeze())
+            Some(take(&mut incoming.backlog).freeze())
         };
-        inbox.handed_over = data.as_ref().map_or(0, Bytes::len);
-        match inbox.end {
-            Some(Err(kind)) if data.is_none() => Err(kind.into()),
-            _ => Ok(data),
+        incoming.unreleased = data.as_ref().map_or(0, Bytes::len);
+        if data.is_none() && incoming.end == Some(StreamEnd::Reset) {
+            return Err(io::ErrorKind::ConnectionReset.into());
         }
+        Ok(data)
     }
 
-    /// h2 closes the whole tunnel if too many small frames wait in it, so they are moved out as they come. The
-    /// stream's window bounds the backlog.
-    async fn absorb(&mut self, patience: Duration) -> io::Error {
-        let (inbox, send) = (&mut *self.inbox, self.send);
-        let stall = self.stall.get_or_insert_with(|| inbox.budget.stall());
-        let absorbing = async {
+    /// Also moves frames out of h2 as they arrive, because h2 closes the whole tunnel if too many small frames wait in
+    /// it. The stream's flow-control window bounds the backlog.
+    async fn monitor_while_blocked(&mut self, stall_timeout: Duration) -> io::Error {
+        let incoming = &mut *self.incoming;
+        let send = self.send;
+        let reservation = self.reservation.get_or_insert_with(|| incoming.account.reserve());
+        let buffering = async {
             loop {
-                stall.holds(inbox.handed_over + inbox.backlog.len());
-                let Some(data) = inbox.next_frame().await else { break };
-                inbox.backlog.extend_from_slice(&data);
+                reservation.resize(incoming.unreleased + incoming.backlog.len());
+                let Some(data) = incoming.next_frame().await else { break };
+                incoming.backlog.extend_from_slice(&data);
             }
-            if let Some(Err(_)) = inbox.end {
-                return tokio::time::sleep(LAST_WORDS).await;
+            if incoming.end == Some(StreamEnd::Reset) {
+                sleep(RESET_GRACE).await;
+            } else {
+                let _ = poll_fn(|cx| lock(send).poll_reset(cx)).await;
+                sleep(stall_timeout).await;
             }
-            let _ = poll_fn(|cx| lock(send).poll_reset(cx)).await;
-            tokio::time::sleep(patience).await;
         };
         tokio::select! {
-            () = absorbing => io::ErrorKind::ConnectionReset.into(),
-            () = stall.evicted() => io::Error::other("it had stalled the longest when --tunnel-buffer ran out"),
+            () = buffering => io::ErrorKind::ConnectionReset.into(),
+            () = reservation.evicted() => io::Error::other("it had stalled the longest when --tunnel-buffer ran out"),
         }
     }
 
-    async fn gone(&mut self) {
+    async fn disconnected(&mut self) {
         let _ = poll_fn(|cx| lock(self.send).poll_reset(cx)).await;
     }
 }
 
-struct TunnelSink<'a>(&'a Mutex<SendStream<Bytes>>);
+struct TunnelWriter<'a> {
+    send: &'a Mutex<SendStream<Bytes>>,
+}
 
-impl StreamWriter for TunnelSink<'_> {
+impl StreamWriter for TunnelWriter<'_> {
     async fn send(&mut self, mut data: Bytes) -> io::Result<()> {
-        // A few bytes must not keep a whole read buffer alive while they queue.
-        if data.len() < SMALL {
+        if data.len() < COPY_BELOW_BYTES {
             data = Bytes::copy_from_slice(&data);
         }
-        // h2 would buffer without limit, so each part waits for credit.
+        // h2 would buffer without limit, so each part waits for flow-control credit.
         poll_fn(|cx| {
-            let mut stream = lock(self.0);
+            let mut stream = lock(self.send);
             while !data.is_empty() {
                 stream.reserve_capacity(data.len());
                 let credit = match stream.capacity() {
-                    0 => ready!(stream.poll_capacity(cx)).and_then(Result::ok).ok_or_else(closed)?,
+                    0 => ready!(stream.poll_capacity(cx)).and_then(Result::ok).ok_or_else(broken_pipe)?,
                     credit => credit,
                 };
-                stream.send_data(data.split_to(credit.min(data.len())), false).map_err(|_| closed())?;
+                let part = data.split_to(credit.min(data.len()));
+                stream.send_data(part, false).map_err(|_| broken_pipe())?;
             }
             Poll::Ready(io::Result::Ok(()))
         })
@@ -136,22 +154,24 @@ impl StreamWriter for TunnelSink<'_> {
         Ok(())
     }
 
-    /// Only an agent whose gateway is of an older release ends a connection itself, and it cannot see the client.
-    async fn send_last(&mut self, data: Bytes, _: impl Fn() -> bool + Send + Sync) -> io::Result<bool> {
+    /// Never finds the client busy, because the client's socket is at the gateway. Only an agent whose gateway is of an
+    /// older release calls this.
+    async fn send_and_reset(&mut self, data: Bytes, _: impl Fn() -> bool + Send + Sync) -> io::Result<ResetOutcome> {
         self.send(data).await?;
-        // The reset would discard what h2 has not yet written.
-        tokio::time::sleep(Duration::from_millis(1)).await;
-        Ok(true)
+        // The caller's drop sends RST_STREAM, which would discard what h2 has not written yet.
+        sleep(Duration::from_millis(1)).await;
+        Ok(ResetOutcome::Reset)
     }
 
     async fn finish(&mut self) -> io::Result<()> {
-        lock(self.0).send_data(Bytes::new(), true).map_err(|_| closed())
+        lock(self.send).send_data(Bytes::new(), true).map_err(|_| broken_pipe())
     }
 }
 
-/// Not a reset: the source tells whether the peer's own half ended cleanly.
-fn closed() -> io::Error {
+/// The error for a write to a closed stream. It is not a reset, because only the reader knows if END_STREAM came first.
+fn broken_pipe() -> io::Error {
     io::ErrorKind::BrokenPipe.into()
 }
 
-const SMALL: usize = 1024;
+/// Less data than this is copied before it is queued, so that a few bytes do not keep a whole read buffer alive.
+const COPY_BELOW_BYTES: usize = 1024;

@@ -1,7 +1,7 @@
-//! A Unix socket that can be reset.
+//! A Unix socket as a [`Stream`], with an imitation of RST.
 //!
-//! Such a socket has no reset of its own, but Linux reports one to the peer if we close it with data unread. So we
-//! peek at what arrives, and leave its last byte in the socket until the stream has ended cleanly.
+//! A Unix socket has no RST, but Linux reports ECONNRESET to the peer if the socket is closed with data unread. So the
+//! reader peeks at what arrives, and leaves the last byte in the socket until the stream has been finished.
 
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
@@ -16,155 +16,197 @@ use tokio::net::UnixStream;
 use tokio::net::unix::{ReadHalf, WriteHalf};
 use tokio::time::timeout;
 
-use super::{ReadSize, Stream, StreamReader, StreamWriter, abandoned, has_hung_up};
+use super::read_size::ReadSize;
+use super::{ResetOutcome, Stream, StreamReader, StreamWriter, socket};
 
+/// A connection on a Unix socket. Dropping it before it has finished gives the peer ECONNRESET.
 pub(crate) struct UnixConnection {
     stream: UnixStream,
-    reading: Reading,
-    finished: AtomicBool,
-}
-
-struct Reading {
-    size: ReadSize,
-    /// The write whose last byte is still in the socket.
-    kept_from: Option<Write>,
-    /// The last read filled its buffer, so the next may be the tail of a large write.
-    was_full: bool,
-    keep_large: bool,
-    /// The peer writes TLS records, which are too small to block it, so their last byte is never let go.
-    is_https: bool,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Write {
-    Small,
-    Large,
+    read_state: ReadState,
+    is_finished: AtomicBool,
 }
 
 impl UnixConnection {
     pub(crate) fn new(stream: UnixStream) -> Self {
-        let reading =
-            Reading { size: ReadSize::SMALLEST, kept_from: None, was_full: false, keep_large: true, is_https: false };
-        Self { stream, reading, finished: AtomicBool::new(false) }
+        let read_state = ReadState {
+            size: ReadSize::default(),
+            kept_byte: None,
+            last_read_was_full: false,
+            keeps_large_writes: true,
+            is_https: false,
+        };
+        Self { stream, read_state, is_finished: AtomicBool::new(false) }
     }
 }
 
 impl Stream for UnixConnection {
     fn split(&mut self) -> (impl StreamReader, impl StreamWriter) {
-        let (read, write) = self.stream.split();
-        (UnixSource { half: read, state: &mut self.reading }, UnixSink { half: write, finished: &self.finished })
+        let (read_half, write_half) = self.stream.split();
+        let reader = UnixReader { half: read_half, state: &mut self.read_state };
+        (reader, UnixWriter { half: write_half, is_finished: &self.is_finished })
     }
 }
 
 impl Drop for UnixConnection {
     fn drop(&mut self) {
-        if *self.finished.get_mut() {
-            let _ = self.reading.release(&self.stream);
+        if *self.is_finished.get_mut() {
+            let _ = self.read_state.consume_kept_byte(&self.stream);
         }
     }
 }
 
-impl Reading {
-    /// Takes what is new. Empty means that nothing is.
-    fn take(&mut self, stream: &UnixStream) -> io::Result<Bytes> {
-        let mut buffer = vec![0; self.size.0];
+struct ReadState {
+    size: ReadSize,
+    /// The size of the peer's write whose last byte is still in the socket, if there is such a byte.
+    kept_byte: Option<WriteSize>,
+    /// Whether the last read filled its buffer, so that the next may be the tail of a large write.
+    last_read_was_full: bool,
+    /// Whether a byte is kept of large writes too. It is turned off after [`LARGE_WRITE_TIMEOUT`].
+    keeps_large_writes: bool,
+    /// Whether the peer writes TLS records. They are too small to block it, so their last byte is always kept.
+    is_https: bool,
+}
+
+/// Whether a write is large enough to block its sender.
+///
+/// While one byte of a write is unread, the kernel counts the whole write against the sender's buffer.
+#[derive(Clone, Copy, PartialEq)]
+enum WriteSize {
+    Small,
+    Large,
+}
+
+impl ReadState {
+    /// Returns the bytes that have not been returned before, which may be none. It usually keeps the last one unread.
+    fn read_new(&mut self, stream: &UnixStream) -> io::Result<Bytes> {
+        let mut buffer = vec![0; self.size.bytes()];
         let length = recv(stream.as_raw_fd(), &mut buffer, MsgFlags::MSG_PEEK)?;
-        let seen = usize::from(self.kept_from.is_some());
-        if length <= seen {
+        let already_returned = self.kept_length();
+        if length <= already_returned {
             return Ok(Bytes::new());
         }
-        self.size = self.size.after_reading(length);
-        let follows_full = std::mem::replace(&mut self.was_full, length == buffer.len());
-        let write = if length <= SMALL && !follows_full { Write::Small } else { Write::Large };
-        self.kept_from = (self.keep_large || write == Write::Small).then_some(write);
-        (&*SockRef::from(stream)).read_exact(&mut buffer[..length - usize::from(self.kept_from.is_some())])?;
+        let is_small = length <= SMALL_WRITE_BYTES && !self.last_read_was_full;
+        self.kept_byte = if is_small {
+            Some(WriteSize::Small)
+        } else if self.keeps_large_writes {
+            Some(WriteSize::Large)
+        } else {
+            None
+        };
+        self.last_read_was_full = length == buffer.len();
+        self.size.adapt_to(length);
+
+        (&*SockRef::from(stream)).read_exact(&mut buffer[..length - self.kept_length()])?;
         buffer.truncate(length);
         let mut data = Bytes::from(buffer);
-        data.advance(seen);
+        data.advance(already_returned);
         Ok(data)
     }
 
-    fn release(&mut self, stream: &UnixStream) -> io::Result<()> {
-        self.kept_from.take().map_or(Ok(()), |_| (&*SockRef::from(stream)).read_exact(&mut [0]))
+    fn kept_length(&self) -> usize {
+        usize::from(self.kept_byte.is_some())
+    }
+
+    fn may_block_sender(&self) -> bool {
+        self.kept_byte == Some(WriteSize::Large) && !self.is_https
+    }
+
+    fn consume_kept_byte(&mut self, stream: &UnixStream) -> io::Result<()> {
+        if self.kept_byte.take().is_some() {
+            (&*SockRef::from(stream)).read_exact(&mut [0])?;
+        }
+        Ok(())
     }
 }
 
-struct UnixSource<'a> {
+struct UnixReader<'a> {
     half: ReadHalf<'a>,
-    state: &'a mut Reading,
+    state: &'a mut ReadState,
 }
 
-impl StreamReader for UnixSource<'_> {
+impl StreamReader for UnixReader<'_> {
     async fn recv(&mut self) -> io::Result<Option<Bytes>> {
         let stream = self.half.as_ref();
         loop {
-            let waiting = stream.ready(Interest::READABLE);
-            let ready = if self.state.kept_from != Some(Write::Large) || self.state.is_https {
-                waiting.await?
-            } else if let Ok(ready) = timeout(LARGE_PATIENCE, waiting).await {
+            let readable = stream.ready(Interest::READABLE);
+            let ready = if !self.state.may_block_sender() {
+                readable.await?
+            } else if let Ok(ready) = timeout(LARGE_WRITE_TIMEOUT, readable).await {
                 ready?
             } else {
-                self.state.keep_large = false;
-                self.state.release(stream)?;
+                self.state.keeps_large_writes = false;
+                self.state.consume_kept_byte(stream)?;
                 continue;
             };
-            let taken = stream.try_io(Interest::READABLE, || match self.state.take(stream)? {
-                data if !data.is_empty() => Ok(Some(data)),
-                // The kept byte hides from `recv` the reset of a client that left without reading its reply.
-                _ if ready.is_read_closed() => stream.take_error()?.map_or(Ok(None), Err),
-                _ => Err(io::ErrorKind::WouldBlock.into()),
+            let result = stream.try_io(Interest::READABLE, || {
+                let data = self.state.read_new(stream)?;
+                if !data.is_empty() {
+                    return Ok(Some(data));
+                }
+                if !ready.is_read_closed() {
+                    return Err(io::ErrorKind::WouldBlock.into());
+                }
+                // A client that left without reading its reply causes ECONNRESET, which the kept byte hides from reads.
+                match stream.take_error()? {
+                    Some(error) => Err(error),
+                    None => Ok(None),
+                }
             });
-            match taken {
+            match result {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                taken => return taken,
+                result => return result,
             }
         }
     }
 
-    fn stay_resettable(&mut self) {
-        self.state.is_https = true;
+    async fn monitor_while_blocked(&mut self, stall_timeout: Duration) -> io::Error {
+        socket::wait_until_abandoned(stall_timeout, || socket::has_hung_up(self.half.as_ref())).await
     }
 
-    async fn absorb(&mut self, patience: Duration) -> io::Error {
-        abandoned(patience, || has_hung_up(self.half.as_ref())).await
-    }
-
-    async fn gone(&mut self) {
+    async fn disconnected(&mut self) {
         let _ = self.half.ready(Interest::ERROR).await;
     }
+
+    fn mark_https_client(&mut self) {
+        self.state.is_https = true;
+    }
 }
 
-struct UnixSink<'a> {
+struct UnixWriter<'a> {
     half: WriteHalf<'a>,
-    finished: &'a AtomicBool,
+    is_finished: &'a AtomicBool,
 }
 
-impl StreamWriter for UnixSink<'_> {
+impl StreamWriter for UnixWriter<'_> {
     async fn send(&mut self, data: Bytes) -> io::Result<()> {
         self.half.write_all(&data).await
     }
 
-    /// Shutting down our reading makes the peer's writes fail, so that can be done before it has its reply.
-    async fn send_last(&mut self, data: Bytes, _: impl Fn() -> bool + Send + Sync) -> io::Result<bool> {
+    async fn send_and_reset(&mut self, data: Bytes, _: impl Fn() -> bool + Send + Sync) -> io::Result<ResetOutcome> {
         let stream = self.half.as_ref();
-        // One byte is the kept one, and no TLS record is that short.
-        if recv(stream.as_raw_fd(), &mut [0; 2], MsgFlags::MSG_PEEK) == Ok(2) {
-            return self.send(data).await.map(|()| false);
-        }
-        SockRef::from(stream).shutdown(std::net::Shutdown::Read)?;
-        self.send(data).await.map(|()| true)
+        // A single unread byte is the kept one, because no TLS record is that short.
+        let has_unread_request = recv(stream.as_raw_fd(), &mut [0; 2], MsgFlags::MSG_PEEK) == Ok(2);
+        let outcome = if has_unread_request {
+            ResetOutcome::StillInUse
+        } else {
+            // `SHUT_RD` makes the peer's writes fail and still lets ours through, so it can come before the reply.
+            SockRef::from(stream).shutdown(std::net::Shutdown::Read)?;
+            ResetOutcome::Reset
+        };
+        self.send(data).await?;
+        Ok(outcome)
     }
 
     async fn finish(&mut self) -> io::Result<()> {
-        self.finished.store(true, Ordering::Relaxed);
+        self.is_finished.store(true, Ordering::Relaxed);
         self.half.shutdown().await
     }
 }
 
-/// A kept byte keeps its whole write counted against the sender's buffer. A write of this size blocks no sender.
-const SMALL: usize = 512;
-/// A larger one can block a sender that has shrunk its buffer, so after this much silence we stop keeping those.
-const LARGE_PATIENCE: Duration = Duration::from_secs(2);
+/// The largest write that can block no sender, however small the sender's buffer is.
+const SMALL_WRITE_BYTES: usize = 512;
+/// After this much silence behind a large write, its sender may be blocked by the kept byte, so the byte is consumed.
+const LARGE_WRITE_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[cfg(test)]
 mod tests {
@@ -173,24 +215,28 @@ mod tests {
     use super::*;
 
     async fn receive_all(ours: &mut UnixConnection) -> Vec<u8> {
-        let (mut received, (mut source, _)) = (Vec::new(), ours.split());
-        while let Some(data) = source.recv().await.unwrap() {
+        let (mut reader, _) = ours.split();
+        let mut received = Vec::new();
+        while let Some(data) = reader.recv().await.unwrap() {
             received.extend(data);
         }
         received
     }
 
     #[tokio::test]
-    async fn the_peer_can_tell_a_cut_from_a_clean_end() {
+    async fn the_peer_can_tell_a_reset_from_eof() {
         for (finish, expected) in [(true, Ok(5)), (false, Err(io::ErrorKind::ConnectionReset))] {
             let (ours, mut peer) = UnixStream::pair().unwrap();
             let mut ours = UnixConnection::new(ours);
             peer.write_all(b"request").await.unwrap();
             peer.shutdown().await.unwrap();
             assert_eq!(receive_all(&mut ours).await, b"request");
-            ours.split().1.send(Bytes::from_static(b"reply")).await.unwrap();
-            if finish {
-                ours.split().1.finish().await.unwrap();
+            {
+                let (_, mut writer) = ours.split();
+                writer.send(Bytes::from_static(b"reply")).await.unwrap();
+                if finish {
+                    writer.finish().await.unwrap();
+                }
             }
             drop(ours);
             assert_eq!(peer.read_to_end(&mut Vec::new()).await.map_err(|error| error.kind()), expected);
@@ -208,8 +254,9 @@ mod tests {
                 peer.shutdown().await.unwrap();
             };
             let mut ours = UnixConnection::new(ours);
-            let both = async { tokio::join!(sending, receive_all(&mut ours)).1 };
-            assert!(timeout(LARGE_PATIENCE * 100, both).await.unwrap() == sent);
+            let both = async { tokio::join!(sending, receive_all(&mut ours)) };
+            let ((), received) = timeout(LARGE_WRITE_TIMEOUT * 100, both).await.unwrap();
+            assert!(received == sent);
         }
     }
 }
