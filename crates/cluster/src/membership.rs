@@ -258,7 +258,36 @@ const ABANDONED_AFTER: Duration = Duration::from_hours(24);
 
 #[cfg(test)]
 mod tests {
+    use std::sync::{Arc, Mutex};
+
+    use hyper::{Request, Response};
+    use kube::client::Body;
+
     use super::*;
+
+    #[tokio::test]
+    async fn a_lease_is_applied_after_creating_its_namespace_and_deleted_on_release() {
+        let requests = Arc::new(Mutex::new(Vec::new()));
+        let log = requests.clone();
+        let serve = move |request: Request<Body>| {
+            let mut log = log.lock().unwrap();
+            log.push(format!("{} {}", request.method(), request.uri().path()));
+            // The namespace is missing until the third request creates it.
+            let code = if log.len() < 3 { 404 } else { 200 };
+            let status = serde_json::json!({"kind": "Status", "code": code}).to_string();
+            std::future::ready(Response::builder().status(code).body(Body::from(status.into_bytes())))
+        };
+        let client = Client::new(tower::service_fn(serve), "default");
+        let member = MemberLease { client, namespace: "own".into(), role: "gateway", host: "a".into() };
+
+        member.apply(&member.build(LeaseAnnotations::new())).await.unwrap();
+        member.release().await;
+
+        let lease = "/apis/coordination.k8s.io/v1/namespaces/own/leases/gateway-a";
+        let patch = format!("PATCH {lease}");
+        let delete = format!("DELETE {lease}");
+        assert_eq!(*requests.lock().unwrap(), [&patch, &patch, "POST /api/v1/namespaces", &patch, &delete]);
+    }
 
     #[tokio::test(start_paused = true)]
     async fn a_lease_that_is_being_renewed_is_never_taken_for_abandoned() {
