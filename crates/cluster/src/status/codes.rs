@@ -117,7 +117,7 @@ impl From<io::ErrorKind> for DialFailure {
     }
 }
 
-/// The way by which a gateway reached an endpoint.
+/// The path by which a gateway reached an endpoint: directly, or through an agent.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum PathKind {

@@ -66,7 +66,7 @@ pub struct ClusterStatus {
     pub nodes: usize,
 }
 
-/// The public facts about a CA, and about the certificate that it issued to this process.
+/// The public details of a CA, and of the certificate that it issued to this process.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct CertificateStatus {
