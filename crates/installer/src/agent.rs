@@ -8,7 +8,7 @@ use hookway_cluster::api::Connection;
 
 use crate::DEFAULT_NAMESPACE;
 use crate::machine::Machine;
-use crate::service::{AGENT, check_readable, is_hidden};
+use crate::systemd::{AGENT, check_readable, is_hidden};
 
 pub struct Agent {
     /// The kubelet's. `None` is that of an earlier install, or else the first of the usual ones.

@@ -4,16 +4,16 @@
 //! [`Uninstall`] leaves the files as they were. [`Host`] also makes Hookway's objects and identity in the cluster, and
 //! gets traffic flowing first where a broken webhook refuses those writes. [`Agent`] needs no write at all.
 
-mod access;
 mod agent;
+mod api_endpoints;
 mod host;
-mod identity;
 mod journal;
 mod machine;
+mod rbac;
 mod registration;
 mod resolv_conf;
 mod resolver;
-mod service;
+mod systemd;
 mod uninstall;
 
 pub use agent::Agent;

@@ -11,7 +11,7 @@ use hookway_base::host;
 use crate::journal::Undo;
 use crate::machine::Machine;
 use crate::resolv_conf::{with_ours, without_ours};
-use crate::service::systemctl;
+use crate::systemd::systemctl;
 
 /// How a host resolves names, leaving out what an earlier install added.
 pub(crate) struct Resolver {

@@ -11,11 +11,11 @@ use hookway_cluster::presence::{self, Peer};
 use kube::Client;
 use serde_json::{Value, json};
 
-use crate::access::Doors;
+use crate::api_endpoints::Doors;
 use crate::host::{CONFIG, EGRESS_FILE, LocalApiServer, REGISTRATION_VARIABLE};
-use crate::identity::{self, Identity};
 use crate::machine::Machine;
-use crate::service::{AGENT, HOST, systemctl};
+use crate::rbac::{self, Identity};
+use crate::systemd::{AGENT, HOST, systemctl};
 use crate::{registration, resolver};
 
 pub struct Uninstall {
@@ -130,7 +130,7 @@ impl Uninstall {
             ];
             for (kind, name) in ca.into_iter().filter(|_| self.purge && is_last && !others.is_any_running) {
                 machine.step(format_args!("delete the {kind} {namespace}/{name}"));
-                identity::delete(client, &reference("v1", kind, namespace, name)).await?;
+                rbac::delete(client, &reference("v1", kind, namespace, name)).await?;
             }
             Ok::<_, ApiError>(())
         };
@@ -191,7 +191,7 @@ impl Others {
 
 async fn delete_leases(client: &Client, namespace: &str) -> Result<(), ApiError> {
     for role in ["gateway", "injector"] {
-        identity::delete(
+        rbac::delete(
             client,
             &reference("coordination.k8s.io/v1", "Lease", namespace, &presence::object_name(role, &host::name())),
         )

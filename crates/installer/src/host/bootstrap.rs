@@ -12,11 +12,11 @@ use tokio::time::{Instant, sleep};
 
 use super::config::Settings;
 use super::{Host, KUBECONFIG, instructions};
-use crate::access::{self, Door, Doors};
-use crate::identity::Identity;
+use crate::api_endpoints::{self, Door, Doors};
 use crate::machine::Machine;
+use crate::rbac::Identity;
 use crate::resolver;
-use crate::service::HOST;
+use crate::systemd::HOST;
 
 pub(super) struct Bootstrap<'a> {
     pub(super) host: &'a Host,
@@ -83,7 +83,7 @@ impl Bootstrap<'_> {
         let user = match (token, &entered) {
             (Some(token), _) if door.admits(token).await != Some(false) => json!({"token": token}),
             (_, Some((_, secret))) => json!({"token": identity.token(&door.client, secret).await?}),
-            (_, None) => access::credentials_of(&self.host.admin)?,
+            (_, None) => api_endpoints::credentials_of(&self.host.admin)?,
         };
         let first_ca = self.settle_ca(door, entered.is_some()).await?.then_some(FIRST_CA);
         self.machine.expect_restart(HOST.name)?;
@@ -101,7 +101,7 @@ impl Bootstrap<'_> {
     }
 
     fn is_administrators(&self, token: &str) -> bool {
-        access::credentials_of(&self.host.admin).is_ok_and(|user| user["token"] == token)
+        api_endpoints::credentials_of(&self.host.admin).is_ok_and(|user| user["token"] == token)
     }
 
     /// Publishes the CA that this host made while writes were refused, or makes one. Returns whether to use that one.

@@ -13,10 +13,10 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::{CONFIG, Host, KUBECONFIG, SIDECARS};
-use crate::access::Doors;
+use crate::api_endpoints::Doors;
 use crate::machine::Machine;
 use crate::resolver::{self, Resolver};
-use crate::service::{HOST, is_hidden};
+use crate::systemd::{HOST, is_hidden};
 use crate::{DEFAULT_NAMESPACE, registration};
 
 /// The settings in a configuration that bear on the install.

@@ -16,12 +16,12 @@ use hookway_cluster::api::Connection;
 
 use self::bootstrap::Bootstrap;
 use self::config::Settings;
-use crate::access::Doors;
-use crate::identity::Identity;
+use crate::api_endpoints::Doors;
 use crate::journal::Undo;
 use crate::machine::Machine;
+use crate::rbac::Identity;
 use crate::resolver::{self, Resolver};
-use crate::service::{HOST, check_readable};
+use crate::systemd::{HOST, check_readable};
 
 pub struct Host {
     pub admin: Connection,

@@ -16,7 +16,7 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use crate::access::quickly;
+use crate::api_endpoints::quickly;
 
 pub(crate) struct Identity<'a> {
     pub(crate) namespace: &'a str,
