@@ -3,13 +3,9 @@
 mod admin;
 mod commands;
 mod data_path;
-mod listeners;
 mod logging;
-mod metrics;
-mod peers;
-mod roles;
-mod serve;
 mod settings;
+mod startup;
 
 use std::process::ExitCode;
 
@@ -34,7 +30,7 @@ fn main() -> ExitCode {
     };
     let code = match &settings.command {
         Some(command) => runtime.block_on(command.run(&settings)),
-        None => finish(runtime.block_on(serve::run(&settings))),
+        None => finish(runtime.block_on(startup::run(&settings))),
     };
     logging::flush();
     // A name look-up that hangs must not hold up the exit, and other threads may be using this runtime's timers.

@@ -18,8 +18,8 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use super::Output;
-use crate::roles::certificates::ca_source;
 use crate::settings::{Settings, duration};
+use crate::startup::certificates::ca_source;
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum CertsCommand {

@@ -57,7 +57,7 @@ impl DoctorCommand {
             domain: settings.cluster_domain.clone(),
             policy: settings.injection_policy(),
         };
-        crate::serve::raise_descriptor_limit();
+        crate::startup::raise_descriptor_limit();
         let (progress, is_watched) = (Progress::default(), stderr().is_terminal());
         let report = tokio::select! {
             report = examine(options, &progress) => report,

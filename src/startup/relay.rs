@@ -6,7 +6,7 @@ use hookway_proxy::{Gateway, RelayEntrance};
 use hookway_relay::{Relay, RelayOptions};
 use tokio::net::TcpListener;
 
-use super::Context;
+use crate::startup::context::Context;
 
 impl Context<'_> {
     /// With no cluster there is no controller, and annotated Services are relayed as they are.

@@ -3,13 +3,13 @@ use std::sync::Arc;
 use anyhow::{Error, Result, bail, ensure};
 use hookway_proxy::{Agent, AgentOptions, Budget, Proof};
 
-use super::Context;
-use super::certificates::given_pair;
-use crate::listeners::Bound;
 use crate::settings::TUNNEL_PORT;
+use crate::startup::certificates::given_pair;
+use crate::startup::context::Context;
+use crate::startup::listeners::Bound;
 
 impl Context<'_> {
-    pub(super) async fn start_agent(&self, bound: &Bound, budget: &Arc<Budget>) -> Result<Arc<Agent>> {
+    pub(in crate::startup) async fn start_agent(&self, bound: &Bound, budget: &Arc<Budget>) -> Result<Arc<Agent>> {
         let settings = self.settings;
         let proof = match (given_pair(settings)?, &settings.token_file, &self.api) {
             (Some((certificate, key)), ..) => Proof::Given { certificate: certificate.into(), key: key.into() },

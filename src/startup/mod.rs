@@ -1,5 +1,13 @@
 //! The life of the process: bind, start, wait for a signal, drain.
 
+mod advertise;
+pub(crate) mod certificates;
+pub(crate) mod context;
+mod lease_owner;
+pub(crate) mod listeners;
+mod relay;
+mod roles;
+
 use std::time::Duration;
 
 use anyhow::Result;
@@ -12,11 +20,11 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
+use self::context::Context;
 use crate::admin::Admin;
-use crate::listeners::Listeners;
-use crate::metrics::Metrics;
-use crate::roles::{self, Context};
+use crate::admin::metrics::Metrics;
 use crate::settings::{Role, Settings};
+use crate::startup::listeners::Listeners;
 use crate::{data_path, logging};
 
 pub(crate) async fn run(settings: &Settings) -> Result<()> {
@@ -61,7 +69,7 @@ async fn start(settings: &Settings, shutdown: &Shutdown) -> Result<Started> {
     let health = Health::default();
     handover::enable(shutdown);
 
-    let api = roles::connect(settings).await?;
+    let api = context::connect(settings).await?;
     let has_queued_clients = sockets::were_inherited();
     let mut listeners = Listeners::bind(settings)?;
     let is_only_server = sockets::are_kept() || settings.runs(Role::Agent) || listeners.has_local_entrance(settings);

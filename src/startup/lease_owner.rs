@@ -14,8 +14,8 @@ use kube::{Api, ResourceExt};
 use serde_json::json;
 use tracing::warn;
 
-use super::Context;
 use crate::settings::OwnPod;
+use crate::startup::context::Context;
 
 impl Context<'_> {
     pub(super) fn give_leases_to_pod(&self) {

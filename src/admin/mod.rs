@@ -1,5 +1,8 @@
 //! The admin server: health, readiness, metrics and status. It changes nothing.
 
+pub(crate) mod metrics;
+pub(crate) mod peers;
+
 use std::future::pending;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -21,11 +24,11 @@ use tokio::runtime::Handle;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
+use crate::admin::metrics::Metrics;
+use crate::admin::peers::Peers;
 use crate::data_path;
-use crate::listeners::{AdminListeners, Bound};
-use crate::metrics::Metrics;
-use crate::peers::Peers;
-use crate::roles::Running;
+use crate::startup::context::Running;
+use crate::startup::listeners::{AdminListeners, Bound};
 
 pub(crate) struct Admin {
     pub(crate) roles: Vec<String>,

@@ -13,7 +13,7 @@ use metrics::{counter, gauge, with_local_recorder};
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
 use tokio::runtime::Handle;
 
-use crate::roles::Running;
+use crate::startup::context::Running;
 
 pub(crate) struct Metrics {
     counted: PrometheusHandle,

@@ -6,9 +6,9 @@ use std::path::Path;
 use anyhow::{Error, Result, bail};
 use hookway_certs::{Certs, Coordination, Purpose, Source, Trust, Wanted};
 
-use super::Context;
-use crate::listeners::Listeners;
 use crate::settings::Settings;
+use crate::startup::context::Context;
+use crate::startup::listeners::Listeners;
 
 /// Where the CA for `purpose` is kept.
 pub(crate) fn ca_source(settings: &Settings, client: Option<&kube::Client>, purpose: Purpose) -> Source {

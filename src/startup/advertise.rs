@@ -6,8 +6,8 @@ use std::net::SocketAddr;
 use hookway_base::host;
 use tokio::net::TcpListener;
 
-use super::Context;
 use crate::settings::HostPort;
+use crate::startup::context::Context;
 
 impl Context<'_> {
     /// Everything that a client might call `listener` by, for its certificate.

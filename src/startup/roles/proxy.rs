@@ -6,12 +6,12 @@ use hookway_cluster::Cluster;
 use hookway_proxy::{Budget, Capture, CaptureOptions, Gateway, GatewayOptions, Guard, TunnelListener};
 use tracing::info;
 
-use super::Context;
-use crate::listeners::{Bound, Listeners};
 use crate::settings::Role;
+use crate::startup::context::Context;
+use crate::startup::listeners::{Bound, Listeners};
 
 impl Context<'_> {
-    pub(super) async fn bind_capture(&self) -> Result<Option<Capture>> {
+    pub(in crate::startup) async fn bind_capture(&self) -> Result<Option<Capture>> {
         let settings = self.settings;
         let Some(scope) = settings.capture_scope().filter(|_| settings.runs(Role::Proxy)) else { return Ok(None) };
         let options = CaptureOptions {
@@ -25,7 +25,7 @@ impl Context<'_> {
         Ok(Some(Capture::bind(options).await?))
     }
 
-    pub(super) async fn start_proxy(
+    pub(in crate::startup) async fn start_proxy(
         &self,
         cluster: &Cluster,
         certs: Option<&Certs>,
@@ -74,7 +74,7 @@ impl Context<'_> {
         Ok(gateway)
     }
 
-    pub(super) fn guard(&self, bound: &Bound) -> Guard {
+    pub(in crate::startup) fn guard(&self, bound: &Bound) -> Guard {
         // Behind a Service, the injector is a webhook like any other, and a dial to it cannot loop.
         let is_target = |name: &str| name == "injector" && self.settings.injector_service.is_some();
         let listeners = bound.tcp.iter().filter(|(name, _)| !is_target(name)).map(|(_, address)| *address);

@@ -5,18 +5,18 @@ use hookway_certs::Certs;
 use hookway_injector::{ConfigMapScope, Definitions, Injector, InjectorService, Registration, Teams};
 use tokio::net::TcpListener;
 
-use super::Context;
+use crate::startup::context::Context;
 
 /// An injector whose settings have been checked, and which is not serving yet.
-pub(super) struct Prepared {
+pub(in crate::startup) struct Prepared {
     listener: TcpListener,
     /// How the API server on this host reaches it.
-    pub(super) address: SocketAddr,
-    pub(super) definitions: Definitions,
+    pub(in crate::startup) address: SocketAddr,
+    pub(in crate::startup) definitions: Definitions,
 }
 
 impl Context<'_> {
-    pub(super) fn prepare_injector(&self, listener: TcpListener) -> Result<Prepared> {
+    pub(in crate::startup) fn prepare_injector(&self, listener: TcpListener) -> Result<Prepared> {
         let settings = self.settings;
         let mut address = listener.local_addr()?;
         if let IpAddr::V4(Ipv4Addr::UNSPECIFIED) | IpAddr::V6(Ipv6Addr::UNSPECIFIED) = address.ip() {
@@ -35,7 +35,11 @@ impl Context<'_> {
         Ok(Prepared { listener, address, definitions: definitions.map_err(Error::msg)? })
     }
 
-    pub(super) fn start_injector(&self, Prepared { listener, address, definitions }: Prepared, certs: Option<Certs>) {
+    pub(in crate::startup) fn start_injector(
+        &self,
+        Prepared { listener, address, definitions }: Prepared,
+        certs: Option<Certs>,
+    ) {
         let (settings, policy) = (self.settings, self.settings.injection_policy());
         if let Some(api) = &self.api {
             let own = if settings.as_tumblr { &api.config.default_namespace } else { &settings.namespace };
@@ -63,7 +67,7 @@ impl Context<'_> {
         }
     }
 
-    pub(super) fn injector_service(&self) -> Option<InjectorService> {
+    pub(in crate::startup) fn injector_service(&self) -> Option<InjectorService> {
         let settings = self.settings;
         let (namespace, owner) = (settings.namespace.clone(), settings.injector_owner.clone());
         Some(InjectorService { name: settings.injector_service.clone()?, namespace, owner })

@@ -6,12 +6,17 @@ use hookway_certs::Certs;
 use hookway_cluster::Cluster;
 use hookway_dns::{Forwarder, Responder, Server, Upstreams, ZoneOptions};
 
-use super::Context;
-use crate::listeners::Listeners;
 use crate::settings::Listen;
+use crate::startup::context::Context;
+use crate::startup::listeners::Listeners;
 
 impl Context<'_> {
-    pub(super) fn start_dns(&self, cluster: &Cluster, certs: Option<&Certs>, listeners: &mut Listeners) -> Result<()> {
+    pub(in crate::startup) fn start_dns(
+        &self,
+        cluster: &Cluster,
+        certs: Option<&Certs>,
+        listeners: &mut Listeners,
+    ) -> Result<()> {
         let settings = self.settings;
         let (plain, tls) = (listeners.dns.take(), listeners.dns_tls.take());
         let own = plain.iter().map(|sockets| &sockets.tcp).chain(&tls).map(|listener| listener.local_addr());

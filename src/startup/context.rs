@@ -1,14 +1,5 @@
 //! Starting the chosen roles on the state that they share.
 
-mod agent;
-pub(crate) mod certificates;
-mod dns;
-mod injector;
-mod names;
-mod pod;
-mod proxy;
-mod relay;
-
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,9 +12,9 @@ use hookway_injector::Definitions;
 use hookway_proxy::{Agent, Budget, Gateway};
 use tokio::runtime::Handle;
 
-use crate::listeners::Listeners;
-use crate::peers::Peers;
+use crate::admin::peers::Peers;
 use crate::settings::{Role, Settings};
+use crate::startup::listeners::Listeners;
 
 /// What is running, for the admin server to report on.
 #[derive(Default)]

@@ -1,0 +1,6 @@
+//! Starting each `--role`.
+
+mod agent;
+mod dns;
+mod injector;
+mod proxy;
