@@ -35,7 +35,7 @@ impl Agent {
         if let Some((gateways, roots)) = self.first_gateways {
             // A running agent would write its own memory over this.
             AGENT.stop(machine).await?;
-            if machine.step(format_args!("tell the agent of {}", gateways.join(", "))) {
+            if machine.announce_step(format_args!("tell the agent of {}", gateways.join(", "))) {
                 hookway_proxy::introduce_gateways(&machine.locate(AGENT.state_dir), gateways, roots)?;
             }
         }

@@ -20,7 +20,7 @@ use crate::machine::Machine;
 
 /// One API server, or the balancer in front of them, with the administrator's credentials.
 #[derive(Clone)]
-pub(crate) struct Door {
+pub(crate) struct ApiEndpoint {
     pub(crate) client: Client,
     config: Config,
 }
@@ -28,15 +28,15 @@ pub(crate) struct Door {
 /// The kubeconfig's own server, and then each API server by its address.
 ///
 /// A webhook that one API server cannot reach may be reachable from another, beside which Hookway already runs.
-pub(crate) struct Doors {
-    pub(crate) own: Door,
-    pub(crate) others: Vec<Door>,
+pub(crate) struct ApiEndpoints {
+    pub(crate) own: ApiEndpoint,
+    pub(crate) others: Vec<ApiEndpoint>,
     /// Of the Service `default/kubernetes`.
     pub(crate) cluster_ip: Option<IpAddr>,
     pub(crate) addresses: Vec<SocketAddr>,
 }
 
-impl Doors {
+impl ApiEndpoints {
     pub(crate) async fn find(admin: &Connection) -> Result<Self, ApiError> {
         let (services, slices) = (
             Api::<Service>::namespaced(admin.client.clone(), "default"),
@@ -53,19 +53,24 @@ impl Doors {
                 .iter()
                 .filter_map(move |endpoint| Some(SocketAddr::new(endpoint.addresses.first()?.parse().ok()?, port?)))
         }));
-        let door = |address: &SocketAddr| {
+        let endpoint = |address: &SocketAddr| {
             let mut config = admin.config.clone();
             // Every API server's certificate has this address, whatever else it has.
             (config.cluster_url, config.tls_server_name) =
                 (format!("https://{address}").parse().ok()?, Some(cluster_ip?.to_string()));
-            Some(Door { client: config.clone().try_into().ok()?, config })
+            Some(ApiEndpoint { client: config.clone().try_into().ok()?, config })
         };
-        let own = Door { client: admin.client.clone(), config: admin.config.clone() };
-        Ok(Self { own, others: addresses.iter().filter_map(door).take(MAX_DOORS).collect(), cluster_ip, addresses })
+        let own = ApiEndpoint { client: admin.client.clone(), config: admin.config.clone() };
+        Ok(Self {
+            own,
+            others: addresses.iter().filter_map(endpoint).take(MAX_ENDPOINTS).collect(),
+            cluster_ip,
+            addresses,
+        })
     }
 }
 
-impl Door {
+impl ApiEndpoint {
     /// A kubeconfig that needs no other file.
     pub(crate) fn kubeconfig(&self, user: Value) -> String {
         let roots =
@@ -107,11 +112,11 @@ impl Door {
     }
 
     /// Whether `token` may read what Hookway needs first. `None` if the API server did not say.
-    pub(crate) async fn admits(&self, token: &str) -> Option<bool> {
+    pub(crate) async fn accepts_token(&self, token: &str) -> Option<bool> {
         let mut config = self.config.clone();
         config.auth_info = kube::config::AuthInfo { token: Some(token.into()), ..Default::default() };
         let services = Api::<Service>::all(Client::try_from(config).ok()?);
-        verdict(tokio::time::timeout(PATIENCE, services.list(&ListParams::default().limit(1))).await.ok()?)
+        verdict(tokio::time::timeout(SHORT_TIMEOUT, services.list(&ListParams::default().limit(1))).await.ok()?)
     }
 
     pub(crate) fn server(&self) -> String {
@@ -137,12 +142,12 @@ pub(crate) fn credentials_of(admin: &Connection) -> Result<Value> {
 }
 
 /// A call that does not wait out the timeout of a webhook that cannot be reached.
-pub(crate) async fn quickly<T>(
+pub(crate) async fn call_with_short_timeout<T>(
     verb: &'static str,
     resource: &str,
     request: impl Future<Output = kube::Result<T>>,
 ) -> Result<T, ApiError> {
-    api::call_within(PATIENCE, verb, resource, request).await
+    api::call_within(SHORT_TIMEOUT, verb, resource, request).await
 }
 
 fn verdict<T>(reply: kube::Result<T>) -> Option<bool> {
@@ -153,8 +158,8 @@ fn verdict<T>(reply: kube::Result<T>) -> Option<bool> {
     }
 }
 
-const PATIENCE: Duration = Duration::from_secs(4);
-const MAX_DOORS: usize = 16;
+const SHORT_TIMEOUT: Duration = Duration::from_secs(4);
+const MAX_ENDPOINTS: usize = 16;
 
 #[cfg(test)]
 mod tests {

@@ -16,13 +16,13 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use crate::api_endpoints::quickly;
+use crate::api_endpoints::call_with_short_timeout;
 
-pub(crate) struct Identity<'a> {
+pub(crate) struct RbacObjects<'a> {
     pub(crate) namespace: &'a str,
 }
 
-impl Identity<'_> {
+impl RbacObjects<'_> {
     /// Each as `Kind namespace/name`.
     pub(crate) fn describe(&self) -> Vec<String> {
         let name = |object: &Value| {
@@ -50,8 +50,12 @@ impl Identity<'_> {
     pub(crate) async fn apply(&self, client: &Client) -> Result<DynamicObject, ApiError> {
         let apply = async |object: &Value| {
             let (api, resource, name) = api_for(client, object);
-            quickly("patch", &resource, api.patch(name, &PatchParams::apply("hookway").force(), &Patch::Apply(object)))
-                .await
+            call_with_short_timeout(
+                "patch",
+                &resource,
+                api.patch(name, &PatchParams::apply("hookway").force(), &Patch::Apply(object)),
+            )
+            .await
         };
         for object in self.shared() {
             apply(&object).await?;
@@ -70,7 +74,7 @@ impl Identity<'_> {
             Api::<ServiceAccount>::namespaced(client.clone(), self.namespace),
             serde_json::from_value::<TokenRequest>(request)?,
         );
-        let issued = quickly(
+        let issued = call_with_short_timeout(
             "create",
             "serviceaccounts/token",
             accounts.create_token_request(ACCOUNT, &PostParams::default(), &request),
@@ -86,7 +90,8 @@ impl Identity<'_> {
         }
         // The API server caps a token's life. The one that the controller manager puts in the Secret has no end.
         for _ in 0..50 {
-            let filled = quickly("get", "secrets", self.secrets(client).get(&secret.name_any())).await?;
+            let filled =
+                call_with_short_timeout("get", "secrets", self.secrets(client).get(&secret.name_any())).await?;
             if let Some(token) = filled.data.and_then(|mut data| data.remove("token")) {
                 return Ok(String::from_utf8(token.0)?);
             }
@@ -146,7 +151,7 @@ impl Identity<'_> {
 /// Deletes the object that `object` names, if it exists.
 pub(crate) async fn delete(client: &Client, object: &Value) -> Result<(), ApiError> {
     let (api, resource, name) = api_for(client, object);
-    api::unless_gone(quickly("delete", &resource, api.delete(name, &DeleteParams::default())).await)
+    api::unless_gone(call_with_short_timeout("delete", &resource, api.delete(name, &DeleteParams::default())).await)
 }
 
 fn api_for<'a>(client: &Client, object: &'a Value) -> (Api<DynamicObject>, String, &'a str) {

@@ -16,7 +16,7 @@ pub(crate) async fn is_foreign(client: &Client) -> Result<bool, ApiError> {
 /// No webhook can refuse this write.
 pub(crate) async fn remove(machine: &Machine, client: &Client) -> Result<(), ApiError> {
     if owner(client).await?.as_deref() == Some(BY_HOST)
-        && machine.step(format_args!("delete the MutatingWebhookConfiguration {NAME}"))
+        && machine.announce_step(format_args!("delete the MutatingWebhookConfiguration {NAME}"))
     {
         api::delete(&configurations(client), RESOURCE, NAME, &DeleteParams::default()).await?;
     }

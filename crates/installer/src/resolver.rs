@@ -78,7 +78,7 @@ impl Resolver {
     }
 
     /// Returns whether it changed anything.
-    pub(crate) async fn wire(&self, machine: &mut Machine, dns: IpAddr, domain: &str) -> Result<bool> {
+    pub(crate) async fn use_hookway(&self, machine: &mut Machine, dns: IpAddr, domain: &str) -> Result<bool> {
         if self.kind == Kind::Plain {
             let place = machine.locate(RESOLV_CONF);
             let content = with_ours(&std::fs::read(&place)?, dns);
@@ -110,7 +110,7 @@ impl Resolver {
 }
 
 /// Comes before Hookway stops, so that no look-up waits for it.
-pub(crate) async fn unwire(machine: &mut Machine) -> Result<()> {
+pub(crate) async fn restore(machine: &mut Machine) -> Result<()> {
     machine.restore(RESOLV_CONF, false)?;
     if machine.restore(DROP_IN, false)?
         && let Err(error) = restart_resolved(machine).await
@@ -156,7 +156,7 @@ fn has_global_servers(machine: &Machine) -> bool {
 }
 
 async fn restart_resolved(machine: &Machine) -> Result<()> {
-    if !machine.has_own_root() && machine.step("restart systemd-resolved") {
+    if !machine.has_own_root() && machine.announce_step("restart systemd-resolved") {
         systemctl(&["try-restart", RESOLVED]).await?;
     }
     Ok(())

@@ -14,27 +14,27 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::journal::Undo;
 use crate::machine::Machine;
 
-pub(crate) struct Service {
+pub(crate) struct Unit {
     pub(crate) name: &'static str,
     pub(crate) state_dir: &'static str,
     unit: &'static str,
     admin_port: u16,
 }
 
-pub(crate) const HOST: Service = Service {
+pub(crate) const HOST: Unit = Unit {
     name: "hookway",
     state_dir: "/var/lib/hookway",
     unit: include_str!("../../../deploy/hookway.service"),
     admin_port: 15020,
 };
-pub(crate) const AGENT: Service = Service {
+pub(crate) const AGENT: Unit = Unit {
     name: "hookway-agent",
     state_dir: "/var/lib/hookway-agent",
     unit: include_str!("../../../deploy/hookway-agent.service"),
     admin_port: 15021,
 };
 
-impl Service {
+impl Unit {
     /// Puts the binary and the unit in place, enabled. Returns whether a restart is needed.
     pub(crate) fn install(&self, machine: &mut Machine) -> Result<bool> {
         ensure!(
@@ -50,7 +50,7 @@ impl Service {
         let unit = format!("{UNITS}/{}.service", self.name);
         let is_changed = machine.write_over_edits(&unit, self.unit)?;
         machine.link(Path::new(&format!("{UNITS}/multi-user.target.wants/{}.service", self.name)), &unit)?;
-        machine.make_folder(self.state_dir, 0o700, Undo::RemoveState)?;
+        machine.create_dir(self.state_dir, 0o700, Undo::RemoveState)?;
         machine.save().map(|()| was_cut_short || is_new || is_changed)
     }
 
@@ -89,7 +89,7 @@ impl Service {
         let is_current =
             std::fs::read_link(format!("/proc/{process}/exe")).is_ok_and(|running| running == Path::new(BINARY));
         if (is_changed || !is_current)
-            && machine.step(format_args!("{} {}", if process == "0" { "start" } else { "restart" }, self.name))
+            && machine.announce_step(format_args!("{} {}", if process == "0" { "start" } else { "restart" }, self.name))
         {
             systemctl(&["daemon-reload"]).await?;
             systemctl(&["restart", self.name])
@@ -100,7 +100,7 @@ impl Service {
     }
 
     pub(crate) async fn stop(&self, machine: &Machine) -> Result<()> {
-        if !machine.has_own_root() && machine.step(format_args!("stop {}", self.name)) {
+        if !machine.has_own_root() && machine.announce_step(format_args!("stop {}", self.name)) {
             let is_loaded = systemctl(&["show", "--property=LoadState", "--value", self.name]).await? != "not-found";
             if is_loaded {
                 systemctl(&["stop", self.name]).await?;
@@ -114,7 +114,7 @@ impl Service {
         if !machine.is_live() {
             return;
         }
-        let deadline = Instant::now() + READY_PATIENCE;
+        let deadline = Instant::now() + READY_TIMEOUT;
         let verdict = loop {
             let status = http::get_json(([127, 0, 0, 1], self.admin_port).into(), "/status").await;
             match status {
@@ -166,7 +166,7 @@ fn lets_root_in(owner: u32, group: u32, mode: u32, is_folder: bool) -> bool {
 
 /// Returns what it printed.
 pub(crate) async fn systemctl(arguments: &[&str]) -> Result<String> {
-    let running = timeout(SYSTEMCTL_PATIENCE, Command::new("systemctl").args(arguments).kill_on_drop(true).output());
+    let running = timeout(SYSTEMCTL_TIMEOUT, Command::new("systemctl").args(arguments).kill_on_drop(true).output());
     let command = format!("systemctl {}", arguments.join(" "));
     match running.await {
         Ok(Ok(output)) if output.status.success() => Ok(String::from_utf8_lossy(&output.stdout).trim().into()),
@@ -189,8 +189,8 @@ fn quoted(text: &str) -> String {
 
 const BINARY: &str = "/usr/local/bin/hookway";
 const UNITS: &str = "/etc/systemd/system";
-const READY_PATIENCE: Duration = Duration::from_secs(15);
-const SYSTEMCTL_PATIENCE: Duration = Duration::from_secs(120);
+const READY_TIMEOUT: Duration = Duration::from_secs(15);
+const SYSTEMCTL_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[cfg(test)]
 mod tests {

@@ -11,10 +11,10 @@ use hookway_cluster::presence::{self, Peer};
 use kube::Client;
 use serde_json::{Value, json};
 
-use crate::api_endpoints::Doors;
+use crate::api_endpoints::ApiEndpoints;
 use crate::host::{CONFIG, EGRESS_FILE, LocalApiServer, REGISTRATION_VARIABLE};
 use crate::machine::Machine;
-use crate::rbac::{self, Identity};
+use crate::rbac::{self, RbacObjects};
 use crate::systemd::{AGENT, HOST, systemctl};
 use crate::{registration, resolver};
 
@@ -40,33 +40,33 @@ impl Uninstall {
         };
         let mut left = None;
         if let Some((namespace, admin)) = machine.journal.namespace.clone().zip(self.admin.take()) {
-            let doors = Doors::find(&admin.map_err(|error| needs_cluster(&error))?)
+            let endpoints = ApiEndpoints::find(&admin.map_err(|error| needs_cluster(&error))?)
                 .await
                 .map_err(|error| needs_cluster(&error))?;
-            doors.own.check_is_cluster_of(machine)?;
-            let was_last = self.leave_cluster(machine, &doors.own.client, &namespace).await?;
-            left = Some((doors, namespace, was_last));
+            endpoints.own.check_is_cluster_of(machine)?;
+            let was_last = self.leave_cluster(machine, &endpoints.own.client, &namespace).await?;
+            left = Some((endpoints, namespace, was_last));
         }
 
-        resolver::unwire(machine).await?;
+        resolver::restore(machine).await?;
         for service in [HOST, AGENT].iter().filter(|service| machine.journal.services.contains(service.name)) {
             service.stop(machine).await?;
         }
         if machine.journal.services.contains(HOST.name)
             && !machine.has_own_root()
-            && machine.step("remove the nftables table and the routes")
+            && machine.announce_step("remove the nftables table and the routes")
         {
             hookway_proxy::Capture::remove_abandoned_rules().await;
             let _ = std::fs::remove_file("/run/hookway/egress.sock");
         }
-        if let Some((doors, namespace, was_last)) = left.filter(|_| !machine.is_dry_run) {
+        if let Some((endpoints, namespace, was_last)) = left.filter(|_| !machine.is_dry_run) {
             // It may have renewed its Lease since. Failing that, the other gateways delete it after a day.
-            let delete = |door| Box::pin(delete_leases(door, &namespace));
+            let delete = |endpoint| Box::pin(delete_leases(endpoint, &namespace));
             let _ = futures_util::future::select_ok(
-                [&doors.own].into_iter().chain(&doors.others).map(|door| delete(&door.client)),
+                [&endpoints.own].into_iter().chain(&endpoints.others).map(|endpoint| delete(&endpoint.client)),
             )
             .await;
-            if !was_last && let Err(error) = self.finish_if_last(machine, &doors.own.client, &namespace).await {
+            if !was_last && let Err(error) = self.finish_if_last(machine, &endpoints.own.client, &namespace).await {
                 machine.say(format_args!("warning: cannot tell whether this has become the last host: {error}"));
             }
         }
@@ -82,7 +82,7 @@ impl Uninstall {
     /// Comes while Hookway still carries the API server's calls, since these writes may need them. Returns whether no
     /// other host serves.
     async fn leave_cluster(&self, machine: &mut Machine, client: &Client, namespace: &str) -> Result<bool> {
-        let others = Others::find(client, namespace).await?;
+        let others = OtherHosts::find(client, namespace).await?;
         let serving = &others.serving;
         if serving.is_empty() {
             // A running injector would put its registration back.
@@ -105,7 +105,7 @@ impl Uninstall {
 
     /// Hosts that are uninstalled at the same time each see the others at first.
     async fn finish_if_last(&self, machine: &Machine, client: &Client, namespace: &str) -> Result<(), ApiError> {
-        let others = Others::find(client, namespace).await?;
+        let others = OtherHosts::find(client, namespace).await?;
         if others.serving.is_empty() {
             machine.say("The other hosts have left meanwhile.");
             registration::remove(machine, client).await?;
@@ -114,14 +114,14 @@ impl Uninstall {
         Ok(())
     }
 
-    async fn remove_objects(&self, machine: &Machine, client: &Client, namespace: &str, others: &Others) {
+    async fn remove_objects(&self, machine: &Machine, client: &Client, namespace: &str, others: &OtherHosts) {
         let is_last = others.present.is_empty();
         let permissions = if is_last { ", and remove Hookway's permissions" } else { "" };
-        if !machine.step(format_args!("revoke this host's token{permissions}")) {
+        if !machine.announce_step(format_args!("revoke this host's token{permissions}")) {
             return;
         }
         let removing = async {
-            Identity { namespace }.remove(client, is_last).await?;
+            RbacObjects { namespace }.remove(client, is_last).await?;
             delete_leases(client, namespace).await?;
             let ca = [
                 ("Secret", Purpose::Cluster.secret_name()),
@@ -129,7 +129,7 @@ impl Uninstall {
                 ("ConfigMap", published::NAME),
             ];
             for (kind, name) in ca.into_iter().filter(|_| self.purge && is_last && !others.is_any_running) {
-                machine.step(format_args!("delete the {kind} {namespace}/{name}"));
+                machine.announce_step(format_args!("delete the {kind} {namespace}/{name}"));
                 rbac::delete(client, &reference("v1", kind, namespace, name)).await?;
             }
             Ok::<_, ApiError>(())
@@ -165,7 +165,7 @@ impl Uninstall {
 }
 
 /// The other hosts that still need something of Hookway's in the cluster.
-struct Others {
+struct OtherHosts {
     /// These need the registration. One that comes back makes it again.
     serving: BTreeSet<String>,
     /// These need the permissions. Hookway may be stopped there, or in a role that keeps no Lease.
@@ -174,11 +174,11 @@ struct Others {
     is_any_running: bool,
 }
 
-impl Others {
+impl OtherHosts {
     async fn find(client: &Client, namespace: &str) -> Result<Self, ApiError> {
         let leases = presence::watch_all(client, namespace).objects().await?;
         let live = leases.values().map(Peer::of).filter(|peer| peer.is_live() && peer.host != host::name());
-        let with_token = Identity { namespace }.other_hosts(client).await?;
+        let with_token = RbacObjects { namespace }.other_hosts(client).await?;
         Ok(Self::of(&with_token, &live.map(|peer| peer.host).collect(), &presence::api_server_hosts(client).await?))
     }
 
@@ -211,7 +211,7 @@ mod tests {
     #[test]
     fn a_host_that_is_gone_holds_nothing_in_the_cluster() {
         let set = |names: &str| BTreeSet::from_iter(names.split(' ').map(String::from));
-        let others = Others::of(&set("gone stopped up"), &set("up by-hand pod"), &set("stopped up by-hand bare"));
+        let others = OtherHosts::of(&set("gone stopped up"), &set("up by-hand pod"), &set("stopped up by-hand bare"));
         assert_eq!((others.serving, others.present), (set("up by-hand"), set("up by-hand stopped")));
     }
 

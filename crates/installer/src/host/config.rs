@@ -13,7 +13,7 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::{CONFIG, Host, KUBECONFIG, SIDECARS};
-use crate::api_endpoints::Doors;
+use crate::api_endpoints::ApiEndpoints;
 use crate::machine::Machine;
 use crate::resolver::{self, Resolver};
 use crate::systemd::{HOST, is_hidden};
@@ -62,7 +62,7 @@ impl Host {
     pub(super) async fn config(
         &self,
         machine: &Machine,
-        doors: &Doors,
+        endpoints: &ApiEndpoints,
         resolver: &Resolver,
         address: Option<IpAddr>,
     ) -> Result<String> {
@@ -73,7 +73,7 @@ impl Host {
         }
         let capture = match &self.capture {
             Some(capture) => capture,
-            None if self.needs_capture(doors).await => "webhooks",
+            None if self.needs_capture(endpoints).await => "webhooks",
             None => {
                 machine.say("This host's API server reaches its Services already, so capture stays off. To turn it on, run this again with --capture webhooks.");
                 "off"
@@ -87,7 +87,7 @@ impl Host {
             ));
             dns = "off".into();
         }
-        let has_chart_injector = registration::is_foreign(&doors.own.client).await?;
+        let has_chart_injector = registration::is_foreign(&endpoints.own.client).await?;
         if has_chart_injector {
             machine.say("The cluster has an injector already, so this host runs none.");
         }
@@ -96,7 +96,7 @@ impl Host {
             ("kubeconfig", json!(KUBECONFIG)),
             ("capture", json!(capture)),
             // A guess at each start could come before the network, or fall on a virtual address that later moves.
-            ("advertise", json!(address.filter(|ip| doors.addresses.iter().any(|server| server.ip() == *ip)))),
+            ("advertise", json!(address.filter(|ip| endpoints.addresses.iter().any(|server| server.ip() == *ip)))),
             ("sidecar-dir", json!(SIDECARS)),
             ("namespace", json!(self.namespace)),
             ("cluster-domain", json!(self.domain.as_str())),
@@ -113,8 +113,8 @@ impl Host {
     }
 
     /// With no webhook to go by, the API server's own Service shows whether ClusterIPs work here.
-    async fn needs_capture(&self, doors: &Doors) -> bool {
-        match (self.reaches_services, doors.cluster_ip) {
+    async fn needs_capture(&self, endpoints: &ApiEndpoints) -> bool {
+        match (self.reaches_services, endpoints.cluster_ip) {
             _ if self.api_server.as_ref().is_some_and(|server| server.uses_our_socket) => false,
             (Some(reaches), _) => !reaches,
             (None, Some(ip)) => {

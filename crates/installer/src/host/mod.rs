@@ -16,10 +16,10 @@ use hookway_cluster::api::Connection;
 
 use self::bootstrap::Bootstrap;
 use self::config::Settings;
-use crate::api_endpoints::Doors;
+use crate::api_endpoints::ApiEndpoints;
 use crate::journal::Undo;
 use crate::machine::Machine;
-use crate::rbac::Identity;
+use crate::rbac::RbacObjects;
 use crate::resolver::{self, Resolver};
 use crate::systemd::{HOST, check_readable};
 
@@ -68,13 +68,13 @@ impl Host {
             !self.egress || self.api_server.as_ref().is_none_or(|server| server.uid == 0),
             "the egress socket admits only root, and the API server runs as another user; leave out --egress, and capture will carry its calls"
         );
-        Identity { namespace: &self.namespace }.check_rights(&self.admin.client).await?;
-        let (doors, resolver) = (Doors::find(&self.admin).await?, Resolver::of(machine));
-        doors.own.check_is_cluster_of(machine)?;
+        RbacObjects { namespace: &self.namespace }.check_rights(&self.admin.client).await?;
+        let (endpoints, resolver) = (ApiEndpoints::find(&self.admin).await?, Resolver::of(machine));
+        endpoints.own.check_is_cluster_of(machine)?;
         let own_addresses = host::addresses()?;
-        let advertised = doors.addresses.iter().map(SocketAddr::ip).find(|ip| own_addresses.contains(ip));
-        let address = advertised.or_else(|| host::reachable_address(doors.addresses.first().copied(), true));
-        let config = self.config(machine, &doors, &resolver, address).await?;
+        let advertised = endpoints.addresses.iter().map(SocketAddr::ip).find(|ip| own_addresses.contains(ip));
+        let address = advertised.or_else(|| host::reachable_address(endpoints.addresses.first().copied(), true));
+        let config = self.config(machine, &endpoints, &resolver, address).await?;
         let settings = Settings::read(&config)?;
         ensure!(
             !machine.is_live()
@@ -93,9 +93,9 @@ impl Host {
         machine.journal.namespace = Some(settings.namespace.clone());
         let mut is_changed = HOST.install(machine)?;
         is_changed |= machine.write_editable(CONFIG, &config)?;
-        machine.make_folder(SIDECARS, 0o755, Undo::RemoveIfEmpty)?;
+        machine.create_dir(SIDECARS, 0o755, Undo::RemoveIfEmpty)?;
         if let Some(folder) = &settings.ca_dir {
-            machine.make_folder(folder, 0o700, Undo::RemoveIfEmpty)?;
+            machine.create_dir(folder, 0o700, Undo::RemoveIfEmpty)?;
         }
         is_changed |= HOST.set_writable(machine, settings.ca_dir.as_deref())?;
         is_changed |= HOST.set_variable(machine, REGISTRATION_VARIABLE, None)?;
@@ -105,9 +105,9 @@ impl Host {
             machine.write_over_edits(EGRESS_FILE, include_str!("../../../../deploy/egress-selector.yaml"))?;
         }
         if !settings.serves_dns || resolver.nameserver(settings.dns).is_err() {
-            resolver::unwire(machine).await?;
+            resolver::restore(machine).await?;
         }
-        Bootstrap { host: self, machine, doors: &doors, settings: &settings, is_changed }
+        Bootstrap { host: self, machine, endpoints: &endpoints, settings: &settings, is_changed }
             .until_writes_work(address)
             .await?;
 
@@ -115,7 +115,7 @@ impl Host {
         match resolver.may_ask(settings.dns) {
             _ if !settings.serves_dns => machine.say("The resolver is left alone, since this host serves no DNS."),
             Ok(dns) => {
-                let is_changed = resolver.wire(machine, dns, &settings.domain).await?;
+                let is_changed = resolver.use_hookway(machine, dns, &settings.domain).await?;
                 if is_changed && self.api_server.as_ref().is_some_and(|server| server.is_static_pod) {
                     machine.say(instructions::RESTART_STATIC_POD);
                 }

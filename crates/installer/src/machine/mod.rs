@@ -55,7 +55,7 @@ impl Machine {
     }
 
     /// Tells of a step. Returns whether to take it.
-    pub(crate) fn step(&self, what: impl fmt::Display) -> bool {
+    pub(crate) fn announce_step(&self, what: impl fmt::Display) -> bool {
         self.say(format_args!("{}{what}", if self.is_dry_run { "would " } else { "" }));
         !self.is_dry_run
     }
@@ -123,7 +123,7 @@ impl Machine {
         if fs::read(&place).is_ok_and(|existing| existing == content) {
             return Ok(false);
         }
-        if self.step(format_args!("write {}", path.display())) {
+        if self.announce_step(format_args!("write {}", path.display())) {
             self.record(path, undo)?;
             replace(&place, content, mode).map_err(|error| failed(&place, &error))?;
         }
@@ -132,16 +132,16 @@ impl Machine {
 
     pub(crate) fn link(&mut self, path: &Path, target: &str) -> Result<()> {
         let place = self.locate(path);
-        if !place.is_symlink() && self.step(format_args!("link {} to {target}", path.display())) {
+        if !place.is_symlink() && self.announce_step(format_args!("link {} to {target}", path.display())) {
             self.record(path, Some(Undo::Remove))?;
             std::os::unix::fs::symlink(target, &place).map_err(|error| failed(&place, &error))?;
         }
         Ok(())
     }
 
-    pub(crate) fn make_folder(&mut self, path: &str, mode: u32, undo: Undo) -> Result<()> {
+    pub(crate) fn create_dir(&mut self, path: &str, mode: u32, undo: Undo) -> Result<()> {
         let place = self.locate(path);
-        if !place.exists() && self.step(format_args!("make {path}")) {
+        if !place.exists() && self.announce_step(format_args!("make {path}")) {
             self.record(Path::new(path), Some(undo))?;
             create_folder(&place, mode).map_err(|error| failed(&place, &error))?;
         }
@@ -166,7 +166,9 @@ impl Machine {
 
     fn set_edits_aside(&mut self, path: &Path) -> Result<()> {
         let copy = path.with_added_extension("edited");
-        if self.is_edited(path) && self.step(format_args!("keep the edited {} as {}", path.display(), copy.display())) {
+        if self.is_edited(path)
+            && self.announce_step(format_args!("keep the edited {} as {}", path.display(), copy.display()))
+        {
             self.record(&copy, Some(UNTIL_PURGE))?;
             let place = self.locate(&copy);
             fs::copy(self.locate(path), &place).map_err(|error| failed(&place, &error))?;

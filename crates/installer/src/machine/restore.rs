@@ -63,7 +63,7 @@ impl Machine {
     }
 
     fn undo(&self, verb: &str, path: &Path, change: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
-        match self.step(format_args!("{verb} {}", path.display())).then(change) {
+        match self.announce_step(format_args!("{verb} {}", path.display())).then(change) {
             Some(Err(error)) if error.kind() != io::ErrorKind::NotFound => Err(error),
             _ => Ok(()),
         }
@@ -139,7 +139,7 @@ mod tests {
         };
         edit("/config", "before");
         open().write_editable("/config", "before, and capture").unwrap();
-        open().make_folder("/state", 0o700, Undo::RemoveState).unwrap();
+        open().create_dir("/state", 0o700, Undo::RemoveState).unwrap();
         open().write_over_edits("/upgraded", "1").unwrap();
         open().write_over_edits("/removed", "1").unwrap();
         let mine = ["/config", "/upgraded", "/removed", "/state/ca.key", "/state/a/b/ca.key", "/state/cache/ca.crt"];
