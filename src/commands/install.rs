@@ -8,7 +8,7 @@ use anyhow::{Error, Result};
 use clap::{Args, Subcommand};
 use hookway_certs::Trust;
 use hookway_doctor::{ApiServer, Source};
-use hookway_installer::{Agent, DEFAULT_NAMESPACE, Host, LocalApiServer, Machine, Uninstall};
+use hookway_installer::{AgentInstall, DEFAULT_NAMESPACE, HostInstall, LocalApiServer, Machine, Uninstall};
 
 use super::doctor::{DoctorCommand, connect_as_administrator};
 use crate::settings::{HostPort, Settings, TUNNEL_PORT, duration};
@@ -74,7 +74,7 @@ impl InstallCommand {
                 let (mut machine, admin, doctor) =
                     (place.open()?, connect_as_administrator(settings).await?, DoctorCommand::default());
                 let examine = || doctor.examine(settings, Source::Cluster(Box::new(admin.clone())));
-                let host = Host {
+                let host = HostInstall {
                     admin: admin.clone(),
                     kubeconfig: settings.kubeconfig.clone(),
                     namespace: settings.namespace.clone(),
@@ -98,9 +98,13 @@ impl InstallCommand {
                     ca_file.as_ref().map(|path| Trust::from_file("--ca-file", path)).transpose().map_err(Error::msg)?;
                 let first_gateways =
                     roots.map(|roots| (server.iter().map(|server| server.or_port(TUNNEL_PORT)).collect(), roots));
-                Agent { kubeconfig: settings.kubeconfig.clone(), namespace: given_namespace(settings), first_gateways }
-                    .install(&mut place.open()?)
-                    .await
+                AgentInstall {
+                    kubeconfig: settings.kubeconfig.clone(),
+                    namespace: given_namespace(settings),
+                    first_gateways,
+                }
+                .install(&mut place.open()?)
+                .await
             }
         }
     }

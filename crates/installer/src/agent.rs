@@ -1,88 +1,102 @@
-//! `hookway install agent`.
+//! `hookway install agent`: setting up the agent on a worker.
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use hookway_certs::{Pair, Trust};
 use hookway_cluster::api::Connection;
 
-use crate::DEFAULT_NAMESPACE;
 use crate::machine::Machine;
-use crate::systemd::{AGENT, check_readable, is_hidden};
+use crate::systemd::AGENT_UNIT;
+use crate::{DEFAULT_NAMESPACE, readiness, sandbox};
 
-pub struct Agent {
-    /// The kubelet's. `None` is that of an earlier install, or else the first of the usual ones.
+/// The choices for an install or an upgrade of the agent.
+pub struct AgentInstall {
+    /// The kubelet's kubeconfig. `None` keeps that of an earlier install, or else looks in the usual places.
     pub kubeconfig: Option<PathBuf>,
-    /// `None` is that of an earlier install, or else the default.
+    /// The namespace of Hookway's objects. `None` keeps that of an earlier install, or else takes the default.
     pub namespace: Option<String>,
-    /// Gateways and their roots, for until the cluster can name them.
+    /// The addresses of gateways and the roots that verify them, for use until the agent finds gateways in the cluster.
     pub first_gateways: Option<(Vec<String>, Trust)>,
 }
 
-impl Agent {
+impl AgentInstall {
+    /// Installs and starts the agent's unit, and reports whether it becomes ready.
     pub async fn install(self, machine: &mut Machine) -> Result<()> {
-        let is_settled = self.kubeconfig.is_none() && AGENT.has_variable(machine, KUBECONFIG_VARIABLE);
-        let kubeconfig = if is_settled { None } else { Some(self.choose_kubeconfig(machine).await?) };
+        let kubeconfig = self.new_kubeconfig(machine)?;
+        if let Some(kubeconfig) = &kubeconfig {
+            ensure_usable(kubeconfig, machine).await?;
+        }
 
-        let mut is_changed = AGENT.install(machine)?;
+        let mut files_changed = AGENT_UNIT.install(machine)?;
         if let Some(kubeconfig) = kubeconfig {
-            is_changed |= AGENT.set_variable(machine, KUBECONFIG_VARIABLE, Some(&kubeconfig.to_string_lossy()))?;
+            let path = kubeconfig.to_string_lossy();
+            files_changed |= AGENT_UNIT.set_variable(machine, KUBECONFIG_VARIABLE, Some(&path))?;
         }
         if let Some(namespace) = self.namespace.as_deref() {
-            let unusual = Some(namespace).filter(|name| *name != DEFAULT_NAMESPACE);
-            is_changed |= AGENT.set_variable(machine, "HOOKWAY_NAMESPACE", unusual)?;
+            let value = if namespace == DEFAULT_NAMESPACE { None } else { Some(namespace) };
+            files_changed |= AGENT_UNIT.set_variable(machine, "HOOKWAY_NAMESPACE", value)?;
         }
         if let Some((gateways, roots)) = self.first_gateways {
-            // A running agent would write its own memory over this.
-            AGENT.stop(machine).await?;
+            // These go into the agent's state file, which a running agent would overwrite.
+            AGENT_UNIT.stop(machine).await?;
             if machine.announce_step(format_args!("tell the agent of {}", gateways.join(", "))) {
-                hookway_proxy::introduce_gateways(&machine.locate(AGENT.state_dir), gateways, roots)?;
+                hookway_proxy::introduce_gateways(&machine.locate(AGENT_UNIT.state_dir), gateways, roots)?;
             }
         }
-        AGENT.run(machine, is_changed).await?;
-        AGENT.report(machine).await;
+        AGENT_UNIT.ensure_running(machine, files_changed).await?;
+        readiness::report(&AGENT_UNIT, machine).await;
         Ok(())
     }
 
-    async fn choose_kubeconfig(&self, machine: &Machine) -> Result<PathBuf> {
-        let usual = KUBECONFIGS.iter().map(PathBuf::from).find(|path| machine.locate(path).exists());
-        let kubeconfig = self.kubeconfig.as_ref().map(std::path::absolute).transpose()?.or(usual);
-        let kubeconfig = kubeconfig.with_context(|| {
-            format!("there is no {}; give the kubelet's own with --kubeconfig", KUBECONFIGS.join(" or "))
-        })?;
-        check(&kubeconfig, machine).await.map(|()| kubeconfig)
+    /// The kubeconfig to give to the unit, or `None` if the unit keeps the one from an earlier install.
+    fn new_kubeconfig(&self, machine: &Machine) -> Result<Option<PathBuf>> {
+        if let Some(given) = &self.kubeconfig {
+            return Ok(Some(std::path::absolute(given)?));
+        }
+        if AGENT_UNIT.has_variable(machine, KUBECONFIG_VARIABLE) {
+            return Ok(None);
+        }
+        match KUBELET_KUBECONFIGS.iter().find(|path| machine.locate(path).exists()) {
+            Some(path) => Ok(Some(path.into())),
+            None => bail!("there is no {}; give the kubelet's own with --kubeconfig", KUBELET_KUBECONFIGS.join(" or ")),
+        }
     }
 }
 
-async fn check(kubeconfig: &Path, machine: &Machine) -> Result<()> {
-    let shown = kubeconfig.display();
+/// Fails unless the unit can read `kubeconfig`, and it holds the client certificate of a kubelet.
+async fn ensure_usable(kubeconfig: &Path, machine: &Machine) -> Result<()> {
     ensure!(
-        machine.has_own_root() || !is_hidden(kubeconfig),
-        "the agent's unit cannot read {shown}; give the file that the kubelet itself uses, such as {}",
-        KUBECONFIGS[0]
+        machine.has_alternate_root() || !sandbox::is_hidden(kubeconfig),
+        "the agent's unit cannot read {}; give the file that the kubelet itself uses, such as {}",
+        kubeconfig.display(),
+        KUBELET_KUBECONFIGS[0]
     );
-    // Under another root, the files that it names are not where it says.
-    let connection = match Connection::open(Some(
-        &Some(machine.locate(kubeconfig)).filter(|path| path.exists()).unwrap_or(kubeconfig.into()),
-    ))
-    .await
-    {
-        Err(_) if machine.has_own_root() && machine.locate(kubeconfig).exists() => return Ok(()),
+    let under_root = machine.locate(kubeconfig);
+    let path = if under_root.exists() { &under_root } else { kubeconfig };
+    let connection = match Connection::open(Some(path)).await {
+        // Under `--root`, the files that the kubeconfig names are not where it says, so it cannot be checked.
+        Err(_) if machine.has_alternate_root() && under_root.exists() => return Ok(()),
         result => result?,
     };
-    if !machine.has_own_root() {
+    if !machine.has_alternate_root() {
+        sandbox::ensure_readable(kubeconfig)?;
         let user = &connection.config.auth_info;
-        let named = [&user.client_certificate, &user.client_key].into_iter().flatten().map(Path::new);
-        [kubeconfig].into_iter().chain(named).try_for_each(check_readable)?;
+        for file in [&user.client_certificate, &user.client_key].into_iter().flatten() {
+            sandbox::ensure_readable(Path::new(file))?;
+        }
     }
-    match connection.client_certificate().and_then(|(certificate, key)| Pair::from_pem(&certificate, &key).ok()) {
-        Some(pair) if pair.subject.kubelet().is_some() => Ok(()),
-        _ => bail!(
-            "{shown} holds no kubelet's client certificate, by which an agent proves its node; give the kubelet's own with --kubeconfig"
-        ),
-    }
+    let identity =
+        connection.client_certificate().and_then(|(certificate, key)| Pair::from_pem(&certificate, &key).ok());
+    ensure!(
+        identity.is_some_and(|identity| identity.subject.kubelet().is_some()),
+        "{} holds no kubelet's client certificate, by which an agent proves its node; \
+         give the kubelet's own with --kubeconfig",
+        kubeconfig.display()
+    );
+    Ok(())
 }
 
 const KUBECONFIG_VARIABLE: &str = "HOOKWAY_KUBECONFIG";
-/// kubeadm's, and the hard way's.
-const KUBECONFIGS: [&str; 2] = ["/etc/kubernetes/kubelet.conf", "/var/lib/kubelet/kubeconfig"];
+/// Where kubeadm and Kubernetes the Hard Way put the kubelet's kubeconfig.
+const KUBELET_KUBECONFIGS: [&str; 2] = ["/etc/kubernetes/kubelet.conf", "/var/lib/kubelet/kubeconfig"];

@@ -1,156 +1,96 @@
-//! The ways to a cluster's API, and kubeconfigs for them.
+//! The addresses at which the installer can call a cluster's API.
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use base64::prelude::{BASE64_STANDARD, Engine};
-use hookway_certs::Trust;
 use hookway_cluster::SERVICE_LABEL;
 use hookway_cluster::api::{self, ApiError, Connection};
 use k8s_openapi::api::core::v1::Service;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::api::ListParams;
-use kube::{Api, Client, Config};
-use secrecy::ExposeSecret;
-use serde_json::{Value, json};
+use kube::config::AuthInfo;
+use kube::{Client, Config};
+use serde_json::Value;
+use tokio::time::timeout;
 
-use crate::host::KUBECONFIG;
-use crate::machine::Machine;
+use crate::objects;
 
-/// One API server, or the balancer in front of them, with the administrator's credentials.
-#[derive(Clone)]
-pub(crate) struct ApiEndpoint {
-    pub(crate) client: Client,
-    config: Config,
-}
-
-/// The kubeconfig's own server, and then each API server by its address.
+/// Every known endpoint of one cluster's API.
 ///
-/// A webhook that one API server cannot reach may be reachable from another, beside which Hookway already runs.
+/// The installer needs more than one because a webhook that blocks writes on one API server may be reachable from
+/// another, on whose host Hookway already runs.
 pub(crate) struct ApiEndpoints {
-    pub(crate) own: ApiEndpoint,
-    pub(crate) others: Vec<ApiEndpoint>,
-    /// Of the Service `default/kubernetes`.
+    /// The server that the administrator's kubeconfig names.
+    pub(crate) primary: ApiEndpoint,
+    /// The individual API servers, each by its IP address.
+    pub(crate) fallbacks: Vec<ApiEndpoint>,
+    /// The ClusterIP of the Service `default/kubernetes`.
     pub(crate) cluster_ip: Option<IpAddr>,
+    /// The addresses that the API servers advertise.
     pub(crate) addresses: Vec<SocketAddr>,
 }
 
+/// One API server, or the load balancer in front of them, with a client that has the administrator's credentials.
+pub(crate) struct ApiEndpoint {
+    pub(crate) client: Client,
+    pub(crate) config: Config,
+}
+
 impl ApiEndpoints {
-    pub(crate) async fn find(admin: &Connection) -> Result<Self, ApiError> {
-        let (services, slices) = (
-            Api::<Service>::namespaced(admin.client.clone(), "default"),
-            Api::<EndpointSlice>::namespaced(admin.client.clone(), "default"),
-        );
+    /// Finds the API servers in the EndpointSlices of the Service `default/kubernetes`.
+    pub(crate) async fn discover(admin: &Connection) -> Result<Self, ApiError> {
+        let services = objects::api::<Service>(&admin.client, Some("default"));
         let service = api::call("get", "services", services.get_opt("kubernetes")).await?;
+        let cluster_ip = service.and_then(|service| service.data["spec"]["clusterIP"].as_str()?.parse().ok());
+
+        let slices = objects::api::<EndpointSlice>(&admin.client, Some("default"));
         let params = ListParams::default().labels(&format!("{SERVICE_LABEL}=kubernetes"));
         let slices = api::call("list", "endpointslices.discovery.k8s.io", slices.list(&params)).await?;
-        let cluster_ip = service.and_then(|service| service.spec?.cluster_ip?.parse::<IpAddr>().ok());
-        let addresses = Vec::from_iter(slices.iter().flat_map(|slice| {
-            let port = slice.ports.iter().flatten().find_map(|port| u16::try_from(port.port?).ok());
-            slice
-                .endpoints
-                .iter()
-                .filter_map(move |endpoint| Some(SocketAddr::new(endpoint.addresses.first()?.parse().ok()?, port?)))
-        }));
-        let endpoint = |address: &SocketAddr| {
-            let mut config = admin.config.clone();
-            // Every API server's certificate has this address, whatever else it has.
-            (config.cluster_url, config.tls_server_name) =
-                (format!("https://{address}").parse().ok()?, Some(cluster_ip?.to_string()));
-            Some(ApiEndpoint { client: config.clone().try_into().ok()?, config })
-        };
-        let own = ApiEndpoint { client: admin.client.clone(), config: admin.config.clone() };
-        Ok(Self {
-            own,
-            others: addresses.iter().filter_map(endpoint).take(MAX_ENDPOINTS).collect(),
-            cluster_ip,
-            addresses,
-        })
+        let addresses: Vec<_> = slices.iter().flat_map(|slice| endpoint_addresses(&slice.data)).collect();
+
+        let fallbacks = addresses.iter().filter_map(|address| ApiEndpoint::at(*address, cluster_ip?, admin));
+        let fallbacks = fallbacks.take(MAX_FALLBACKS).collect();
+        let primary = ApiEndpoint { client: admin.client.clone(), config: admin.config.clone() };
+        Ok(Self { primary, fallbacks, cluster_ip, addresses })
     }
 }
 
 impl ApiEndpoint {
-    /// A kubeconfig that needs no other file.
-    pub(crate) fn kubeconfig(&self, user: Value) -> String {
-        let roots =
-            self.config.root_cert.iter().flatten().map(|der| pem::encode(&pem::Pem::new("CERTIFICATE", der.clone())));
-        let roots = Some(String::from_iter(roots)).filter(|roots| !roots.is_empty());
-        let mut cluster = json!({
-            "server": self.server(),
-            "certificate-authority-data": roots.map(|roots| BASE64_STANDARD.encode(roots)),
-            "tls-server-name": self.config.tls_server_name,
-            "insecure-skip-tls-verify": self.config.accept_invalid_certs.then_some(true),
-        });
-        cluster.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
-        let kubeconfig = json!({
-            "apiVersion": "v1",
-            "kind": "Config",
-            "current-context": "hookway",
-            "contexts": [{"name": "hookway", "context": {"cluster": "cluster", "user": "hookway"}}],
-            "clusters": [{"name": "cluster", "cluster": cluster}],
-            "users": [{"name": "hookway", "user": user}],
-        });
-        format!("{kubeconfig:#}\n")
-    }
-
-    /// Root's current context may be another cluster's, and there an install or an uninstall would do great harm.
-    pub(crate) fn check_is_cluster_of(&self, machine: &Machine) -> Result<()> {
-        let keys = |kubeconfig: &str| {
-            let kubeconfig: Value = serde_json::from_str(kubeconfig).ok()?;
-            let roots = kubeconfig["clusters"][0]["cluster"]["certificate-authority-data"].as_str()?;
-            Some(Trust::from_pem(&BASE64_STANDARD.decode(roots).ok()?).ok()?.fingerprints())
-        };
-        let both = machine.read(KUBECONFIG).as_deref().and_then(keys).zip(keys(&self.kubeconfig(Value::Null)));
-        ensure!(
-            both.is_none_or(|(installed, given)| !installed.is_disjoint(&given)),
-            "{} has another CA than the cluster that this host was installed for; give that one's --kubeconfig, or to change \
-             clusters, delete {KUBECONFIG}",
-            self.server()
-        );
-        Ok(())
-    }
-
-    /// Whether `token` may read what Hookway needs first. `None` if the API server did not say.
-    pub(crate) async fn accepts_token(&self, token: &str) -> Option<bool> {
-        let mut config = self.config.clone();
-        config.auth_info = kube::config::AuthInfo { token: Some(token.into()), ..Default::default() };
-        let services = Api::<Service>::all(Client::try_from(config).ok()?);
-        verdict(tokio::time::timeout(SHORT_TIMEOUT, services.list(&ListParams::default().limit(1))).await.ok()?)
-    }
-
-    pub(crate) fn server(&self) -> String {
+    /// The URL of the endpoint, in the form that a kubeconfig has it.
+    pub(crate) fn url(&self) -> String {
         self.config.cluster_url.to_string().trim_end_matches('/').into()
     }
+
+    /// Whether `token` may list Services, which is the first thing that Hookway does. Returns `None` if the API server
+    /// gave no clear answer.
+    pub(crate) async fn accepts_token(&self, token: &str) -> Option<bool> {
+        let mut config = self.config.clone();
+        config.auth_info = AuthInfo { token: Some(token.into()), ..AuthInfo::default() };
+        let services = objects::api::<Service>(&Client::try_from(config).ok()?, None);
+        let reply = timeout(TOKEN_CHECK_TIMEOUT, services.list(&ListParams::default().limit(1))).await.ok()?;
+        is_authorized(reply)
+    }
+
+    fn at(address: SocketAddr, cluster_ip: IpAddr, admin: &Connection) -> Option<Self> {
+        let mut config = admin.config.clone();
+        config.cluster_url = format!("https://{address}").parse().ok()?;
+        // Every API server's certificate has the ClusterIP as a SAN, but it need not have the server's own address.
+        config.tls_server_name = Some(cluster_ip.to_string());
+        Some(Self { client: config.clone().try_into().ok()?, config })
+    }
 }
 
-/// The administrator's own credentials, as a kubeconfig's `user`.
-pub(crate) fn credentials_of(admin: &Connection) -> Result<Value> {
-    let user = &admin.config.auth_info;
-    let by_certificate = admin.client_certificate().map(|(certificate, key)| {
-        json!({"client-certificate-data": BASE64_STANDARD.encode(certificate), "client-key-data": BASE64_STANDARD.encode(key)})
-    });
-    let token = user
-        .token
-        .as_ref()
-        .map(|token| token.expose_secret().to_owned())
-        .or_else(|| std::fs::read_to_string(user.token_file.as_ref()?).ok());
-    by_certificate.or(token.map(|token| json!({"token": token.trim()}))).context(
-        "Hookway must borrow the administrator's credentials until writes work, and cannot run a credential plugin; \
-         give a --kubeconfig that holds a certificate or a token",
-    )
+/// The first address of each endpoint in an EndpointSlice, with the slice's first port.
+fn endpoint_addresses(slice: &Value) -> Vec<SocketAddr> {
+    let items = |key: &str| slice[key].as_array().into_iter().flatten();
+    let Some(port) = items("ports").find_map(|port| u16::try_from(port["port"].as_u64()?).ok()) else {
+        return Vec::new();
+    };
+    let ips = items("endpoints").filter_map(|endpoint| endpoint["addresses"][0].as_str()?.parse().ok());
+    ips.map(|ip| SocketAddr::new(ip, port)).collect()
 }
 
-/// A call that does not wait out the timeout of a webhook that cannot be reached.
-pub(crate) async fn call_with_short_timeout<T>(
-    verb: &'static str,
-    resource: &str,
-    request: impl Future<Output = kube::Result<T>>,
-) -> Result<T, ApiError> {
-    api::call_within(SHORT_TIMEOUT, verb, resource, request).await
-}
-
-fn verdict<T>(reply: kube::Result<T>) -> Option<bool> {
+fn is_authorized<T>(reply: kube::Result<T>) -> Option<bool> {
     match reply {
         Ok(_) => Some(true),
         Err(kube::Error::Api(status)) if matches!(status.code, 401 | 403) => Some(false),
@@ -158,17 +98,27 @@ fn verdict<T>(reply: kube::Result<T>) -> Option<bool> {
     }
 }
 
-const SHORT_TIMEOUT: Duration = Duration::from_secs(4);
-const MAX_ENDPOINTS: usize = 16;
+const TOKEN_CHECK_TIMEOUT: Duration = Duration::from_secs(4);
+const MAX_FALLBACKS: usize = 16;
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]
     fn only_a_refusal_counts_against_a_token() {
         let status = |code: u16| serde_json::from_value(json!({"code": code})).unwrap();
-        let verdicts = [401, 403, 429, 500].map(|code| verdict::<()>(Err(kube::Error::Api(status(code)))));
+        let verdicts = [401, 403, 429, 500].map(|code| is_authorized::<()>(Err(kube::Error::Api(status(code)))));
         assert_eq!(verdicts, [Some(false), Some(false), None, None]);
+    }
+
+    #[test]
+    fn an_api_server_is_found_at_its_first_address_and_the_slices_port() {
+        let endpoints = json!([{"addresses": ["10.0.0.10", "10.0.0.99"]}, {"addresses": []}, {"addresses": ["::1"]}]);
+        let slice = json!({"ports": [{"name": "none"}, {"port": 6443}], "endpoints": endpoints});
+        assert_eq!(endpoint_addresses(&slice), ["10.0.0.10:6443".parse().unwrap(), "[::1]:6443".parse().unwrap()]);
+        assert_eq!(endpoint_addresses(&json!({"ports": null, "endpoints": endpoints})), []);
     }
 }

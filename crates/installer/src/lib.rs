@@ -1,24 +1,38 @@
-//! `hookway install` and `hookway uninstall`.
+//! The work of `hookway install` and `hookway uninstall`.
 //!
-//! Every change to a host goes through a [`Machine`], which records it first, so that a repeat changes nothing and
-//! [`Uninstall`] leaves the files as they were. [`Host`] also makes Hookway's objects and identity in the cluster, and
-//! gets traffic flowing first where a broken webhook refuses those writes. [`Agent`] needs no write at all.
+//! Every change to a host goes through a [`Machine`], which records the change in a journal before it makes it. As a
+//! result, a repeated install changes nothing, and [`Uninstall`] can leave the files as they were.
+//!
+//! [`HostInstall`] sets up a control-plane host. It also creates Hookway's RBAC objects and a token in the cluster. If
+//! an unreachable webhook blocks those writes, it starts Hookway first, so that the webhook becomes reachable.
+//! [`AgentInstall`] sets up a worker, and writes nothing to the cluster.
 
 mod agent;
 mod api_endpoints;
+mod deprecated;
 mod host;
 mod journal;
+mod kubeconfig;
+mod local_api_server;
 mod machine;
+mod objects;
+mod paths;
 mod rbac;
+mod readiness;
 mod registration;
 mod resolv_conf;
 mod resolver;
+mod sandbox;
+mod settings;
 mod systemd;
 mod uninstall;
 
-pub use agent::Agent;
-pub use host::{Host, LocalApiServer};
+pub use agent::AgentInstall;
+pub use deprecated::*;
+pub use host::HostInstall;
+pub use local_api_server::LocalApiServer;
 pub use machine::Machine;
 pub use uninstall::Uninstall;
 
+/// The namespace of Hookway's own objects, unless `--namespace` names another.
 pub const DEFAULT_NAMESPACE: &str = "hookway-system";

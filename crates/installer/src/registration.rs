@@ -1,21 +1,35 @@
-//! The injector's registration, which hosts share, and which may be a chart's instead.
+//! The injector's MutatingWebhookConfiguration. All hosts share one, but it may belong to the Helm chart instead.
 
 use hookway_cluster::api::{self, ApiError};
 use hookway_cluster::registration::{BY_HOST, NAME, OWNER_ANNOTATION, RESOURCE};
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
-use kube::api::DeleteParams;
+use kube::api::{DeleteParams, DynamicObject};
 use kube::{Api, Client, ResourceExt};
 
 use crate::machine::Machine;
 
-/// Whether there is one that a host must leave alone.
-pub(crate) async fn is_foreign(client: &Client) -> Result<bool, ApiError> {
-    Ok(owner(client).await?.is_some_and(|owner| owner != BY_HOST))
+/// Who created the registration.
+#[derive(PartialEq)]
+pub(crate) enum RegistrationOwner {
+    /// A Hookway on a control-plane host.
+    Hosts,
+    /// The chart's injector, or something other than Hookway. A host must leave that registration alone.
+    Other,
 }
 
-/// No webhook can refuse this write.
+/// The owner of the registration, or `None` if there is no registration.
+pub(crate) async fn owner(client: &Client) -> Result<Option<RegistrationOwner>, ApiError> {
+    let registration = api::call("get", RESOURCE, configurations(client).get_opt(NAME)).await?;
+    Ok(registration.map(|registration| match registration.annotations().get(OWNER_ANNOTATION) {
+        Some(owner) if owner == BY_HOST => RegistrationOwner::Hosts,
+        _ => RegistrationOwner::Other,
+    }))
+}
+
+/// Deletes the registration if it is the hosts'. No webhook can block this, because the API server calls no webhook
+/// for a write to a webhook configuration.
 pub(crate) async fn remove(machine: &Machine, client: &Client) -> Result<(), ApiError> {
-    if owner(client).await?.as_deref() == Some(BY_HOST)
+    if owner(client).await? == Some(RegistrationOwner::Hosts)
         && machine.announce_step(format_args!("delete the MutatingWebhookConfiguration {NAME}"))
     {
         api::delete(&configurations(client), RESOURCE, NAME, &DeleteParams::default()).await?;
@@ -23,12 +37,6 @@ pub(crate) async fn remove(machine: &Machine, client: &Client) -> Result<(), Api
     Ok(())
 }
 
-/// Who made it, if it exists. Empty if that was not Hookway.
-async fn owner(client: &Client) -> Result<Option<String>, ApiError> {
-    let found = api::call("get", RESOURCE, configurations(client).get_opt(NAME)).await?;
-    Ok(found.map(|found| found.annotations().get(OWNER_ANNOTATION).cloned().unwrap_or_default()))
-}
-
-fn configurations(client: &Client) -> Api<MutatingWebhookConfiguration> {
-    Api::all(client.clone())
+fn configurations(client: &Client) -> Api<DynamicObject> {
+    crate::objects::api::<MutatingWebhookConfiguration>(client, None)
 }

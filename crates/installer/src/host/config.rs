@@ -1,180 +1,147 @@
-//! The host's configuration file: writing the first, and reading what the operator has made of it.
+//! The text of the host's configuration file: generating the first version, and editing an existing one.
 
-use std::net::{IpAddr, SocketAddr};
-use std::path::Path;
+use std::net::IpAddr;
 use std::time::Duration;
 
-use anyhow::{Error, Result, anyhow, bail, ensure};
-use hookway_base::config::{DEFAULT_DNS, is_key_for, is_off};
+use anyhow::{Error, Result, anyhow, ensure};
+use hookway_base::config::{DEFAULT_DNS, is_key_for};
 use hookway_base::yaml;
-use hookway_cluster::ClusterDomain;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::{CONFIG, Host, KUBECONFIG, SIDECARS};
+use super::options::HostInstall;
 use crate::api_endpoints::ApiEndpoints;
 use crate::machine::Machine;
-use crate::resolver::{self, Resolver};
-use crate::systemd::{HOST, is_hidden};
-use crate::{DEFAULT_NAMESPACE, registration};
+use crate::paths::{CONFIG, KUBECONFIG, SIDECAR_DIR};
+use crate::registration::{self, RegistrationOwner};
+use crate::resolver::{self, HostResolver};
+use crate::systemd::HOST_UNIT;
 
-/// The settings in a configuration that bear on the install.
-pub(super) struct Settings {
-    pub(super) namespace: String,
-    pub(super) domain: String,
-    pub(super) dns: Option<SocketAddr>,
-    pub(super) serves_dns: bool,
-    pub(super) captures: bool,
-    pub(super) ca_dir: Option<String>,
-    pub(super) has_own_ca: bool,
-}
-
-impl Settings {
-    pub(super) fn read(config: &str) -> Result<Self> {
-        let entries = entries(config)?;
-        let get = |flag: &str| {
-            let (_, value) = entries.iter().find(|(key, _)| is_key_for(key, flag))?;
-            (!value.is_null()).then(|| value.as_str().map_or_else(|| value.to_string(), String::from))
+/// The text that the configuration file should have. An existing file belongs to the operator, so only `--capture`
+/// changes it.
+pub(super) async fn text_to_install(
+    install: &HostInstall,
+    machine: &Machine,
+    endpoints: &ApiEndpoints,
+    resolver: &HostResolver,
+    host_ip: Option<IpAddr>,
+) -> Result<String> {
+    if machine.locate(CONFIG).exists() {
+        let existing = yaml::read_text(&machine.locate(CONFIG))?;
+        return match &install.capture {
+            Some(capture) => with_capture(&existing, capture),
+            None => Ok(existing),
         };
-        // The unit's working directory is the root.
-        let ca_dir = get("ca-dir").map(|folder| Path::new("/").join(folder));
-        if let Some(folder) = ca_dir.as_ref().filter(|folder| is_hidden(folder)) {
-            bail!("Hookway's unit cannot see {}; move the CA to a folder such as /etc/hookway/ca", folder.display());
-        }
-        let has_dns_role = get("role")
-            .is_none_or(|roles| roles.split(|c: char| !c.is_alphabetic()).any(|role| ["all", "dns"].contains(&role)));
-        Ok(Self {
-            namespace: get("namespace").unwrap_or(DEFAULT_NAMESPACE.into()),
-            domain: get("cluster-domain").unwrap_or(ClusterDomain::default().to_string()),
-            dns: get("dns-listen")
-                .map_or(Some(DEFAULT_DNS), |listen| listen.replace("localhost", "127.0.0.1").parse().ok()),
-            serves_dns: has_dns_role && get("dns-listen").is_none_or(|listen| !is_off(&listen)),
-            ca_dir: ca_dir.map(|folder| folder.to_string_lossy().into()),
-            captures: get("capture").is_some_and(|capture| !is_off(&capture)),
-            has_own_ca: get("ca-dir").or(get("tls-cert-file")).is_some(),
-        })
     }
+
+    let capture = match &install.capture {
+        Some(capture) => capture,
+        None if needs_capture(install, endpoints).await => "webhooks",
+        None => {
+            machine.say(
+                "This host's API server reaches its Services already, so capture stays off. \
+                 To turn it on, run this again with --capture webhooks.",
+            );
+            "off"
+        }
+    };
+    let dns_listen = choose_dns_listen(machine, resolver, host_ip);
+    let mut role = None;
+    if registration::owner(&endpoints.primary.client).await? == Some(RegistrationOwner::Other) {
+        machine.say("The cluster has an injector already, so this host runs none.");
+        role = Some("dns,proxy");
+    }
+    // Left to itself, Hookway guesses its address at each start. That could happen before the network is up, or pick a
+    // virtual address that later moves to another host.
+    let advertise = host_ip.filter(|ip| endpoints.addresses.iter().any(|server| server.ip() == *ip));
+    let dns_upstream = if resolver.nameservers.is_empty() { None } else { Some(&resolver.nameservers) };
+    let ca_dir = install.ca_dir.as_ref().map(std::path::absolute).transpose()?;
+
+    let settings = [
+        ("role", json!(role)),
+        ("kubeconfig", json!(KUBECONFIG)),
+        ("capture", json!(capture)),
+        ("advertise", json!(advertise)),
+        ("sidecar-dir", json!(SIDECAR_DIR)),
+        ("namespace", json!(install.namespace)),
+        ("cluster-domain", json!(install.domain.as_str())),
+        ("ca-dir", json!(ca_dir)),
+        ("dns-listen", json!(dns_listen)),
+        ("dns-upstream", json!(dns_upstream)),
+    ];
+    let settings: Map<_, _> =
+        settings.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.into(), value)).collect();
+    let text = yaml::to_text(&settings.into()).map_err(Error::msg)?;
+    Ok(format!("# The keys are the flags of `hookway --help`.\n{text}"))
 }
 
-impl Host {
-    /// An existing configuration is the operator's, and changes only in what they ask for now.
-    pub(super) async fn config(
-        &self,
-        machine: &Machine,
-        endpoints: &ApiEndpoints,
-        resolver: &Resolver,
-        address: Option<IpAddr>,
-    ) -> Result<String> {
-        if machine.locate(CONFIG).exists() {
-            let existing = yaml::read_text(&machine.locate(CONFIG))?;
-            let Some(capture) = &self.capture else { return Ok(existing) };
-            return with_capture(&existing, capture);
-        }
-        let capture = match &self.capture {
-            Some(capture) => capture,
-            None if self.needs_capture(endpoints).await => "webhooks",
-            None => {
-                machine.say("This host's API server reaches its Services already, so capture stays off. To turn it on, run this again with --capture webhooks.");
-                "off"
-            }
-        };
-        let dns = address.filter(|_| resolver.has_kubelet).and_then(resolver::address_for_pods);
-        let mut dns = json!(dns.filter(|dns| resolver.may_ask(Some(*dns)).is_ok()));
-        if dns.is_null() && !machine.journal.services.contains(HOST.name) && resolver::is_taken(DEFAULT_DNS) {
-            machine.say(format_args!(
-                "Another program has {DEFAULT_DNS}, so DNS stays off. To turn it on, set dns-listen in {CONFIG}."
-            ));
-            dns = "off".into();
-        }
-        let has_chart_injector = registration::is_foreign(&endpoints.own.client).await?;
-        if has_chart_injector {
-            machine.say("The cluster has an injector already, so this host runs none.");
-        }
-        let settings = [
-            ("role", json!(has_chart_injector.then_some("dns,proxy"))),
-            ("kubeconfig", json!(KUBECONFIG)),
-            ("capture", json!(capture)),
-            // A guess at each start could come before the network, or fall on a virtual address that later moves.
-            ("advertise", json!(address.filter(|ip| endpoints.addresses.iter().any(|server| server.ip() == *ip)))),
-            ("sidecar-dir", json!(SIDECARS)),
-            ("namespace", json!(self.namespace)),
-            ("cluster-domain", json!(self.domain.as_str())),
-            ("ca-dir", json!(self.ca_dir.as_ref().map(std::path::absolute).transpose()?)),
-            ("dns-listen", dns),
-            ("dns-upstream", json!(Some(&resolver.nameservers).filter(|servers| !servers.is_empty()))),
-        ];
-        let settings =
-            settings.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.to_owned(), value));
-        Ok(format!(
-            "# The keys are the flags of `hookway --help`.\n{}",
-            yaml::to_text(&Value::from_iter(settings)).map_err(Error::msg)?
-        ))
+/// Whether the API server on this host cannot reach Services without capture.
+async fn needs_capture(install: &HostInstall, endpoints: &ApiEndpoints) -> bool {
+    if install.api_server.as_ref().is_some_and(|server| server.uses_our_socket) {
+        return false;
     }
-
-    /// With no webhook to go by, the API server's own Service shows whether ClusterIPs work here.
-    async fn needs_capture(&self, endpoints: &ApiEndpoints) -> bool {
-        match (self.reaches_services, endpoints.cluster_ip) {
-            _ if self.api_server.as_ref().is_some_and(|server| server.uses_our_socket) => false,
-            (Some(reaches), _) => !reaches,
-            (None, Some(ip)) => {
-                !matches!(timeout(Duration::from_secs(2), TcpStream::connect((ip, 443))).await, Ok(Ok(_)))
-            }
-            (None, None) => true,
-        }
+    if let Some(reaches_services) = install.reaches_services {
+        return !reaches_services;
     }
+    // No webhook shows whether ClusterIPs work on this host, so try that of the API server's own Service.
+    let Some(cluster_ip) = endpoints.cluster_ip else { return true };
+    let connected = timeout(CLUSTER_IP_TIMEOUT, TcpStream::connect((cluster_ip, 443))).await;
+    !matches!(connected, Ok(Ok(_)))
 }
 
-/// Edits by lines, to keep the operator's comments. The result is read back, since YAML has forms that defeat that.
+/// The first value of `dns-listen`, or `None` if the default will do.
+fn choose_dns_listen(machine: &Machine, resolver: &HostResolver, host_ip: Option<IpAddr>) -> Option<String> {
+    if resolver.has_kubelet
+        && let Some(address) = host_ip.and_then(resolver::dns_address_for_pods)
+        && resolver.check_can_use(Some(address)).is_ok()
+    {
+        return Some(address.to_string());
+    }
+    // If the unit is installed, it may be Hookway itself that has the address.
+    if !machine.journal.services.contains(HOST_UNIT.name) && resolver::is_in_use(DEFAULT_DNS) {
+        machine.say(format_args!(
+            "Another program has {DEFAULT_DNS}, so DNS stays off. To turn it on, set dns-listen in {CONFIG}."
+        ));
+        return Some("off".into());
+    }
+    None
+}
+
+/// Returns `config` with its `capture` key replaced.
+///
+/// The edit works on lines, to keep the operator's comments. YAML has forms for which that goes wrong, so the result is
+/// parsed and compared with what it should be.
 fn with_capture(config: &str, capture: &str) -> Result<String> {
-    let is_capture = |key: &str| is_key_for(key, "capture");
-    let sets_it =
-        |line: &str| line.split_once(':').is_some_and(|(key, _)| is_capture(key.trim_end().trim_matches(['"', '\''])));
+    let sets_capture = |line: &str| {
+        line.split_once(':').is_some_and(|(key, _)| is_key_for(key.trim_end().trim_matches(['"', '\'']), "capture"))
+    };
     let setting = format!("capture: {capture}");
-    let lines = config.lines().filter(|line| !sets_it(line)).chain([setting.as_str()]);
-    let edited = String::from_iter(lines.map(|line| format!("{line}\n")));
+    let lines = config.lines().filter(|line| !sets_capture(line)).chain([setting.as_str()]);
+    let edited: String = lines.map(|line| format!("{line}\n")).collect();
 
     let mut expected = entries(config)?;
-    expected.retain(|(key, _)| !is_capture(key));
+    expected.retain(|(key, _)| !is_key_for(key, "capture"));
     expected.extend(entries(&setting)?);
     ensure!(
         entries(&edited).is_ok_and(|found| found == expected),
-        "{CONFIG} is in a form that --capture cannot edit; set `{setting}` there yourself, and run this again without the flag"
+        "{CONFIG} is in a form that --capture cannot edit; \
+         set `{setting}` there yourself, and run this again without the flag"
     );
     Ok(edited)
 }
 
+/// The top-level keys of `config` and their values, in order.
 fn entries(config: &str) -> Result<Vec<(String, Value)>> {
     let documents = yaml::documents::<Value>(config).map_err(|problem| anyhow!("{CONFIG}: {problem}"))?;
     Ok(documents.iter().filter_map(Value::as_object).flat_map(Clone::clone).collect())
 }
 
+const CLUSTER_IP_TIMEOUT: Duration = Duration::from_secs(2);
+
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn dns_is_served_only_in_its_role() {
-        let serves = |config| Settings::read(config).unwrap().serves_dns;
-        assert!(["capture: all", "role:", "role: dns,proxy", "role: [proxy, all]"].into_iter().all(serves));
-        assert!(!["role: proxy,injector", "role: [proxy]", "dnsListen: off"].into_iter().any(serves));
-    }
-
-    #[test]
-    fn the_dns_address_is_the_one_that_the_binary_binds() {
-        let dns = |config| Settings::read(config).unwrap().dns.map(|dns| dns.to_string()).unwrap_or_default();
-        assert_eq!(
-            ["", "dns-listen: localhost:53", "dns-listen: off"].map(dns),
-            ["127.0.0.153:53", "127.0.0.1:53", ""]
-        );
-    }
-
-    #[test]
-    fn a_ca_folder_must_be_one_that_the_unit_sees() {
-        let folder = |config| Settings::read(config).map(|settings| settings.ca_dir).map_err(|error| error.to_string());
-        assert_eq!([folder("ca-dir: /srv/ca"), folder("ca-dir:")], [Ok(Some("/srv/ca".into())), Ok(None)]);
-        assert!(folder("ca-dir: /home/me/ca").unwrap_err().contains("cannot see /home/me/ca"));
-    }
 
     #[test]
     fn capture_is_replaced_however_it_is_spelled_and_nothing_else_changes() {

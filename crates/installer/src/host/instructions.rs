@@ -1,72 +1,115 @@
-//! What the operator is asked to do. Hookway never edits an API server's unit or manifest.
+//! The instructions that an install prints. Hookway never edits an API server's unit or manifest itself.
 
 use std::net::SocketAddr;
 
-use super::{EGRESS_FILE, LocalApiServer};
-use crate::DEFAULT_NAMESPACE;
+use hookway_base::text::shell_word;
+use hookway_cluster::ClusterDomain;
 
+use super::options::HostInstall;
+use crate::DEFAULT_NAMESPACE;
+use crate::local_api_server::LocalApiServer;
+use crate::paths::EGRESS_FILE;
+use crate::settings::HostSettings;
+
+/// How to make an API server in a static pod see a changed resolver.
 pub(super) const RESTART_STATIC_POD: &str = "
-The API server's pod keeps the resolv.conf that it started with. For webhooks with a url of *.svc, restart it, one host at a time:
+The API server's pod keeps the resolv.conf that it started with. For webhooks with a url of *.svc, restart it, \
+one host at a time:
 
   sudo crictl stopp $(sudo crictl pods --quiet --state ready --name kube-apiserver)";
 
-/// `host_flags` are those that every host needs, each after a space.
-pub(super) fn next_steps(namespace: &str, host_flags: &str, has_own_ca: bool) -> String {
-    let flag = namespace_flag(namespace);
-    let ca = if has_own_ca { " and the CA" } else { "" };
+/// How to install the other control-plane hosts like this one, and the workers.
+pub(super) fn for_other_hosts(install: &HostInstall, settings: &HostSettings, ca_dir: Option<&str>) -> String {
+    let mut host_flags = String::new();
+    if let Some(kubeconfig) = &install.kubeconfig {
+        host_flags += &flag("kubeconfig", &kubeconfig.to_string_lossy());
+    }
+    if settings.cluster_domain != ClusterDomain::default().as_str() {
+        host_flags += &flag("cluster-domain", &settings.cluster_domain);
+    }
+    if let Some(ca_dir) = ca_dir {
+        host_flags += &flag("ca-dir", ca_dir);
+    }
+    if let Some(capture) = &install.capture {
+        host_flags += &flag("capture", capture);
+    }
+    if install.egress {
+        host_flags += " --egress";
+    }
+    let namespace_flag = namespace_flag(&settings.namespace);
+    let and_the_ca = if settings.has_own_ca { " and the CA" } else { "" };
     format!(
         "
-Copy this binary{ca} to each other control-plane host, and run there:
+Copy this binary{and_the_ca} to each other control-plane host, and run there:
 
-  sudo ./hookway install host{flag}{host_flags}
+  sudo ./hookway install host{namespace_flag}{host_flags}
 
 If these hosts have no route to pods, copy it to each worker too, and run there:
 
-  sudo ./hookway install agent{flag}
+  sudo ./hookway install agent{namespace_flag}
 "
     )
 }
 
-/// `roots` is the CA, as PEM, if agents cannot learn it from the cluster.
-pub(super) fn while_blocked(namespace: &str, gateway: Option<SocketAddr>, roots: Option<String>) -> String {
+/// How to install agents while the cluster refuses writes.
+///
+/// `roots` is the trust bundle in PEM, if agents cannot find the gateway and its CA in the cluster.
+pub(super) fn while_writes_fail(namespace: &str, gateway: Option<SocketAddr>, roots: Option<String>) -> String {
+    let namespace_flag = namespace_flag(namespace);
     let gateway = gateway.map_or("THIS-HOST".into(), |address| address.to_string());
-    let told =
-        roots.map(|roots| format!(" --server {gateway} --ca-file /dev/stdin <<EOF\n{roots}EOF")).unwrap_or_default();
+    let gateway_flags = match roots {
+        Some(roots) => format!(" --server {gateway} --ca-file /dev/stdin <<EOF\n{roots}EOF"),
+        None => String::new(),
+    };
     format!(
         "
 Waiting for writes to work. If this host has no route to the webhook's pods, leave this running, copy this binary
 to each worker, and run there:
 
-sudo ./hookway install agent{}{told}
-",
-        namespace_flag(namespace)
+sudo ./hookway install agent{namespace_flag}{gateway_flags}
+"
     )
 }
 
-pub(super) fn egress(server: Option<&LocalApiServer>) -> String {
-    let place = server
-        .and_then(|server| server.definition.as_ref())
-        .map(|path| format!(" ({})", path.display()))
-        .unwrap_or_default();
-    let replacing = server
-        .and_then(|server| server.egress_file.as_ref())
-        .map(|path| format!(", in place of the one that names {}", path.display()));
-    let (replacing, is_pod) = (
-        replacing.unwrap_or_default(),
-        server.and_then(|server| server.definition.as_ref().map(|_| server.is_static_pod)),
-    );
-    let unit = format!(
+/// How to make the API server use the egress socket. If it is not known how the server is started, both ways are given.
+pub(super) fn for_egress(server: Option<&LocalApiServer>) -> String {
+    let Some(server) = server else { return egress_for_unit("") + &egress_for_static_pod("") };
+    if server.uses_our_socket {
+        return "The API server uses the egress socket already.".into();
+    }
+    let mut details = String::new();
+    if let Some(definition) = &server.definition {
+        details += &format!(" ({})", definition.display());
+    }
+    if let Some(egress_file) = &server.egress_file {
+        details += &format!(", in place of the one that names {}", egress_file.display());
+    }
+    if server.definition.is_none() {
+        egress_for_unit(&details) + &egress_for_static_pod(&details)
+    } else if server.is_static_pod {
+        egress_for_static_pod(&details)
+    } else {
+        egress_for_unit(&details)
+    }
+}
+
+fn egress_for_unit(details: &str) -> String {
+    format!(
         "
-To send the API server's cluster traffic through Hookway, add this flag to ExecStart in its unit{place}{replacing}:
+To send the API server's cluster traffic through Hookway, add this flag to ExecStart in its unit{details}:
 
   --egress-selector-config-file={EGRESS_FILE}
 
 and run: sudo systemctl daemon-reload && sudo systemctl restart kube-apiserver
 "
-    );
-    let pod = format!(
+    )
+}
+
+fn egress_for_static_pod(details: &str) -> String {
+    format!(
         "
-To send the API server's cluster traffic through Hookway, add these to its static pod{place}{replacing}. The kubelet then restarts it.
+To send the API server's cluster traffic through Hookway, add these to its static pod{details}. \
+The kubelet then restarts it.
 
   command:
     - --egress-selector-config-file={EGRESS_FILE}
@@ -80,17 +123,14 @@ To send the API server's cluster traffic through Hookway, add these to its stati
 `kubeadm upgrade` writes that manifest anew, so add them to apiServer.extraArgs and extraVolumes in the ConfigMap
 kube-system/kubeadm-config too, once every host has Hookway.
 "
-    );
-    match is_pod {
-        _ if server.is_some_and(|server| server.uses_our_socket) => {
-            "The API server uses the egress socket already.".into()
-        }
-        Some(true) => pod,
-        Some(false) => unit,
-        None => unit + &pod,
-    }
+    )
 }
 
 fn namespace_flag(namespace: &str) -> String {
-    if namespace == DEFAULT_NAMESPACE { String::new() } else { format!(" --namespace {namespace}") }
+    if namespace == DEFAULT_NAMESPACE { String::new() } else { flag("namespace", namespace) }
+}
+
+/// A flag and its value as they are typed in a shell, with a space in front.
+fn flag(name: &str, value: &str) -> String {
+    format!(" --{name} {}", shell_word(value))
 }

@@ -1,151 +1,175 @@
-//! `hookway install host`.
+//! `hookway install host`: setting Hookway up on a control-plane host.
 
 mod bootstrap;
 mod config;
 mod instructions;
+mod options;
 
-use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use hookway_base::host;
-use hookway_base::text::shell_word;
-use hookway_cluster::ClusterDomain;
-use hookway_cluster::api::Connection;
 
 use self::bootstrap::Bootstrap;
-use self::config::Settings;
+pub use self::options::HostInstall;
 use crate::api_endpoints::ApiEndpoints;
 use crate::journal::Undo;
+use crate::kubeconfig::InstalledKubeconfig;
 use crate::machine::Machine;
+use crate::paths::{CONFIG, EGRESS_FILE, SIDECAR_DIR};
 use crate::rbac::RbacObjects;
-use crate::resolver::{self, Resolver};
-use crate::systemd::{HOST, check_readable};
+use crate::resolver::{self, HostResolver, ResolverConflict};
+use crate::settings::HostSettings;
+use crate::systemd::{HOST_UNIT, REGISTRATION_VARIABLE};
+use crate::{readiness, sandbox};
 
-pub struct Host {
-    pub admin: Connection,
-    /// The administrator's, if it was named.
-    pub kubeconfig: Option<PathBuf>,
-    pub namespace: String,
-    pub domain: ClusterDomain,
-    /// The operator's own CA, which is then never published in a Secret.
-    pub ca_dir: Option<PathBuf>,
-    /// The operator's choice of `capture`.
-    pub capture: Option<String>,
-    /// Whether the API server reaches the Services that it calls. `None` if none shows it.
-    pub reaches_services: Option<bool>,
-    pub api_server: Option<LocalApiServer>,
-    /// Also write the API server's egress configuration.
-    pub egress: bool,
-    /// How long to wait for writes to work.
-    pub wait: Duration,
-    /// Where agents connect.
-    pub tunnel_port: u16,
-}
-
-/// What is known of the API server on this host.
-pub struct LocalApiServer {
-    pub definition: Option<PathBuf>,
-    pub is_static_pod: bool,
-    pub uid: u32,
-    /// The file that its `--egress-selector-config-file` names.
-    pub egress_file: Option<PathBuf>,
-    /// The same in its definition, which can differ until it restarts.
-    pub next_egress_file: Option<PathBuf>,
-    pub uses_our_socket: bool,
-}
-
-pub(crate) const CONFIG: &str = "/etc/hookway/config.yaml";
-pub(crate) const KUBECONFIG: &str = "/etc/hookway/kubeconfig";
-pub(crate) const EGRESS_FILE: &str = "/etc/hookway/egress-selector.yaml";
-/// An uninstall turns this off on its way.
-pub(crate) const REGISTRATION_VARIABLE: &str = "HOOKWAY_INJECTOR_REGISTRATION";
-
-impl Host {
+impl HostInstall {
+    /// Installs or upgrades Hookway on `machine`, starts it, and prints what the operator has to do next.
     pub async fn install(&self, machine: &mut Machine) -> Result<()> {
+        // First look and check, so that a mistake is reported before anything has changed.
         ensure!(
             !self.egress || self.api_server.as_ref().is_none_or(|server| server.uid == 0),
-            "the egress socket admits only root, and the API server runs as another user; leave out --egress, and capture will carry its calls"
+            "the egress socket admits only root, and the API server runs as another user; \
+             leave out --egress, and capture will proxy its calls"
         );
-        RbacObjects { namespace: &self.namespace }.check_rights(&self.admin.client).await?;
-        let (endpoints, resolver) = (ApiEndpoints::find(&self.admin).await?, Resolver::of(machine));
-        endpoints.own.check_is_cluster_of(machine)?;
-        let own_addresses = host::addresses()?;
-        let advertised = endpoints.addresses.iter().map(SocketAddr::ip).find(|ip| own_addresses.contains(ip));
-        let address = advertised.or_else(|| host::reachable_address(endpoints.addresses.first().copied(), true));
-        let config = self.config(machine, &endpoints, &resolver, address).await?;
-        let settings = Settings::read(&config)?;
-        ensure!(
-            !machine.is_live()
-                || !settings.captures
-                || ["/usr/sbin/nft", "/sbin/nft", "/usr/bin/nft"].iter().any(|path| Path::new(path).exists()),
-            "capture needs the nft program; install the nftables package, or use --capture off"
-        );
-
-        if let Some(folder) = settings.ca_dir.as_ref().filter(|_| !machine.has_own_root()) {
-            check_readable(Path::new(folder))?;
-            let files = Path::new(folder).read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-            let mut pems = files.filter(|path| path.extension().is_some_and(|end| end == "crt" || end == "key"));
-            pems.try_for_each(|path| check_readable(&path))?;
+        RbacObjects { namespace: &self.namespace }.ensure_administrator(&self.admin.client).await?;
+        let endpoints = ApiEndpoints::discover(&self.admin).await?;
+        InstalledKubeconfig::read(machine).ensure_same_cluster(&endpoints.primary)?;
+        let resolver = HostResolver::detect(machine);
+        let host_ip = host_ip(&endpoints)?;
+        let config = config::text_to_install(self, machine, &endpoints, &resolver, host_ip).await?;
+        let settings = HostSettings::read(&config)?;
+        let ca_dir = visible_ca_dir(&settings)?;
+        if machine.is_live() && settings.captures {
+            ensure!(
+                ["/usr/sbin/nft", "/sbin/nft", "/usr/bin/nft"].iter().any(|path| Path::new(path).exists()),
+                "capture needs the nft program; install the nftables package, or use --capture off"
+            );
+        }
+        if let Some(ca_dir) = &ca_dir
+            && !machine.has_alternate_root()
+        {
+            ensure_ca_readable(Path::new(ca_dir))?;
         }
 
         machine.journal.namespace = Some(settings.namespace.clone());
-        let mut is_changed = HOST.install(machine)?;
-        is_changed |= machine.write_editable(CONFIG, &config)?;
-        machine.create_dir(SIDECARS, 0o755, Undo::RemoveIfEmpty)?;
-        if let Some(folder) = &settings.ca_dir {
-            machine.create_dir(folder, 0o700, Undo::RemoveIfEmpty)?;
-        }
-        is_changed |= HOST.set_writable(machine, settings.ca_dir.as_deref())?;
-        is_changed |= HOST.set_variable(machine, REGISTRATION_VARIABLE, None)?;
-        if self.egress && machine.is_edited(EGRESS_FILE) {
-            machine.say(format_args!("keep {EGRESS_FILE}, which has been edited"));
-        } else if self.egress {
-            machine.write_over_edits(EGRESS_FILE, include_str!("../../../../deploy/egress-selector.yaml"))?;
-        }
-        if !settings.serves_dns || resolver.nameserver(settings.dns).is_err() {
+        let files_changed = self.write_files(machine, &config, ca_dir.as_deref())?;
+        if resolver.check_address(settings.dns_address).is_err() {
+            // An earlier install may have pointed the resolver at an address that no longer suits.
             resolver::restore(machine).await?;
         }
-        Bootstrap { host: self, machine, endpoints: &endpoints, settings: &settings, is_changed }
-            .until_writes_work(address)
-            .await?;
+        let ca_dir = ca_dir.as_deref();
+        let bootstrap =
+            Bootstrap { install: self, machine, endpoints: &endpoints, settings: &settings, ca_dir, files_changed };
+        bootstrap.run(host_ip).await?;
+        readiness::report(&HOST_UNIT, machine).await;
+        self.configure_resolver(machine, &resolver, &settings).await?;
 
-        HOST.report(machine).await;
-        match resolver.may_ask(settings.dns) {
-            _ if !settings.serves_dns => machine.say("The resolver is left alone, since this host serves no DNS."),
-            Ok(dns) => {
-                let is_changed = resolver.use_hookway(machine, dns, &settings.domain).await?;
-                if is_changed && self.api_server.as_ref().is_some_and(|server| server.is_static_pod) {
-                    machine.say(instructions::RESTART_STATIC_POD);
-                }
-            }
-            Err(why) => machine.say(format_args!(
-                "The resolver is left alone, since {why}. Only webhooks with a url of *.svc need it; see docs/reference/dns.md."
-            )),
-        }
         if self.egress {
-            machine.say(instructions::egress(self.api_server.as_ref()));
+            machine.say(instructions::for_egress(self.api_server.as_ref()));
         }
-        machine.say(instructions::next_steps(&settings.namespace, &self.flags(&settings), settings.has_own_ca));
+        machine.say(instructions::for_other_hosts(self, &settings, ca_dir));
         Ok(())
     }
 
-    /// What makes another host's install like this one.
-    fn flags(&self, settings: &Settings) -> String {
-        let kubeconfig = self.kubeconfig.as_ref().map(|path| path.to_string_lossy());
-        let flags = [
-            ("kubeconfig", kubeconfig.as_deref()),
-            (
-                "cluster-domain",
-                Some(settings.domain.as_str()).filter(|domain| *domain != ClusterDomain::default().as_str()),
-            ),
-            ("ca-dir", settings.ca_dir.as_deref()),
-            ("capture", self.capture.as_deref()),
-        ];
-        let flags = flags.into_iter().filter_map(|(flag, value)| Some(format!(" --{flag} {}", shell_word(value?))));
-        String::from_iter(flags) + if self.egress { " --egress" } else { "" }
+    /// Writes every file except the kubeconfig. Returns whether the unit needs a restart.
+    fn write_files(&self, machine: &mut Machine, config: &str, ca_dir: Option<&str>) -> Result<bool> {
+        let mut files_changed = HOST_UNIT.install(machine)?;
+        files_changed |= machine.write_editable(CONFIG, config)?;
+        machine.create_dir(SIDECAR_DIR, 0o755, Undo::RemoveIfEmpty)?;
+        if let Some(ca_dir) = ca_dir {
+            machine.create_dir(ca_dir, 0o700, Undo::RemoveIfEmpty)?;
+        }
+        files_changed |= HOST_UNIT.set_writable_dir(machine, ca_dir)?;
+        files_changed |= HOST_UNIT.set_variable(machine, REGISTRATION_VARIABLE, None)?;
+        if self.egress {
+            if machine.is_edited(EGRESS_FILE) {
+                machine.say(format_args!("keep {EGRESS_FILE}, which has been edited"));
+            } else {
+                machine.write_managed(EGRESS_FILE, include_str!("../../../../deploy/egress-selector.yaml"))?;
+            }
+        }
+        Ok(files_changed)
+    }
+
+    /// Points the host's resolver at Hookway, or says why it does not.
+    async fn configure_resolver(
+        &self,
+        machine: &mut Machine,
+        resolver: &HostResolver,
+        settings: &HostSettings,
+    ) -> Result<()> {
+        match resolver.check_can_use(settings.dns_address) {
+            Ok(dns) => {
+                let changed = resolver.use_hookway(machine, dns, &settings.cluster_domain).await?;
+                if changed && self.api_server.as_ref().is_some_and(|server| server.is_static_pod) {
+                    machine.say(instructions::RESTART_STATIC_POD);
+                }
+            }
+            Err(conflict @ ResolverConflict::NoDns) => {
+                machine.say(format_args!("The resolver is left alone, since {conflict}."));
+            }
+            Err(conflict) => machine.say(format_args!(
+                "The resolver is left alone, since {conflict}. Only webhooks with a url of *.svc need it; \
+                 see docs/reference/dns.md."
+            )),
+        }
+        Ok(())
     }
 }
 
-const SIDECARS: &str = "/etc/hookway/sidecars";
+/// The address by which other hosts reach this one. It is the one that this host's API server advertises, if any.
+fn host_ip(endpoints: &ApiEndpoints) -> Result<Option<IpAddr>> {
+    let own_addresses = host::addresses()?;
+    let advertised = endpoints.addresses.iter().map(SocketAddr::ip).find(|ip| own_addresses.contains(ip));
+    Ok(advertised.or_else(|| host::reachable_address(endpoints.addresses.first().copied(), true)))
+}
+
+/// The absolute path of the configured `ca-dir`. Fails if the unit's sandbox hides that directory.
+fn visible_ca_dir(settings: &HostSettings) -> Result<Option<String>> {
+    let Some(ca_dir) = &settings.ca_dir else { return Ok(None) };
+    // The unit's working directory is the root.
+    let ca_dir = Path::new("/").join(ca_dir);
+    if sandbox::is_hidden(&ca_dir) {
+        bail!("Hookway's unit cannot see {}; move the CA to a directory such as /etc/hookway/ca", ca_dir.display());
+    }
+    Ok(Some(ca_dir.to_string_lossy().into()))
+}
+
+fn ensure_ca_readable(ca_dir: &Path) -> Result<()> {
+    sandbox::ensure_readable(ca_dir)?;
+    // The directory need not exist yet.
+    let Ok(entries) = ca_dir.read_dir() else { return Ok(()) };
+    for path in entries.flatten().map(|entry| entry.path()) {
+        if path.extension().is_some_and(|extension| extension == "crt" || extension == "key") {
+            sandbox::ensure_readable(&path)?;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with_ca_dir(ca_dir: Option<&str>) -> HostSettings {
+        HostSettings {
+            namespace: String::new(),
+            cluster_domain: String::new(),
+            dns_address: None,
+            captures: false,
+            ca_dir: ca_dir.map(Into::into),
+            has_own_ca: ca_dir.is_some(),
+        }
+    }
+
+    #[test]
+    fn a_ca_directory_must_be_one_that_the_unit_sees() {
+        assert_eq!(visible_ca_dir(&with_ca_dir(Some("/srv/ca"))).unwrap().unwrap(), "/srv/ca");
+        assert_eq!(visible_ca_dir(&with_ca_dir(Some("srv/ca"))).unwrap().unwrap(), "/srv/ca");
+        assert_eq!(visible_ca_dir(&with_ca_dir(None)).unwrap(), None);
+        let error = visible_ca_dir(&with_ca_dir(Some("/home/me/ca"))).unwrap_err();
+        assert!(error.to_string().contains("cannot see /home/me/ca"));
+    }
+}

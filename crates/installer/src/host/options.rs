@@ -1,0 +1,37 @@
+//! What the caller of `hookway install host` decides.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use hookway_cluster::ClusterDomain;
+use hookway_cluster::api::Connection;
+
+use crate::local_api_server::LocalApiServer;
+
+/// The choices for an install or an upgrade on a control-plane host.
+///
+/// `namespace`, `domain` and `ca_dir` go into the first configuration file. After that, the file decides them.
+pub struct HostInstall {
+    /// A connection to the cluster with an administrator's credentials.
+    pub admin: Connection,
+    /// The `--kubeconfig` of `admin`, if one was given. It is only repeated in the instructions for other hosts.
+    pub kubeconfig: Option<PathBuf>,
+    /// The namespace of Hookway's own objects.
+    pub namespace: String,
+    /// The cluster's DNS domain.
+    pub domain: ClusterDomain,
+    /// The directory of the operator's own CA. Such a CA is never published in a Secret.
+    pub ca_dir: Option<PathBuf>,
+    /// The value of `--capture`. `None` keeps the configured value, or on a first install lets the installer choose.
+    pub capture: Option<String>,
+    /// Whether the API server already reaches the Services that it calls. It is `None` if no webhook shows that.
+    pub reaches_services: Option<bool>,
+    /// The API server on this host, if one was found.
+    pub api_server: Option<LocalApiServer>,
+    /// Whether to write an egress configuration for the API server too.
+    pub egress: bool,
+    /// How long to wait for the cluster to accept writes.
+    pub wait: Duration,
+    /// The port to which agents connect, for the instructions.
+    pub tunnel_port: u16,
+}
