@@ -3,12 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
-use hookway_certs::{Pair, Trust};
+use hookway_certs::{Identity, TrustBundle};
 use hookway_cluster::api::Connection;
+use hookway_cluster::well_known::DEFAULT_NAMESPACE;
 
 use crate::machine::Machine;
 use crate::systemd::AGENT_UNIT;
-use crate::{DEFAULT_NAMESPACE, readiness, sandbox};
+use crate::{readiness, sandbox};
 
 /// The choices for an install or an upgrade of the agent.
 pub struct AgentInstall {
@@ -17,7 +18,7 @@ pub struct AgentInstall {
     /// The namespace of Hookway's objects. `None` keeps that of an earlier install, or else takes the default.
     pub namespace: Option<String>,
     /// The addresses of gateways and the roots that verify them, for use until the agent finds gateways in the cluster.
-    pub first_gateways: Option<(Vec<String>, Trust)>,
+    pub first_gateways: Option<(Vec<String>, TrustBundle)>,
 }
 
 impl AgentInstall {
@@ -87,7 +88,7 @@ async fn ensure_usable(kubeconfig: &Path, machine: &Machine) -> Result<()> {
         }
     }
     let identity =
-        connection.client_certificate().and_then(|(certificate, key)| Pair::from_pem(&certificate, &key).ok());
+        connection.client_certificate().and_then(|(certificate, key)| Identity::from_pem(&certificate, &key).ok());
     ensure!(
         identity.is_some_and(|identity| identity.subject.kubelet().is_some()),
         "{} holds no kubelet's client certificate, by which an agent proves its node; \

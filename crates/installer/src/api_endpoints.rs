@@ -3,8 +3,8 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use hookway_cluster::SERVICE_LABEL;
 use hookway_cluster::api::{self, ApiError, Connection};
+use hookway_cluster::well_known::SERVICE_NAME_LABEL;
 use k8s_openapi::api::core::v1::Service;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::api::ListParams;
@@ -44,7 +44,7 @@ impl ApiEndpoints {
         let cluster_ip = service.and_then(|service| service.data["spec"]["clusterIP"].as_str()?.parse().ok());
 
         let slices = objects::api::<EndpointSlice>(&admin.client, Some("default"));
-        let params = ListParams::default().labels(&format!("{SERVICE_LABEL}=kubernetes"));
+        let params = ListParams::default().labels(&format!("{SERVICE_NAME_LABEL}=kubernetes"));
         let slices = api::call("list", "endpointslices.discovery.k8s.io", slices.list(&params)).await?;
         let addresses: Vec<_> = slices.iter().flat_map(|slice| endpoint_addresses(&slice.data)).collect();
 

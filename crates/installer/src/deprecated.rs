@@ -2,6 +2,9 @@
 
 use crate::{AgentInstall, HostInstall};
 
+#[deprecated(note = "moved to `hookway_cluster::well_known`")]
+pub const DEFAULT_NAMESPACE: &str = hookway_cluster::well_known::DEFAULT_NAMESPACE;
+
 #[deprecated(note = "renamed to `AgentInstall`")]
 pub type Agent = AgentInstall;
 

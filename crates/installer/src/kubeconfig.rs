@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use hookway_certs::Trust;
+use hookway_certs::TrustBundle;
 use hookway_cluster::api::Connection;
 use secrecy::ExposeSecret;
 use serde_json::{Value, json};
@@ -106,5 +106,5 @@ fn cluster_entry(endpoint: &ApiEndpoint) -> Value {
 
 fn ca_fingerprints(cluster: &Value) -> Option<BTreeSet<String>> {
     let pem = BASE64_STANDARD.decode(cluster["certificate-authority-data"].as_str()?).ok()?;
-    Some(Trust::from_pem(&pem).ok()?.fingerprints())
+    Some(TrustBundle::parse(KUBECONFIG, &pem).ok()?.fingerprints())
 }

@@ -33,6 +33,3 @@ pub use host::HostInstall;
 pub use local_api_server::LocalApiServer;
 pub use machine::Machine;
 pub use uninstall::Uninstall;
-
-/// The namespace of Hookway's own objects, unless `--namespace` names another.
-pub const DEFAULT_NAMESPACE: &str = "hookway-system";

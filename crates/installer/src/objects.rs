@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use hookway_cluster::api::{self, ApiError};
+use hookway_cluster::well_known::MANAGER;
 use kube::api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams};
 use kube::{Api, Client, Resource};
 use serde_json::{Value, json};
@@ -19,7 +20,7 @@ pub(crate) fn api<K: Resource<DynamicType = ()>>(client: &Client, namespace: Opt
 pub(crate) async fn apply(client: &Client, object: &Value) -> Result<DynamicObject, ApiError> {
     let resource = resource_of(object);
     let objects = api_for(client, object["metadata"]["namespace"].as_str(), &resource);
-    let params = PatchParams::apply("hookway").force();
+    let params = PatchParams::apply(MANAGER).force();
     let patch = Patch::Apply(object);
     call_with_short_timeout("patch", &resource.plural, objects.patch(name_of(object), &params, &patch)).await
 }

@@ -7,6 +7,7 @@ use anyhow::{Result, bail};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hookway_base::{host, yaml};
 use hookway_cluster::api::{self, ApiError};
+use hookway_cluster::well_known::{DEFAULT_NAMESPACE, MANAGED_BY_LABEL, MANAGER};
 use k8s_openapi::api::core::v1::{Secret, ServiceAccount};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{DynamicObject, ListParams, PostParams};
@@ -116,15 +117,15 @@ impl RbacObjects<'_> {
     fn shared_objects(&self) -> Vec<Value> {
         // The name is quoted because it can be all digits, which YAML would read as a number.
         let quoted = json!(self.namespace).to_string();
-        let text = include_str!("../../../deploy/rbac.yaml").replace(crate::DEFAULT_NAMESPACE, &quoted);
-        yaml::documents(&text).unwrap_or_default()
+        let text = include_str!("../../../deploy/rbac.yaml").replace(DEFAULT_NAMESPACE, &quoted);
+        yaml::parse(&text).unwrap_or_default()
     }
 
     fn token_secret(&self) -> Value {
         json!({"apiVersion": "v1", "kind": "Secret", "type": "kubernetes.io/service-account-token", "metadata": {
-            "name": hookway_cluster::presence::object_name("hookway-host", &host::name()),
+            "name": hookway_cluster::membership::object_name("hookway-host", &host::name()),
             "namespace": self.namespace,
-            "labels": {TOKEN_LABEL: "true", "app.kubernetes.io/managed-by": "hookway"},
+            "labels": {TOKEN_LABEL: "true", MANAGED_BY_LABEL: MANAGER},
             "annotations": {"kubernetes.io/service-account.name": SERVICE_ACCOUNT, HOST_ANNOTATION: host::name()},
         }})
     }

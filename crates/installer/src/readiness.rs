@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hookway_base::http;
+use hookway_base::net::http;
 use hookway_cluster::status::Status;
 use tokio::time::{Instant, sleep};
 

@@ -1,7 +1,9 @@
 //! The injector's MutatingWebhookConfiguration. All hosts share one, but it may belong to the Helm chart instead.
 
 use hookway_cluster::api::{self, ApiError};
-use hookway_cluster::registration::{BY_HOST, NAME, OWNER_ANNOTATION, RESOURCE};
+use hookway_cluster::well_known::{
+    INJECTOR_REGISTRATION, INSTALLED_BY_ANNOTATION, INSTALLED_BY_HOST, MUTATING_WEBHOOKS_RESOURCE,
+};
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use kube::api::{DeleteParams, DynamicObject};
 use kube::{Api, Client, ResourceExt};
@@ -19,9 +21,10 @@ pub(crate) enum RegistrationOwner {
 
 /// The owner of the registration, or `None` if there is no registration.
 pub(crate) async fn owner(client: &Client) -> Result<Option<RegistrationOwner>, ApiError> {
-    let registration = api::call("get", RESOURCE, configurations(client).get_opt(NAME)).await?;
-    Ok(registration.map(|registration| match registration.annotations().get(OWNER_ANNOTATION) {
-        Some(owner) if owner == BY_HOST => RegistrationOwner::Hosts,
+    let registration =
+        api::call("get", MUTATING_WEBHOOKS_RESOURCE, configurations(client).get_opt(INJECTOR_REGISTRATION)).await?;
+    Ok(registration.map(|registration| match registration.annotations().get(INSTALLED_BY_ANNOTATION) {
+        Some(owner) if owner == INSTALLED_BY_HOST => RegistrationOwner::Hosts,
         _ => RegistrationOwner::Other,
     }))
 }
@@ -30,9 +33,15 @@ pub(crate) async fn owner(client: &Client) -> Result<Option<RegistrationOwner>, 
 /// for a write to a webhook configuration.
 pub(crate) async fn remove(machine: &Machine, client: &Client) -> Result<(), ApiError> {
     if owner(client).await? == Some(RegistrationOwner::Hosts)
-        && machine.announce_step(format_args!("delete the MutatingWebhookConfiguration {NAME}"))
+        && machine.announce_step(format_args!("delete the MutatingWebhookConfiguration {INJECTOR_REGISTRATION}"))
     {
-        api::delete(&configurations(client), RESOURCE, NAME, &DeleteParams::default()).await?;
+        api::delete(
+            &configurations(client),
+            MUTATING_WEBHOOKS_RESOURCE,
+            INJECTOR_REGISTRATION,
+            &DeleteParams::default(),
+        )
+        .await?;
     }
     Ok(())
 }

@@ -7,9 +7,9 @@ use anyhow::{Result, anyhow};
 use hookway_base::config::{DEFAULT_DNS, is_key_for, is_off};
 use hookway_base::yaml;
 use hookway_cluster::ClusterDomain;
+use hookway_cluster::well_known::DEFAULT_NAMESPACE;
 use serde_json::Value;
 
-use crate::DEFAULT_NAMESPACE;
 use crate::paths::CONFIG;
 
 /// The settings in the host's configuration file that affect an install.
@@ -30,7 +30,7 @@ pub(crate) struct HostSettings {
 
 impl HostSettings {
     pub(crate) fn read(config: &str) -> Result<Self> {
-        let documents = yaml::documents::<Value>(config).map_err(|problem| anyhow!("{CONFIG}: {problem}"))?;
+        let documents = yaml::parse(config).map_err(|problem| anyhow!("{CONFIG}: {problem}"))?;
         let get = |flag: &str| {
             let mut entries = documents.iter().filter_map(Value::as_object).flatten();
             match entries.find(|(key, _)| is_key_for(key, flag))?.1 {

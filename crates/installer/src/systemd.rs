@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use hookway_cluster::well_known::DEFAULT_STATE_DIR;
 use tokio::process::Command;
 use tokio::time::timeout;
 
@@ -24,7 +25,7 @@ pub(crate) struct Unit {
 /// The unit for a control-plane host.
 pub(crate) const HOST_UNIT: Unit = Unit {
     name: "hookway",
-    state_dir: "/var/lib/hookway",
+    state_dir: DEFAULT_STATE_DIR,
     text: include_str!("../../../deploy/hookway.service"),
     admin_port: 15020,
 };

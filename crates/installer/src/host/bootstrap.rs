@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Error, Result, bail};
 use futures_util::future::select_ok;
-use hookway_certs::{Purpose, Source, published};
+use hookway_certs::{CaKind, CertStore, published};
 use hookway_cluster::api::ApiError;
 use kube::api::DynamicObject;
 use serde_json::json;
@@ -152,28 +152,30 @@ impl<'a> Bootstrap<'a> {
     async fn reconcile_ca(&self, endpoint: &ApiEndpoint, can_write: bool) -> Result<CaChoice> {
         let namespace = &self.settings.namespace;
         let state_dir = self.machine.locate(HOST_UNIT.state_dir);
-        let mut on_disk = Source::folder(&self.machine.locate(FIRST_CA_DIR), Purpose::Cluster);
-        let mut in_cluster = Source::secret(&endpoint.client, namespace, &state_dir, Purpose::Cluster);
-        if self.settings.has_own_ca || in_cluster.inspect().await.map_err(Error::msg)?.is_some() {
+        let mut on_disk = CertStore::dir(&self.machine.locate(FIRST_CA_DIR), CaKind::Cluster);
+        let mut in_cluster = CertStore::secret(&endpoint.client, namespace, &state_dir, CaKind::Cluster);
+        if self.settings.has_own_ca || in_cluster.read_authority().await.map_err(Error::msg)?.is_some() {
             return Ok(CaChoice::Configured);
         }
         if !can_write {
-            on_disk.authority().await.map_err(Error::msg)?;
+            on_disk.read_or_create_authority().await.map_err(Error::msg)?;
             return Ok(CaChoice::First);
         }
         // With no CA on disk either, the unit creates the Secret itself.
-        let Some(first_ca) = on_disk.inspect().await.map_err(Error::msg)? else { return Ok(CaChoice::Configured) };
+        let Some(first_ca) = on_disk.read_authority().await.map_err(Error::msg)? else {
+            return Ok(CaChoice::Configured);
+        };
 
         let config_map = published::watch(&endpoint.client, namespace).object().await?;
         let published_roots = config_map.as_ref().and_then(published::read);
         if published_roots.is_none_or(|roots| roots.is_related_to(&first_ca.trust())) {
             self.machine.announce_step(format_args!("publish this host's CA as {in_cluster}"));
-            in_cluster.adopt(&mut on_disk).await.map_err(Error::msg)?;
+            in_cluster.import_if_absent(&mut on_disk).await.map_err(Error::msg)?;
             return Ok(CaChoice::Configured);
         }
         // Another host also began with a CA on disk, and published its roots first. Wait for it to write the Secret.
         for _ in 0..60 {
-            if in_cluster.inspect().await.map_err(Error::msg)?.is_some() {
+            if in_cluster.read_authority().await.map_err(Error::msg)?.is_some() {
                 return Ok(CaChoice::Configured);
             }
             sleep(Duration::from_millis(500)).await;
@@ -208,7 +210,7 @@ impl<'a> Bootstrap<'a> {
     /// The roots of the CA on this host's disk, in PEM. Agents must be given them while the cluster does not have them.
     async fn local_trust_bundle(&self) -> Option<String> {
         let dir = self.machine.locate(self.ca_dir.unwrap_or(FIRST_CA_DIR));
-        let ca = Source::folder(&dir, Purpose::Cluster).inspect().await.ok()??;
+        let ca = CertStore::dir(&dir, CaKind::Cluster).read_authority().await.ok()??;
         Some(ca.trust().pem())
     }
 

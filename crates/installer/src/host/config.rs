@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Error, Result, anyhow, ensure};
 use hookway_base::config::{DEFAULT_DNS, is_key_for};
-use hookway_base::yaml;
+use hookway_base::{files, yaml};
 use serde_json::{Map, Value, json};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -28,7 +28,7 @@ pub(super) async fn text_to_install(
     host_ip: Option<IpAddr>,
 ) -> Result<String> {
     if machine.locate(CONFIG).exists() {
-        let existing = yaml::read_text(&machine.locate(CONFIG))?;
+        let existing = files::read_text(&machine.locate(CONFIG))?;
         return match &install.capture {
             Some(capture) => with_capture(&existing, capture),
             None => Ok(existing),
@@ -133,7 +133,7 @@ fn with_capture(config: &str, capture: &str) -> Result<String> {
 
 /// The top-level keys of `config` and their values, in order.
 fn entries(config: &str) -> Result<Vec<(String, Value)>> {
-    let documents = yaml::documents::<Value>(config).map_err(|problem| anyhow!("{CONFIG}: {problem}"))?;
+    let documents = yaml::parse(config).map_err(|problem| anyhow!("{CONFIG}: {problem}"))?;
     Ok(documents.iter().filter_map(Value::as_object).flat_map(Clone::clone).collect())
 }
 

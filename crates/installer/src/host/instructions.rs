@@ -4,9 +4,9 @@ use std::net::SocketAddr;
 
 use hookway_base::text::shell_word;
 use hookway_cluster::ClusterDomain;
+use hookway_cluster::well_known::{DEFAULT_NAMESPACE, RUNTIME_DIR};
 
 use super::options::HostInstall;
-use crate::DEFAULT_NAMESPACE;
 use crate::local_api_server::LocalApiServer;
 use crate::paths::EGRESS_FILE;
 use crate::settings::HostSettings;
@@ -115,10 +115,10 @@ The kubelet then restarts it.
     - --egress-selector-config-file={EGRESS_FILE}
   volumeMounts:
     - {{name: hookway-egress, mountPath: {EGRESS_FILE}, readOnly: true}}
-    - {{name: hookway-socket, mountPath: /run/hookway}}
+    - {{name: hookway-socket, mountPath: {RUNTIME_DIR}}}
   volumes:
     - {{name: hookway-egress, hostPath: {{path: {EGRESS_FILE}, type: File}}}}
-    - {{name: hookway-socket, hostPath: {{path: /run/hookway, type: DirectoryOrCreate}}}}
+    - {{name: hookway-socket, hostPath: {{path: {RUNTIME_DIR}, type: DirectoryOrCreate}}}}
 
 `kubeadm upgrade` writes that manifest anew, so add them to apiServer.extraArgs and extraVolumes in the ConfigMap
 kube-system/kubeadm-config too, once every host has Hookway.

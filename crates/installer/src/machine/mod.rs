@@ -66,7 +66,7 @@ impl Machine {
 
     /// The text of a file, or `None` if it cannot be read.
     pub(crate) fn read(&self, path: impl AsRef<Path>) -> Option<String> {
-        hookway_base::yaml::read_text(&self.locate(path)).ok()
+        hookway_base::files::read_text(&self.locate(path)).ok()
     }
 
     /// Prints a step that is about to be taken. Returns whether to take it, which is false in a dry run.

@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use futures_util::future::select_ok;
 use hookway_base::host;
-use hookway_certs::{Purpose, published};
+use hookway_certs::{CaKind, published};
 use hookway_cluster::api::ApiError;
-use hookway_cluster::presence::{self, Peer};
+use hookway_cluster::membership::{self, Peer};
+use hookway_cluster::well_known::{GATEWAY_ROLE, INJECTOR_ROLE};
 use kube::Client;
 
 use crate::api_endpoints::ApiEndpoints;
@@ -97,8 +98,8 @@ impl ClusterCleanup {
 
         if self.purge && others.installed.is_empty() && !others.is_any_running {
             let ca_objects = [
-                ("Secret", Purpose::Cluster.secret_name()),
-                ("Secret", Purpose::Egress.secret_name()),
+                ("Secret", CaKind::Cluster.secret_name()),
+                ("Secret", CaKind::Egress.secret_name()),
                 ("ConfigMap", published::NAME),
             ];
             for (kind, name) in ca_objects {
@@ -110,8 +111,8 @@ impl ClusterCleanup {
     }
 
     async fn delete_leases(&self, client: &Client) -> Result<(), ApiError> {
-        for role in ["gateway", "injector"] {
-            let name = presence::object_name(role, &host::name());
+        for role in [GATEWAY_ROLE, INJECTOR_ROLE] {
+            let name = membership::object_name(role, &host::name());
             let lease = objects::reference("coordination.k8s.io/v1", "Lease", &self.namespace, &name);
             objects::delete(client, &lease).await?;
         }
@@ -147,11 +148,11 @@ struct OtherHosts {
 
 impl OtherHosts {
     async fn find(client: &Client, namespace: &str) -> Result<Self, ApiError> {
-        let leases = presence::watch_all(client, namespace).objects().await?;
+        let leases = membership::watch_all(client, namespace).objects().await?;
         let members = leases.values().map(Peer::of).filter(|member| member.is_live() && member.host != host::name());
         let running = members.map(|member| member.host).collect();
         let with_token = RbacObjects { namespace }.other_hosts(client).await?;
-        let with_api_server = presence::api_server_hosts(client).await?;
+        let with_api_server = membership::api_server_hosts(client).await?;
         Ok(Self::classify(&with_token, &running, &with_api_server))
     }
 

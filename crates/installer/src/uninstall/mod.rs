@@ -7,6 +7,7 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow};
 use hookway_cluster::api::{ConnectError, Connection};
+use hookway_cluster::well_known::DEFAULT_EGRESS_SOCKET;
 
 use self::cluster::ClusterCleanup;
 use crate::api_endpoints::ApiEndpoints;
@@ -84,7 +85,7 @@ async fn stop_units(machine: &mut Machine) -> Result<()> {
         && machine.announce_step("remove the nftables table and the routes")
     {
         hookway_proxy::Capture::remove_abandoned_rules().await;
-        let _ = std::fs::remove_file("/run/hookway/egress.sock");
+        let _ = std::fs::remove_file(DEFAULT_EGRESS_SOCKET);
     }
     Ok(())
 }
