@@ -1,4 +1,4 @@
-//! The thread that carries every proxied connection.
+//! The thread on which every proxied connection runs.
 //!
 //! With one thread, no byte waits for another thread to wake. Everything else runs on the default, multi-threaded
 //! runtime, so only code that is given this thread's handle can delay a connection.
@@ -10,7 +10,7 @@ use hookway_base::supervisor;
 use tokio::runtime::{Builder, Handle};
 use tokio::time::timeout;
 
-/// Starts the thread, which lasts as long as the process.
+/// Starts the thread, which lasts as long as the process. Returns the handle by which tasks are spawned on it.
 pub(crate) fn start() -> io::Result<Handle> {
     let runtime = Builder::new_current_thread().enable_all().build()?;
     let handle = runtime.handle().clone();
@@ -23,7 +23,7 @@ pub(crate) async fn is_responsive(data_path: &Handle) -> bool {
     matches!(timeout(RESPONSE_TIMEOUT, data_path.spawn(async {})).await, Ok(Ok(())))
 }
 
-/// Shorter than the 5 s that the chart gives a liveness probe, so that the probe is told the reason.
+/// This is shorter than the 5 s timeout of the chart's liveness probe, so that the probe gets a reply with the reason.
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(4);
 
 #[cfg(test)]

@@ -1,48 +1,48 @@
-//! The `hookway` binary: settings, wiring and the admin server. The roles themselves are the other crates.
+//! The `hookway` binary. The work of each role is done by the other crates, and this one puts them together.
+//!
+//! - `settings` reads the flags, the environment and the configuration file.
+//! - `startup` binds the listeners, starts the chosen roles, and drains them at a signal.
+//! - `admin` serves health, readiness, metrics and status.
+//! - `commands` has the subcommands, which run in place of `startup`.
 
 mod admin;
 mod commands;
 mod data_path;
+mod exit;
 mod logging;
 mod settings;
 mod startup;
 
 use std::process::ExitCode;
 
-use hookway_base::text::one_line;
+use hookway_base::net::socket_store;
 use tokio::runtime::Runtime;
 
+use crate::commands::Cli;
+
 fn main() -> ExitCode {
-    hookway_base::sockets::inherit();
-    let settings = match settings::load() {
-        Ok(settings) => settings,
+    // This changes the environment, so it must come before any thread starts.
+    socket_store::inherit();
+    let Cli { command, settings } = match Cli::load() {
+        Ok(cli) => cli,
         Err(message) => {
-            hookway_base::sockets::release_all();
-            return fail(&message, 2);
+            socket_store::release_all();
+            return exit::fail(&message, exit::CANNOT_RUN);
         }
     };
-    logging::start(settings.log_format, settings.log_level, settings.access_log);
+    logging::init(settings.log_format, settings.log_level, settings.access_log);
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
 
     let runtime = match Runtime::new() {
         Ok(runtime) => runtime,
-        Err(error) => return fail(&format!("cannot start threads: {error}"), 1),
+        Err(error) => return exit::fail(&format!("cannot start threads: {error}"), exit::FAILED),
     };
-    let code = match &settings.command {
+    let code = match command {
         Some(command) => runtime.block_on(command.run(&settings)),
-        None => finish(runtime.block_on(startup::run(&settings))),
+        None => exit::from_result(runtime.block_on(startup::run(&settings))),
     };
     logging::flush();
-    // A name look-up that hangs must not hold up the exit, and other threads may be using this runtime's timers.
+    // Dropping the runtime would wait for any name lookup that hangs, and other threads may still use its timers.
     std::mem::forget(runtime);
     code
-}
-
-fn finish(result: anyhow::Result<()>) -> ExitCode {
-    result.map_or_else(|error| fail(&format!("{error:#}"), 1), |()| ExitCode::SUCCESS)
-}
-
-fn fail(message: &str, code: u8) -> ExitCode {
-    let _ = logging::output().write_all(format!("hookway: {}\n", one_line(message)).as_bytes());
-    code.into()
 }

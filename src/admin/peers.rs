@@ -1,61 +1,51 @@
 //! The cluster's gateways and injectors, as their Leases describe them.
 
 use hookway_base::host;
-use hookway_cluster::Mirror;
-use hookway_cluster::presence::{self, Peer};
-use hookway_injector::{DEFINITIONS_FACT, INJECTOR_ROLE};
-use hookway_proxy::{ADDRESS_FACT, GATEWAY_ROLE};
+use hookway_cluster::Reflector;
+use hookway_cluster::membership::{self, Peer};
+use hookway_cluster::status::{GatewayMember, InjectorMember};
+use hookway_cluster::well_known::{ADDRESS_ANNOTATION, DEFINITIONS_ANNOTATION, GATEWAY_ROLE, INJECTOR_ROLE};
 use k8s_openapi::api::coordination::v1::Lease;
-use serde_json::{Value, json};
 
-/// Each answer is `None` until the Leases have been read.
-pub(crate) struct Peers(Mirror<Lease>);
-
-impl Peers {
-    pub(crate) fn watch(client: &kube::Client, namespace: &str) -> Self {
-        Self(presence::watch_all(client, namespace))
-    }
-
-    pub(crate) fn gateways_status(&self) -> Option<Value> {
-        let describe = |peer: &Peer| {
-            json!({
-                "host": peer.host,
-                "address": peer.fact(ADDRESS_FACT),
-                "live": peer.is_live(),
-                "renewedSecondsAgo": peer.age.as_secs(),
-            })
-        };
-        Some(self.of_role(GATEWAY_ROLE)?.iter().map(describe).collect())
-    }
-
-    /// `ours` is the fingerprint of this host's definitions.
-    pub(crate) fn injectors_status(&self, ours: Option<&str>) -> Option<Value> {
-        let describe = |peer: &Peer| {
-            let fingerprint = peer.fact(DEFINITIONS_FACT);
-            json!({"host": peer.host, "fingerprint": fingerprint, "differs": differs(peer, ours)})
-        };
-        Some(self.of_role(INJECTOR_ROLE)?.iter().filter(|peer| peer.is_live()).map(describe).collect())
-    }
-
-    pub(crate) fn live_gateways(&self) -> Option<usize> {
-        Some(self.of_role(GATEWAY_ROLE)?.iter().filter(|peer| peer.is_live()).count())
-    }
-
-    pub(crate) fn differing_injectors(&self, ours: Option<&str>) -> Option<usize> {
-        Some(
-            self.of_role(INJECTOR_ROLE)?
-                .iter()
-                .filter(|peer| peer.is_live() && differs(peer, ours) == Some(true))
-                .count(),
-        )
-    }
-
-    fn of_role(&self, role: &str) -> Option<Vec<Peer>> {
-        Some(self.0.latest()?.values().filter(|lease| presence::role_of(lease) == Some(role)).map(Peer::of).collect())
-    }
+/// A watch of Hookway's membership Leases, for `/status` and the metrics. Its methods return `None` until the Leases
+/// have been listed.
+pub(crate) struct Peers {
+    leases: Reflector<Lease>,
 }
 
-/// `None` if either side has no fingerprint. This host's own Lease lags behind a change, which is no difference.
-fn differs(peer: &Peer, ours: Option<&str>) -> Option<bool> {
-    Some(peer.fact(DEFINITIONS_FACT)? != ours? && peer.host != host::name())
+impl Peers {
+    /// Starts to watch the Leases in `namespace`.
+    pub(crate) fn watch(client: &kube::Client, namespace: &str) -> Self {
+        Self { leases: membership::watch_all(client, namespace) }
+    }
+
+    /// Every gateway that has a Lease, even an expired one.
+    pub(super) fn gateways(&self) -> Option<Vec<GatewayMember>> {
+        let describe = |peer: Peer| GatewayMember {
+            address: peer.annotation(ADDRESS_ANNOTATION).map(String::from),
+            live: peer.is_live(),
+            renewed_seconds_ago: peer.age.as_secs(),
+            host: peer.host,
+        };
+        Some(self.with_role(GATEWAY_ROLE)?.into_iter().map(describe).collect())
+    }
+
+    /// Every injector whose Lease is current. `own_fingerprint` is that of this process's definitions.
+    pub(super) fn injectors(&self, own_fingerprint: Option<&str>) -> Option<Vec<InjectorMember>> {
+        let describe = |peer: Peer| {
+            let fingerprint = peer.annotation(DEFINITIONS_ANNOTATION).map(String::from);
+            let differs = match (&fingerprint, own_fingerprint) {
+                // This host's own Lease lags behind a change of its definitions, and that is not a difference.
+                (Some(theirs), Some(ours)) => Some(theirs != ours && peer.host != host::name()),
+                _ => None,
+            };
+            InjectorMember { host: peer.host, fingerprint, differs }
+        };
+        Some(self.with_role(INJECTOR_ROLE)?.into_iter().filter(Peer::is_live).map(describe).collect())
+    }
+
+    fn with_role(&self, role: &str) -> Option<Vec<Peer>> {
+        let leases = self.leases.latest()?;
+        Some(leases.values().filter(|lease| membership::role_of(lease) == Some(role)).map(Peer::of).collect())
+    }
 }

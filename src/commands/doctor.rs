@@ -1,111 +1,113 @@
-//! `hookway doctor`.
+//! `hookway doctor`: finding out why the API server cannot call a webhook.
 
 use std::convert::Infallible;
 use std::io::{IsTerminal, Write, stderr, stdout};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use clap::Args;
-use hookway_cluster::api::{ConnectError, Connection};
-use hookway_doctor::{ApiServer, Options, Progress, Report, Source, examine};
+use hookway_doctor::{ApiServer, ObjectSource, Options, ProbeProgress, Report, examine};
 
-use super::Output;
-use crate::settings::{Address, Listen, Settings};
+use super::kubeconfig::connect_as_administrator;
+use super::output::OutputFormat;
+use crate::exit;
+use crate::settings::Settings;
 
+/// The flags of `hookway doctor`.
 #[derive(Debug, Default, Args)]
 pub(crate) struct DoctorCommand {
-    /// Also send each webhook a dry-run review, and check its reply
+    /// Also send each webhook a dry-run admission review, and check its reply
     #[arg(long)]
     probe: bool,
     /// The API server's static pod manifest or systemd unit [default: found on this host]
     #[arg(long, value_name = "FILE")]
     apiserver_manifest: Option<PathBuf>,
-    /// [default: text]
-    #[arg(short, long, value_name = "FORMAT")]
-    output: Option<Output>,
+    /// The format of the report
+    #[arg(short, long, value_name = "FORMAT", default_value = "text")]
+    output: OutputFormat,
 }
 
 impl DoctorCommand {
-    /// 0 with no errors, 1 with errors, and 2 if it could not look.
-    pub(crate) async fn run(&self, settings: &Settings) -> ExitCode {
-        let report = match self.source(settings).await {
-            Ok(source) => self.examine(settings, source).await,
-            Err(error) => Err(error),
-        };
-        let report = match report {
+    /// Prints the report. The exit code is 0 if there are no errors, 1 if there are, and 2 if the examination failed.
+    pub(super) async fn run(&self, settings: &Settings) -> ExitCode {
+        let result = async { self.examine(settings, object_source(settings).await?).await };
+        let report = match result.await {
             Ok(report) => report,
-            Err(error) => return crate::fail(&error.to_string(), 2),
+            Err(error) => return exit::fail(&error.to_string(), exit::CANNOT_RUN),
         };
         self.print(&report);
         match &report.failure {
-            Some(failure) => crate::fail(failure, 2),
-            None => u8::from(report.has_errors()).into(),
+            Some(failure) => exit::fail(failure, exit::CANNOT_RUN),
+            None if report.has_errors() => exit::FAILED.into(),
+            None => ExitCode::SUCCESS,
         }
     }
 
-    pub(crate) async fn examine(&self, settings: &Settings, source: Source) -> Result<Report> {
-        let given = self.apiserver_manifest.as_deref().map(ApiServer::from_file).transpose();
+    /// Examines the webhooks in `source`. On a terminal, it shows its progress meanwhile.
+    pub(super) async fn examine(&self, settings: &Settings, source: ObjectSource) -> Result<Report> {
+        let api_server = self.apiserver_manifest.as_deref().map(ApiServer::from_file).transpose();
         let options = Options {
             source,
-            api_server: given.map_err(|error| anyhow!("--apiserver-manifest {error}"))?,
+            api_server: api_server.map_err(|error| anyhow!("--apiserver-manifest {error}"))?,
             probe: self.probe,
             namespace: settings.namespace.clone(),
-            admin: if let Listen::At(Address(address)) = settings.admin_listen { Some(address) } else { None },
+            admin: settings.admin_listen.address(),
             domain: settings.cluster_domain.clone(),
             policy: settings.injection_policy(),
         };
+        // The doctor dials many endpoints at once.
         crate::startup::raise_descriptor_limit();
-        let (progress, is_watched) = (Progress::default(), stderr().is_terminal());
+        let progress = ProbeProgress::default();
+        let is_terminal = stderr().is_terminal();
         let report = tokio::select! {
             report = examine(options, &progress) => report,
-            never = show(&progress), if is_watched => match never {},
+            never = show_progress(&progress), if is_terminal => match never {},
         };
-        if is_watched {
+        if is_terminal {
             let _ = write!(stderr(), "{CLEAR_LINE}");
         }
         Ok(report)
     }
 
-    pub(crate) fn print(&self, report: &Report) {
-        let _ = if let Some(Output::Json) = self.output {
-            report.remarks().iter().for_each(|remark| drop(writeln!(stderr(), "{remark}")));
-            writeln!(stdout(), "{:#}", report.json())
-        } else {
-            let colour = stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-            write!(stdout(), "{}", report.text(colour))
-        };
-    }
-
-    async fn source(&self, settings: &Settings) -> Result<Source> {
-        if !settings.manifests.is_empty() {
-            return Source::read_files(&settings.manifests).map_err(|error| anyhow!("--manifests {error}"));
+    /// Prints `report` in the chosen format. With JSON, the remarks for people go to standard error.
+    pub(super) fn print(&self, report: &Report) {
+        match self.output {
+            OutputFormat::Json => {
+                for remark in report.remarks() {
+                    let _ = writeln!(stderr(), "{remark}");
+                }
+                let _ = writeln!(stdout(), "{:#}", report.json());
+            }
+            OutputFormat::Text => {
+                let is_colour_allowed = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+                let _ = write!(stdout(), "{}", report.text(is_colour_allowed && stdout().is_terminal()));
+            }
         }
-        Ok(Source::Cluster(Box::new(connect_as_administrator(settings).await?)))
     }
 }
 
-/// Under sudo on a control-plane host there is seldom a `~/.kube/config`, so the usual places are tried too.
-pub(crate) async fn connect_as_administrator(settings: &Settings) -> Result<Connection, ConnectError> {
-    let usual = ADMIN_KUBECONFIGS.iter().map(Path::new).find(|path| path.exists());
-    match (Connection::open(settings.kubeconfig.as_deref()).await, usual) {
-        (Err(ConnectError::NoCluster), Some(path)) => Connection::open(Some(path)).await,
-        (result, _) => result,
+async fn object_source(settings: &Settings) -> Result<ObjectSource> {
+    if !settings.manifests.is_empty() {
+        return ObjectSource::read_files(&settings.manifests).map_err(|error| anyhow!("--manifests {error}"));
     }
+    Ok(ObjectSource::Cluster(Box::new(connect_as_administrator(settings).await?)))
 }
 
-async fn show(progress: &Progress) -> Infallible {
+async fn show_progress(progress: &ProbeProgress) -> Infallible {
     loop {
-        let _ = match (progress.done.load(Ordering::Relaxed), progress.total.load(Ordering::Relaxed)) {
-            (_, 0) => write!(stderr(), "{CLEAR_LINE}Reading the cluster..."),
-            (done, total) => write!(stderr(), "{CLEAR_LINE}Checking: {done} of {total} done..."),
-        };
+        let done = progress.done.load(Ordering::Relaxed);
+        let total = progress.total.load(Ordering::Relaxed);
+        if total == 0 {
+            let _ = write!(stderr(), "{CLEAR_LINE}Reading the cluster...");
+        } else {
+            let _ = write!(stderr(), "{CLEAR_LINE}Checking: {done} of {total} done...");
+        }
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
 }
 
+/// Moves a terminal's cursor to the start of the line, and erases the line.
 const CLEAR_LINE: &str = "\r\x1b[K";
-/// kubeadm's, and the hard way's.
-const ADMIN_KUBECONFIGS: [&str; 2] = ["/etc/kubernetes/admin.conf", "/root/admin.kubeconfig"];

@@ -1,4 +1,4 @@
-//! `hookway install` and `hookway uninstall`.
+//! `hookway install` and `hookway uninstall`. The work itself is done by the installer crate.
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -6,145 +6,168 @@ use std::time::Duration;
 
 use anyhow::{Error, Result};
 use clap::{Args, Subcommand};
-use hookway_certs::Trust;
-use hookway_doctor::{ApiServer, Source};
-use hookway_installer::{AgentInstall, DEFAULT_NAMESPACE, HostInstall, LocalApiServer, Machine, Uninstall};
+use hookway_certs::TrustBundle;
+use hookway_cluster::well_known::{DEFAULT_NAMESPACE, DEFAULT_TUNNEL_PORT};
+use hookway_doctor::{ApiServer, ObjectSource};
+use hookway_installer::{AgentInstall, HostInstall, LocalApiServer, Machine, Uninstall};
 
-use super::doctor::{DoctorCommand, connect_as_administrator};
-use crate::settings::{HostPort, Settings, TUNNEL_PORT, duration};
+use super::doctor::DoctorCommand;
+use super::kubeconfig::connect_as_administrator;
+use crate::settings::{HostPort, Settings, values};
 
+/// A subcommand of `hookway install`.
 #[derive(Debug, Subcommand)]
 pub(crate) enum InstallCommand {
-    /// On a control-plane host, with an administrator's --kubeconfig. Run it again to upgrade
-    Host {
-        /// [default: webhooks, unless this host reaches its webhooks already]
-        #[arg(long, value_name = "WHAT", value_parser = ["off", "webhooks", "all"])]
-        capture: Option<String>,
-        /// Also write an egress configuration, and print what to add to the API server
-        #[arg(long)]
-        egress: bool,
-        /// How long to wait while a broken webhook refuses every write
-        #[arg(long, value_name = "TIME", default_value = "10m", value_parser = duration)]
-        wait: Duration,
-        #[command(flatten)]
-        place: Place,
-    },
-    /// On a worker, with the kubelet's own kubeconfig. Run it again to upgrade
-    Agent {
-        /// A gateway to dial until the cluster can name them; `install host` prints this when it is needed
-        #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', requires = "ca_file")]
-        server: Vec<HostPort>,
-        /// The CA of --server
-        #[arg(long, value_name = "FILE", requires = "server")]
-        ca_file: Option<PathBuf>,
-        #[command(flatten)]
-        place: Place,
-    },
+    /// Install Hookway on a control-plane host, using an administrator's --kubeconfig. Run it again to upgrade
+    Host(InstallHostCommand),
+    /// Install the agent on a worker, using the kubelet's own kubeconfig. Run it again to upgrade
+    Agent(InstallAgentCommand),
 }
 
+/// The flags of `hookway install host`.
+#[derive(Debug, Args)]
+pub(crate) struct InstallHostCommand {
+    /// Which of this host's connections to capture [default: webhooks, or off if this host already reaches its
+    /// webhooks]
+    #[arg(long, value_name = "WHAT", value_parser = ["off", "webhooks", "all"])]
+    capture: Option<String>,
+    /// Also write an egress configuration for the API server, and print how to make the API server use it
+    #[arg(long)]
+    egress: bool,
+    /// How long to keep trying if an unreachable webhook makes every write to the cluster fail
+    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = values::duration)]
+    wait: Duration,
+    #[command(flatten)]
+    machine: MachineFlags,
+}
+
+/// The flags of `hookway install agent`.
+#[derive(Debug, Args)]
+pub(crate) struct InstallAgentCommand {
+    /// A gateway to dial until the agent can find gateways through the API. `install host` prints this flag when it is
+    /// needed
+    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', requires = "ca_file")]
+    server: Vec<HostPort>,
+    /// The CA by which the agent verifies --server
+    #[arg(long, value_name = "FILE", requires = "server")]
+    ca_file: Option<PathBuf>,
+    #[command(flatten)]
+    machine: MachineFlags,
+}
+
+/// The flags of `hookway uninstall`.
 #[derive(Debug, Args)]
 pub(crate) struct UninstallCommand {
-    /// Also remove the CA (from the cluster only on the last host), and a configuration that was edited
+    /// Also remove the CA and any edited configuration. The CA is removed from the cluster only on the last host
     #[arg(long)]
     purge: bool,
     /// Restore this host, and leave the cluster as it is
     #[arg(long)]
     host_only: bool,
-    /// Leave this host as it is: restore every relayed object, and remove the relay
+    /// Restore every object that the relay has changed and remove the relay, and leave this host as it is
     #[arg(long, conflicts_with_all = ["purge", "host_only", "root"])]
     relay: bool,
     #[command(flatten)]
-    place: Place,
+    machine: MachineFlags,
 }
 
+/// The flags that say which files are changed, if any.
 #[derive(Debug, Args)]
-pub(crate) struct Place {
-    /// Say what would change, and change nothing
+struct MachineFlags {
+    /// Print what would change, and change nothing
     #[arg(long)]
     dry_run: bool,
-    /// Change the files under DIR in place of this host's, and start or stop nothing
+    /// Change the files under DIR in place of this host's own, and start or stop no service
     #[arg(long, value_name = "DIR")]
     root: Option<PathBuf>,
 }
 
 impl InstallCommand {
-    pub(crate) async fn run(&self, settings: &Settings) -> Result<()> {
+    pub(super) async fn run(&self, settings: &Settings) -> Result<()> {
         match self {
-            Self::Host { capture, egress, wait, place } => {
-                let (mut machine, admin, doctor) =
-                    (place.open()?, connect_as_administrator(settings).await?, DoctorCommand::default());
-                let examine = || doctor.examine(settings, Source::Cluster(Box::new(admin.clone())));
-                let host = HostInstall {
-                    admin: admin.clone(),
-                    kubeconfig: settings.kubeconfig.clone(),
-                    namespace: settings.namespace.clone(),
-                    domain: settings.cluster_domain.clone(),
-                    ca_dir: settings.ca_dir.clone(),
-                    capture: capture.clone(),
-                    reaches_services: if capture.is_some() { None } else { examine().await?.reaches_services() },
-                    api_server: local_api_server(&machine),
-                    egress: *egress,
-                    wait: *wait,
-                    tunnel_port: TUNNEL_PORT,
-                };
-                host.install(&mut machine).await?;
-                if machine.is_live() {
-                    doctor.print(&examine().await?);
-                }
-                Ok(())
-            }
-            Self::Agent { server, ca_file, place } => {
-                let roots =
-                    ca_file.as_ref().map(|path| Trust::from_file("--ca-file", path)).transpose().map_err(Error::msg)?;
-                let first_gateways =
-                    roots.map(|roots| (server.iter().map(|server| server.or_port(TUNNEL_PORT)).collect(), roots));
-                AgentInstall {
-                    kubeconfig: settings.kubeconfig.clone(),
-                    namespace: given_namespace(settings),
-                    first_gateways,
-                }
-                .install(&mut place.open()?)
-                .await
-            }
+            Self::Host(command) => command.run(settings).await,
+            Self::Agent(command) => command.run(settings).await,
         }
+    }
+}
+
+impl InstallHostCommand {
+    async fn run(&self, settings: &Settings) -> Result<()> {
+        let mut machine = self.machine.open()?;
+        let admin = connect_as_administrator(settings).await?;
+        let doctor = DoctorCommand::default();
+        let examine = || doctor.examine(settings, ObjectSource::Cluster(Box::new(admin.clone())));
+        // Without `--capture`, the installer chooses by what the doctor finds.
+        let reaches_services = if self.capture.is_none() { examine().await?.reaches_services() } else { None };
+        let install = HostInstall {
+            admin: admin.clone(),
+            kubeconfig: settings.kubeconfig.clone(),
+            namespace: settings.namespace.clone(),
+            domain: settings.cluster_domain.clone(),
+            ca_dir: settings.ca_dir.clone(),
+            capture: self.capture.clone(),
+            reaches_services,
+            api_server: find_local_api_server(&machine),
+            egress: self.egress,
+            wait: self.wait,
+            tunnel_port: DEFAULT_TUNNEL_PORT,
+        };
+        install.install(&mut machine).await?;
+        if machine.is_live() {
+            doctor.print(&examine().await?);
+        }
+        Ok(())
+    }
+}
+
+impl InstallAgentCommand {
+    async fn run(&self, settings: &Settings) -> Result<()> {
+        let mut first_gateways = None;
+        if let Some(path) = &self.ca_file {
+            let roots = TrustBundle::from_file("--ca-file", path).map_err(Error::msg)?;
+            let gateways = self.server.iter().map(|server| server.with_default_port(DEFAULT_TUNNEL_PORT)).collect();
+            first_gateways = Some((gateways, roots));
+        }
+        // The default namespace counts as a choice only if it was typed, so that an upgrade keeps an earlier choice.
+        let is_chosen = settings.is_namespace_typed || settings.namespace != DEFAULT_NAMESPACE;
+        let namespace = if is_chosen { Some(settings.namespace.clone()) } else { None };
+        let install = AgentInstall { kubeconfig: settings.kubeconfig.clone(), namespace, first_gateways };
+        install.install(&mut self.machine.open()?).await
     }
 }
 
 impl UninstallCommand {
-    pub(crate) async fn run(&self, settings: &Settings) -> Result<()> {
+    pub(super) async fn run(&self, settings: &Settings) -> Result<()> {
         if self.relay {
             let admin = connect_as_administrator(settings).await?;
-            let outcome = hookway_relay::restore(&admin.client, &settings.namespace, self.place.dry_run).await;
-            let outcome = outcome.map_err(Error::msg)?.unwrap_or("This cluster has no relay.".into());
-            return Ok(writeln!(std::io::stdout(), "{outcome}")?);
+            let summary = hookway_relay::restore(&admin.client, &settings.namespace, self.machine.dry_run).await;
+            let summary = summary.map_err(Error::msg)?.unwrap_or("This cluster has no relay.".into());
+            return Ok(writeln!(std::io::stdout(), "{summary}")?);
         }
-        let mut machine = self.place.open()?;
+        let mut machine = self.machine.open()?;
         let admin = if self.host_only { None } else { Some(connect_as_administrator(settings).await) };
-        Uninstall { admin, api_server: local_api_server(&machine), purge: self.purge }.run(&mut machine).await
+        let uninstall = Uninstall { admin, api_server: find_local_api_server(&machine), purge: self.purge };
+        uninstall.run(&mut machine).await
     }
 }
 
-impl Place {
+impl MachineFlags {
     fn open(&self) -> Result<Machine> {
         Machine::open(self.root.as_deref(), self.dry_run)
     }
 }
 
-/// The default counts only if it was typed, so that an upgrade keeps an earlier choice.
-fn given_namespace(settings: &Settings) -> Option<String> {
-    let is_typed = std::env::args_os().any(|word| word.to_string_lossy().starts_with("--namespace"));
-    Some(settings.namespace.clone()).filter(|name| is_typed || name != DEFAULT_NAMESPACE)
-}
-
-fn local_api_server(machine: &Machine) -> Option<LocalApiServer> {
-    let server = ApiServer::find(&machine.locate("/"))?;
+/// Has the doctor find the API server on `machine`, and describes it for the installer.
+fn find_local_api_server(machine: &Machine) -> Option<LocalApiServer> {
+    let running = ApiServer::find(&machine.locate("/"))?;
+    let after_restart = running.definition.as_ref().and_then(|path| ApiServer::from_file(path).ok());
     let egress_file = |server: &ApiServer| server.flag("egress-selector-config-file").map(PathBuf::from);
     Some(LocalApiServer {
-        is_static_pod: server.is_static_pod(),
-        uid: server.uid,
-        egress_file: egress_file(&server),
-        next_egress_file: server.definition.as_ref().and_then(|path| egress_file(&ApiServer::from_file(path).ok()?)),
-        uses_our_socket: server.uses_hookways_socket(),
-        definition: server.definition,
+        is_static_pod: running.is_static_pod(),
+        uid: running.uid,
+        egress_file: egress_file(&running),
+        next_egress_file: after_restart.as_ref().and_then(egress_file),
+        uses_our_socket: running.uses_hookways_socket(),
+        definition: running.definition,
     })
 }

@@ -1,64 +1,111 @@
-//! The subcommands.
+//! The command line and its subcommands. With no subcommand, the process is a server.
 
 mod certs;
 mod doctor;
 mod inject;
 mod install;
+mod kubeconfig;
+mod output;
 mod probe;
 mod status;
 
 use std::process::ExitCode;
 
-use clap::{Subcommand, ValueEnum};
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 
-use crate::finish;
+use crate::exit;
 use crate::settings::Settings;
+use crate::settings::layers::MergedArguments;
 
+/// The whole command line.
+#[derive(Debug, Parser)]
+#[command(name = "hookway", version, about = ABOUT, after_help = AFTER_HELP)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub(crate) command: Option<Command>,
+    #[command(flatten)]
+    pub(crate) settings: Settings,
+}
+
+/// A subcommand. The doc comment of each is its text in `--help`.
 #[derive(Debug, Subcommand)]
 pub(crate) enum Command {
-    /// Find out why the API server cannot call a webhook or an aggregated API. It changes nothing
+    /// Find out why the API server cannot call a webhook or an aggregated API. This changes nothing
     Doctor(doctor::DoctorCommand),
-    /// Show how the Hookway that runs on this host is doing
+    /// Show the state of the Hookway that runs on this host
     Status(status::StatusCommand),
-    /// Exit with 0 only if the Hookway at an --admin-socket is healthy, or ready
+    /// Ask a Hookway on its --admin-socket whether it is healthy, or ready, and exit with 0 only if it is
     Probe(probe::ProbeCommand),
-    /// Set Hookway up on this machine, under systemd
+    /// Install Hookway on this machine as a systemd service
     #[command(subcommand)]
     Install(install::InstallCommand),
-    /// Undo `hookway install` on this machine or, with --relay, the relay
+    /// Undo `hookway install` on this machine. With --relay, undo the relay's changes to the cluster instead
     Uninstall(install::UninstallCommand),
-    /// Look at the CA, rotate it, or issue a client certificate
+    /// Show the CA, rotate it, or issue a client certificate
     #[command(subcommand)]
     Certs(certs::CertsCommand),
-    /// Inject the pods in manifests, with no cluster, or check definitions
+    /// Inject sidecars into the pods in a manifest without a cluster, or check the sidecar definitions
     Inject(inject::InjectCommand),
-    /// Print a shell's completions
-    Completions { shell: clap_complete::Shell },
+    /// Print the completion script for a shell
+    Completions {
+        /// The shell to print it for
+        shell: Shell,
+    },
 }
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
-pub(crate) enum Output {
-    Text,
-    Json,
-}
-
-impl Command {
-    pub(crate) async fn run(&self, settings: &Settings) -> ExitCode {
-        match self {
-            Self::Doctor(command) => command.run(settings).await,
-            Self::Status(command) => finish(command.run(settings).await),
-            Self::Probe(command) => finish(command.run().await),
-            Self::Install(command) => finish(command.run(settings).await),
-            Self::Uninstall(command) => finish(command.run(settings).await),
-            Self::Certs(command) => finish(command.run(settings).await),
-            Self::Inject(command) => finish(command.run(settings)),
-            Self::Completions { shell } => finish(completions(*shell)),
-        }
+impl Cli {
+    /// Parses the command line, the environment and the configuration file. An error is one line for the operator.
+    pub(crate) fn load() -> Result<Self, String> {
+        let arguments = MergedArguments::of_this_process(&Self::command())?;
+        let mut cli: Self = arguments.parse()?;
+        cli.settings.is_namespace_typed = arguments.was_typed("namespace");
+        Ok(cli)
     }
 }
 
-fn completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+impl Command {
+    /// Runs the subcommand, and prints its error if it fails.
+    pub(crate) async fn run(&self, settings: &Settings) -> ExitCode {
+        let result = match self {
+            Self::Doctor(command) => return command.run(settings).await,
+            Self::Status(command) => command.run(settings).await,
+            Self::Probe(command) => command.run().await,
+            Self::Install(command) => command.run(settings).await,
+            Self::Uninstall(command) => command.run(settings).await,
+            Self::Certs(command) => command.run(settings).await,
+            Self::Inject(command) => command.run(settings),
+            Self::Completions { shell } => print_completions(*shell),
+        };
+        exit::from_result(result)
+    }
+}
+
+fn print_completions(shell: Shell) -> anyhow::Result<()> {
+    // The generator panics if a write fails, as it does on a closed pipe, so it writes to memory.
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut <Settings as clap::CommandFactory>::command(), "hookway", &mut script);
-    Ok(std::io::Write::write_all(&mut std::io::stdout(), &script)?)
+    clap_complete::generate(shell, &mut Cli::command(), "hookway", &mut script);
+    output::print(&String::from_utf8_lossy(&script))
+}
+
+const ABOUT: &str = "Lets a Kubernetes API server reach its own cluster, and injects sidecars";
+const AFTER_HELP: &str = "Any listener can be set to `off`. Each flag can also be given as an environment variable \
+    (HOOKWAY_DNS_LISTEN for --dns-listen) or as a key in the --config file (dns-listen). A flag overrides a variable, \
+    and a variable overrides the file.";
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_flags_of_all_subcommands_are_consistent() {
+        Cli::command().debug_assert();
+    }
+
+    #[test]
+    fn a_global_flag_may_be_repeated_and_may_follow_the_subcommand() {
+        let cli = Cli::parse_from("hookway --namespace a install agent --namespace b --namespace c".split(' '));
+        assert!(matches!(cli.command, Some(Command::Install(_))));
+        assert_eq!(cli.settings.namespace, "c");
+    }
 }

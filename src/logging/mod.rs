@@ -1,4 +1,4 @@
-//! Logs on standard error, one line for each event.
+//! Logging to standard error, with one line for each event.
 
 mod queue;
 
@@ -15,28 +15,55 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt;
 use tracing_subscriber::prelude::*;
 
-use self::queue::Queue;
+use self::queue::LogQueue;
 use crate::settings::LogFormat;
 
-/// Sends all later lines through a bounded queue, so that a server goes on while nothing reads its log.
+/// Installs the global `tracing` subscriber. Lines go straight to standard error until [`start_queue`] is called.
+pub(crate) fn init(format: LogFormat, level: LevelFilter, access_log: bool) {
+    // Hookway reports the failures of its libraries itself, once and with a remedy. Their own lines are only of use
+    // for tracing a bug.
+    let library_level = if level == LevelFilter::TRACE { LevelFilter::DEBUG } else { LevelFilter::OFF };
+    let access_level = if access_log { LevelFilter::INFO } else { LevelFilter::OFF };
+    let targets =
+        Targets::new().with_default(library_level).with_target("hookway", level).with_target(ACCESS_LOG, access_level);
+    let registry = tracing_subscriber::registry().with(targets);
+    let layer = fmt::layer().with_writer(writer).with_target(false).log_internal_errors(false);
+    match format {
+        LogFormat::Json => registry.with(layer.json().flatten_event(true)).init(),
+        LogFormat::Text => {
+            // Escaping control characters here covers every message, whoever wrote the text in it.
+            let fields = fmt::format::debug_fn(|writer, field, value| {
+                let text = one_line(&format!("{value:?}"));
+                match field.name() {
+                    "message" => writer.write_str(&text),
+                    name => write!(writer, "{name}={text}"),
+                }
+            });
+            registry.with(layer.fmt_fields(fields.delimited(" "))).init();
+        }
+    }
+}
+
+/// Sends all later lines through a bounded queue, so that a server keeps working while nothing reads its log.
 pub(crate) fn start_queue() -> io::Result<()> {
-    let queue = Queue::start(io::stderr())?;
+    let queue = LogQueue::start(io::stderr())?;
     QUEUE.get_or_init(|| queue);
-    // The default hook would write to standard error itself.
+    // The default hook would write to standard error directly, and so could block.
     std::panic::set_hook(Box::new(|panic| error!("{panic}")));
     Ok(())
 }
 
-/// Where log lines go.
-pub(crate) fn output() -> Box<dyn Write> {
+/// The writer for log lines, which is the queue once that has started, and standard error before.
+pub(crate) fn writer() -> Box<dyn Write> {
     match QUEUE.get() {
         Some(queue) => Box::new(queue.clone()),
         None => Box::new(io::stderr()),
     }
 }
 
+/// How many lines have been dropped because the queue was full.
 pub(crate) fn dropped_lines() -> u64 {
-    QUEUE.get().map_or(0, Queue::dropped_lines)
+    QUEUE.get().map_or(0, LogQueue::dropped_lines)
 }
 
 /// Gives queued lines a moment to be written before the process exits.
@@ -46,27 +73,6 @@ pub(crate) fn flush() {
     }
 }
 
-pub(crate) fn start(format: LogFormat, level: LevelFilter, access_log: bool) {
-    // We report libraries' failures ourselves, once and with a remedy. Their own lines are for tracing a bug.
-    let libraries = if level == LevelFilter::TRACE { LevelFilter::DEBUG } else { LevelFilter::OFF };
-    let access = if access_log { LevelFilter::INFO } else { LevelFilter::OFF };
-    let targets = Targets::new().with_default(libraries).with_target("hookway", level).with_target(ACCESS_LOG, access);
-    let registry = tracing_subscriber::registry().with(targets);
-    let layer = fmt::layer().with_writer(output).with_target(false).log_internal_errors(false);
-    match format {
-        LogFormat::Json => registry.with(layer.json().flatten_event(true)).init(),
-        LogFormat::Text => {
-            // Escaping here covers every message, whoever wrote the text in it.
-            let fields =
-                fmt::format::debug_fn(|writer, field, value| match (field.name(), one_line(&format!("{value:?}"))) {
-                    ("message", text) => writer.write_str(&text),
-                    (name, text) => write!(writer, "{name}={text}"),
-                });
-            registry.with(layer.fmt_fields(fields.delimited(" "))).init();
-        }
-    }
-}
-
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 
-static QUEUE: OnceLock<Queue> = OnceLock::new();
+static QUEUE: OnceLock<LogQueue> = OnceLock::new();

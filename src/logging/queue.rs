@@ -12,22 +12,25 @@ use tracing::warn;
 
 /// A writer that never blocks. Each write is queued whole or dropped whole, so give it one line at a time.
 #[derive(Clone, Default)]
-pub(super) struct Queue(Arc<Shared>);
+pub(super) struct LogQueue(Arc<SharedBuffer>);
 
 #[derive(Default)]
-struct Shared {
-    state: Mutex<State>,
+struct SharedBuffer {
+    state: Mutex<BufferState>,
+    /// Signalled when a line is queued, and when a write has finished.
     changed: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct BufferState {
+    /// The lines that the writing thread has not taken yet.
     waiting: Vec<u8>,
+    /// Whether the writing thread has taken lines and not finished writing them.
     is_writing: bool,
     dropped_lines: u64,
 }
 
-impl Queue {
+impl LogQueue {
     /// Starts the thread that writes to `output`.
     pub(super) fn start(output: impl Write + Send + 'static) -> io::Result<Self> {
         let queue = Self::default();
@@ -36,18 +39,19 @@ impl Queue {
         Ok(queue)
     }
 
+    /// How many lines have been dropped since the start.
     pub(super) fn dropped_lines(&self) -> u64 {
         lock(&self.0.state).dropped_lines
     }
 
     /// Waits until everything has been written, but for no longer than `limit`.
     pub(super) fn wait_until_written(&self, limit: Duration) {
-        let is_busy = |state: &mut State| state.is_writing || !state.waiting.is_empty();
+        let is_busy = |state: &mut BufferState| state.is_writing || !state.waiting.is_empty();
         drop(self.0.changed.wait_timeout_while(lock(&self.0.state), limit, is_busy));
     }
 }
 
-impl Write for Queue {
+impl Write for LogQueue {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         let mut state = lock(&self.0.state);
         if state.waiting.len() + line.len() > CAPACITY {
@@ -64,11 +68,11 @@ impl Write for Queue {
     }
 }
 
-impl Shared {
+impl SharedBuffer {
     fn write_forever(&self, mut output: impl Write) -> ! {
         let mut reported = 0;
         loop {
-            // A log that cannot be written has nowhere to say so.
+            // An error is ignored, because the log is the only place where it could be reported.
             let _ = output.write_all(&self.next_batch());
             let dropped = lock(&self.state).dropped_lines;
             if dropped > reported {
@@ -78,6 +82,7 @@ impl Shared {
         }
     }
 
+    /// Marks the last batch as written, waits for more lines, and takes them all.
     fn next_batch(&self) -> Vec<u8> {
         let mut state = lock(&self.state);
         state.is_writing = false;
@@ -89,7 +94,7 @@ impl Shared {
     }
 }
 
-/// In bytes. As much again can be in the write that is blocked.
+/// How many bytes may be queued. A write that is blocked can hold as many again.
 const CAPACITY: usize = 1 << 20;
 
 #[cfg(test)]
@@ -101,7 +106,7 @@ mod tests {
     #[test]
     fn while_nobody_reads_whole_lines_are_dropped_and_counted() {
         let (reader, writer) = io::pipe().unwrap();
-        let mut queue = Queue::start(writer).unwrap();
+        let mut queue = LogQueue::start(writer).unwrap();
         let line = format!("{}\n", "x".repeat(999));
         for _ in 0..5000 {
             queue.write_all(line.as_bytes()).unwrap();

@@ -1,123 +1,245 @@
-//! Standing in for tumblr's k8s-sidecar-injector, by turning its flags and variables into ours.
+//! Standing in for tumblr's k8s-sidecar-injector, by translating its flags and variables into Hookway's flags.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::Path;
 
-/// Our own command line, if this is tumblr's: if the program has its image's name, or is given a flag only it has.
+/// Returns Hookway's equivalent of `arguments` if they are meant for tumblr's injector, and `None` if they are not.
 pub(super) fn translate(
     arguments: &[OsString],
     variable: &dyn Fn(&str) -> Option<String>,
 ) -> Result<Option<Vec<OsString>>, String> {
-    let mut words = arguments.iter().map(|word| word.to_string_lossy().into_owned());
-    let program = words.next().unwrap_or_default();
-    let has_its_flag = words.clone().any(|word| split(&word).is_some_and(|(name, _)| ONLY_ITS.contains(&name)));
-    // A container with no `command` runs our image's entrypoint, and only its settings show which program it expects.
-    let has_its_variable =
-        || FLAGS.iter().any(|(_, name, ..)| !["", "LOG_LEVEL"].contains(name) && variable(name).is_some());
-    let is_entrypoint = Path::new(&program).ends_with("entrypoint.sh")
-        || (Path::new(&program).ends_with("hookway-entrypoint") && (has_its_flag || has_its_variable()));
-    if !is_entrypoint && !has_its_flag && !Path::new(&program).ends_with("k8s-sidecar-injector") {
-        return Ok(None);
-    }
+    let words: Vec<_> = arguments.iter().map(|word| word.to_string_lossy().into_owned()).collect();
+    let Some((program, words)) = words.split_first() else { return Ok(None) };
+    let Some(launcher) = Launcher::detect(Path::new(program), words, variable) else { return Ok(None) };
+    let tumblr = TumblrCommandLine::parse(words, launcher, variable)?;
 
-    let (mut given, mut ours) = (BTreeMap::<&str, Vec<String>>::new(), Vec::new());
-    while let Some(word) = words.next() {
-        let Some((name, inline)) = split(&word) else {
-            ours.push(word);
-            continue;
-        };
-        if let Some((flag, ..)) = FLAGS.iter().find(|(flag, ..)| *flag == name) {
-            let value = inline.map(Into::into).or_else(|| words.next());
-            given.entry(flag).or_default().push(value.ok_or_else(|| format!("--{name} needs a value"))?);
-        } else if !GLOG_SWITCHES.contains(&name) {
-            ours.push(if name.len() > 1 { format!("--{}", word.trim_start_matches('-')) } else { word.clone() });
+    let mut translated = vec![program.clone()];
+    translated.extend(["--as-tumblr", "--role=injector", "--injector-registration=off"].map(String::from));
+    translated.push(format!("--injector-listen=:{}", tumblr.port("tls-port")?));
+    translated.push(format!("--admin-listen=:{}", tumblr.port("lifecycle-port")?));
+    translated.push(format!("--configmap-labels={}", tumblr.value("configmap-labels")));
+
+    // If either of these is empty, tumblr's injector serves plain HTTP.
+    let certificate = tumblr.value("tls-cert-file");
+    let key = tumblr.value("tls-key-file");
+    if !certificate.is_empty() && !key.is_empty() {
+        translated.push(format!("--tls-cert-file={certificate}"));
+        translated.push(format!("--tls-key-file={key}"));
+    }
+    for name in ["annotation-namespace", "configmap-namespace", "kubeconfig", "master-url"] {
+        let value = tumblr.value(name);
+        if !value.is_empty() {
+            translated.push(format!("--{name}={value}"));
         }
     }
-    let setting = |flag: &str| {
-        let (_, name, of_binary, of_image) =
-            FLAGS.iter().find(|(known, ..)| *known == flag).copied().unwrap_or_default();
-        let by_flag = given
-            .get(flag)
-            .map(|values| if flag == "configmap-labels" { values.join(",") } else { values[values.len() - 1].clone() });
-        by_flag.or_else(|| variable(name)).unwrap_or_else(|| if is_entrypoint { of_image } else { of_binary }.into())
-    };
-
-    let mut line = vec![program, "--as-tumblr".into(), "--role=injector".into(), "--injector-registration=off".into()];
-    for (theirs, flag) in [("tls-port", "injector-listen"), ("lifecycle-port", "admin-listen")] {
-        let port = setting(theirs).parse::<u16>().map_err(|_| format!("--{theirs} must be a port number"))?;
-        line.push(format!("--{flag}=:{port}"));
+    // The default directory always exists in tumblr's image. It need not in Hookway's, so its absence is no error.
+    let dir = tumblr.value("config-directory");
+    let is_default_dir = ["conf", "/conf"].contains(&dir.trim_end_matches('/'));
+    if !is_default_dir || Path::new(&dir).exists() {
+        translated.push(format!("--sidecar-dir={dir}"));
     }
-    line.push(format!("--configmap-labels={}", setting("configmap-labels")));
-    // With either of these empty, it serves plain HTTP.
-    let pair = ["tls-cert-file", "tls-key-file"]
-        .into_iter()
-        .filter(|_| !setting("tls-cert-file").is_empty() && !setting("tls-key-file").is_empty());
-    for flag in pair.chain(["annotation-namespace", "configmap-namespace", "kubeconfig", "master-url"]) {
-        line.extend(Some(setting(flag)).filter(|value| !value.is_empty()).map(|value| format!("--{flag}={value}")));
+    if tumblr.value("v").parse::<u8>().is_ok_and(|verbosity| verbosity >= 4) {
+        translated.push("--log-level=debug".into());
     }
-    // Its image always has the default folder. Ours need not.
-    let folder = setting("config-directory");
-    if Path::new(&folder).exists() || !["conf", "/conf"].contains(&folder.trim_end_matches('/')) {
-        line.push(format!("--sidecar-dir={folder}"));
-    }
-    line.extend(setting("v").parse::<u8>().is_ok_and(|level| level >= 4).then(|| "--log-level=debug".into()));
-    Ok(Some(line.into_iter().chain(ours).map(Into::into).collect()))
+    translated.extend(tumblr.other_words);
+    Ok(Some(translated.into_iter().map(OsString::from).collect()))
 }
 
-/// Go takes one dash or two.
-fn split(word: &str) -> Option<(&str, Option<&str>)> {
+/// How tumblr's injector would have been started, which decides its defaults.
+#[derive(Clone, Copy)]
+enum Launcher {
+    /// The binary `k8s-sidecar-injector` was run directly.
+    Binary,
+    /// The `entrypoint.sh` of its image was run.
+    Entrypoint,
+}
+
+impl Launcher {
+    /// Recognises tumblr's injector by the program's name, or by a flag that only it has.
+    fn detect(program: &Path, words: &[String], variable: &dyn Fn(&str) -> Option<String>) -> Option<Self> {
+        let mut flags = words.iter().filter_map(|word| split_flag(word));
+        let has_tumblr_flag = flags.any(|(name, _)| DISTINCTIVE_FLAGS.contains(&name));
+        // LOG_LEVEL is too common a name to show anything.
+        let mut variables = FLAGS.iter().filter_map(|flag| flag.variable).filter(|name| *name != "LOG_LEVEL");
+        let has_tumblr_variable = variables.any(|name| variable(name).is_some());
+
+        // A container with no `command` runs the entrypoint of Hookway's image, so only its settings show which program
+        // it expects.
+        let replaces_entrypoint = program.ends_with("hookway-entrypoint") && (has_tumblr_flag || has_tumblr_variable);
+        if program.ends_with("entrypoint.sh") || replaces_entrypoint {
+            Some(Self::Entrypoint)
+        } else if program.ends_with("k8s-sidecar-injector") || has_tumblr_flag {
+            Some(Self::Binary)
+        } else {
+            None
+        }
+    }
+}
+
+/// The settings with which tumblr's injector would have run.
+struct TumblrCommandLine {
+    /// The value of each of [`FLAGS`], by its name.
+    values: BTreeMap<&'static str, String>,
+    /// The arguments that tumblr's injector does not have, which are passed on as Hookway's own.
+    other_words: Vec<String>,
+}
+
+impl TumblrCommandLine {
+    /// Takes each setting from its flag, or else from its variable, or else from its default.
+    fn parse(words: &[String], launcher: Launcher, variable: &dyn Fn(&str) -> Option<String>) -> Result<Self, String> {
+        let mut values = BTreeMap::<_, String>::new();
+        let mut other_words = Vec::new();
+        let mut words = words.iter();
+        while let Some(word) = words.next() {
+            let Some((name, inline_value)) = split_flag(word) else {
+                other_words.push(word.clone());
+                continue;
+            };
+            if let Some(flag) = FLAGS.iter().find(|flag| flag.name == name) {
+                let value = inline_value.or_else(|| words.next().map(String::as_str));
+                let value = value.ok_or_else(|| format!("--{name} needs a value"))?;
+                // Repeats of this one flag add up. Of any other, the last one counts.
+                let value = match values.get(name) {
+                    Some(earlier) if name == "configmap-labels" => format!("{earlier},{value}"),
+                    _ => value.into(),
+                };
+                values.insert(flag.name, value);
+            } else if GLOG_SWITCHES.contains(&name) {
+                // Hookway always logs to standard error.
+            } else if name.len() > 1 {
+                other_words.push(format!("--{}", word.trim_start_matches('-')));
+            } else {
+                other_words.push(word.clone());
+            }
+        }
+        for flag in &FLAGS {
+            let default = match launcher {
+                Launcher::Binary => flag.default,
+                Launcher::Entrypoint => flag.entrypoint_default.unwrap_or(flag.default),
+            };
+            values.entry(flag.name).or_insert_with(|| flag.variable.and_then(variable).unwrap_or(default.into()));
+        }
+        Ok(Self { values, other_words })
+    }
+
+    fn value(&self, name: &str) -> String {
+        self.values.get(name).cloned().unwrap_or_default()
+    }
+
+    fn port(&self, name: &str) -> Result<u16, String> {
+        self.value(name).parse().map_err(|_| format!("--{name} must be a port number"))
+    }
+}
+
+/// Splits a flag into its name and the value after `=`, if any. Go's flag package takes one dash or two.
+fn split_flag(word: &str) -> Option<(&str, Option<&str>)> {
     let flag = word.strip_prefix("--").or_else(|| word.strip_prefix('-'))?;
-    Some(flag.split_once('=').map_or((flag, None), |(name, value)| (name, Some(value))))
+    match flag.split_once('=') {
+        Some((name, value)) => Some((name, Some(value))),
+        None => Some((flag, None)),
+    }
 }
 
-/// Each flag that takes a value: its variable, its default, and its default under `entrypoint.sh`.
-const FLAGS: [(&str, &str, &str, &str); 15] = [
-    ("tls-port", "TLS_PORT", "9443", "9443"),
-    ("lifecycle-port", "LIFECYCLE_PORT", "9000", "9000"),
-    ("tls-cert-file", "TLS_CERT_FILE", "/var/lib/secrets/cert.pem", "/var/lib/secrets/cert.crt"),
-    ("tls-key-file", "TLS_KEY_FILE", "/var/lib/secrets/cert.key", "/var/lib/secrets/cert.key"),
-    ("config-directory", "CONFIG_DIR", "conf/", "/conf"),
-    ("annotation-namespace", "ANNOTATION_NAMESPACE", "", ""),
-    ("configmap-namespace", "CONFIGMAP_NAMESPACE", "", ""),
-    ("configmap-labels", "CONFIGMAP_LABELS", "", "app=k8s-sidecar-injector"),
-    ("master-url", "", "", ""),
-    ("kubeconfig", "", "", ""),
-    ("v", "LOG_LEVEL", "2", "2"),
-    ("vmodule", "", "", ""),
-    ("stderrthreshold", "", "", ""),
-    ("log_dir", "", "", ""),
-    ("log_backtrace_at", "", "", ""),
+/// A flag of tumblr's injector that takes a value.
+struct TumblrFlag {
+    name: &'static str,
+    /// The environment variable that sets it, if there is one.
+    variable: Option<&'static str>,
+    default: &'static str,
+    /// Its default under `entrypoint.sh`, if that is another.
+    entrypoint_default: Option<&'static str>,
+}
+
+impl TumblrFlag {
+    /// A flag that has no variable, and is empty by default.
+    const fn plain(name: &'static str) -> Self {
+        Self { name, variable: None, default: "", entrypoint_default: None }
+    }
+}
+
+const FLAGS: [TumblrFlag; 15] = [
+    TumblrFlag { name: "tls-port", variable: Some("TLS_PORT"), default: "9443", entrypoint_default: None },
+    TumblrFlag { name: "lifecycle-port", variable: Some("LIFECYCLE_PORT"), default: "9000", entrypoint_default: None },
+    TumblrFlag {
+        name: "tls-cert-file",
+        variable: Some("TLS_CERT_FILE"),
+        default: "/var/lib/secrets/cert.pem",
+        entrypoint_default: Some("/var/lib/secrets/cert.crt"),
+    },
+    TumblrFlag {
+        name: "tls-key-file",
+        variable: Some("TLS_KEY_FILE"),
+        default: "/var/lib/secrets/cert.key",
+        entrypoint_default: None,
+    },
+    TumblrFlag {
+        name: "config-directory",
+        variable: Some("CONFIG_DIR"),
+        default: "conf/",
+        entrypoint_default: Some("/conf"),
+    },
+    TumblrFlag {
+        name: "annotation-namespace",
+        variable: Some("ANNOTATION_NAMESPACE"),
+        default: "",
+        entrypoint_default: None,
+    },
+    TumblrFlag {
+        name: "configmap-namespace",
+        variable: Some("CONFIGMAP_NAMESPACE"),
+        default: "",
+        entrypoint_default: None,
+    },
+    TumblrFlag {
+        name: "configmap-labels",
+        variable: Some("CONFIGMAP_LABELS"),
+        default: "",
+        entrypoint_default: Some("app=k8s-sidecar-injector"),
+    },
+    TumblrFlag::plain("master-url"),
+    TumblrFlag::plain("kubeconfig"),
+    // The rest are glog's. Only the verbosity has an effect.
+    TumblrFlag { name: "v", variable: Some("LOG_LEVEL"), default: "2", entrypoint_default: None },
+    TumblrFlag::plain("vmodule"),
+    TumblrFlag::plain("stderrthreshold"),
+    TumblrFlag::plain("log_dir"),
+    TumblrFlag::plain("log_backtrace_at"),
 ];
+/// The flags of glog that take no value.
 const GLOG_SWITCHES: [&str; 2] = ["logtostderr", "alsologtostderr"];
-const ONLY_ITS: [&str; 3] = ["tls-port", "lifecycle-port", "config-directory"];
+/// Flags that tumblr's injector has and Hookway has not, and by which its command line is recognised.
+const DISTINCTIVE_FLAGS: [&str; 3] = ["tls-port", "lifecycle-port", "config-directory"];
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn line(words: &str) -> Option<String> {
-        let arguments: Vec<_> = words.split(' ').map(OsString::from).collect();
-        let ours = translate(&arguments, &|name| (name == "TLS_PORT").then(|| "8443".into())).unwrap()?;
-        Some(Vec::from_iter(ours[4..].iter().map(|word| word.to_string_lossy())).join(" "))
+    /// The translation of `line` with `TLS_PORT=8443`, without the four words with which every translation begins.
+    fn translated(line: &str) -> Option<String> {
+        let arguments: Vec<_> = line.split(' ').map(OsString::from).collect();
+        let variable = |name: &str| if name == "TLS_PORT" { Some("8443".into()) } else { None };
+        let translated = translate(&arguments, &variable).unwrap()?;
+        let words: Vec<_> = translated[4..].iter().map(|word| word.to_string_lossy()).collect();
+        Some(words.join(" "))
     }
 
     #[test]
     fn the_image_has_its_own_defaults() {
-        assert_eq!(line("hookway --role injector --tls-cert-file a"), None);
+        assert_eq!(translated("hookway --role injector --tls-cert-file a"), None);
         let expected = "--injector-listen=:8443 --admin-listen=:9000 --configmap-labels=app=k8s-sidecar-injector \
                         --tls-cert-file=/var/lib/secrets/cert.crt --tls-key-file=/var/lib/secrets/cert.key";
-        assert_eq!(line("/bin/entrypoint.sh").unwrap(), expected);
-        assert_eq!(line("hookway-entrypoint").unwrap(), expected);
+        assert_eq!(translated("/bin/entrypoint.sh").unwrap(), expected);
+        assert_eq!(translated("hookway-entrypoint").unwrap(), expected);
         assert_eq!(translate(&["hookway-entrypoint".into()], &|_| None), Ok(None));
     }
 
     #[test]
     fn flags_take_one_dash_or_two_and_beat_variables() {
-        let theirs = "hookway -tls-port 1 --lifecycle-port=2 -tls-cert-file= -configmap-labels a=b --configmap-labels=c=d \
-                      -logtostderr -v 5 -config-directory /x --log-format json";
+        let line = "hookway -tls-port 1 --lifecycle-port=2 -tls-cert-file= -configmap-labels a=b \
+                    --configmap-labels=c=d -logtostderr -v 5 -config-directory /x --log-format json";
         let expected = "--injector-listen=:1 --admin-listen=:2 --configmap-labels=a=b,c=d --sidecar-dir=/x \
                         --log-level=debug --log-format json";
-        assert_eq!(line(theirs).unwrap(), expected);
+        assert_eq!(translated(line).unwrap(), expected);
     }
 }

@@ -1,30 +1,37 @@
-//! What other hosts call this one.
+//! The names and addresses by which other hosts reach this one.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 
 use hookway_base::host;
 use tokio::net::TcpListener;
 
+use super::context::StartupContext;
 use crate::settings::HostPort;
-use crate::startup::context::Context;
 
-impl Context<'_> {
-    /// Everything that a client might call `listener` by, for its certificate.
-    pub(super) fn own_names(&self, listener: &TcpListener, more: &[String]) -> io::Result<Vec<String>> {
-        let names = [self.own_name(listener.local_addr()?).host, host::name(), "localhost".into()];
-        Ok(names.into_iter().chain(host::addresses()?.iter().map(ToString::to_string)).chain(more.to_vec()).collect())
+/// The name or address that other hosts should dial to reach the listener at `bound`.
+///
+/// It is the first that exists of `--advertise`, the listener's own address, the host's address that faces the API
+/// server, and the host's first address.
+pub(super) fn advertised_host(context: &StartupContext, bound: SocketAddr) -> HostPort {
+    if let Some(advertise) = &context.settings.advertise {
+        return advertise.clone();
     }
+    if !bound.ip().is_unspecified() {
+        return bound.ip().into();
+    }
+    let ip = host::reachable_address(context.api_server_address(), bound.is_ipv6());
+    ip.unwrap_or(Ipv4Addr::LOCALHOST.into()).into()
+}
 
-    pub(super) fn api_server_address(&self) -> Option<SocketAddr> {
-        let url = &self.api.as_ref()?.config.cluster_url;
-        format!("{}:{}", url.host()?, url.port_u16().unwrap_or(443)).parse().ok()
-    }
-
-    /// What other hosts reach `listener` by: its own address, else the one that faces the API server, else the first.
-    pub(super) fn own_name(&self, listener: SocketAddr) -> HostPort {
-        let guess = || host::reachable_address(self.api_server_address(), listener.is_ipv6());
-        let ip = Some(listener.ip()).filter(|ip| !ip.is_unspecified()).or_else(guess);
-        self.settings.advertise.clone().unwrap_or_else(|| ip.unwrap_or([127, 0, 0, 1].into()).into())
-    }
+/// The SANs for the certificate of `listener`: everything that a client might call this host by, and `extra`.
+pub(super) fn subject_alt_names(
+    context: &StartupContext,
+    listener: &TcpListener,
+    extra: &[String],
+) -> io::Result<Vec<String>> {
+    let mut names = vec![advertised_host(context, listener.local_addr()?).host, host::name(), "localhost".into()];
+    names.extend(host::addresses()?.iter().map(ToString::to_string));
+    names.extend_from_slice(extra);
+    Ok(names)
 }

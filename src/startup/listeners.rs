@@ -1,197 +1,239 @@
-//! Binding every listener before anything else starts, so that a taken port stops the start with one clear line.
+//! Binding the listeners before any role starts, so that a port which is in use stops the start with one clear line.
 
 use std::fmt::Display;
 use std::io;
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Error, Result, anyhow, bail};
 use hookway_base::config::DEFAULT_DNS;
-use hookway_base::handover::StillRunning;
-use hookway_base::sockets::{tcp, udp, unix};
-use hookway_proxy::{EgressSocket, RouteMode};
-use tokio::net::{TcpListener, UnixListener};
-use tracing::{info, warn};
+use hookway_base::net::handover::StillRunning;
+use hookway_base::net::socket_store;
+use hookway_cluster::well_known::{DEFAULT_EGRESS_SOCKET, DEFAULT_TUNNEL_PORT};
+use hookway_proxy::{CaptureScope, EgressSocket, RouteMode};
+use tokio::net::TcpListener;
+use tracing::warn;
 
-use crate::settings::{Address, Listen, Role, Settings, TUNNEL_PORT};
+use crate::admin::AdminListeners;
+use crate::settings::values::wildcard_address;
+use crate::settings::{ListenAddress, OrOff, Role, Settings};
 
-#[derive(Default)]
-pub(crate) struct Listeners {
-    pub(crate) admin: AdminListeners,
-    pub(crate) dns: Option<hookway_dns::Sockets>,
-    pub(crate) dns_tls: Option<TcpListener>,
-    pub(crate) egress: Option<EgressSocket>,
-    pub(crate) egress_listener: Option<TcpListener>,
-    pub(crate) relay: Option<TcpListener>,
-    pub(crate) tunnel: Option<TcpListener>,
-    pub(crate) injector: Option<TcpListener>,
-    pub(crate) bound: Bound,
+/// Every listener of the process, except that of capture.
+pub(super) struct Listeners {
+    pub(super) admin: AdminListeners,
+    pub(super) roles: RoleListeners,
+    pub(super) addresses: BoundAddresses,
 }
 
-/// Where the admin server listens.
-#[derive(Default)]
-pub(crate) struct AdminListeners {
-    pub(crate) tcp: Option<TcpListener>,
-    pub(crate) socket: Option<UnixListener>,
-    /// An address that another process holds, to listen on once it is free. In a rollout with a surge, an agent starts
-    /// beside the one that it replaces, on the same host network.
-    pub(crate) awaited: Option<SocketAddr>,
+/// The listeners of each role. A role is `None`, and does not run, if it was not chosen or all its listeners are off.
+pub(super) struct RoleListeners {
+    pub(super) dns: Option<DnsListeners>,
+    pub(super) injector: Option<TcpListener>,
+    pub(super) proxy: Option<ProxyListeners>,
 }
 
-/// Where each listener ended up.
+/// The listeners of the DNS role. At least one is present.
+pub(super) struct DnsListeners {
+    pub(super) udp_and_tcp: Option<hookway_dns::Sockets>,
+    pub(super) tls: Option<TcpListener>,
+}
+
+/// The listeners of the proxy role. At least one besides `tunnel` is on.
+pub(super) struct ProxyListeners {
+    /// What to capture, if capture is on. It binds its own listener later.
+    pub(super) capture_scope: Option<CaptureScope>,
+    pub(super) egress_socket: Option<EgressSocket>,
+    pub(super) egress_tcp: Option<TcpListener>,
+    /// The listener at `--relay-listen`.
+    pub(super) sni: Option<TcpListener>,
+    pub(super) tunnel: Option<TcpListener>,
+}
+
+/// The addresses that the listeners were bound to, which can differ from those that were asked for.
 #[derive(Default)]
-pub(crate) struct Bound {
-    pub(crate) tcp: Vec<(&'static str, SocketAddr)>,
-    egress: Option<PathBuf>,
+pub(super) struct BoundAddresses {
+    /// Each TCP listener's name and address. The flag of a listener is `--NAME-listen`.
+    pub(super) tcp: Vec<(&'static str, SocketAddr)>,
+    egress_socket: Option<PathBuf>,
 }
 
 impl Listeners {
-    pub(crate) fn bind(settings: &Settings) -> Result<Self> {
-        let mut all = Self::default();
-        all.admin = admin(settings, &mut all.bound)?;
+    /// Binds the admin server's listeners and those of the chosen roles.
+    pub(super) fn bind(settings: &Settings) -> Result<Self> {
+        let mut addresses = BoundAddresses::default();
+        let admin = addresses.bind_admin(settings)?;
+        let mut roles = RoleListeners { dns: None, injector: None, proxy: None };
         if settings.runs(Role::Dns) {
-            all.dns_tls = all.bound.listen("dns-tls", &settings.dns_tls_listen)?;
-            all.dns = dns(settings.dns_listen.as_ref())?;
-            all.bound.tcp.extend(all.dns.as_ref().and_then(|dns| Some(("dns", dns.tcp.local_addr().ok()?))));
+            roles.dns = addresses.bind_dns(settings)?;
         }
         if settings.runs(Role::Injector) {
-            all.injector = all.bound.listen("injector", &settings.injector_listen)?;
+            roles.injector = addresses.bind_unless_off("injector", settings.injector_listen.address())?;
         }
         if settings.runs(Role::Proxy) {
-            (all.egress, all.bound.egress) = egress(settings)?.unzip();
-            all.egress_listener = all.bound.listen("egress", &settings.egress_listen)?;
-            all.relay = all.bound.listen("relay", &settings.relay_listen)?;
-            let tunnel = tunnel_address(settings)?;
-            // With no gateway to accept them, agents would wait on a socket that systemd keeps open.
-            if all.has_entrance(settings) {
-                all.tunnel = all.bound.listen("tunnel", &tunnel)?;
-            }
+            roles.proxy = addresses.bind_proxy(settings)?;
         }
-        Ok(all)
-    }
-
-    /// Whether any connection can come in to the proxy.
-    pub(crate) fn has_entrance(&self, settings: &Settings) -> bool {
-        self.has_local_entrance(settings) || self.egress_listener.is_some() || self.relay.is_some()
-    }
-
-    /// Whether the proxy serves an API server on this host, by capture or the egress socket.
-    pub(crate) fn has_local_entrance(&self, settings: &Settings) -> bool {
-        let captures = settings.runs(Role::Proxy) && settings.capture_scope().is_some();
-        captures || self.egress.is_some()
+        Ok(Self { admin, roles, addresses })
     }
 }
 
-impl Bound {
-    pub(crate) fn all(&self) -> impl Iterator<Item = (&'static str, String)> {
-        let tcp = self.tcp.iter().map(|(name, address)| (*name, address.to_string()));
-        tcp.chain(self.egress.iter().map(|path| ("egressSocket", path.display().to_string())))
+impl ProxyListeners {
+    /// Whether the proxy serves an API server on this host, by capture or by the egress socket.
+    pub(super) fn serves_this_host(&self) -> bool {
+        self.capture_scope.is_some() || self.egress_socket.is_some()
+    }
+}
+
+impl BoundAddresses {
+    /// Each listener's name with its address or path, as the log and `/status` give them.
+    pub(super) fn by_name(&self) -> impl Iterator<Item = (String, String)> {
+        let tcp = self.tcp.iter().map(|(name, address)| (name.to_string(), address.to_string()));
+        tcp.chain(self.egress_socket.iter().map(|path| ("egressSocket".into(), path.display().to_string())))
     }
 
-    pub(crate) fn log(&self) {
-        self.all().for_each(|(name, place)| info!("{name} is listening on {place}"));
+    fn bind_admin(&mut self, settings: &Settings) -> Result<AdminListeners> {
+        let mut listeners = AdminListeners::default();
+        if let Some(path) = &settings.admin_socket {
+            let socket = socket_store::unix(path);
+            listeners.unix =
+                Some(socket.map_err(|error| anyhow!("cannot listen on --admin-socket {}: {error}", path.display()))?);
+        }
+        if let Some(address) = settings.admin_listen.address() {
+            match self.bind_tcp("admin", address) {
+                Ok(listener) => listeners.tcp = Some(listener),
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse && listeners.unix.is_some() => {
+                    self.tcp.push(("admin", address));
+                    listeners.busy_address = Some(address);
+                }
+                Err(error) => return Err(cannot_listen("--admin-listen", address, &error)),
+            }
+        }
+        Ok(listeners)
     }
 
-    fn listen(&mut self, name: &'static str, listen: &Listen<Address>) -> Result<Option<TcpListener>> {
-        let Listen::At(Address(address)) = *listen else { return Ok(None) };
-        self.bind(name, address).map(Some).map_err(|error| cannot_listen(&format!("--{name}-listen"), address, &error))
+    fn bind_dns(&mut self, settings: &Settings) -> Result<Option<DnsListeners>> {
+        let tls = self.bind_unless_off("dns-tls", settings.dns_tls_listen.address())?;
+        let udp_and_tcp = match settings.dns_listen {
+            None => Some(bind_default_dns()?),
+            Some(OrOff::Off) => None,
+            Some(OrOff::On(ListenAddress(address))) => {
+                Some(bind_udp_and_tcp(address).map_err(|error| dns_error(address, &error))?)
+            }
+        };
+        match &udp_and_tcp {
+            Some(sockets) => self.tcp.push(("dns", sockets.tcp.local_addr()?)),
+            None if tls.is_none() => return Ok(None),
+            None => {}
+        }
+        Ok(Some(DnsListeners { udp_and_tcp, tls }))
+    }
+
+    fn bind_proxy(&mut self, settings: &Settings) -> Result<Option<ProxyListeners>> {
+        let mut listeners = ProxyListeners {
+            capture_scope: settings.capture_scope(),
+            egress_socket: self.bind_egress_socket(settings)?,
+            egress_tcp: self.bind_unless_off("egress", settings.egress_listen.address())?,
+            sni: self.bind_unless_off("relay", settings.relay_listen.address())?,
+            tunnel: None,
+        };
+        let tunnel_address = tunnel_address(settings)?;
+        // With no inbound listener there is no gateway, and agents would wait on a socket that systemd keeps open.
+        if !listeners.serves_this_host() && listeners.egress_tcp.is_none() && listeners.sni.is_none() {
+            return Ok(None);
+        }
+        listeners.tunnel = self.bind_unless_off("tunnel", tunnel_address)?;
+        Ok(Some(listeners))
+    }
+
+    /// Without the privilege for its default path, the socket moves to the state directory, or else stays off.
+    fn bind_egress_socket(&mut self, settings: &Settings) -> Result<Option<EgressSocket>> {
+        let mut path = match &settings.egress_socket {
+            Some(OrOff::Off) => return Ok(None),
+            Some(OrOff::On(path)) => path.clone(),
+            None => DEFAULT_EGRESS_SOCKET.into(),
+        };
+        let mut result = EgressSocket::bind(&path);
+        if settings.egress_socket.is_none() && result.as_ref().is_err_and(lacks_privilege) {
+            path = settings.state_dir().join("egress.sock");
+            result = EgressSocket::bind(&path);
+            if result.as_ref().is_err_and(lacks_privilege) {
+                warn!("no privilege for {DEFAULT_EGRESS_SOCKET} or {}, so the egress socket stays off", path.display());
+                return Ok(None);
+            }
+            warn!("no privilege for {DEFAULT_EGRESS_SOCKET}, so the egress socket moves to {}", path.display());
+        }
+        let socket = result.map_err(|error| cannot_listen("--egress-socket", path.display(), &error))?;
+        self.egress_socket = Some(path);
+        Ok(Some(socket))
+    }
+
+    fn bind_unless_off(&mut self, name: &'static str, address: Option<SocketAddr>) -> Result<Option<TcpListener>> {
+        let Some(address) = address else { return Ok(None) };
+        match self.bind_tcp(name, address) {
+            Ok(listener) => Ok(Some(listener)),
+            Err(error) => Err(cannot_listen(&format!("--{name}-listen"), address, &error)),
+        }
     }
 
     /// Listens at `address` and records where, which for port 0 is the port that the kernel chose.
-    fn bind(&mut self, name: &'static str, address: SocketAddr) -> io::Result<TcpListener> {
-        let listener = tcp(address)?;
+    fn bind_tcp(&mut self, name: &'static str, address: SocketAddr) -> io::Result<TcpListener> {
+        let listener = socket_store::tcp(address)?;
         self.tcp.push((name, listener.local_addr()?));
         Ok(listener)
     }
 }
 
-fn admin(settings: &Settings, bound: &mut Bound) -> Result<AdminListeners> {
-    let Some(path) = &settings.admin_socket else {
-        return Ok(AdminListeners { tcp: bound.listen("admin", &settings.admin_listen)?, ..AdminListeners::default() });
-    };
-    let socket = unix(path).map_err(|error| anyhow!("cannot listen on --admin-socket {}: {error}", path.display()))?;
-    let mut listeners = AdminListeners { socket: Some(socket), ..AdminListeners::default() };
-    if let Listen::At(Address(address)) = settings.admin_listen {
-        match bound.bind("admin", address) {
-            Ok(listener) => listeners.tcp = Some(listener),
-            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
-                bound.tcp.push(("admin", address));
-                listeners.awaited = Some(address);
-            }
-            Err(error) => return Err(cannot_listen("--admin-listen", address, &error)),
-        }
-    }
-    Ok(listeners)
-}
-
-fn tunnel_address(settings: &Settings) -> Result<Listen<Address>> {
-    Ok(match (settings.route(), &settings.tunnel_listen) {
-        (RouteMode::Tunnel, Some(Listen::Off)) => {
+/// The address of the tunnel listener, or `None` if it is off.
+fn tunnel_address(settings: &Settings) -> Result<Option<SocketAddr>> {
+    match (&settings.tunnel_listen, settings.route()) {
+        (Some(OrOff::Off), RouteMode::Tunnel) => {
             bail!("--route tunnel needs agents; set --tunnel-listen to an address")
         }
-        (_, Some(asked)) => asked.clone(),
-        (RouteMode::Direct, None) => Listen::Off,
-        (_, None) => Listen::At(Address::everywhere(TUNNEL_PORT)),
-    })
+        (Some(given), _) => Ok(given.address()),
+        (None, RouteMode::Direct) => Ok(None),
+        (None, _) => Ok(Some(wildcard_address(DEFAULT_TUNNEL_PORT))),
+    }
 }
 
-fn dns(asked: Option<&Listen<Address>>) -> Result<Option<hookway_dns::Sockets>> {
-    let bind = |address| {
-        let tcp = tcp(address)?;
-        Ok(hookway_dns::Sockets { udp: udp(tcp.local_addr()?)?, tcp })
-    };
-    let (address, result) = match asked {
-        Some(Listen::Off) => return Ok(None),
-        Some(Listen::At(Address(address))) => (*address, bind(*address)),
-        None => match bind(DEFAULT_DNS) {
-            Err(error) if is_unprivileged(&error) => {
-                warn!("no privilege for {DEFAULT_DNS}, so DNS moves to {UNPRIVILEGED_DNS}");
-                (UNPRIVILEGED_DNS, bind(UNPRIVILEGED_DNS))
-            }
-            result => (DEFAULT_DNS, result),
-        },
-    };
-    result.map(Some).map_err(|error| cannot_listen("--dns-listen", address, &error))
+/// Binds the default DNS address, or without the privilege for port 53, the same address with another port.
+fn bind_default_dns() -> Result<hookway_dns::Sockets> {
+    match bind_udp_and_tcp(DEFAULT_DNS) {
+        Err(error) if lacks_privilege(&error) => {
+            warn!("no privilege for {DEFAULT_DNS}, so DNS moves to {UNPRIVILEGED_DNS}");
+            bind_udp_and_tcp(UNPRIVILEGED_DNS).map_err(|error| dns_error(UNPRIVILEGED_DNS, &error))
+        }
+        result => result.map_err(|error| dns_error(DEFAULT_DNS, &error)),
+    }
 }
 
-fn egress(settings: &Settings) -> Result<Option<(EgressSocket, PathBuf)>> {
-    let (path, result) = match &settings.egress_socket {
-        Some(Listen::Off) => return Ok(None),
-        Some(Listen::At(path)) => (path.clone(), EgressSocket::bind(path)),
-        None => match EgressSocket::bind(Path::new(EGRESS)) {
-            Err(error) if is_unprivileged(&error) => {
-                let path = settings.state_dir().join("egress.sock");
-                let result = EgressSocket::bind(&path);
-                if result.as_ref().is_err_and(is_unprivileged) {
-                    warn!("no privilege for {EGRESS} or {}, so the egress socket stays off", path.display());
-                    return Ok(None);
-                }
-                warn!("no privilege for {EGRESS}, so the egress socket moves to {}", path.display());
-                (path, result)
-            }
-            result => (EGRESS.into(), result),
-        },
-    };
-    Ok(Some((result.map_err(|error| cannot_listen("--egress-socket", path.display(), &error))?, path)))
+/// TCP is bound first, so that for port 0 the UDP socket gets the same port.
+fn bind_udp_and_tcp(address: SocketAddr) -> io::Result<hookway_dns::Sockets> {
+    let tcp = socket_store::tcp(address)?;
+    let udp = socket_store::udp(tcp.local_addr()?)?;
+    Ok(hookway_dns::Sockets { udp, tcp })
 }
 
-fn is_unprivileged(error: &io::Error) -> bool {
+fn lacks_privilege(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::PermissionDenied | io::ErrorKind::ReadOnlyFilesystem)
 }
 
-fn cannot_listen(flag: &str, place: impl Display, error: &io::Error) -> Error {
+fn dns_error(address: SocketAddr, error: &io::Error) -> Error {
+    cannot_listen("--dns-listen", address, error)
+}
+
+/// The error for a listener that cannot be bound, with its remedies.
+fn cannot_listen(flag: &str, address: impl Display, error: &io::Error) -> Error {
+    let is_held_by_hookway = error.get_ref().is_some_and(|cause| cause.is::<StillRunning>());
     let problem = match error.kind() {
-        _ if error.get_ref().is_some_and(|cause| cause.is::<StillRunning>()) => format!("{error}; stop that first, or"),
+        _ if is_held_by_hookway => format!("{error}; stop that first, or"),
         io::ErrorKind::AddrInUse => "it is in use; stop what holds it, or".into(),
         io::ErrorKind::PermissionDenied => "permission denied; run as root, or".into(),
         io::ErrorKind::AddrNotAvailable => "this host has no such address;".into(),
         _ => format!("{error};"),
     };
-    anyhow!("cannot listen on {place}: {problem} set {flag} to somewhere else or to off")
+    anyhow!("cannot listen on {address}: {problem} set {flag} to somewhere else or to off")
 }
 
 const UNPRIVILEGED_DNS: SocketAddr = SocketAddr::new(DEFAULT_DNS.ip(), 1053);
-const EGRESS: &str = "/run/hookway/egress.sock";
 
 #[cfg(test)]
 mod tests {
@@ -199,27 +241,28 @@ mod tests {
 
     use super::*;
 
+    /// The names of the listeners that a proxy binds if it has these further flags.
+    fn proxy_listeners(flags: &str) -> Vec<String> {
+        let line =
+            format!("hookway --role proxy --admin-listen off --egress-socket off --tunnel-listen 127.0.0.1:0 {flags}");
+        let listeners = Listeners::bind(&Settings::parse_from(line.split_whitespace())).unwrap();
+        listeners.addresses.by_name().map(|(name, _)| name).collect()
+    }
+
     #[tokio::test]
-    async fn the_tunnel_listens_only_beside_an_entrance() {
-        let bound = |flags: &str| {
-            let line = format!(
-                "hookway --role proxy --admin-listen off --egress-socket off --tunnel-listen 127.0.0.1:0 {flags}"
-            );
-            let listeners = Listeners::bind(&Settings::parse_from(line.split_whitespace())).unwrap();
-            Vec::from_iter(listeners.bound.all().map(|(name, _)| name))
-        };
-        assert!(bound("").is_empty());
-        assert_eq!(bound("--capture webhooks"), ["tunnel"]);
-        assert_eq!(bound("--relay-listen 127.0.0.1:0"), ["relay", "tunnel"]);
+    async fn the_tunnel_listens_only_beside_an_inbound_listener() {
+        assert!(proxy_listeners("").is_empty());
+        assert_eq!(proxy_listeners("--capture webhooks"), ["tunnel"]);
+        assert_eq!(proxy_listeners("--relay-listen 127.0.0.1:0"), ["relay", "tunnel"]);
     }
 
     #[tokio::test]
     async fn beside_an_admin_socket_the_port_that_the_kernel_chose_is_reported() {
-        let folder = tempfile::tempdir().unwrap();
-        let socket = folder.path().join("admin.sock");
+        let dir = tempfile::tempdir().unwrap();
+        let socket = dir.path().join("admin.sock");
         let flags = ["hookway", "--admin-listen", "127.0.0.1:0", "--admin-socket", socket.to_str().unwrap()];
-        let mut bound = Bound::default();
-        let listeners = admin(&Settings::parse_from(flags), &mut bound).unwrap();
-        assert_eq!(bound.tcp, [("admin", listeners.tcp.unwrap().local_addr().unwrap())]);
+        let mut addresses = BoundAddresses::default();
+        let listeners = addresses.bind_admin(&Settings::parse_from(flags)).unwrap();
+        assert_eq!(addresses.tcp, [("admin", listeners.tcp.unwrap().local_addr().unwrap())]);
     }
 }

@@ -1,18 +1,24 @@
-//! The life of the process: bind, start, wait for a signal, drain.
+//! The life of the server process: it binds its listeners, starts its roles, waits for a signal, and drains.
+//!
+//! Read [`run`] first. `components.rs` then has the order in which the roles start.
 
 mod advertise;
 pub(crate) mod certificates;
-pub(crate) mod context;
+mod cluster;
+mod components;
+mod context;
 mod lease_owner;
-pub(crate) mod listeners;
+mod listeners;
 mod relay;
 mod roles;
 
+use std::future::pending;
 use std::time::Duration;
 
 use anyhow::Result;
 use futures_util::FutureExt;
-use hookway_base::{Health, Shutdown, handover, sockets, supervisor};
+use hookway_base::net::{handover, socket_store};
+use hookway_base::{Health, Shutdown, supervisor};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::runtime::Handle;
@@ -20,132 +26,167 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use self::context::Context;
-use crate::admin::Admin;
-use crate::admin::metrics::Metrics;
+use self::context::StartupContext;
+use self::listeners::{Listeners, ProxyListeners};
+use crate::admin::{AdminServer, Metrics};
 use crate::settings::{Role, Settings};
-use crate::startup::listeners::Listeners;
 use crate::{data_path, logging};
 
+/// Runs the chosen roles until SIGTERM or SIGINT comes, or until a supervised task fails.
 pub(crate) async fn run(settings: &Settings) -> Result<()> {
-    let mut signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
+    let mut signals = StopSignals::register()?;
     let shutdown = Shutdown::default();
-    let started = start(settings, &shutdown).await.inspect_err(|_| sockets::release_all())?;
-
-    let failure = tokio::select! {
-        () = stop_requested(&mut signals) => None,
-        failure = supervisor::failure() => Some(failure),
+    let stop_mode = match start(settings, &shutdown).await {
+        Ok(stop_mode) => stop_mode,
+        Err(error) => {
+            // Clients are better refused than left to queue for a process that will fail again.
+            socket_store::release_all();
+            return Err(error);
+        }
     };
-    if let Some(failure) = failure {
-        // The calls in flight are still finished, and systemd keeps the sockets for the next start.
-        stop(&shutdown, &started, std::future::ready(())).await;
-        return Err(failure.into());
+
+    tokio::select! {
+        () = signals.next() => {}
+        failure = supervisor::failure() => {
+            // The calls in flight are still finished, and systemd keeps the sockets for the next start.
+            stop(&shutdown, stop_mode, std::future::ready(())).await;
+            return Err(failure.into());
+        }
     }
+
     let _ = sd_notify::notify(&[NotifyState::Stopping]);
     info!("draining for up to {:?}; a second signal stops at once", settings.drain_timeout);
     let deadline = async {
         tokio::select! {
             () = sleep(settings.drain_timeout) => {}
-            () = stop_requested(&mut signals) => {}
+            () = signals.next() => {}
         }
     };
-    stop(&shutdown, &started, deadline).await;
+    stop(&shutdown, stop_mode, deadline).await;
     Ok(())
 }
 
-/// What the stop needs to know of the start.
-struct Started {
-    /// Whether new connections would have nowhere else to go during a drain. An agent, capture and the egress socket
-    /// have no load balancer in front of them, and systemd starts a successor only after this process has gone.
-    is_only_server: bool,
-}
-
-async fn start(settings: &Settings, shutdown: &Shutdown) -> Result<Started> {
-    logging::start_queue()?;
-    raise_descriptor_limit();
-    steady_the_heap();
-    let data_path = data_path::start()?;
-    let metrics = Metrics::install(data_path.clone())?;
-    let health = Health::default();
-    handover::enable(shutdown);
-
-    let api = context::connect(settings).await?;
-    let has_queued_clients = sockets::were_inherited();
-    let mut listeners = Listeners::bind(settings)?;
-    let is_only_server = sockets::are_kept() || settings.runs(Role::Agent) || listeners.has_local_entrance(settings);
-    if is_only_server {
-        handover::queue_until_exit();
-    }
-    let context = Context { settings, api, health: &health, shutdown, data_path: &data_path };
-    let running = context.start(&mut listeners, has_queued_clients).await?;
-    let roles = settings.role_names();
-    info!(version = env!("CARGO_PKG_VERSION"), roles = roles.join(","), "started");
-    listeners.bound.log();
-    let admin = Admin {
-        roles,
-        bound: listeners.bound,
-        running,
-        health,
-        shutdown: shutdown.clone(),
-        data_path: data_path.clone(),
-        metrics,
-        as_tumblr: settings.as_tumblr,
-    };
-    admin.start(listeners.admin);
-    handover::announce_serving();
-    let _ = sd_notify::notify(&[NotifyState::Ready]);
-    supervisor::spawn("the watchdog", feed_watchdog(data_path));
-    Ok(Started { is_only_server })
-}
-
-/// Serves on for as long as nothing else can, drains until `deadline`, and cleans up.
-async fn stop(shutdown: &Shutdown, started: &Started, deadline: impl Future<Output = ()>) {
-    let deadline = deadline.shared();
-    shutdown.begin();
-    let needed = async {
-        if started.is_only_server {
-            shutdown.linger(std::future::pending()).await;
-        }
-        handover::no_successor_starting().await;
-    };
-    tokio::select! {
-        () = needed => {}
-        () = handover::successor_serving() => {}
-        () = deadline.clone() => {}
-    }
-    let cut = shutdown.drain(deadline).await;
-    if timeout(CLEANUP_TIMEOUT, shutdown.finished()).await.is_err() {
-        warn!("stopping before the clean-up has finished");
-    }
-    info!(connections_cut = cut, "stopped");
-}
-
-/// The usual soft limit of 1,024 descriptors would allow only 500 connections.
+/// Raises the soft limit on file descriptors to the hard one. The usual 1,024 would allow only 500 proxied connections.
 pub(crate) fn raise_descriptor_limit() {
     if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
     }
 }
 
-/// glibc gives free memory back past twice the largest block freed so far, as mallopt(3) describes. With only our
-/// buffers to go by, it would shrink and regrow the heap, a page fault at a time, all through a transfer.
-fn steady_the_heap() {
+/// What the process does with new connections once it has been told to stop.
+#[derive(Clone, Copy, PartialEq)]
+enum StopMode {
+    /// It goes on accepting for as long as it has open connections, because new ones would have nowhere else to go. An
+    /// agent, capture and the egress socket have no load balancer in front of them, and systemd starts a successor
+    /// only after this process has exited.
+    KeepAccepting,
+    /// It stops accepting at once, so that clients go to another replica.
+    StopAccepting,
+}
+
+async fn start(settings: &Settings, shutdown: &Shutdown) -> Result<StopMode> {
+    logging::start_queue()?;
+    raise_descriptor_limit();
+    raise_heap_trim_threshold();
+    let data_path = data_path::start()?;
+    let metrics = Metrics::install(data_path.clone())?;
+    let health = Health::default();
+    handover::enable(shutdown);
+    let api = cluster::connect(settings).await?;
+
+    // Binding uses up the inherited sockets, so ask about them first.
+    let has_queued_clients = socket_store::has_inherited_sockets();
+    let Listeners { admin: admin_listeners, roles: role_listeners, addresses } = Listeners::bind(settings)?;
+    let serves_this_host = role_listeners.proxy.as_ref().is_some_and(ProxyListeners::serves_this_host);
+    let stop_mode = if socket_store::is_available() || settings.runs(Role::Agent) || serves_this_host {
+        handover::queue_until_exit();
+        StopMode::KeepAccepting
+    } else {
+        StopMode::StopAccepting
+    };
+
+    let context =
+        StartupContext { settings, api, addresses: &addresses, health: &health, shutdown, data_path: &data_path };
+    let components = components::start(&context, role_listeners, has_queued_clients).await?;
+    let roles = settings.role_names();
+    info!(version = env!("CARGO_PKG_VERSION"), roles = roles.join(","), "started");
+    for (name, address) in addresses.by_name() {
+        info!("{name} is listening on {address}");
+    }
+
+    let admin = AdminServer {
+        roles,
+        listeners: addresses.by_name().collect(),
+        components,
+        health,
+        shutdown: shutdown.clone(),
+        data_path: data_path.clone(),
+        metrics,
+        as_tumblr: settings.as_tumblr,
+    };
+    admin.start(admin_listeners);
+    handover::announce_serving();
+    let _ = sd_notify::notify(&[NotifyState::Ready]);
+    supervisor::spawn("the watchdog", feed_watchdog(data_path));
+    Ok(stop_mode)
+}
+
+/// Keeps serving for as long as no other process can, drains until `deadline`, and then cleans up.
+async fn stop(shutdown: &Shutdown, mode: StopMode, deadline: impl Future<Output = ()>) {
+    let deadline = deadline.shared();
+    shutdown.begin();
+    let no_longer_needed = async {
+        if mode == StopMode::KeepAccepting {
+            shutdown.linger(pending()).await;
+        }
+        handover::no_successor_starting().await;
+    };
+    tokio::select! {
+        () = no_longer_needed => {}
+        () = handover::successor_serving() => {}
+        () = deadline.clone() => {}
+    }
+    let unfinished = shutdown.drain(deadline).await;
+    if timeout(CLEANUP_TIMEOUT, shutdown.finished()).await.is_err() {
+        warn!("stopping before the clean-up has finished");
+    }
+    info!(connections_cut = unfinished, "stopped");
+}
+
+/// Stops glibc from shrinking and regrowing the heap, a page fault at a time, all through a transfer.
+///
+/// As mallopt(3) describes, glibc returns free memory to the kernel once there is twice as much of it as the largest
+/// block freed so far. Hookway's buffers are small, so this frees one large block to raise that threshold.
+fn raise_heap_trim_threshold() {
     drop(std::hint::black_box(Vec::<u8>::with_capacity(2 << 20)));
 }
 
-/// Tells systemd that both the default runtime and the data path are running, so that it restarts a stuck process.
+/// Feeds systemd's watchdog, so that systemd restarts a process that is stuck. The loop runs on the default runtime and
+/// sleeps on the data path, so it stops if either of them does.
 async fn feed_watchdog(data_path: Handle) {
-    let Some(limit) = sd_notify::watchdog_enabled() else { return };
+    let Some(watchdog_timeout) = sd_notify::watchdog_enabled() else { return };
     loop {
         let _ = sd_notify::notify(&[NotifyState::Watchdog]);
-        let _ = data_path.spawn(sleep(limit / 3)).await;
+        let _ = data_path.spawn(sleep(watchdog_timeout / 3)).await;
     }
 }
 
-async fn stop_requested([terminate, interrupt]: &mut [Signal; 2]) {
-    tokio::select! {
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
+/// The signals that ask the process to stop. One that comes during the start is acted on after it.
+struct StopSignals {
+    terminate: Signal,
+    interrupt: Signal,
+}
+
+impl StopSignals {
+    fn register() -> std::io::Result<Self> {
+        Ok(Self { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
+    }
+
+    async fn next(&mut self) {
+        tokio::select! {
+            _ = self.terminate.recv() => {}
+            _ = self.interrupt.recv() => {}
+        }
     }
 }
 

@@ -7,22 +7,23 @@ use nix::sys::resource::{Resource, UsageWho, getrlimit, getrusage};
 use nix::sys::time::TimeValLike;
 use tokio::runtime::Handle;
 
-/// What cannot be read is left out.
+/// Records the process's tasks, memory and file descriptors. A figure that cannot be read is left out.
 pub(super) fn sample(data_path: &Handle) {
     let tasks = data_path.metrics().num_alive_tasks() + Handle::current().metrics().num_alive_tasks();
-    let all = [
-        ("process_resident_memory_bytes", resident_bytes()),
-        ("process_open_fds", fs::read_dir("/proc/self/fd").ok().map(|open| open.count() as u64)),
-        ("hookway_tasks", Some(tasks as u64)),
-        ("process_max_fds", getrlimit(Resource::RLIMIT_NOFILE).ok().map(|(soft, _)| soft)),
-    ];
-    for (name, value) in all.into_iter().filter_map(|(name, value)| Some((name, value?))) {
-        gauge!(name).set(value as f64);
+    gauge!("hookway_tasks").set(tasks as f64);
+    if let Some(bytes) = resident_bytes() {
+        gauge!("process_resident_memory_bytes").set(bytes as f64);
+    }
+    if let Ok(descriptors) = fs::read_dir("/proc/self/fd") {
+        gauge!("process_open_fds").set(descriptors.count() as f64);
+    }
+    if let Ok((soft_limit, _)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        gauge!("process_max_fds").set(soft_limit as f64);
     }
 }
 
-/// As text, since a recorder's counters hold only whole numbers.
-pub(super) fn cpu_time() -> Option<String> {
+/// The metric for CPU time, in Prometheus's text format. It bypasses the recorder, whose counters are whole numbers.
+pub(super) fn render_cpu_time() -> Option<String> {
     const NAME: &str = "process_cpu_seconds_total";
     let usage = getrusage(UsageWho::RUSAGE_SELF).ok()?;
     let seconds = (usage.user_time() + usage.system_time()).num_microseconds() as f64 / 1e6;

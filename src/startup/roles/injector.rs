@@ -1,75 +1,90 @@
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+//! Starting the injector role.
+//!
+//! This takes two steps. The first can fail, and comes early in the start. The second registers the webhook in the
+//! cluster, and comes once nothing else can fail.
+
+use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::{Error, Result, ensure};
 use hookway_certs::Certs;
-use hookway_injector::{ConfigMapScope, Definitions, Injector, InjectorService, Registration, Teams};
+use hookway_cluster::api::Connection;
+use hookway_injector::{ConfigMapScope, Definitions, Injector, Registration, Teams};
 use tokio::net::TcpListener;
 
-use crate::startup::context::Context;
+use crate::settings::Settings;
+use crate::startup::certificates::injector_service;
+use crate::startup::context::StartupContext;
 
-/// An injector whose settings have been checked, and which is not serving yet.
-pub(in crate::startup) struct Prepared {
+/// An injector whose settings have been checked and whose files have been read, but which is not serving yet.
+pub(in crate::startup) struct PreparedInjector {
     listener: TcpListener,
-    /// How the API server on this host reaches it.
-    pub(in crate::startup) address: SocketAddr,
-    pub(in crate::startup) definitions: Definitions,
+    /// The address at which the API server on this host reaches the listener.
+    pub(in crate::startup) local_address: SocketAddr,
+    definitions: Definitions,
 }
 
-impl Context<'_> {
-    pub(in crate::startup) fn prepare_injector(&self, listener: TcpListener) -> Result<Prepared> {
-        let settings = self.settings;
-        let mut address = listener.local_addr()?;
-        if let IpAddr::V4(Ipv4Addr::UNSPECIFIED) | IpAddr::V6(Ipv6Addr::UNSPECIFIED) = address.ip() {
-            address.set_ip(Ipv4Addr::LOCALHOST.into());
+impl PreparedInjector {
+    /// Checks that the registration could reach `listener`, and reads the sidecar definitions that are in files.
+    pub(in crate::startup) fn new(context: &StartupContext, listener: TcpListener) -> Result<Self> {
+        let settings = context.settings;
+        let mut local_address = listener.local_addr()?;
+        if local_address.ip().is_unspecified() {
+            local_address.set_ip(Ipv4Addr::LOCALHOST.into());
         }
+        let registers_by_url =
+            context.api.is_some() && settings.injector_registration && settings.injector_service.is_none();
         ensure!(
-            address.ip().is_loopback()
-                || self.api.is_none()
-                || !settings.injector_registration
-                || settings.injector_service.is_some(),
-            "the injector is registered by a loopback URL, which cannot reach {address}; \
+            !registers_by_url || local_address.ip().is_loopback(),
+            "the injector is registered by a loopback URL, which cannot reach {local_address}; \
              set --injector-listen to a loopback or wildcard address, give --injector-service, \
              or use --injector-registration off"
         );
         let definitions = Definitions::from_files(settings.sidecar_dir.as_deref(), settings.sidecar_values.as_deref());
-        Ok(Prepared { listener, address, definitions: definitions.map_err(Error::msg)? })
+        Ok(Self { listener, local_address, definitions: definitions.map_err(Error::msg)? })
     }
 
-    pub(in crate::startup) fn start_injector(
-        &self,
-        Prepared { listener, address, definitions }: Prepared,
-        certs: Option<Certs>,
-    ) {
-        let (settings, policy) = (self.settings, self.settings.injection_policy());
-        if let Some(api) = &self.api {
-            let own = if settings.as_tumblr { &api.config.default_namespace } else { &settings.namespace };
-            let everywhere = settings.team_sidecars.iter().any(|team| team == "*");
-            let scope = ConfigMapScope {
-                namespace: settings.configmap_namespace.as_ref().unwrap_or(own).clone(),
-                selector: settings.configmap_labels.clone(),
-                teams: if everywhere { Teams::All } else { Teams::Only(settings.team_sidecars.clone()) },
-            };
-            definitions.watch_config_maps(&api.client, &scope, self.health);
+    /// Starts to serve reviews and to keep the registration. Returns the definitions, for the admin server.
+    pub(in crate::startup) fn start(self, context: &StartupContext, certs: Option<Certs>) -> Definitions {
+        let settings = context.settings;
+        if let Some(api) = &context.api {
+            self.definitions.watch_config_maps(&api.client, &config_map_scope(settings, api), context.health);
         }
-        // In tumblr's place, it may read ConfigMaps and nothing else.
-        let client = self.client().filter(|_| !settings.as_tumblr);
         let injector = Injector {
-            definitions: definitions.clone(),
-            policy: policy.clone(),
+            definitions: self.definitions.clone(),
+            policy: settings.injection_policy(),
             certs: certs.clone(),
-            client,
+            // The ServiceAccount of tumblr's injector may read ConfigMaps and nothing else.
+            client: if settings.as_tumblr { None } else { context.client() },
             as_tumblr: settings.as_tumblr,
         };
-        injector.start(listener, self.shutdown);
-        if let Some((client, certs)) = self.client().zip(certs).filter(|_| settings.injector_registration) {
-            Registration { client, namespace: settings.namespace.clone(), policy, certs, definitions, address }
-                .start_behind(self.injector_service(), self.health, self.shutdown);
-        }
-    }
+        injector.start(self.listener, context.shutdown);
 
-    pub(in crate::startup) fn injector_service(&self) -> Option<InjectorService> {
-        let settings = self.settings;
-        let (namespace, owner) = (settings.namespace.clone(), settings.injector_owner.clone());
-        Some(InjectorService { name: settings.injector_service.clone()?, namespace, owner })
+        if settings.injector_registration
+            && let Some(client) = context.client()
+            && let Some(certs) = certs
+        {
+            let registration = Registration {
+                client,
+                namespace: settings.namespace.clone(),
+                policy: settings.injection_policy(),
+                certs,
+                definitions: self.definitions.clone(),
+                address: self.local_address,
+            };
+            registration.start_with_service(injector_service(settings), context.health, context.shutdown);
+        }
+        self.definitions
+    }
+}
+
+/// The ConfigMaps from which definitions are read.
+fn config_map_scope(settings: &Settings, api: &Connection) -> ConfigMapScope {
+    // By default, tumblr's injector reads those in the namespace of its own pod.
+    let default_namespace = if settings.as_tumblr { &api.config.default_namespace } else { &settings.namespace };
+    let allows_all_teams = settings.team_sidecars.iter().any(|namespace| namespace == "*");
+    ConfigMapScope {
+        namespace: settings.configmap_namespace.as_ref().unwrap_or(default_namespace).clone(),
+        selector: settings.configmap_labels.clone(),
+        teams: if allows_all_teams { Teams::All } else { Teams::Only(settings.team_sidecars.clone()) },
     }
 }

@@ -1,0 +1,43 @@
+//! Building the document that `/status` serves.
+
+use hookway_base::host;
+use hookway_certs::Certs;
+use hookway_cluster::status::{CertificateStatus, ClusterStatus, Status};
+use hookway_cluster::{Cluster, Kind, data_age};
+use hookway_injector::Definitions;
+
+use super::components::Components;
+use super::peers::Peers;
+
+/// The status of this host and of `components`. The caller fills in the roles, the listeners and the readiness.
+pub(super) fn of_components(components: &Components) -> Status {
+    let injector = components.definitions.as_ref().map(Definitions::status);
+    let own_fingerprint = injector.as_ref().and_then(|injector| injector.fingerprint.as_deref());
+    Status {
+        version: env!("CARGO_PKG_VERSION").into(),
+        host: Some(host::name()),
+        cluster: components.cluster.as_ref().map(cluster_status),
+        certificates: components.certs.as_ref().and_then(certificate_status),
+        egress_certificates: components.egress_certs.as_ref().and_then(certificate_status),
+        proxy: components.gateway.as_ref().and_then(|gateway| serde_json::from_value(gateway.status()).ok()),
+        agent: components.agent.as_ref().and_then(|agent| serde_json::from_value(agent.status()).ok()),
+        gateways: components.peers.as_ref().and_then(Peers::gateways),
+        injectors: components.peers.as_ref().and_then(|peers| peers.injectors(own_fingerprint)),
+        injector,
+        ..Status::default()
+    }
+}
+
+fn cluster_status(cluster: &Cluster) -> ClusterStatus {
+    let snapshot = cluster.load();
+    ClusterStatus {
+        data_age_seconds: data_age(Some(cluster)).as_secs_f64().ceil() as u64,
+        services: snapshot.count(Kind::Service),
+        endpoint_slices: snapshot.count(Kind::EndpointSlice),
+        nodes: snapshot.count(Kind::Node),
+    }
+}
+
+fn certificate_status(certs: &Certs) -> Option<CertificateStatus> {
+    Some(certs.state()?.certificate_status())
+}
