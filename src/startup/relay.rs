@@ -7,7 +7,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::{Context, Error, Result};
-use hookway_proxy::{Gateway, RelayEntrance};
+use hookway_cluster::Key;
+use hookway_proxy::{Gateway, SniAssignments, SniListener};
 use hookway_relay::{RelayOptions, RelayReplica};
 use tokio::net::TcpListener;
 
@@ -16,16 +17,30 @@ use super::context::StartupContext;
 
 /// Starts both halves. With no cluster there is no controller, and annotated Services are served as they are.
 pub(super) async fn start(context: &StartupContext<'_>, listener: TcpListener, gateway: &Arc<Gateway>) -> Result<()> {
-    let replica = match context.client() {
-        Some(client) => Some(start_replica(context, client, listener.local_addr()?).await?),
-        None => None,
-    };
-    let sni_listener = RelayEntrance {
-        allowed: context.settings.relay_allow.clone(),
-        canary: replica.as_ref().map(|replica| replica.canary()),
-        assigned_port: Box::new(move |service: &_| replica.as_ref()?.assigned_port(service)),
-    };
+    let mut sni_listener = SniListener { allowed: context.settings.relay_allow.clone(), assignments: None };
+    if let Some(client) = context.client() {
+        let replica = start_replica(context, client, listener.local_addr()?).await?;
+        let (canary_service, canary_address) = replica.canary();
+        sni_listener.assignments = Some(Box::new(ReplicaAssignments { replica, canary_service, canary_address }));
+    }
     sni_listener.start(listener, gateway).map_err(Error::msg)
+}
+
+/// Tells the SNI listener what the controller has decided. The two are in crates that do not know each other.
+struct ReplicaAssignments {
+    replica: Arc<RelayReplica>,
+    canary_service: Key,
+    canary_address: SocketAddr,
+}
+
+impl SniAssignments for ReplicaAssignments {
+    fn assigned_port(&self, service: &Key) -> Option<u16> {
+        self.replica.assigned_port(service)
+    }
+
+    fn canary_address(&self, service: &Key) -> Option<SocketAddr> {
+        if *service == self.canary_service { Some(self.canary_address) } else { None }
+    }
 }
 
 async fn start_replica(
