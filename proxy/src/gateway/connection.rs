@@ -10,7 +10,7 @@ use super::dialer::DialPurpose;
 use super::eviction::EndpointWatch;
 use super::listener_kind::ListenerKind;
 use super::refusal::Refusal;
-use super::upstream::{Upstream, UpstreamStream};
+use super::upstream::{UpstreamConnection, UpstreamStream};
 use crate::io::access_log::{AccessRecord, ConnectionOutcome};
 use crate::io::copy::{CloseSignals, Copier, CopyOutcome};
 use crate::io::destination::{Destination, ResolvedDestination};
@@ -40,7 +40,7 @@ impl Gateway {
         let mut record = self.metrics.connections.start_record(listener.as_str(), destination.clone());
         // The future is boxed so that an open connection does not keep the memory of its dial.
         let dialled = Box::pin(self.dialer.dial(DialPurpose::Client(listener), destination)).await;
-        let Upstream { stream, info, resolved, pod, permit } = match dialled {
+        let UpstreamConnection { stream, info, resolved, pod, permit } = match dialled {
             Ok(upstream) => upstream,
             Err(refusal) => {
                 record.resolved = refusal.resolved();

@@ -18,7 +18,7 @@ use super::options::GatewayOptions;
 use super::pod_lookup::PodLookup;
 use super::refusal::Refusal;
 use super::route::{self, Route, RouteEndpoint, RouteEndpoints};
-use super::upstream::{Upstream, UpstreamStream};
+use super::upstream::{UpstreamConnection, UpstreamStream};
 use crate::io::access_log::UpstreamInfo;
 use crate::io::destination::{Destination, ResolvedDestination};
 use crate::io::dial::{self, AgentDialError, DIAL_TIMEOUT, FailureCause, PERMIT_WAIT_MARGIN};
@@ -27,7 +27,7 @@ use crate::io::stream::TcpConnection;
 use crate::tunnel::server::{StreamRequest, TunnelRegistry};
 
 /// Makes upstream connections, for clients and for health checks alike.
-pub(super) struct Dialer {
+pub(super) struct UpstreamDialer {
     options: Arc<GatewayOptions>,
     tunnels: Arc<TunnelRegistry>,
     connection_limiter: Arc<FairLimiter>,
@@ -46,7 +46,7 @@ pub(super) enum DialPurpose {
     HealthCheck,
 }
 
-impl Dialer {
+impl UpstreamDialer {
     pub(super) fn new(
         options: Arc<GatewayOptions>,
         tunnels: Arc<TunnelRegistry>,
@@ -58,7 +58,11 @@ impl Dialer {
     }
 
     /// Connects to an endpoint of `destination` within [`DIAL_TIMEOUT`]. Metrics and logging are left to the caller.
-    pub(super) async fn dial(&self, purpose: DialPurpose, destination: &Destination) -> Result<Upstream, Refusal> {
+    pub(super) async fn dial(
+        &self,
+        purpose: DialPurpose,
+        destination: &Destination,
+    ) -> Result<UpstreamConnection, Refusal> {
         let deadline = Instant::now() + DIAL_TIMEOUT;
         let GatewayOptions { cluster, domain, .. } = &*self.options;
         let Route { resolved, endpoints } =
@@ -82,7 +86,7 @@ impl Dialer {
             Ok((index, (stream, node))) => {
                 let winner = &attempts[index];
                 let info = UpstreamInfo { address: winner.address, path: winner.path.kind(), node };
-                Ok(Upstream { stream, info, resolved, pod: winner.pod, permit })
+                Ok(UpstreamConnection { stream, info, resolved, pod: winner.pod, permit })
             }
             Err(error) => {
                 let causes = error.failures().iter().map(|failure| match failure {

@@ -16,7 +16,7 @@
 //! 6. If the pod leaves its Service first ([`eviction`]), or the gateway or the agent stops, the connection is closed
 //!    between two calls, and the API server makes a new one.
 //!
-//! Steps 2 to 4 are all inside [`Dialer::dial`]. Beside that path, [`health_check`] dials each webhook at an interval,
+//! Steps 2 to 4 are all inside [`UpstreamDialer::dial`]. Beside that path, [`health_check`] dials each webhook at an interval,
 //! and [`diagnostics`] reports refusals in the log, in `/status` and as Events.
 
 mod agent_view;
@@ -47,7 +47,7 @@ use hookway_cluster::{Cluster, ClusterDomain};
 use tokio::runtime::Handle;
 
 use self::diagnostics::{DirectDials, RecentRefusals, RefusalEvents};
-use self::dialer::Dialer;
+use self::dialer::UpstreamDialer;
 use self::eviction::EndpointTracker;
 pub use self::health_check::WebhookCheck;
 use self::health_check::{CheckError, HealthChecker, WebhookRecords};
@@ -68,7 +68,7 @@ pub struct Gateway {
     background: Handle,
     tunnels: Arc<TunnelRegistry>,
     connection_limiter: Arc<FairLimiter>,
-    dialer: Arc<Dialer>,
+    dialer: Arc<UpstreamDialer>,
     endpoint_tracker: Arc<EndpointTracker>,
     webhooks: Arc<WebhookRecords>,
     metrics: GatewayMetrics,
@@ -90,7 +90,8 @@ impl Gateway {
         let background = Handle::current();
         let tunnels = Arc::new(TunnelRegistry::default());
         let connection_limiter = FairLimiter::for_connections(MAX_CONNECTIONS);
-        let dialer = Dialer::new(options.clone(), tunnels.clone(), connection_limiter.clone(), background.clone());
+        let dialer =
+            UpstreamDialer::new(options.clone(), tunnels.clone(), connection_limiter.clone(), background.clone());
         Arc::new(Self {
             data_path,
             background,

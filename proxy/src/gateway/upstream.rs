@@ -9,7 +9,7 @@ use crate::io::stream::{TcpConnection, TunnelStream};
 use crate::tunnel::server::StreamPermit;
 
 /// A connection to an endpoint that has answered and has been sent nothing yet.
-pub(super) struct Upstream {
+pub(super) struct UpstreamConnection {
     pub(super) stream: UpstreamStream,
     pub(super) info: UpstreamInfo,
     pub(super) resolved: ResolvedDestination,
@@ -19,7 +19,7 @@ pub(super) struct Upstream {
     pub(super) permit: FairPermit,
 }
 
-/// The byte stream of an [`Upstream`].
+/// The byte stream of an [`UpstreamConnection`].
 pub(super) enum UpstreamStream {
     /// A socket that the gateway connected itself.
     Direct(TcpConnection),

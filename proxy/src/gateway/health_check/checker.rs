@@ -16,7 +16,7 @@ use tracing::{info, warn};
 
 use super::certificate::read_certificate;
 use super::records::{FailureRecord, WebhookRecords};
-use crate::gateway::dialer::{DialPurpose, Dialer};
+use crate::gateway::dialer::{DialPurpose, UpstreamDialer};
 use crate::gateway::refusal::Refusal;
 use crate::gateway::upstream::UpstreamStream;
 use crate::io::access_log::UpstreamInfo;
@@ -25,7 +25,7 @@ use crate::io::destination::{Destination, Host, ServicePort};
 /// The task that keeps [`WebhookRecords`] up to date.
 pub(crate) struct HealthChecker {
     pub(in crate::gateway) records: Arc<WebhookRecords>,
-    pub(in crate::gateway) dialer: Arc<Dialer>,
+    pub(in crate::gateway) dialer: Arc<UpstreamDialer>,
     pub(in crate::gateway) cluster: Cluster,
     pub(in crate::gateway) shutdown: Shutdown,
 }
@@ -100,7 +100,7 @@ pub(crate) enum CheckError {
 
 /// Dials `webhook` by its Service's name. It returns the endpoint that answered, and the validity of its certificate.
 pub(in crate::gateway) async fn check(
-    dialer: &Dialer,
+    dialer: &UpstreamDialer,
     webhook: &ServicePort,
 ) -> Result<(UpstreamInfo, Validity), CheckError> {
     let name = webhook.service.service_dns_name();
