@@ -78,6 +78,6 @@ impl SniAssignments for EntranceAssignments {
 
     fn canary_address(&self, service: &Key) -> Option<SocketAddr> {
         let (canary_service, address) = self.canary.as_ref()?;
-        (canary_service == service).then_some(*address)
+        if canary_service == service { Some(*address) } else { None }
     }
 }

@@ -1,4 +1,4 @@
-//! What the fuzz targets run. The tests run their seeds, among which is everything that fuzzing has found.
+//! The bodies of the fuzz targets. A test runs their seeds, which include every failure that fuzzing has found.
 
 use std::sync::LazyLock;
 
@@ -31,10 +31,11 @@ pub fn client_hello(bytes: &[u8]) {
     assert_eq!(read(usize::from(*size) + 1), read(usize::MAX));
 }
 
-/// Every message that a peer may send, and the certificate request in an enrolment.
+/// Checks that no message from a tunnel's peer causes a panic, and that no CSR in an enrolment does.
 pub fn enrolment(bytes: &[u8]) {
     static AUTHORITY: LazyLock<Authority> = LazyLock::new(|| Authority::in_memory().expect("a key can be made"));
-    let _ = (protocol::read::<Probe>(&mut &*bytes).now_or_never(), protocol::read::<Echo>(&mut &*bytes).now_or_never());
+    let _ = protocol::read::<Probe>(&mut &*bytes).now_or_never();
+    let _ = protocol::read::<Echo>(&mut &*bytes).now_or_never();
     if let Some(Ok(Enrolment { request, .. })) = protocol::read(&mut &*bytes).now_or_never() {
         let _ = AUTHORITY.issue_agent(&request, "spiffe://cluster.local/node/node-1", AUTHORITY.root.validity);
     }
@@ -43,6 +44,8 @@ pub fn enrolment(bytes: &[u8]) {
 #[test]
 fn the_seeds_pass() {
     for (target, run) in [("connect", connect as fn(&[u8])), ("client_hello", client_hello), ("enrolment", enrolment)] {
-        hookway_base::fuzz_seeds(target).for_each(|seed| run(&seed));
+        for seed in hookway_base::fuzz_seeds(target) {
+            run(&seed);
+        }
     }
 }

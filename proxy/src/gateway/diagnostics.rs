@@ -80,6 +80,7 @@ pub(super) struct DirectDials {
 }
 
 impl DirectDials {
+    /// Records a direct dial. When the list is full, the oldest entry is dropped.
     pub(super) fn record(&self, resolved: &ResolvedDestination) {
         let mut recent = lock(&self.recent);
         if !recent.contains(resolved) {
@@ -88,6 +89,7 @@ impl DirectDials {
         }
     }
 
+    /// Lists the destinations for `/status`, with the one that was added last first.
     pub(super) fn status(&self) -> Vec<String> {
         lock(&self.recent).iter().map(ToString::to_string).collect()
     }
@@ -100,6 +102,7 @@ pub(super) struct RefusalEvents {
 }
 
 impl RefusalEvents {
+    /// Starts the task that writes the Events.
     pub(super) fn start(client: Client) -> Self {
         Self { events: Events::start(client), throttle: LogThrottle::once_in(EVENT_INTERVAL) }
     }

@@ -22,6 +22,7 @@ pub(super) struct GatewayMetrics {
 }
 
 impl GatewayMetrics {
+    /// Registers the metrics.
     pub(super) fn new() -> Self {
         for limit in LimitKind::ALL {
             limit_refusals(limit).increment(0);

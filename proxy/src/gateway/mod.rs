@@ -16,8 +16,8 @@
 //! 6. If the pod leaves its Service first ([`eviction`]), or the gateway or the agent stops, the connection is closed
 //!    between two calls, and the API server makes a new one.
 //!
-//! Steps 2 to 4 are all inside [`UpstreamDialer::dial`]. Beside that path, [`health_check`] dials each webhook at an interval,
-//! and [`diagnostics`] reports refusals in the log, in `/status` and as Events.
+//! Steps 2 to 4 are all inside [`UpstreamDialer::dial`]. Beside that path, [`health_check`] dials each webhook at an
+//! interval, and [`diagnostics`] reports refusals in the log, in `/status` and as Events.
 
 mod agent_view;
 mod attempts;
@@ -147,14 +147,17 @@ impl Gateway {
         self.tunnels.nodes_without_agent(&self.cluster().load()).len()
     }
 
+    /// The cluster in which destinations are looked up.
     pub(crate) fn cluster(&self) -> &Cluster {
         &self.options.cluster
     }
 
+    /// The cluster domain, by which the names of Services are recognized.
     pub(crate) fn domain(&self) -> &ClusterDomain {
         &self.options.domain
     }
 
+    /// The shutdown of this process, which listeners follow.
     pub(crate) fn shutdown(&self) -> &Shutdown {
         &self.options.shutdown
     }

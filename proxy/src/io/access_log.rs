@@ -159,6 +159,7 @@ pub(crate) struct ByteCounter {
 }
 
 impl ByteCounter {
+    /// Adds to this connection's count, and to the metric.
     pub(crate) fn add(&self, bytes: usize) {
         self.bytes.fetch_add(bytes as u64, Relaxed);
         if let Some(total) = &self.total {
@@ -166,6 +167,7 @@ impl ByteCounter {
         }
     }
 
+    /// The count so far.
     pub(crate) fn bytes(&self) -> u64 {
         self.bytes.load(Relaxed)
     }

@@ -25,6 +25,7 @@ pub(crate) struct FairLimiter {
 }
 
 impl FairLimiter {
+    /// Makes a limiter with `capacity` permits.
     pub(crate) fn new(kind: LimitKind, capacity: usize) -> Arc<Self> {
         Arc::new(Self { kind, capacity, state: Mutex::default() })
     }
@@ -112,6 +113,7 @@ pub(crate) enum LimitKind {
 }
 
 impl LimitKind {
+    /// Every kind, so that the metric of each can start at zero.
     pub(crate) const ALL: [Self; 3] = [Self::Connections, Self::Streams, Self::Lookups];
 
     /// The name in `/status` and in the metric's label.

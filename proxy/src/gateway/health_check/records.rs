@@ -55,6 +55,7 @@ impl WebhookRecords {
         checks
     }
 
+    /// Describes each webhook, for `/status`.
     pub(crate) fn status(&self) -> Vec<WebhookStatus> {
         lock(&self.by_port).iter().map(|(webhook, record)| record.status(webhook)).collect()
     }
@@ -120,6 +121,7 @@ pub(super) struct FailureRecord {
 }
 
 impl FailureRecord {
+    /// Records a failure that has happened just now.
     pub(super) fn new(code: FailureCode, reason: String) -> Self {
         Self { code, reason, at: Timestamp::now() }
     }

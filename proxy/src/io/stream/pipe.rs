@@ -22,7 +22,6 @@ use super::socket::has_event;
 pub(crate) struct Pipe {
     /// It is `None` only after `drop` has returned the ends to the pool.
     ends: Option<PipeEnds>,
-    /// The number of bytes in the pipe.
     length: usize,
     _permit: SemaphorePermit<'static>,
 }
@@ -35,6 +34,7 @@ impl Pipe {
         socket.async_io(Interest::READABLE, || Self::try_fill(socket)).await
     }
 
+    /// The number of bytes in the pipe.
     pub(crate) fn len(&self) -> usize {
         self.length
     }

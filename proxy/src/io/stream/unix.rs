@@ -27,6 +27,7 @@ pub(crate) struct UnixConnection {
 }
 
 impl UnixConnection {
+    /// Takes over an accepted socket.
     pub(crate) fn new(stream: UnixStream) -> Self {
         let read_state = ReadState {
             size: ReadSize::default(),

@@ -123,6 +123,7 @@ impl TunnelHandle {
         self.is_stopping.store(is_stopping, Relaxed);
     }
 
+    /// Describes the tunnel, for `/status`.
     pub(super) fn status(&self) -> ConnectedAgent {
         ConnectedAgent {
             node: self.node.to_string(),

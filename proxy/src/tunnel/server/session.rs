@@ -55,6 +55,7 @@ pub(super) struct ServerSession {
 }
 
 impl ServerSession {
+    /// Makes the session for an `agent` that has been verified against `certs`.
     pub(super) fn new(
         server: Arc<ServerState>,
         peer: SessionPeer,

@@ -18,6 +18,7 @@ pub(crate) struct BufferedSocket {
 }
 
 impl BufferedSocket {
+    /// Wraps `socket`. No buffer is allocated until there is data to read.
     pub(crate) fn new(socket: TcpStream) -> Self {
         Self { socket, reader: AdaptiveReader::default(), unread: Bytes::new() }
     }
