@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::IpAddr;
 
-use hookway_cluster::{Key, Readiness, ServiceType, Snapshot, relayed};
+use hookway_cluster::{Key, Readiness, ServiceType, Snapshot};
 
 use crate::api_server::ApiServer;
 use crate::api_server::egress::{EgressSelections, EgressTransport};
@@ -190,9 +190,9 @@ pub(crate) fn authority(host: &str, port: u16) -> String {
     if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }
 
-/// The port that the relay added this one for. The inventory has changed the name's prefix.
+/// The port that the relay added this one for.
 fn relayed_port(name: &str) -> Option<u16> {
-    name.strip_prefix(&relayed::unmarked(relayed::PORT_PREFIX))?.parse().ok()
+    hookway_cluster::well_known::parse_relay_port_name(name)
 }
 
 const MAX_ENDPOINTS: usize = 100;
@@ -219,8 +219,8 @@ mod tests {
                 "ports": [{"name": name, "port": 9443}], "endpoints": [{"addresses": [ip]}],
             })
         }));
-        let text = relayed::unmarked(&json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string());
-        let (snapshot, mut plan) = (hookway_cluster::snapshot_from_text(&text).unwrap(), DialPlan::default());
+        let text = json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string();
+        let (snapshot, mut plan) = (hookway_cluster::snapshot_with_relays(&text).unwrap(), DialPlan::default());
         let dial = |host, port, node| Dial {
             host,
             port,

@@ -12,7 +12,7 @@ use hookway_cluster::SERVICE_LABEL;
 use hookway_cluster::admission::{Labels, NAMESPACE_NAME, selects};
 use hookway_cluster::api::ApiError;
 use hookway_cluster::presence::{API_SERVER_LEASES, Peer, ROLE_LABEL, api_server_host};
-use hookway_cluster::{Key, Snapshot, is_label, snapshot_from_text};
+use hookway_cluster::{Key, Snapshot, is_label, snapshot_with_relays};
 use k8s_openapi::Resource;
 use k8s_openapi::api::admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration};
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
@@ -77,10 +77,10 @@ impl Inventory {
             reader.optional::<ConfigMap>(authentication.with_fields(&format!("metadata.name={AUTHENTICATION}"))),
         );
         let Called { webhooks, custom_resources, services, slices } = called?;
-        let snapshot = snapshot_from_text(&hookway_cluster::relayed::unmarked(
+        let snapshot = snapshot_with_relays(
             &json!({"kind": "List", "apiVersion": "v1", "items": [services, slices, nodes]}).to_string(),
-        ));
-        let snapshot = snapshot.map_err(|problem| ApiError::unreadable("services", &problem))?;
+        );
+        let snapshot = snapshot.map_err(|problem| ApiError::unreadable("services", &problem.to_string()))?;
         Ok(Self {
             workloads: reader.workloads(&services, &slices).await,
             pod_ranges: nodes.into_iter().filter_map(|node| node.spec?.pod_cidrs).flatten().collect(),
@@ -274,3 +274,24 @@ const AUTHENTICATION: &str = "extension-apiserver-authentication";
 /// With its schemas, one CRD can take a megabyte.
 const CRD_PAGE: u32 = 25;
 const PARALLEL_READS: usize = 16;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn names_that_resemble_the_relays_ports_are_kept() {
+        let reference = json!({"namespace": "hookway-relay-system", "name": "my-hookway-relay-443"});
+        let source = ObjectSource::Files(vec![
+            json!({"apiVersion": "v1", "kind": "Service", "metadata": reference, "spec": {"clusterIP": "10.96.0.5"}}),
+            json!({
+                "apiVersion": "admissionregistration.k8s.io/v1",
+                "kind": "ValidatingWebhookConfiguration",
+                "metadata": {"name": "policy"},
+                "webhooks": [{"name": "policy.test", "clientConfig": {"service": reference}}],
+            }),
+        ]);
+        let inventory = Inventory::read(&source, "hookway-system").await.unwrap();
+        assert!(inventory.snapshot.service("hookway-relay-system/my-hookway-relay-443").is_some());
+    }
+}
