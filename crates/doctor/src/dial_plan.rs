@@ -1,179 +1,116 @@
-//! The dials that an API server makes to call a webhook, worked out as it does.
+//! Working out which addresses the API server dials to call a webhook, by the API server's own rules.
 
 use std::fmt;
 use std::net::IpAddr;
 
-use hookway_cluster::{Key, Readiness, ServiceType, Snapshot};
+use hookway_cluster::callers::CallDestination;
+use hookway_cluster::well_known::parse_relay_port_name;
+use hookway_cluster::{Key, Port, Readiness, Service, ServiceType, Snapshot};
 
 use crate::api_server::ApiServer;
 use crate::api_server::egress::{EgressSelections, EgressTransport};
 use crate::api_server::proxy_env::ProxyEnv;
-use crate::finding::{Code, some_of};
-use crate::report::CallStage;
-use crate::webhook::{Target, Webhook, WebhookType};
+use crate::call_stage::{CallStage, PassedStage};
+use crate::finding::Code;
+use crate::problem::Problem;
+use crate::text::{authority, short_list};
+use crate::webhook::Webhook;
 
-/// The settings that decide an API server's way out.
+/// The API server's settings that decide what it dials, and through which proxy.
 #[derive(Default)]
 pub(crate) struct DialSettings {
-    /// `None` if its flags are unknown.
-    pub(crate) dials_endpoints: Option<bool>,
+    pub(crate) service_dialling: ServiceDialling,
     pub(crate) egress: EgressSelections,
-    pub(crate) proxy: Option<ProxyEnv>,
+    pub(crate) proxy_env: Option<ProxyEnv>,
 }
 
+/// Which address of a Service the API server dials. `--enable-aggregator-routing` decides this.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum ServiceDialling {
+    ClusterIp,
+    Endpoints,
+    /// The API server's flags are unknown, so only what would fail either way counts as a problem.
+    #[default]
+    Unknown,
+}
+
+/// What the API server would dial to call one webhook.
 #[derive(Default)]
 pub(crate) struct DialPlan {
-    /// The steps that the objects alone show to be in order.
-    pub(crate) passed: Vec<(CallStage, String)>,
-    /// What stops the call before any dial.
-    pub(crate) fault: Option<(Code, String)>,
-    /// What the API server itself dials.
+    /// The stages that the cluster's objects alone show to be in order.
+    pub(crate) passed: Vec<PassedStage>,
+    /// The problem that stops the call before any dial, such as a missing Service.
+    pub(crate) problem: Option<Problem>,
+    /// The dials that the API server itself makes.
     pub(crate) dials: Vec<Dial>,
-    /// The endpoints behind a ClusterIP. It does not dial them, but its calls end up there.
-    pub(crate) behind: Vec<Dial>,
+    /// The endpoints behind a dialled ClusterIP. The API server does not dial them, but its calls end up there.
+    pub(crate) behind_cluster_ip: Vec<Dial>,
 }
 
+/// One connection that the doctor can test. Webhooks that need the same dial share one probe.
 #[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub(crate) struct Dial {
+    /// An IP address or a DNS name.
     pub(crate) host: String,
     pub(crate) port: u16,
+    /// The name that is sent as SNI, and that the certificate must have as a SAN.
     pub(crate) server_name: String,
     pub(crate) egress: EgressTransport,
-    pub(crate) by_proxy_env: bool,
-    /// Where an endpoint is.
+    /// Whether the connection goes through `HTTPS_PROXY`.
+    pub(crate) uses_proxy_env: bool,
+    /// The node of the endpoint, if this dials an endpoint whose node is known.
     pub(crate) node: Option<Key>,
 }
 
 impl DialSettings {
-    pub(crate) fn of(server: &ApiServer) -> Self {
-        Self {
-            dials_endpoints: Some(server.dials_endpoints()),
-            egress: EgressSelections::of(server),
-            proxy: ProxyEnv::of(server),
-        }
+    /// Reads the settings from the API server's flags, its environment and its egress configuration file.
+    pub(crate) fn read(server: &ApiServer) -> Self {
+        let service_dialling =
+            if server.dials_endpoints() { ServiceDialling::Endpoints } else { ServiceDialling::ClusterIp };
+        Self { service_dialling, egress: EgressSelections::read(server), proxy_env: ProxyEnv::read(server) }
     }
-}
 
-pub(crate) fn plan(webhook: &Webhook, snapshot: &Snapshot, routing: &DialSettings) -> DialPlan {
-    let is_aggregated = matches!(webhook.purpose, WebhookType::Aggregation { .. });
-    let is_proxied = |host: &str, port| routing.proxy.as_ref().is_some_and(|proxy| proxy.takes(host, port));
-    let dial = |host: String, port, node| Dial {
-        // A request to an aggregated API is for the address, and one to a webhook is for the name.
-        by_proxy_env: is_aggregated && is_proxied(&host, port),
-        server_name: webhook.server_name(),
-        egress: if webhook.service().is_some() { &routing.egress.cluster } else { &routing.egress.control_plane }
-            .clone(),
-        host,
-        port,
-        node,
-    };
-    let mut plan = DialPlan::default();
-    match &webhook.target {
-        Target::Url { host, port } => plan.dials.push(dial(host.clone(), *port, None)),
-        Target::Service { key, port } => {
-            plan.fault = plan.resolve(key, *port, snapshot, routing.dials_endpoints, &dial).err()
-        }
+    /// Whether a request for `host` and `port` goes through `HTTPS_PROXY`.
+    fn uses_proxy_env(&self, host: &str, port: u16) -> bool {
+        self.proxy_env.as_ref().is_some_and(|proxy| proxy.applies_to(host, port))
     }
-    if plan.fault.is_none() && !is_aggregated && is_proxied(&webhook.server_name(), webhook.port()) {
-        plan.dials = vec![Dial { by_proxy_env: true, ..dial(webhook.server_name(), webhook.port(), None) }];
-    }
-    if plan.dials.iter().any(|dial| dial.by_proxy_env) {
-        plan.behind.clear();
-    }
-    plan
 }
 
 impl DialPlan {
-    pub(crate) fn endpoints(&self) -> &[Dial] {
-        if self.behind.is_empty() { &self.dials } else { &self.behind }
+    /// Plans the dials for `webhook`.
+    pub(crate) fn new(webhook: &Webhook, snapshot: &Snapshot, settings: &DialSettings) -> Self {
+        let planner = DialPlanner { webhook, snapshot, settings };
+        let mut plan = Self::default();
+        match &webhook.call.destination {
+            CallDestination::Url { host, port } => plan.dials.push(planner.dial(host.clone(), *port)),
+            CallDestination::Service { key, port } => {
+                plan.problem = planner.resolve_service(&mut plan, key, *port, settings.service_dialling).err();
+            }
+        }
+        // A webhook's request has the webhook's name in its URL, so that name is what the proxy is asked to dial.
+        let name = webhook.server_name();
+        if plan.problem.is_none() && !webhook.is_aggregated_api() && settings.uses_proxy_env(&name, webhook.port()) {
+            plan.dials = vec![Dial { uses_proxy_env: true, ..planner.dial(name, webhook.port()) }];
+        }
+        if plan.dials.iter().any(|dial| dial.uses_proxy_env) {
+            plan.behind_cluster_ip.clear();
+        }
+        plan
     }
 
-    fn resolve(
-        &mut self,
-        key: &Key,
-        number: u16,
-        snapshot: &Snapshot,
-        dials_endpoints: Option<bool>,
-        dial: &dyn Fn(String, u16, Option<Key>) -> Dial,
-    ) -> Result<(), (Code, String)> {
-        let service = snapshot
-            .service(key.as_str())
-            .ok_or_else(|| (Code::ServiceMissing, format!("there is no Service {key}")))?;
-        let wrong_type = |kind, flag| {
-            Err((
-                Code::ServiceType,
-                format!("{key} is {kind} Service, which an API server {flag} --enable-aggregator-routing cannot call"),
-            ))
-        };
-        let kind = match (&service.service_type, dials_endpoints) {
-            (ServiceType::ExternalName(_), Some(true)) => return wrong_type("an ExternalName", "with"),
-            (ServiceType::Headless, Some(false)) => return wrong_type("a headless", "without"),
-            (ServiceType::ExternalName(host), _) => {
-                self.passed.push((CallStage::Service, format!("{key} stands for {host}")));
-                self.dials.push(dial(host.to_string(), number, None));
-                return Ok(());
-            }
-            _ => service.cluster_ips().first().map_or("headless".into(), |ip| format!("at {ip}")),
-        };
-        self.passed.push((CallStage::Service, format!("{key} is {kind}")));
+    /// The dials to the servers at which the call ends up, whether or not a ClusterIP stands in front of them.
+    pub(crate) fn endpoints(&self) -> &[Dial] {
+        if self.behind_cluster_ip.is_empty() { &self.dials } else { &self.behind_cluster_ip }
+    }
 
-        let Some(port) = service.tcp_ports().find(|port| port.number == number) else {
-            let ports = some_of(service.tcp_ports().map(|port| port.number), ", ");
-            return Err((
-                Code::PortMissing,
-                format!("{key} has no TCP port {number}; it has {}", if ports.is_empty() { "none" } else { &ports }),
-            ));
-        };
-        self.passed.push((CallStage::Port, number.to_string()));
-
-        // The endpoints of a relayed port are the relays, which are ready even with no pod behind them.
-        if let Some(original) = relayed_port(&port.name) {
-            let is_plain =
-                service.tcp_ports().any(|port| port.number == original && relayed_port(&port.name).is_none());
-            if is_plain {
-                let behind = Self::default().resolve(key, original, snapshot, None, dial);
-                behind.map_err(|(code, evidence)| (code, format!("behind the relay, {evidence}")))?;
-            }
-        }
-
-        let mut backends = snapshot.backends(key, port);
-        // Of a dual-stack Service, only the first family is ever dialled.
-        let is_primary = |ip: IpAddr| service.cluster_ips().first().is_none_or(|own| own.is_ipv4() == ip.is_ipv4());
-        backends.usable.retain(|backend| is_primary(backend.address.ip()));
-        let has_pods = snapshot.slices_of(key.as_str()).iter().any(|slice| {
-            !slice.ports.iter().any(|port| relayed_port(&port.name).is_some())
-                && slice.endpoints.iter().any(|endpoint| is_primary(endpoint.ip))
-        });
-        let listed = backends.usable.len() + backends.unusable;
-        // Unlike kube-proxy, the API server never falls back on pods that are terminating.
-        backends
-            .usable
-            .retain(|backend| dials_endpoints != Some(true) || backend.endpoint.readiness == Readiness::Ready);
-        match (listed, backends.usable.len()) {
-            (0, _) if has_pods => {
-                return Err((
-                    Code::NoEndpoints,
-                    format!("{key} has pods, but none has the targetPort of its port {number}"),
-                ));
-            }
-            (0, _) => return Err((Code::NoEndpoints, format!("{key} has no endpoints"))),
-            (_, 0) => return Err((Code::NoneReady, format!("{key} has no ready endpoint ({listed} not ready)"))),
-            _ => {}
-        }
-        let usable = backends.usable.iter().take(MAX_ENDPOINTS);
-        let endpoints = Vec::from_iter(
-            usable.map(|one| dial(one.address.ip().to_string(), one.address.port(), one.endpoint.node.clone())),
-        );
-        self.passed.push((CallStage::Endpoints, some_of(&endpoints, ", ")));
-        match service.cluster_ips().first().filter(|_| dials_endpoints != Some(true)) {
-            Some(ip) => (self.dials, self.behind) = (vec![dial(ip.to_string(), number, None)], endpoints),
-            None => self.dials = endpoints,
-        }
-        Ok(())
+    /// Every dial that is worth probing: the API server's own, and then those behind a ClusterIP.
+    pub(crate) fn all_dials(&self) -> impl Iterator<Item = &Dial> {
+        self.dials.iter().chain(&self.behind_cluster_ip)
     }
 }
 
 impl Dial {
+    /// The destination as `host:port`.
     pub(crate) fn authority(&self) -> String {
         authority(&self.host, self.port)
     }
@@ -181,70 +118,198 @@ impl Dial {
 
 impl fmt::Display for Dial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.authority())?;
-        self.node.iter().try_for_each(|node| write!(f, " on {node}"))
+        match &self.node {
+            Some(node) => write!(f, "{} on {node}", self.authority()),
+            None => f.write_str(&self.authority()),
+        }
     }
 }
 
-pub(crate) fn authority(host: &str, port: u16) -> String {
-    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+struct DialPlanner<'a> {
+    webhook: &'a Webhook,
+    snapshot: &'a Snapshot,
+    settings: &'a DialSettings,
 }
 
-/// The port that the relay added this one for.
-fn relayed_port(name: &str) -> Option<u16> {
-    hookway_cluster::well_known::parse_relay_port_name(name)
+impl DialPlanner<'_> {
+    fn dial(&self, host: String, port: u16) -> Dial {
+        let selections = &self.settings.egress;
+        let egress = if self.webhook.service().is_some() { &selections.cluster } else { &selections.control_plane };
+        // An aggregated API's request has the dialled address in its URL, so `NO_PROXY` is matched against that.
+        let uses_proxy_env = self.webhook.is_aggregated_api() && self.settings.uses_proxy_env(&host, port);
+        Dial { host, port, server_name: self.webhook.server_name(), egress: egress.clone(), uses_proxy_env, node: None }
+    }
+
+    /// Follows a Service port to the addresses that are dialled. It adds those to `plan`, with each stage that passes.
+    fn resolve_service(
+        &self,
+        plan: &mut DialPlan,
+        key: &Key,
+        port_number: u16,
+        dialling: ServiceDialling,
+    ) -> Result<(), Problem> {
+        let Some(service) = self.snapshot.service(key.as_str()) else {
+            return Err(Problem::new(Code::ServiceMissing, format!("there is no Service {key}")));
+        };
+        check_service_type(service, dialling)?;
+        if let ServiceType::ExternalName(host) = &service.service_type {
+            plan.passed.push(CallStage::Service.passed(format!("{key} stands for {host}")));
+            plan.dials.push(self.dial(host.to_string(), port_number));
+            return Ok(());
+        }
+        let cluster_ip = service.cluster_ips().first();
+        plan.passed.push(CallStage::Service.passed(match cluster_ip {
+            Some(ip) => format!("{key} is at {ip}"),
+            None => format!("{key} is headless"),
+        }));
+
+        let port = find_port(service, port_number)?;
+        plan.passed.push(CallStage::Port.passed(port_number.to_string()));
+
+        self.check_pods_behind_relay(service, port)?;
+        let endpoints = self.endpoint_dials(service, port, dialling)?;
+        plan.passed.push(CallStage::Endpoints.passed(short_list(&endpoints, ", ")));
+        match cluster_ip {
+            Some(ip) if dialling != ServiceDialling::Endpoints => {
+                plan.dials = vec![self.dial(ip.to_string(), port_number)];
+                plan.behind_cluster_ip = endpoints;
+            }
+            _ => plan.dials = endpoints,
+        }
+        Ok(())
+    }
+
+    /// If the relay added `port`, checks the original port too.
+    ///
+    /// The endpoints of an added port are the relay's replicas, which are ready even when the webhook has no pod.
+    fn check_pods_behind_relay(&self, service: &Service, port: &Port) -> Result<(), Problem> {
+        let Some(original) = parse_relay_port_name(&port.name) else { return Ok(()) };
+        // An added port that names another added port, or itself, would otherwise be followed without end.
+        if !service.tcp_ports().any(|port| port.number == original && !is_relay_port(port)) {
+            return Ok(());
+        }
+        self.resolve_service(&mut DialPlan::default(), &service.key, original, ServiceDialling::Unknown)
+            .map_err(|problem| Problem { evidence: format!("behind the relay, {}", problem.evidence), ..problem })
+    }
+
+    fn endpoint_dials(&self, service: &Service, port: &Port, dialling: ServiceDialling) -> Result<Vec<Dial>, Problem> {
+        let key = &service.key;
+        // Of a dual-stack Service, only the first IP family is ever dialled.
+        let is_primary_family =
+            |ip: IpAddr| service.cluster_ips().first().is_none_or(|primary| primary.is_ipv4() == ip.is_ipv4());
+        let mut endpoints = self.snapshot.endpoints_for_port(key, port);
+        endpoints.usable.retain(|usable| is_primary_family(usable.address.ip()));
+
+        let listed = endpoints.usable.len() + endpoints.unusable;
+        if listed == 0 {
+            let has_pods = self.snapshot.slices_of(key.as_str()).iter().any(|slice| {
+                !slice.ports.iter().any(is_relay_port)
+                    && slice.endpoints.iter().any(|endpoint| is_primary_family(endpoint.ip))
+            });
+            let evidence = if has_pods {
+                format!("{key} has pods, but none has the targetPort of its port {}", port.number)
+            } else {
+                format!("{key} has no endpoints")
+            };
+            return Err(Problem::new(Code::NoEndpoints, evidence));
+        }
+        if dialling == ServiceDialling::Endpoints {
+            // Unlike kube-proxy, the API server never falls back on pods that are terminating.
+            endpoints.usable.retain(|usable| usable.endpoint.readiness == Readiness::Ready);
+        }
+        if endpoints.usable.is_empty() {
+            return Err(Problem::new(Code::NoneReady, format!("{key} has no ready endpoint ({listed} not ready)")));
+        }
+        let dials = endpoints.usable.iter().take(MAX_PROBED_ENDPOINTS).map(|usable| Dial {
+            node: usable.endpoint.node.clone(),
+            ..self.dial(usable.address.ip().to_string(), usable.address.port())
+        });
+        Ok(dials.collect())
+    }
 }
 
-const MAX_ENDPOINTS: usize = 100;
+fn check_service_type(service: &Service, dialling: ServiceDialling) -> Result<(), Problem> {
+    let (service_type, with_or_without) = match (&service.service_type, dialling) {
+        (ServiceType::ExternalName(_), ServiceDialling::Endpoints) => ("an ExternalName", "with"),
+        (ServiceType::Headless, ServiceDialling::ClusterIp) => ("a headless", "without"),
+        _ => return Ok(()),
+    };
+    let evidence = format!(
+        "{} is {service_type} Service, which an API server {with_or_without} --enable-aggregator-routing cannot call",
+        service.key
+    );
+    Err(Problem::new(Code::ServiceType, evidence))
+}
+
+fn find_port(service: &Service, number: u16) -> Result<&Port, Problem> {
+    service.tcp_ports().find(|port| port.number == number).ok_or_else(|| {
+        let ports = short_list(service.tcp_ports().map(|port| port.number), ", ");
+        let ports = if ports.is_empty() { "none" } else { &ports };
+        Problem::new(Code::PortMissing, format!("{} has no TCP port {number}; it has {ports}", service.key))
+    })
+}
+
+fn is_relay_port(port: &Port) -> bool {
+    parse_relay_port_name(&port.name).is_some()
+}
+
+const MAX_PROBED_ENDPOINTS: usize = 100;
 
 #[cfg(test)]
 mod tests {
+    use hookway_cluster::{Kind, snapshot_with_relays};
     use serde_json::json;
 
     use super::*;
 
-    /// What is dialled for `port`, given slices of one port name and one address each.
-    fn dialled(port: u16, slices: &[(&str, &str)]) -> Result<Vec<String>, (Code, String)> {
-        let mut items = vec![
-            json!({"apiVersion": "v1", "kind": "Service", "metadata": {"namespace": "a", "name": "hook"}, "spec": {
-                "clusterIP": "10.96.0.5", "clusterIPs": ["10.96.0.5", "fd00::5"],
+    /// The hosts that are dialled for `port` of a relayed Service. Each slice is given as a port name and an address.
+    fn dialled_hosts(port: u16, slices: &[(&str, &str)]) -> Result<Vec<String>, Problem> {
+        let mut objects = vec![json!({
+            "apiVersion": "v1",
+            "kind": "Service",
+            "metadata": {"namespace": "a", "name": "hook"},
+            "spec": {
+                "clusterIP": "10.96.0.5",
+                "clusterIPs": ["10.96.0.5", "fd00::5"],
                 "ports": [{"name": "https", "port": 443}, {"name": "hookway-relay-443", "port": 61443}],
-            }}),
-        ];
-        items.extend(slices.iter().enumerate().map(|(index, (name, ip))| {
-            json!({
-                "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice",
-                "metadata": {"namespace": "a", "name": format!("s{index}"), "labels": {"kubernetes.io/service-name": "hook"}},
+            },
+        })];
+        for (index, (port_name, ip)) in slices.iter().enumerate() {
+            let labels = json!({"kubernetes.io/service-name": "hook"});
+            objects.push(json!({
+                "apiVersion": "discovery.k8s.io/v1",
+                "kind": "EndpointSlice",
+                "metadata": {"namespace": "a", "name": format!("s{index}"), "labels": labels},
                 "addressType": if ip.contains(':') { "IPv6" } else { "IPv4" },
-                "ports": [{"name": name, "port": 9443}], "endpoints": [{"addresses": [ip]}],
-            })
-        }));
-        let text = json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string();
-        let (snapshot, mut plan) = (hookway_cluster::snapshot_with_relays(&text).unwrap(), DialPlan::default());
-        let dial = |host, port, node| Dial {
-            host,
-            port,
-            node,
-            server_name: String::new(),
-            egress: EgressTransport::Direct,
-            by_proxy_env: false,
-        };
-        plan.resolve(&Key::namespaced("a", "hook"), port, &snapshot, Some(true), &dial)?;
-        Ok(plan.dials.into_iter().map(|dial| dial.host).collect())
+                "ports": [{"name": port_name, "port": 9443}],
+                "endpoints": [{"addresses": [ip]}],
+            }));
+        }
+        let snapshot = snapshot_with_relays(&json!(objects).to_string()).unwrap();
+        let client_config = json!({"service": {"namespace": "a", "name": "hook", "port": port}});
+        let configuration = serde_json::from_value(json!({"webhooks": [{"clientConfig": client_config}]})).unwrap();
+        let webhook = Webhook::all_in(Kind::ValidatingWebhookConfiguration, configuration).next().unwrap();
+        let settings = DialSettings { service_dialling: ServiceDialling::Endpoints, ..DialSettings::default() };
+
+        let plan = DialPlan::new(&webhook, &snapshot, &settings);
+        match plan.problem {
+            Some(problem) => Err(problem),
+            None => Ok(plan.dials.into_iter().map(|dial| dial.host).collect()),
+        }
     }
 
     #[test]
-    fn only_the_first_family_is_walked() {
-        assert_eq!(dialled(443, &[("https", "10.244.1.7"), ("https", "fd01::7")]).unwrap(), ["10.244.1.7"]);
+    fn only_the_first_ip_family_is_dialled() {
+        assert_eq!(dialled_hosts(443, &[("https", "10.244.1.7"), ("https", "fd01::7")]).unwrap(), ["10.244.1.7"]);
     }
 
     #[test]
     fn a_relay_does_not_hide_that_the_pods_are_gone() {
         let relay = ("hookway-relay-443", "10.0.0.21");
-        assert_eq!(dialled(61443, &[relay, ("https", "10.244.1.7")]).unwrap(), ["10.0.0.21"]);
+        assert_eq!(dialled_hosts(61443, &[relay, ("https", "10.244.1.7")]).unwrap(), ["10.0.0.21"]);
         assert_eq!(
-            dialled(61443, &[relay]),
-            Err((Code::NoEndpoints, "behind the relay, a/hook has no endpoints".into()))
+            dialled_hosts(61443, &[relay]),
+            Err(Problem::new(Code::NoEndpoints, "behind the relay, a/hook has no endpoints".into()))
         );
     }
 }

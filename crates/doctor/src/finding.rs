@@ -1,131 +1,116 @@
-//! What the doctor reports.
+//! A finding, which is one entry in the doctor's report.
 
-use hookway_base::text::one_line;
-use serde_json::{Value, json};
+use serde_json::json;
 
+/// One thing that is wrong, with the evidence, the consequence and the fix.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Finding {
     pub code: Code,
     pub severity: Severity,
-    /// `Kind/name`. For a webhook, the object that refers to it.
+    /// What the finding is about, as `Kind/name`. For a webhook, this is the object that configures it.
     pub subject: String,
+    /// What the doctor observed, as a clause without a full stop.
     pub evidence: String,
+    /// What stops working as a result, as a sentence without a full stop.
     pub breaks: String,
-    /// Lines for a shell: commands, and comments that start with `#`.
+    /// Lines to paste into a shell. Each is a command, or a comment that starts with `#`.
     pub fix: Vec<String>,
 }
 
+/// How serious a finding is. The most serious sorts first.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum Severity {
+    /// Something is broken now. This makes `hookway doctor` exit with 1.
     Error,
+    /// Something may be broken, or will break later.
     Warning,
+    /// Nothing is known to be broken, but the reader should know.
     Info,
 }
 
-/// Scripts match on the names, so none ever changes its meaning.
+/// The kind of a finding. Scripts match on the names, so a code never changes its name or its meaning.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Code {
+    /// The webhook's Service does not exist.
     ServiceMissing,
+    /// The Service lacks the port that is called.
     PortMissing,
+    /// The Service port has no endpoints.
     NoEndpoints,
+    /// The Service port has endpoints, but none is ready.
     NoneReady,
+    /// The API server cannot call a Service of this type with its current flags.
     ServiceType,
+    /// There is no route to the address.
     NoRoute,
+    /// The connection got no answer.
     ConnectTimeout,
+    /// The connection was refused or reset, by the endpoint or by a proxy on the way.
     ConnectRefused,
+    /// Small packets pass, but large ones are dropped.
     MtuBlackHole,
+    /// The pods are unreachable, and their addresses are outside the nodes' network.
     OutsideNodeNetwork,
+    /// The call goes to `HTTPS_PROXY`, because `NO_PROXY` does not exempt it.
     ProxyEnv,
+    /// The API server's host cannot resolve the webhook's name.
     HostDns,
+    /// The `caBundle` holds no certificate.
     CaBundleEmpty,
+    /// The port does not serve TLS that the API server can use.
     TlsHandshake,
+    /// The `caBundle` lacks the CA that issued the certificate.
     TlsUnknownCa,
+    /// The certificate has no SAN for the name that is called.
     TlsWrongName,
+    /// The certificate or its CA has expired.
     TlsExpired,
+    /// The certificate or its CA is not valid yet.
     TlsNotYetValid,
+    /// The certificate or its CA will expire soon.
     TlsExpiring,
+    /// The webhook and the API server disagree about the version of the review.
     ReviewVersion,
+    /// A dry-run review got an error, no reply, or a reply that the API server would reject.
     BadReply,
+    /// An API server reports an aggregated API as unavailable, and the doctor found no other cause.
     ApiUnavailable,
+    /// A fail-closed webhook must admit pods without which it cannot start.
     SelfDeadlock,
+    /// The API server lacks the front-proxy flags that aggregated APIs need.
     AggregationFlags,
+    /// The admission plugin that calls the webhook is disabled.
     AdmissionPluginOff,
+    /// Hookway, or the doctor's own user, lacks a permission.
     RbacMissing,
+    /// An API server that should have a gateway on its host has none.
     GatewayMissing,
+    /// A node that needs an agent has none.
     AgentMissing,
+    /// A pod asked for a sidecar and has none.
     InjectionMissed,
 }
 
 impl Code {
+    /// The code as it is printed, such as `connect-timeout`.
     pub fn name(self) -> String {
         json!(self).as_str().unwrap_or_default().into()
     }
 
-    /// Whether packets get nowhere, as opposed to being answered with a refusal.
+    /// Whether the code means that packets do not arrive, as opposed to being answered with a refusal.
     pub fn is_unreachable(self) -> bool {
         matches!(self, Self::NoRoute | Self::ConnectTimeout | Self::OutsideNodeNetwork)
     }
 }
 
 impl Severity {
+    /// The severity as it is printed, such as `warning`.
     pub fn name(self) -> &'static str {
         match self {
             Self::Error => "error",
             Self::Warning => "warning",
             Self::Info => "info",
         }
-    }
-}
-
-impl Finding {
-    /// `title` tells apart the webhooks of one object.
-    pub(crate) fn json(&self, title: Option<&str>) -> Value {
-        json!({
-            "code": self.code,
-            "severity": self.severity.name(),
-            "subject": safe(&self.subject),
-            "message": safe(&format!("{}{}. {}.", title.map(|title| format!("{title}: ")).unwrap_or_default(), self.evidence, self.breaks)),
-            "fix": Vec::from_iter(self.fix.iter().map(|line| safe(line))).join("\n"),
-        })
-    }
-}
-
-/// `text` with its control characters escaped, and without the credentials of any URL. All output goes through here.
-pub(crate) fn safe(text: &str) -> String {
-    let without_credentials = |word: &str| match word.split_once("://").zip(word.rsplit_once('@')) {
-        Some(((scheme, _), (before, host))) if before.len() > scheme.len() => format!("{scheme}://***@{host}"),
-        _ => word.into(),
-    };
-    Vec::from_iter(one_line(text).split(' ').map(without_credentials)).join(" ")
-}
-
-/// The first few of `items`, and how many more there are.
-pub(crate) fn some_of(items: impl IntoIterator<Item = impl ToString>, separator: &str) -> String {
-    let mut items = items.into_iter();
-    let shown = Vec::from_iter(items.by_ref().take(SHOWN).map(|item| item.to_string())).join(separator);
-    match items.count() {
-        0 => shown,
-        more => format!("{shown}{separator}and {more} more"),
-    }
-}
-
-const SHOWN: usize = 4;
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn output_holds_no_password_and_no_control_character() {
-        assert_eq!(safe("via http://bob:p@ss@proxy:3128 now"), "via http://***@proxy:3128 now");
-        assert_eq!(safe("mail bob@example.com at https://example.com"), "mail bob@example.com at https://example.com");
-        assert_eq!(safe("a\x1b[2J\nb"), "a\\u{1b}[2J\\nb");
-    }
-
-    #[test]
-    fn long_lists_are_cut() {
-        assert_eq!(some_of(1..=4, ", "), "1, 2, 3, 4");
-        assert_eq!(some_of(1..=9, ", "), "1, 2, 3, 4, and 5 more");
     }
 }

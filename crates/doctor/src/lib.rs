@@ -1,11 +1,20 @@
-//! The doctor: why an API server cannot call its webhooks and aggregated APIs. It changes nothing.
+//! The doctor finds out why an API server cannot call its webhooks and aggregated APIs. It changes nothing.
 //!
-//! [`examine`] reads the cluster (`inventory`) and the local API server's settings (`api_server`), and works out the
-//! dials that it would make (`plan`). It makes them all at once (`network`), or has the API server make them
-//! (`remote`). The rest is pure: `walk` judges each webhook, `checks` the cluster as a whole, and [`Report`] words it.
+//! [`examine`] works in these steps:
+//!
+//! 1. `inventory` reads the cluster's objects, and `api_server` reads the settings of the API server on this host.
+//! 2. `dial_plan` works out which addresses the API server would dial for each webhook.
+//! 3. `probe` makes those dials. Where the doctor cannot dial as the API server does, it has the API server call the
+//!    webhook instead. All that was learnt is then collected in `observations`.
+//! 4. `checks` looks for problems in the observations. **A new check goes there**; see `checks/mod.rs`.
+//! 5. `advice` adds to each problem what it breaks and how to fix it, which makes it a [`Finding`].
+//! 6. [`Report`] formats the findings as text or as JSON.
+//!
+//! `diagnose` runs steps 4 and 5 for one webhook. It does no I/O, so it can be tested without a cluster.
 
 mod advice;
 mod api_server;
+mod call_stage;
 mod certificate;
 mod checks;
 mod deprecated;
@@ -13,18 +22,22 @@ mod diagnose;
 mod dial_plan;
 mod examination;
 mod finding;
+mod fixes;
 mod host;
-mod instance;
 mod inventory;
+mod observations;
 mod probe;
+mod problem;
 mod report;
 mod source;
 mod symptom;
+mod text;
 mod webhook;
 
 pub use api_server::ApiServer;
 pub use deprecated::*;
-pub use examination::{Options, ProbeProgress, examine};
+pub use examination::{Options, examine};
 pub use finding::{Code, Finding, Severity};
+pub use probe::ProbeProgress;
 pub use report::Report;
 pub use source::ObjectSource;

@@ -1,45 +1,57 @@
-//! Where objects are read from.
+//! Listing Kubernetes objects, from an API server or from manifest files.
 
 use std::path::PathBuf;
 
-use hookway_base::files::{FileError, Listing};
+use hookway_base::files::{FileError, Listing, read_text};
 use hookway_base::yaml;
 use hookway_cluster::api::{self, ApiError, Connection};
+use kube::Client;
 use kube::api::ListParams;
 use kube::core::Request;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
+/// Where the doctor reads the cluster's objects from.
 pub enum ObjectSource {
+    /// A running API server.
     Cluster(Box<Connection>),
-    /// The objects in some files.
+    /// The objects that were read from manifest files.
     Files(Vec<Value>),
 }
 
-/// Some objects of one kind. Selectors only save work: files are not filtered by them.
-#[derive(Clone, Default)]
+/// A request for some objects of one kind.
+///
+/// Label and field selectors only save work. Files are not filtered by them, so the caller must check what it gets.
+#[derive(Default)]
 pub(crate) struct ListQuery {
     group: &'static str,
     kind: &'static str,
     plural: &'static str,
     namespace: Option<String>,
     params: ListParams,
-    page: Option<u32>,
-    metadata_only: bool,
+    is_first_page_only: bool,
+    is_metadata_only: bool,
 }
 
+/// A function that is given the JSON text of each listed object. An error ends the listing.
+pub(crate) type ObjectVisitor<'a> = &'a mut (dyn FnMut(&str) -> serde_json::Result<()> + Send);
+
 impl ObjectSource {
+    /// Reads the objects in the given files and directories.
     pub fn read_files(roots: &[PathBuf]) -> Result<Self, FileError> {
         let mut objects = Vec::new();
         for path in Listing::of(roots)?.paths() {
-            let documents =
-                yaml::documents(&yaml::read_text(path)?).map_err(|problem| FileError::new(path, problem))?;
-            documents.into_iter().for_each(|document| flatten(document, None, &mut objects));
+            let documents = yaml::parse(&read_text(path)?).map_err(|error| FileError::new(path, error.to_string()))?;
+            for document in documents {
+                flatten_lists(document, None, &mut objects);
+            }
         }
         Ok(Self::Files(objects))
     }
 
+    /// The connection to the API server. It is `None` if the objects come from files.
     pub(crate) fn connection(&self) -> Option<&Connection> {
         match self {
             Self::Cluster(connection) => Some(connection),
@@ -47,42 +59,35 @@ impl ObjectSource {
         }
     }
 
-    pub(crate) async fn list<T: DeserializeOwned>(&self, query: ListQuery) -> Result<Vec<T>, ApiError> {
-        let mut all = Vec::new();
-        self.pages(query, |page| all.extend(page)).await.map(|()| all)
+    /// Lists objects, and decodes each as a `T`.
+    pub(crate) async fn list<T: DeserializeOwned + Send>(&self, query: ListQuery) -> Result<Vec<T>, ApiError> {
+        let mut objects = Vec::new();
+        let mut decode = |json: &str| {
+            objects.push(serde_json::from_str(json)?);
+            Ok(())
+        };
+        self.for_each(query, &mut decode).await?;
+        Ok(objects)
     }
 
-    /// Hands over one page at a time, so that a long list need not be held. A query with a limit gets only the first.
-    pub(crate) async fn pages<T: DeserializeOwned>(
-        &self,
-        query: ListQuery,
-        mut take: impl FnMut(Vec<T>),
-    ) -> Result<(), ApiError> {
-        let resource = [query.plural, query.group].join(".").trim_end_matches('.').to_owned();
-        let client = match self {
-            Self::Cluster(connection) => &connection.client,
+    /// Passes each object to `visit`. Only one page of a long list is in memory at a time.
+    ///
+    /// This is not generic, and both sources give JSON text, so the paging is compiled once and so is each decoder.
+    pub(crate) async fn for_each(&self, query: ListQuery, visit: ObjectVisitor<'_>) -> Result<(), ApiError> {
+        match self {
+            Self::Cluster(connection) => query.visit_pages(&connection.client, visit).await,
             Self::Files(objects) => {
-                let wanted = objects.iter().filter(|object| query.admits(object));
-                let read = wanted.map(T::deserialize).collect::<Result<_, _>>().map_err(kube::Error::SerdeError);
-                return api::call("read", &resource, async { read }).await.map(take);
-            }
-        };
-        let (request, mut params) = (Request::new(query.path()), query.params.clone());
-        params.limit.get_or_insert(query.page.unwrap_or(PAGE));
-        loop {
-            let built = if query.metadata_only { request.list_metadata(&params) } else { request.list(&params) };
-            let fetch = async { client.request::<Page<T>>(built.map_err(kube::Error::BuildRequest)?).await };
-            let Page { items, metadata } = api::call("list", &resource, fetch).await?;
-            take(items.unwrap_or_default());
-            params.continue_token = metadata.continue_.filter(|token| !token.is_empty());
-            if params.continue_token.is_none() || query.params.limit.is_some() {
-                return Ok(());
+                for object in objects.iter().filter(|object| query.matches(object)) {
+                    visit(&without_nulls(object).to_string()).map_err(|error| query.decode_error(&error))?;
+                }
+                Ok(())
             }
         }
     }
 }
 
 impl ListQuery {
+    /// Asks for every object of the kind `K`. Only the names of `K` are used, not its fields.
     pub(crate) fn of<K: k8s_openapi::Resource>() -> Self {
         Self { group: K::GROUP, kind: K::KIND, plural: K::URL_PATH_SEGMENT, ..Self::default() }
     }
@@ -91,39 +96,71 @@ impl ListQuery {
         Self { namespace: Some(namespace.into()), ..self }
     }
 
-    pub(crate) fn labelled(self, selector: &str) -> Self {
+    pub(crate) fn with_label_selector(self, selector: &str) -> Self {
         Self { params: self.params.labels(selector), ..self }
     }
 
-    pub(crate) fn with_fields(self, selector: &str) -> Self {
+    pub(crate) fn with_field_selector(self, selector: &str) -> Self {
         Self { params: self.params.fields(selector), ..self }
     }
 
-    pub(crate) fn first(self) -> Self {
-        Self { params: self.params.limit(1), ..self }
+    pub(crate) fn with_page_size(self, size: u32) -> Self {
+        Self { params: self.params.limit(size), ..self }
     }
 
-    pub(crate) fn in_pages_of(self, size: u32) -> Self {
-        Self { page: Some(size), ..self }
+    /// Asks the API server for no more than one object.
+    pub(crate) fn first_only(self) -> Self {
+        Self { is_first_page_only: true, ..self.with_page_size(1) }
     }
 
+    /// Asks the API server for each object's `metadata` alone.
     pub(crate) fn metadata_only(self) -> Self {
-        Self { metadata_only: true, ..self }
+        Self { is_metadata_only: true, ..self }
     }
 
-    fn path(&self) -> String {
-        collection_path(self.group, "v1", self.namespace.as_deref(), self.plural)
+    async fn visit_pages(&self, client: &Client, visit: ObjectVisitor<'_>) -> Result<(), ApiError> {
+        let request = Request::new(collection_path(self.group, "v1", self.namespace.as_deref(), self.plural));
+        let mut params = self.params.clone();
+        params.limit.get_or_insert(DEFAULT_PAGE_SIZE);
+        loop {
+            let built = if self.is_metadata_only { request.list_metadata(&params) } else { request.list(&params) };
+            let fetch = async { client.request_text(built.map_err(kube::Error::BuildRequest)?).await };
+            let body = api::call("list", &self.resource(), fetch).await?;
+            let page: ListPage<'_> = serde_json::from_str(&body).map_err(|error| self.decode_error(&error))?;
+            for item in page.items.unwrap_or_default() {
+                visit(item.get()).map_err(|error| self.decode_error(&error))?;
+            }
+            params.continue_token = page.metadata.r#continue.filter(|token| !token.is_empty());
+            if params.continue_token.is_none() || self.is_first_page_only {
+                return Ok(());
+            }
+        }
     }
 
-    fn admits(&self, object: &Value) -> bool {
-        let api_group = object["apiVersion"].as_str().and_then(|version| version.rsplit_once('/')).unzip().0;
+    /// Whether an object from a file has this query's kind, group and namespace.
+    fn matches(&self, object: &Value) -> bool {
+        let api_version = object["apiVersion"].as_str().unwrap_or_default();
+        let group = api_version.rsplit_once('/').map_or("", |(group, _)| group);
         let namespace = object["metadata"]["namespace"].as_str().unwrap_or("default");
         object["kind"] == self.kind
-            && api_group.unwrap_or_default() == self.group
+            && group == self.group
             && self.namespace.as_ref().is_none_or(|wanted| wanted == namespace)
+    }
+
+    /// The resource as RBAC names it, such as `deployments.apps`.
+    fn resource(&self) -> String {
+        if self.group.is_empty() { self.plural.into() } else { format!("{}.{}", self.plural, self.group) }
+    }
+
+    fn decode_error(&self, error: &serde_json::Error) -> ApiError {
+        // serde_json appends a position in JSON text that the user never saw.
+        let message = error.to_string();
+        let position = format!(" at line {} column {}", error.line(), error.column());
+        ApiError::unreadable(&self.resource(), message.trim_end_matches(&position))
     }
 }
 
+/// The URL path of a collection, such as `/apis/apps/v1/namespaces/demo/deployments`.
 pub(crate) fn collection_path(group: &str, version: &str, namespace: Option<&str>, plural: &str) -> String {
     let root = if group.is_empty() { "/api".into() } else { format!("/apis/{group}") };
     let scope = namespace.map(|namespace| format!("/namespaces/{namespace}")).unwrap_or_default();
@@ -131,25 +168,51 @@ pub(crate) fn collection_path(group: &str, version: &str, namespace: Option<&str
 }
 
 #[derive(Deserialize)]
-struct Page<T> {
-    items: Option<Vec<T>>,
-    metadata: kube::core::ListMeta,
+struct ListPage<'a> {
+    #[serde(borrow)]
+    items: Option<Vec<&'a RawValue>>,
+    metadata: ListPageMetadata,
 }
 
-/// `list` is the typed list, such as a ServiceList, whose items leave out their own kind.
-fn flatten(mut document: Value, list: Option<&Value>, objects: &mut Vec<Value>) {
+#[derive(Deserialize)]
+struct ListPageMetadata {
+    r#continue: Option<String>,
+}
+
+/// Adds `document` to `objects` or, if it is a list, its items.
+///
+/// `parent` is the list that holds the document. The items of a typed list, such as a ServiceList, omit their own kind.
+fn flatten_lists(mut document: Value, parent: Option<&Value>, objects: &mut Vec<Value>) {
     if let Value::Array(items) = document {
-        return items.into_iter().for_each(|item| flatten(item, list, objects));
+        for item in items {
+            flatten_lists(item, parent, objects);
+        }
+        return;
     }
     let Some(fields) = document.as_object_mut() else { return };
-    if let Some(list) = list.filter(|_| !fields.contains_key("kind")) {
-        fields.insert("apiVersion".into(), list["apiVersion"].clone());
-        fields.insert("kind".into(), list["kind"].as_str().and_then(|kind| kind.strip_suffix("List")).into());
+    if let Some(parent) = parent
+        && !fields.contains_key("kind")
+    {
+        fields.insert("apiVersion".into(), parent["apiVersion"].clone());
+        fields.insert("kind".into(), parent["kind"].as_str().and_then(|kind| kind.strip_suffix("List")).into());
     }
     match fields.remove("items") {
-        Some(items) => flatten(items, Some(&document), objects),
+        Some(items) => flatten_lists(items, Some(&document), objects),
         None => objects.push(document),
     }
 }
 
-const PAGE: u32 = 500;
+/// Drops the keys whose value is null, as an API server would. In YAML, a key with nothing after it is null.
+fn without_nulls(value: &Value) -> Value {
+    match value {
+        Value::Object(fields) => fields
+            .iter()
+            .filter(|(_, inner)| !inner.is_null())
+            .map(|(key, inner)| (key.clone(), without_nulls(inner)))
+            .collect(),
+        Value::Array(items) => items.iter().map(without_nulls).collect(),
+        scalar => scalar.clone(),
+    }
+}
+
+const DEFAULT_PAGE_SIZE: u32 = 500;

@@ -1,276 +1,209 @@
-//! What a webhook's problem breaks, and the commands that fix it.
+//! Turning a webhook's problem into a finding, by adding what it breaks and how to fix it.
+//!
+//! `Advisor::fix_for_code` has the fix for each code. A fix is a list of commands and comments for a shell.
+
+mod consequence;
+mod kubectl;
 
 use std::collections::BTreeSet;
 
 use hookway_base::text::shell_word;
-use hookway_cluster::Key;
-use serde_json::{Value, json};
+use hookway_cluster::callers::CallKind;
+use hookway_cluster::well_known::RELAY_ANNOTATION;
+use serde_json::json;
 
-use crate::api_server::proxy_env::ProxyEnv;
-use crate::checks::flags::FRONT_PROXY;
-use crate::diagnose::{Observations, Problem};
-use crate::dial_plan::{Dial, DialPlan};
-use crate::finding::{Code, Finding, Severity, some_of};
-use crate::inventory::Workload;
+use self::kubectl::KubectlCommands;
+use crate::checks::deadlock::namespaces_to_exempt;
+use crate::checks::flags::FRONT_PROXY_FLAGS;
+use crate::dial_plan::DialPlan;
+use crate::finding::{Code, Finding};
+use crate::fixes::{INSTALL_AGENT, INSTALL_HOST, api_server_definition, extend_no_proxy};
+use crate::observations::Observations;
+use crate::probe::ProbeResult;
+use crate::problem::Problem;
 use crate::symptom::NO_KONNECTIVITY_AGENT;
-use crate::webhook::{Target, Webhook, WebhookType};
+use crate::text::short_list;
+use crate::webhook::Webhook;
 
-pub(crate) fn finding(
-    problem: Problem,
-    webhook: &Webhook,
-    plan: &DialPlan,
-    observations: &Observations<'_>,
-) -> Finding {
-    let Problem { code, severity, mut evidence } = problem;
+/// Makes the finding for one problem of `webhook`.
+pub(crate) fn advise(problem: Problem, webhook: &Webhook, plan: &DialPlan, observations: &Observations<'_>) -> Finding {
     let workload = webhook.service().and_then(|key| observations.inventory.workloads.get(key));
-    let could_be_policy = matches!(code, Code::ConnectTimeout | Code::ConnectRefused | Code::AgentMissing);
-    if let Some(Workload { policies, .. }) =
-        workload.filter(|workload| could_be_policy && !workload.policies.is_empty())
-    {
-        evidence += &format!("; these NetworkPolicies limit who may connect to its pods: {}", some_of(policies, ", "));
+    let advisor = Advisor { webhook, plan, observations, kubectl: KubectlCommands { webhook, workload } };
+    let fix = advisor.fix(&problem);
+    let breaks = consequence::describe(&problem, webhook);
+
+    let policies = workload.map_or(&[][..], |workload| &workload.ingress_policies);
+    let mentions_policies = !policies.is_empty() && could_be_network_policy(&problem);
+    let Problem { code, severity, mut evidence, .. } = problem;
+    if mentions_policies {
+        evidence += "; these NetworkPolicies limit who may connect to its pods: ";
+        evidence += &short_list(policies, ", ");
     }
-    let fix = match code {
-        Code::AgentMissing if evidence.to_lowercase().contains(NO_KONNECTIVITY_AGENT) => vec![
-            "# Konnectivity's server has no agent. See that its agents run, and that they reach it:".into(),
-            "kubectl -n kube-system describe pods -l k8s-app=konnectivity-agent".into(),
-        ],
-        _ => Advisor { webhook, plan, observations, workload }.fix(code),
-    };
-    Finding { code, severity, subject: webhook.subject(), evidence, breaks: breaks(code, severity, webhook), fix }
+    Finding { code, severity, subject: webhook.subject(), evidence, breaks, fix }
 }
 
-/// The line that lets Services, pods and `dials` bypass `HTTPS_PROXY`.
-pub(crate) fn no_proxy_fix(observations: &Observations<'_>, dials: &[Dial]) -> Vec<String> {
-    let current = observations
-        .routing
-        .proxy
-        .iter()
-        .flat_map(|proxy| proxy.no_proxy.split(','))
-        .map(|entry| entry.trim().to_owned());
-    let services = observations.server.map(|server| server.flag("service-cluster-ip-range").unwrap_or("10.0.0.0/24"));
-    let pods = Vec::from_iter(observations.inventory.pod_ranges.iter().filter_map(|range| range.parse().ok()));
-    let pods = ipnet::IpNet::aggregate(&pods);
-    let mut entries = Vec::from_iter(current.filter(|entry| !entry.is_empty()));
-    let names = [".svc".into(), format!(".svc.{}", observations.domain)];
-    for entry in names
-        .into_iter()
-        .chain(services.iter().flat_map(|list| list.split(',')).map(Into::into))
-        .chain(pods.iter().map(ToString::to_string))
-    {
-        if !entries.contains(&entry) {
-            entries.push(entry);
-        }
-    }
-    // Some CNIs give pods addresses outside the Nodes' ranges.
-    let widened = observations.routing.proxy.clone().map(|proxy| ProxyEnv { no_proxy: entries.join(","), ..proxy });
-    let left = dials.iter().filter(|dial| widened.as_ref().is_some_and(|proxy| proxy.takes(&dial.host, dial.port)));
-    let left = BTreeSet::from_iter(left.map(|dial| dial.host.clone()));
-    let lacks_range = pods.is_empty() || left.iter().any(|host| host.parse::<std::net::IpAddr>().is_ok());
-    entries.extend(left);
-    let more = if lacks_range { ", with the pod CIDR added," } else { "" };
-    vec![
-        format!("# In {}, set this{more} and restart the API server:", place(observations)),
-        format!("NO_PROXY={}", shell_word(&entries.join(","))),
-    ]
+fn could_be_network_policy(problem: &Problem) -> bool {
+    matches!(problem.code, Code::ConnectTimeout | Code::ConnectRefused | Code::AgentMissing)
 }
 
-pub(crate) const INSTALL_HOST: &str = "sudo hookway install host";
-pub(crate) const INSTALL_AGENT: &str = "sudo hookway install agent";
-
-fn breaks(code: Code, severity: Severity, webhook: &Webhook) -> String {
-    let effect = match &webhook.purpose {
-        WebhookType::Admission(admission) => {
-            let resources = admission.rules.iter().flatten().flat_map(|rule| rule.resources.iter().flatten());
-            let resources =
-                BTreeSet::from_iter(resources.map(|name| if name.starts_with('*') { "every resource" } else { name }));
-            let resources = if resources.is_empty() { "what it matches".into() } else { some_of(resources, ", ") };
-            if admission.fails_closed() && code != Code::AdmissionPluginOff {
-                format!("writes of {resources} are refused")
-            } else {
-                format!("writes of {resources} go through without it, and nobody is told")
-            }
-        }
-        WebhookType::Conversion(crd) => format!(
-            "{} cannot be read or written in other versions, garbage collection stops at the controller manager's next start, and namespaces stay Terminating",
-            crd.names.plural
-        ),
-        WebhookType::Aggregation { .. } => {
-            let top =
-                if webhook.object.ends_with(".metrics.k8s.io") { "kubectl top and autoscaling fail, " } else { "" };
-            format!("its API is unavailable: {top}discovery reports errors, and namespaces stay Terminating")
-        }
-    };
-    match (code, severity) {
-        (Code::SelfDeadlock, _) => {
-            "Once those pods are gone, as after a full restart, they can never be created again".into()
-        }
-        (Code::TlsExpiring, _) => format!("From then on, {effect}"),
-        (_, Severity::Error) => format!("As a result, {effect}"),
-        _ => format!("Whenever a call fails for this, {effect}"),
-    }
-}
-
+/// Writes the fixes for one webhook.
 struct Advisor<'a> {
     webhook: &'a Webhook,
     plan: &'a DialPlan,
     observations: &'a Observations<'a>,
-    workload: Option<&'a Workload>,
+    kubectl: KubectlCommands<'a>,
 }
 
 impl Advisor<'_> {
-    /// The usual mistake is to call the pods' port in place of the Service's.
-    fn likeliest_port(&self) -> Option<u16> {
-        let Target::Service { key, port: called } = &self.webhook.target else { return None };
-        let snapshot = &self.observations.inventory.snapshot;
-        let of_pods = || snapshot.slices_of(key.as_str()).iter().flat_map(|slice| slice.tcp_ports());
-        let leads_to_it = |name: &str| of_pods().any(|port| *port.name == *name && port.number == *called);
-        let ports = snapshot.service(key.as_str())?.tcp_ports();
-        ports.min_by_key(|port| (!leads_to_it(&port.name), port.number != 443)).map(|port| port.number)
+    fn fix(&self, problem: &Problem) -> Vec<String> {
+        match problem.code {
+            Code::AgentMissing if problem.evidence.to_lowercase().contains(NO_KONNECTIVITY_AGENT) => vec![
+                "# Konnectivity's server has no agent. Check that its agents run, and that they reach it:".into(),
+                "kubectl -n kube-system describe pods -l k8s-app=konnectivity-agent".into(),
+            ],
+            code => self.fix_for_code(code),
+        }
     }
 
-    fn fix(&self, code: Code) -> Vec<String> {
-        let (webhook, observations) = (self.webhook, self.observations);
-        let (object, pointer) =
-            (shell_word(&webhook.subject().replacen(webhook.kind, &webhook.kind.to_lowercase(), 1)), webhook.pointer());
-        let say = |comment: &str, commands: &[String]| [&[format!("# {comment}")], commands].concat();
-        let restart = || match webhook.service().zip(self.workload.filter(|workload| !workload.deployments.is_empty()))
-        {
-            Some((key, workload)) => {
-                let names = Vec::from_iter(workload.deployments.iter().map(|name| shell_word(name)));
-                format!("kubectl -n {} rollout restart deployment {}", key.namespace(), names.join(" "))
-            }
-            None => self.pods("rollout restart daemonsets,statefulsets"),
-        };
+    fn fix_for_code(&self, code: Code) -> Vec<String> {
+        let kubectl = &self.kubectl;
         match code {
-            Code::ServiceMissing => {
-                let remove = match &webhook.purpose {
-                    WebhookType::Conversion(_) => format!(
-                        r#"# Only if its versions have the same fields: kubectl patch {object} --type merge -p '{{"spec":{{"conversion":{{"strategy":"None","webhook":null}}}}}}'"#
-                    ),
-                    // The object's other webhooks may work. By name, since each removal moves those after it.
-                    WebhookType::Admission(admission) => {
-                        let removal = json!({"webhooks": [{"name": admission.name, "$patch": "delete"}]});
-                        format!("kubectl patch {object} --type strategic -p {}", shell_word(&removal.to_string()))
-                    }
-                    WebhookType::Aggregation { .. } => format!("kubectl delete {object}"),
-                };
-                say(
-                    "Install what should serve it. If that was removed for good, remove what it left behind:",
-                    &[remove],
-                )
-            }
-            Code::PortMissing => {
-                let port = self.likeliest_port().unwrap_or(443);
-                say(
-                    "Add the port to the Service, or call one that it has:",
-                    &[self.patch(&object, &format!("{pointer}/service/port"), json!(port))],
-                )
-            }
-            Code::NoEndpoints => say(
-                "Start its pods, and see that the Service's selector and targetPort match them:",
-                &[self.service("describe"), self.pods("get pods")],
-            ),
-            Code::NoneReady => say("See why its pods are not ready:", &[self.pods("describe pods")]),
-            Code::ServiceType => say(
-                "Make it an ordinary ClusterIP Service, which works with and without that flag. Or give the webhook a url.",
-                &[self.service("get -o yaml")],
-            ),
-            Code::NoRoute | Code::ConnectTimeout => self.unreachable(),
-            Code::OutsideNodeNetwork => [
-                say(
-                    "If the control plane is yours, on each of its hosts and then on each worker:",
-                    &[INSTALL_HOST.into(), INSTALL_AGENT.into()],
-                ),
-                say(
-                    "If it is managed, install the relay (see docs/guides/relay.md), and then:",
-                    &[self.service("annotate") + " hookway.dev/relay=true"],
-                ),
-            ]
-            .concat(),
-            Code::AgentMissing => say(&format!("On {}:", self.nodes()), &[INSTALL_AGENT.into()]),
-            Code::GatewayMissing => say("On this host:", &[INSTALL_HOST.into()]),
-            Code::ConnectRefused | Code::TlsHandshake => say(
-                "See that it serves TLS on the Service's targetPort, on every address and not on loopback alone:",
-                &[self.service("describe"), self.pods("logs")],
-            ),
+            Code::ServiceMissing => vec![
+                "# Install what should serve it. If that was removed for good, remove what it left behind:".into(),
+                self.removal_command(),
+            ],
+            Code::PortMissing => vec![
+                "# Add the port to the Service, or call one that it has:".into(),
+                kubectl.patch_client_config(json!({"service": {"port": self.likeliest_port().unwrap_or(443)}})),
+            ],
+            Code::NoEndpoints => vec![
+                "# Start its pods, and check that the Service's selector and targetPort match them:".into(),
+                kubectl.on_service("describe"),
+                kubectl.on_pods("get pods"),
+            ],
+            Code::NoneReady => vec!["# See why its pods are not ready:".into(), kubectl.on_pods("describe pods")],
+            Code::ServiceType => vec![
+                "# Make it an ordinary ClusterIP Service, which works with and without that flag. \
+                 Or give the webhook a url."
+                    .into(),
+                kubectl.on_service("get -o yaml"),
+            ],
+            Code::NoRoute | Code::ConnectTimeout => self.fix_unreachable(),
+            Code::OutsideNodeNetwork => vec![
+                "# If the control plane is yours, run the first on each of its hosts, and the second on each worker:"
+                    .into(),
+                INSTALL_HOST.into(),
+                INSTALL_AGENT.into(),
+                "# If it is managed, install the relay (see docs/guides/relay.md), and then:".into(),
+                format!("{} {RELAY_ANNOTATION}=true", kubectl.on_service("annotate")),
+            ],
+            Code::AgentMissing => vec![format!("# On {}:", self.endpoint_nodes()), INSTALL_AGENT.into()],
+            Code::GatewayMissing => vec!["# On this host:".into(), INSTALL_HOST.into()],
+            Code::ConnectRefused | Code::TlsHandshake => vec![
+                "# Check that it serves TLS on the Service's targetPort, on every address and not on loopback alone:"
+                    .into(),
+                kubectl.on_service("describe"),
+                kubectl.on_pods("logs"),
+            ],
             Code::MtuBlackHole => {
                 let host = self.plan.endpoints().first().map(|dial| shell_word(&dial.host)).unwrap_or_default();
-                say(
-                    "Lower the size until this is answered, add 28, and give the CNI and this host's route that MTU:",
-                    &[format!("ping -c 1 -M do -s 1472 {host}")],
-                )
+                vec![
+                    "# Lower the size until this is answered, add 28, and give the CNI and this host's route that MTU:"
+                        .into(),
+                    format!("ping -c 1 -M do -s 1472 {host}"),
+                ]
             }
-            Code::ProxyEnv => no_proxy_fix(observations, &self.plan.dials),
-            Code::HostDns => self.resolver(),
-            Code::CaBundleEmpty | Code::TlsUnknownCa => {
-                let set = self.patch(&object, &format!("{pointer}/caBundle"), json!("CA_BUNDLE"));
-                let set = set.replacen(r#""CA_BUNDLE""#, r#""'"$(base64 -w0 ca.crt)"'""#, 1);
-                say(
-                    "If a controller or a Job fills in the caBundle, see why it has not. Otherwise, with the issuing CA in ca.crt:",
-                    &[set],
-                )
+            Code::ProxyEnv => extend_no_proxy(self.observations, &self.plan.dials),
+            Code::HostDns => self.fix_host_dns(),
+            Code::CaBundleEmpty | Code::TlsUnknownCa => self.fix_ca_bundle(),
+            Code::TlsWrongName => {
+                let name = self.webhook.server_name();
+                vec![
+                    format!("# Issue its certificate again with the subjectAltName {name}, and then restart it:"),
+                    kubectl.restart(),
+                ]
             }
-            Code::TlsWrongName => say(
-                &format!(
-                    "Issue its certificate again with the subjectAltName {}, and then restart it:",
-                    webhook.server_name()
-                ),
-                &[restart()],
-            ),
-            Code::TlsExpired | Code::TlsExpiring => {
-                say("Renew the certificate. If that has been done, its pods have not read the new one:", &[restart()])
+            Code::TlsExpired | Code::TlsExpiring => vec![
+                "# Renew the certificate. If that has been done, restart its pods so that they read the new one:"
+                    .into(),
+                kubectl.restart(),
+            ],
+            Code::TlsNotYetValid => vec![
+                "# Correct the clock on this host, or on the one that issued the certificate:".into(),
+                "timedatectl status".into(),
+            ],
+            Code::ReviewVersion => self.fix_review_version(),
+            Code::BadReply | Code::ApiUnavailable => vec![
+                format!("# Read its log, and check that {} is the path that it serves:", self.webhook.call.path),
+                kubectl.on_pods("logs"),
+            ],
+            Code::SelfDeadlock => self.fix_deadlock(),
+            Code::AggregationFlags => self.fix_front_proxy(),
+            Code::AdmissionPluginOff => {
+                let definition = api_server_definition(self.observations);
+                vec![format!("# In {definition}, turn that admission plugin on, and restart the API server.")]
             }
-            Code::TlsNotYetValid => say(
-                "Correct the clock on this host, or on the one that issued the certificate:",
-                &["timedatectl status".into()],
-            ),
-            Code::ReviewVersion => {
-                let versions = match &webhook.purpose {
-                    WebhookType::Conversion(_) => "conversionReviewVersions",
-                    _ => "admissionReviewVersions",
-                };
-                say(
-                    "Upgrade the webhook. Until then, send it the older version:",
-                    &[self.patch(&object, &pointer.replace("clientConfig", versions), json!(["v1beta1"]))],
-                )
-            }
-            Code::BadReply | Code::ApiUnavailable => say(
-                &format!("See what it logs, and that {} is the path that it serves:", webhook.path),
-                &[self.pods("logs")],
-            ),
-            Code::SelfDeadlock => self.exemption(&object),
-            Code::AggregationFlags => {
-                let flags = FRONT_PROXY.iter().map(|(flag, value)| format!("#   --{flag}={value}"));
-                let intro = format!(
-                    "# Make a CA and a client certificate for the front proxy (see docs/guides/hard-way.md), and add to {}:",
-                    place(observations)
-                );
-                [intro].into_iter().chain(flags).collect()
-            }
-            Code::AdmissionPluginOff => say(
-                &format!("In {}, turn that admission plugin on, and restart the API server.", place(observations)),
-                &[],
-            ),
+            // These are never about a webhook. The checks that report them give their own fixes.
             Code::RbacMissing | Code::InjectionMissed => Vec::new(),
         }
     }
 
-    fn unreachable(&self) -> Vec<String> {
-        let ports = some_of(BTreeSet::from_iter(self.plan.endpoints().iter().map(|dial| dial.port)), ", ");
-        let open =
-            format!("# Let the API server reach TCP port {ports} there: see to routes, firewalls and NetworkPolicies.");
-        match self.observations.gateway() {
-            _ if self.webhook.service().is_none() && !self.observations.is_cluster_name(&self.webhook.server_name()) => vec![open],
-            Some(_) if self.plan.dials.iter().any(|dial| self.observations.seen.get(dial).is_some_and(|seen| seen.was_carried())) => {
-                vec![open, format!("# Or, unless it has one, run an agent on {}:", self.nodes()), INSTALL_AGENT.into()]
+    /// The command that makes the API server stop calling the webhook.
+    fn removal_command(&self) -> String {
+        match &self.webhook.call.kind {
+            // The object's other webhooks may work, so only this one is removed. It is found by its name, because
+            // each removal changes the indexes of those after it.
+            CallKind::Admission(admission) => {
+                self.kubectl.patch("strategic", &json!({"webhooks": [{"name": admission.name, "$patch": "delete"}]}))
             }
-            Some(_) => vec!["# Hookway runs here, but does not carry this call. Set `capture: webhooks` in its configuration, then:".into(), "sudo systemctl restart hookway".into()],
-            None => vec![open, "# Or have Hookway carry the call. On each control-plane host:".into(), INSTALL_HOST.into()],
+            CallKind::Conversion { .. } => {
+                let patch = json!({"spec": {"conversion": {"strategy": "None", "webhook": null}}});
+                format!("# Only if its versions have the same fields: {}", self.kubectl.patch("merge", &patch))
+            }
+            CallKind::Aggregation { .. } => format!("kubectl delete {}", self.kubectl.object()),
         }
     }
 
-    fn resolver(&self) -> Vec<String> {
-        let (observations, dns) = (self.observations, self.observations.dns_address());
+    /// Guesses which port of the Service the webhook was meant to call.
+    ///
+    /// The usual mistake is to call the pods' port, so a Service port that leads to it comes first, and then port 443.
+    fn likeliest_port(&self) -> Option<u16> {
+        let key = self.webhook.service()?.as_str();
+        let snapshot = &self.observations.inventory.snapshot;
+        let leads_to_called_port = |name: &str| {
+            let mut pod_ports = snapshot.slices_of(key).iter().flat_map(|slice| slice.tcp_ports());
+            pod_ports.any(|port| *port.name == *name && port.number == self.webhook.port())
+        };
+        let service_ports = snapshot.service(key)?.tcp_ports();
+        service_ports.min_by_key(|port| (!leads_to_called_port(&port.name), port.number != 443)).map(|port| port.number)
+    }
+
+    fn fix_unreachable(&self) -> Vec<String> {
+        let observations = self.observations;
+        let ports: BTreeSet<_> = self.plan.endpoints().iter().map(|dial| dial.port).collect();
+        let ports = short_list(ports, ", ");
+        let open_the_port =
+            format!("# Let the API server reach TCP port {ports} there: check routes, firewalls and NetworkPolicies.");
+        let mut probes = self.plan.dials.iter().filter_map(|dial| observations.probes.get(dial));
+        if !observations.is_in_cluster(self.webhook) {
+            vec![open_the_port]
+        } else if observations.gateway().is_none() {
+            let install = "# Or let Hookway proxy the call. On each control-plane host:";
+            vec![open_the_port, install.into(), INSTALL_HOST.into()]
+        } else if probes.any(ProbeResult::failed_behind_proxy) {
+            let install = format!("# Or, unless it has one, run an agent on {}:", self.endpoint_nodes());
+            vec![open_the_port, install, INSTALL_AGENT.into()]
+        } else {
+            vec![
+                "# Hookway runs here, but does not proxy this call. Set `capture: webhooks` in its configuration, then:"
+                    .into(),
+                "sudo systemctl restart hookway".into(),
+            ]
+        }
+    }
+
+    fn fix_host_dns(&self) -> Vec<String> {
+        let observations = self.observations;
         if !self.plan.dials.iter().any(|dial| observations.is_cluster_name(&dial.host)) {
             let host = self.plan.dials.first().map(|dial| shell_word(&dial.host)).unwrap_or_default();
             return vec![
@@ -278,80 +211,69 @@ impl Advisor<'_> {
                 format!("getent hosts {host}"),
             ];
         }
+        let dns = observations.dns_address();
+        let domain = observations.domain;
         let mut fix = vec![
-            format!(
-                "# This has the host ask Hookway, at {dns}, for the routing domains ~svc and ~{}:",
-                observations.domain
-            ),
+            format!("# This makes the host ask Hookway, at {dns}, for the routing domains ~svc and ~{domain}:"),
             INSTALL_HOST.into(),
         ];
         if observations.resolver.stops_at_mdns() {
             fix.push("# In /etc/nsswitch.conf, put dns (or resolve) ahead of mdns on the hosts line.".into());
         }
-        if observations.resolver.other_nameserver().is_some() {
-            fix.push("# A static pod keeps the resolv.conf that it started with. Restart it, or call the webhook by `service`.".into());
+        if observations.resolver.differing_api_server_nameserver().is_some() {
+            fix.push(
+                "# A static pod keeps the resolv.conf that it started with. \
+                 Restart it, or call the webhook by `service`."
+                    .into(),
+            );
         }
         fix
     }
 
-    /// A patch that keeps the webhook's own namespace, and the system's, from being sent to it.
-    fn exemption(&self, object: &str) -> Vec<String> {
-        let Some(admission) = self.webhook.admission() else { return Vec::new() };
-        let gated = crate::checks::deadlock::namespaces_to_exempt(self.webhook, self.observations.inventory);
-        let selector = admission.exempting(gated);
-        let pointer = format!("/webhooks/{}/namespaceSelector", admission.index);
+    fn fix_ca_bundle(&self) -> Vec<String> {
+        // The placeholder is replaced after quoting, by text that leaves the quotes so that the shell runs `base64`.
+        let command = self.kubectl.patch_client_config(json!({"caBundle": "CA_BUNDLE"}));
         vec![
-            "# Exempt those namespaces, here and in the chart that this came from:".into(),
-            self.patch(object, &pointer, json!(selector)),
+            "# If a controller or a Job fills in the caBundle, see why it has not. \
+             Otherwise, with the issuing CA in ca.crt:"
+                .into(),
+            command.replacen(r#""CA_BUNDLE""#, r#""'"$(base64 -w0 ca.crt)"'""#, 1),
         ]
     }
 
-    fn service(&self, verb: &str) -> String {
-        match self.webhook.service() {
-            Some(key) => {
-                format!("kubectl -n {} {verb} service {}", shell_word(key.namespace()), shell_word(key.name()))
-            }
-            None => format!("# It is at {}.", self.webhook.server_name()),
-        }
-    }
-
-    /// A command on its pods, if they can be named.
-    fn pods(&self, verb: &str) -> String {
-        match (self.webhook.service(), self.workload.filter(|workload| !workload.selector.is_empty())) {
-            (Some(key), Some(workload)) => {
-                format!("kubectl -n {} {verb} -l {}", key.namespace(), shell_word(&workload.selector_text()))
-            }
-            (Some(key), None) => format!(
-                "kubectl -n {} get endpointslices -l kubernetes.io/service-name={}",
-                key.namespace(),
-                key.name()
-            ),
-            (None, _) => format!("# It is served outside Kubernetes' view, at {}.", self.webhook.server_name()),
-        }
-    }
-
-    fn nodes(&self) -> String {
-        let nodes: BTreeSet<&Key> = self.plan.endpoints().iter().filter_map(|dial| dial.node.as_ref()).collect();
-        if nodes.is_empty() { "each worker".into() } else { some_of(nodes, ", ") }
-    }
-
-    /// Sets the field at `pointer`. An admission webhook goes by its name, since another fix may have moved it.
-    fn patch(&self, object: &str, pointer: &str, value: Value) -> String {
-        let admission = self.webhook.admission();
-        let steps = Vec::from_iter(pointer.split('/').skip(if admission.is_some() { 3 } else { 1 }));
-        let mut change = steps.into_iter().rfold(value, |inner, field| json!({field: inner}));
-        let kind = if let Some(admission) = admission {
-            change["name"] = json!(admission.name);
-            change = json!({"webhooks": [change]});
-            "strategic"
-        } else {
-            "merge"
+    fn fix_review_version(&self) -> Vec<String> {
+        let field = match self.webhook.call.kind {
+            CallKind::Conversion { .. } => "conversionReviewVersions",
+            CallKind::Admission(_) | CallKind::Aggregation { .. } => "admissionReviewVersions",
         };
-        format!("kubectl patch {object} --type {kind} -p {}", shell_word(&change.to_string()))
+        vec![
+            "# Upgrade the webhook. Until then, send it the older version:".into(),
+            self.kubectl.patch_webhook(json!({field: ["v1beta1"]})),
+        ]
     }
-}
 
-fn place(observations: &Observations<'_>) -> String {
-    let definition = observations.server.and_then(|server| server.definition.as_ref());
-    definition.map_or("the API server's unit or manifest".into(), |path| path.display().to_string())
+    /// Narrows the webhook's namespace selector, so that it leaves out the pods that the webhook depends on.
+    fn fix_deadlock(&self) -> Vec<String> {
+        let Some(admission) = self.webhook.admission() else { return Vec::new() };
+        let selector = admission.exempting(namespaces_to_exempt(self.webhook, self.observations.inventory));
+        vec![
+            "# Exempt those namespaces, here and in the chart that this came from:".into(),
+            self.kubectl.patch_webhook(json!({"namespaceSelector": selector})),
+        ]
+    }
+
+    fn fix_front_proxy(&self) -> Vec<String> {
+        let mut fix = vec![format!(
+            "# Make a CA and a client certificate for the front proxy (see docs/guides/hard-way.md), and add to {}:",
+            api_server_definition(self.observations)
+        )];
+        fix.extend(FRONT_PROXY_FLAGS.iter().map(|flag| format!("#   --{}={}", flag.name, flag.usual_value)));
+        fix
+    }
+
+    /// Names the nodes that the webhook's pods run on.
+    fn endpoint_nodes(&self) -> String {
+        let nodes: BTreeSet<_> = self.plan.endpoints().iter().filter_map(|dial| dial.node.as_ref()).collect();
+        if nodes.is_empty() { "each worker".into() } else { short_list(nodes, ", ") }
+    }
 }

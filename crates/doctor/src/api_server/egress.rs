@@ -1,103 +1,117 @@
-//! The API server's EgressSelectorConfiguration.
+//! Reading the API server's EgressSelectorConfiguration, which can send its calls through a proxy.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use hookway_base::files::FileError;
+use hookway_base::files::{FileError, read_text};
 use hookway_base::yaml;
 use serde_json::Value;
 
-use super::ApiServer;
+use super::settings::ApiServer;
 
-/// How one kind of traffic leaves the API server. Paths are as this process finds them.
-#[derive(Clone, Debug, Default, Eq, Ord, PartialEq, PartialOrd)]
-pub(crate) enum EgressTransport {
-    #[default]
-    Direct,
-    Socket {
-        /// As the configuration spells it.
-        name: String,
-        path: PathBuf,
-    },
-    Listener {
-        host: String,
-        port: u16,
-        ca: PathBuf,
-        certificate: PathBuf,
-        key: PathBuf,
-    },
-    /// In a way that the doctor cannot follow, for this reason.
-    Unknown(String),
-}
-
+/// The transport for each kind of traffic that a webhook call can be.
 #[derive(Default)]
 pub(crate) struct EgressSelections {
-    /// For Services.
+    /// The transport for calls to Services.
     pub(crate) cluster: EgressTransport,
-    /// For webhooks that are given by URL.
+    /// The transport for calls to webhooks that are configured by URL.
     pub(crate) control_plane: EgressTransport,
 }
 
+/// How one kind of traffic leaves the API server. Its paths are those at which this process finds the files.
+#[derive(Clone, Debug, Default, Eq, Ord, PartialEq, PartialOrd)]
+pub(crate) enum EgressTransport {
+    /// The API server dials the destination itself.
+    #[default]
+    Direct,
+    /// It sends an HTTP CONNECT to a Unix socket.
+    Socket {
+        /// The socket's path as the configuration spells it.
+        name: String,
+        path: PathBuf,
+    },
+    /// It sends an HTTP CONNECT over TCP, with mutual TLS.
+    Listener { host: String, port: u16, ca: PathBuf, certificate: PathBuf, key: PathBuf },
+    /// The doctor cannot dial as the API server does, for the given reason.
+    Unsupported(String),
+}
+
 impl EgressSelections {
-    pub(crate) fn of(server: &ApiServer) -> Self {
-        let Some(path) = server.flag("egress-selector-config-file").map(|path| server.file(path)) else {
-            return Self::default();
+    /// Reads the file that `--egress-selector-config-file` names. Without that flag, all traffic is direct.
+    pub(crate) fn read(server: &ApiServer) -> Self {
+        let Some(path) = server.flag("egress-selector-config-file") else { return Self::default() };
+        let documents = match read_documents(&server.host_path(path)) {
+            Ok(documents) => documents,
+            Err(error) => return Self::unsupported(format!("its egress configuration cannot be read ({error})")),
         };
-        let documents = yaml::read_text(&path)
-            .and_then(|text| yaml::documents::<Value>(&text).map_err(|problem| FileError::new(&path, problem)))
-            .map(|documents| Vec::from_iter(documents.into_iter().map(with_small_keys)));
-        let selection = |names: &[&str]| match &documents {
-            Err(error) => EgressTransport::Unknown(format!("its egress configuration cannot be read ({error})")),
-            Ok(documents) => {
-                let mut all = documents.iter().filter_map(|document| document["egressselections"].as_array()).flatten();
-                let found =
-                    all.find(|one| names.contains(&one["name"].as_str().unwrap_or_default().to_lowercase().as_str()));
-                found.map_or(EgressTransport::Direct, |found| EgressTransport::of(&found["connection"], server))
+        let transport_for = |names: &[&str]| {
+            let selections = documents.iter().filter_map(|document| document["egressselections"].as_array());
+            for selection in selections.flatten() {
+                let name = selection["name"].as_str().unwrap_or_default().to_lowercase();
+                if names.contains(&name.as_str()) {
+                    return EgressTransport::parse(&selection["connection"], server);
+                }
             }
+            EgressTransport::Direct
         };
-        Self { cluster: selection(&["cluster"]), control_plane: selection(&["controlplane", "master"]) }
+        // `master` is the former name of `controlplane`.
+        Self { cluster: transport_for(&["cluster"]), control_plane: transport_for(&["controlplane", "master"]) }
+    }
+
+    /// Makes selections by which the doctor can dial nothing, for the given reason.
+    pub(crate) fn unsupported(reason: String) -> Self {
+        let transport = EgressTransport::Unsupported(reason);
+        Self { cluster: transport.clone(), control_plane: transport }
     }
 }
 
 impl EgressTransport {
-    fn of(connection: &Value, server: &ApiServer) -> Self {
-        let (uds, tcp) = (&connection["transport"]["uds"], &connection["transport"]["tcp"]);
-        let file = |name: &str| server.file(tcp["tlsconfig"][name].as_str().unwrap_or_default());
-        let url = tcp["url"].as_str().and_then(|url| url.parse::<hyper::Uri>().ok());
-        match (connection["proxyprotocol"].as_str().unwrap_or_default(), uds["udsname"].as_str(), url) {
-            ("Direct", ..) => Self::Direct,
-            ("HTTPConnect", Some(name), _) => Self::Socket { name: name.into(), path: server.file(name) },
-            ("HTTPConnect", None, Some(url)) => Self::Listener {
-                host: url.host().unwrap_or_default().trim_matches(['[', ']']).into(),
-                port: url.port_u16().unwrap_or(443),
-                ca: file("cabundle"),
-                certificate: file("clientcert"),
-                key: file("clientkey"),
-            },
-            (protocol, ..) => Self::Unknown(format!("it dials through a {protocol} egress proxy")),
-        }
-    }
-
-    pub(crate) fn is_hookways(&self) -> bool {
+    /// Whether this is a Unix socket whose path suggests that Hookway serves it.
+    pub(crate) fn is_hookways_socket(&self) -> bool {
         matches!(self, Self::Socket { name, .. } if name.contains("hookway"))
     }
 
-    /// `None` if there is no proxy to name.
-    pub(crate) fn place(&self) -> Option<String> {
+    /// Names the egress proxy for a message. It is `None` if there is no proxy that the doctor can dial.
+    pub(crate) fn proxy_name(&self) -> Option<String> {
         match self {
             Self::Socket { name, .. } => Some(format!("the egress socket {name}")),
             Self::Listener { host, port, .. } => Some(format!("the egress proxy at {host}:{port}")),
-            Self::Direct | Self::Unknown(_) => None,
+            Self::Direct | Self::Unsupported(_) => None,
+        }
+    }
+
+    fn parse(connection: &Value, server: &ApiServer) -> Self {
+        let protocol = connection["proxyprotocol"].as_str().unwrap_or_default();
+        let socket_name = connection["transport"]["uds"]["udsname"].as_str();
+        let tcp = &connection["transport"]["tcp"];
+        let url = tcp["url"].as_str().and_then(|url| url.parse::<hyper::Uri>().ok());
+        let tls_file = |key: &str| server.host_path(tcp["tlsconfig"][key].as_str().unwrap_or_default());
+        match (protocol, socket_name, url) {
+            ("Direct", ..) => Self::Direct,
+            ("HTTPConnect", Some(name), _) => Self::Socket { name: name.into(), path: server.host_path(name) },
+            ("HTTPConnect", None, Some(url)) => Self::Listener {
+                host: url.host().unwrap_or_default().trim_matches(['[', ']']).into(),
+                port: url.port_u16().unwrap_or(443),
+                ca: tls_file("cabundle"),
+                certificate: tls_file("clientcert"),
+                key: tls_file("clientkey"),
+            },
+            _ => Self::Unsupported(format!("it dials through a {protocol} egress proxy")),
         }
     }
 }
 
-/// Some distributions write the keys with capitals, which an API server that is not strict about them takes.
-fn with_small_keys(value: Value) -> Value {
+fn read_documents(path: &Path) -> Result<Vec<Value>, FileError> {
+    let documents = yaml::parse(&read_text(path)?).map_err(|error| FileError::new(path, error.to_string()))?;
+    Ok(documents.into_iter().map(with_lowercase_keys).collect())
+}
+
+/// Some distributions capitalise the keys, and an API server that does not decode the file strictly accepts that.
+fn with_lowercase_keys(value: Value) -> Value {
     match value {
         Value::Object(fields) => {
-            fields.into_iter().map(|(key, inner)| (key.to_lowercase(), with_small_keys(inner))).collect()
+            fields.into_iter().map(|(key, inner)| (key.to_lowercase(), with_lowercase_keys(inner))).collect()
         }
-        Value::Array(items) => items.into_iter().map(with_small_keys).collect(),
+        Value::Array(items) => items.into_iter().map(with_lowercase_keys).collect(),
         other => other,
     }
 }
@@ -112,8 +126,7 @@ mod tests {
         let text = r#"{"EgressSelections": [{"Name": "cluster", "Connection": {"ProxyProtocol": "HTTPConnect",
             "Transport": {"TCP": {"URL": "https://127.0.0.1:9345"}, "UDS": null}}}]}"#;
         std::fs::write(&file, text).unwrap();
-        let flag = format!("--egress-selector-config-file={}", file.path().display());
-        let server = ApiServer { arguments: vec![flag], ..ApiServer::default() };
-        assert_eq!(EgressSelections::of(&server).cluster.place().unwrap(), "the egress proxy at 127.0.0.1:9345");
+        let server = ApiServer::for_test(&format!("--egress-selector-config-file={}", file.path().display()), &[]);
+        assert_eq!(EgressSelections::read(&server).cluster.proxy_name().unwrap(), "the egress proxy at 127.0.0.1:9345");
     }
 }

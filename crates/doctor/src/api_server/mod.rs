@@ -1,116 +1,65 @@
-//! The settings of the API server on this host.
+//! Finding the API server on this host, and reading the settings that decide how it dials.
+//!
+//! The settings come from its running process (`process`), its static pod manifest (`static_pod`) or its systemd unit
+//! (`systemd_unit`). `egress` and `proxy_env` interpret those that send its calls through a proxy.
 
 pub(crate) mod egress;
 pub(crate) mod proxy_env;
 
-mod manifest;
 mod process;
+mod settings;
+mod static_pod;
+mod syntax;
+mod systemd_unit;
 
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use hookway_base::files::FileError;
 
-/// How a kube-apiserver is run.
-#[derive(Debug, Default)]
-pub struct ApiServer {
-    /// Where this was learnt.
-    pub origin: String,
-    /// The unit or the static pod's manifest, in which its flags are changed.
-    pub definition: Option<PathBuf>,
-    pub uid: u32,
-    pub(crate) gid: u32,
-    /// What could not be read, for lack of privilege.
-    pub(crate) hidden: Option<String>,
-    arguments: Vec<String>,
-    variables: BTreeMap<String, String>,
-    /// Its folders, and where this process finds each. Any other path is the same for both.
-    mounts: Vec<(PathBuf, PathBuf)>,
-}
+use self::egress::EgressSelections;
+pub use self::settings::ApiServer;
+use self::settings::Mount;
 
 impl ApiServer {
-    /// The one that runs on this host's network, else the one that its files under `root` define.
+    /// Finds the API server that runs in this host's network namespace. If none runs, this reads the one that is
+    /// defined in a usual location under the directory `root`.
     pub fn find(root: &Path) -> Option<Self> {
-        let defined = DEFINITIONS.iter().find_map(|path| Self::from_file(&root.join(path)).ok());
-        match process::find(&root.join("proc")) {
-            Some(running) => Some(Self { definition: defined.and_then(|defined| defined.definition), ..running }),
-            None => defined.map(|mut defined| {
-                defined
-                    .mounts
-                    .iter_mut()
-                    .for_each(|(_, outside)| *outside = root.join(outside.strip_prefix("/").unwrap_or(outside)));
-                defined.mounts.push(("/".into(), root.into()));
-                defined
-            }),
+        let defined = USUAL_DEFINITIONS.iter().find_map(|path| Self::from_file(&root.join(path)).ok());
+        if let Some(mut running) = process::find(&root.join("proc")) {
+            running.definition = defined.and_then(|defined| defined.definition);
+            return Some(running);
         }
+        let mut defined = defined?;
+        for Mount { host_path, .. } in &mut defined.mounts {
+            *host_path = root.join(host_path.strip_prefix("/").unwrap_or(host_path));
+        }
+        defined.mounts.push(Mount { mount_path: "/".into(), host_path: root.into() });
+        Some(defined)
     }
 
-    /// From a static pod's manifest or a systemd unit.
+    /// Reads an API server's settings from its static pod manifest or its systemd unit.
     pub fn from_file(path: &Path) -> Result<Self, FileError> {
-        Ok(Self { origin: path.display().to_string(), definition: Some(path.into()), ..manifest::read(path)? })
+        let text = syntax::read_with_unix_line_ends(path)?;
+        let is_unit = text.lines().any(|line| line.trim() == "[Service]");
+        let parsed = if is_unit {
+            systemd_unit::parse(&(text + &systemd_unit::read_drop_ins(path)))
+        } else {
+            static_pod::parse(&text)
+        };
+        let mut server = parsed.map_err(|problem| FileError::new(path, problem))?;
+        server.origin = path.display().to_string();
+        server.definition = Some(path.into());
+        Ok(server)
     }
 
-    /// The last value of `--name`.
-    pub fn flag(&self, name: &str) -> Option<&str> {
-        self.values(name).last().filter(|value| !value.is_empty())
-    }
-
-    /// Whether it runs in a pod, and so with files and a resolver of its own.
-    pub fn is_static_pod(&self) -> bool {
-        self.definition.as_ref().is_some_and(|path| path.extension().is_none_or(|extension| extension != "service"))
-    }
-
+    /// Whether the API server's egress configuration sends its calls to Services through Hookway's Unix socket.
     pub fn uses_hookways_socket(&self) -> bool {
-        egress::EgressSelections::of(self).cluster.is_hookways()
-    }
-
-    /// Every item of a flag that takes a list, which may also be repeated.
-    pub(crate) fn list(&self, name: &str) -> impl Iterator<Item = &str> {
-        self.values(name).flat_map(|value| value.split(',')).map(str::trim)
-    }
-
-    /// Whether it dials a Service's endpoints in place of its ClusterIP.
-    pub(crate) fn dials_endpoints(&self) -> bool {
-        let settings = self.arguments.iter().map(|argument| argument.replace('_', "-"));
-        let mut values =
-            settings.filter_map(|argument| Some(argument.strip_prefix("--enable-aggregator-routing")?.to_lowercase()));
-        values.next_back().is_some_and(|value| ["", "=true", "=t", "=1"].contains(&value.as_str()))
-    }
-
-    /// Go reads the upper-case spelling first.
-    pub(crate) fn variable(&self, name: &str) -> Option<&str> {
-        let set = |name: &str| self.variables.get(name).map(String::as_str).filter(|value| !value.is_empty());
-        set(name).or_else(|| set(&name.to_lowercase()))
-    }
-
-    /// Where this process finds the file that the API server has at `path`.
-    pub(crate) fn file(&self, path: impl AsRef<Path>) -> PathBuf {
-        let path = path.as_ref();
-        let within =
-            self.mounts.iter().filter_map(|(inside, outside)| Some((path.strip_prefix(inside).ok()?, outside)));
-        match within.min_by_key(|(rest, _)| rest.components().count()) {
-            Some((rest, outside)) => outside.components().chain(rest.components()).collect(),
-            None => path.into(),
-        }
-    }
-
-    fn values(&self, name: &str) -> impl Iterator<Item = &str> {
-        self.arguments.iter().enumerate().filter_map(move |(index, argument)| {
-            let (flag, inline) =
-                argument.split_once('=').map_or((&**argument, None), |(flag, value)| (flag, Some(value)));
-            let value = inline.or_else(|| self.arguments.get(index + 1).map(String::as_str));
-            value.filter(|_| flag.strip_prefix("--").is_some_and(|flag| flag.replace('_', "-") == name))
-        })
-    }
-
-    #[cfg(test)]
-    pub(crate) fn with(arguments: &str, variables: &[(&str, &str)]) -> Self {
-        let variables = variables.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
-        Self { arguments: arguments.split_whitespace().map(Into::into).collect(), variables, ..Self::default() }
+        EgressSelections::read(self).cluster.is_hookways_socket()
     }
 }
 
-const DEFINITIONS: [&str; 4] = [
+/// Where kubeadm, the hard way and distributions' packages define the API server, relative to the root directory.
+const USUAL_DEFINITIONS: [&str; 4] = [
     "etc/kubernetes/manifests/kube-apiserver.yaml",
     "etc/systemd/system/kube-apiserver.service",
     "usr/lib/systemd/system/kube-apiserver.service",
@@ -119,20 +68,55 @@ const DEFINITIONS: [&str; 4] = [
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     #[test]
-    fn flags_are_read_in_each_spelling_that_the_api_server_takes() {
-        let server = ApiServer::with("--a=1 --a 2 --b_c=3 --list=x,y --list z --empty=", &[]);
-        assert_eq!([server.flag("a"), server.flag("b-c"), server.flag("empty")], [Some("2"), Some("3"), None]);
-        assert_eq!(Vec::from_iter(server.list("list")), ["x", "y", "z"]);
-        for (arguments, expected) in [
-            ("--enable-aggregator-routing --v=2", true),
-            ("--enable-aggregator-routing=True", true),
-            ("--enable-aggregator-routing=true --enable-aggregator-routing=false", false),
-            ("", false),
-        ] {
-            assert_eq!(ApiServer::with(arguments, &[]).dials_endpoints(), expected, "{arguments}");
-        }
+    fn a_unit_is_read_with_its_drop_ins_and_environment_files() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = |name: &str| dir.path().join(name);
+        let unit = format!(
+            "[Service]\r\nEnvironmentFile=-{}\r\n\
+             ExecStart=/bin/kube-apiserver \\\r\n  # a comment\r\n  --a=${{A}} \\\r\n  $MORE\r\n\
+             User=998\r\n",
+            path("flags").display()
+        );
+        fs::write(path("api.service"), unit).unwrap();
+        fs::write(path("flags"), "# flags\nMORE=\"--b=2 --c 3\"\n").unwrap();
+        fs::create_dir(path("api.service.d")).unwrap();
+        fs::write(path("api.service.d/proxy.conf"), "[Service]\nEnvironment=\"HTTPS_PROXY=http://p:1\" A=1\n").unwrap();
+
+        let server = ApiServer::from_file(&path("api.service")).unwrap();
+        assert_eq!(["a", "b", "c"].map(|name| server.flag(name)), [Some("1"), Some("2"), Some("3")]);
+        assert_eq!(server.variable("HTTPS_PROXY"), Some("http://p:1"));
+        assert_eq!(server.uid, 998);
+    }
+
+    #[test]
+    fn a_packaged_unit_has_the_operators_drop_ins_and_values_of_several_lines() {
+        let root = tempfile::tempdir().unwrap();
+        let write = |name: &str, text: &str| {
+            let path = root.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(&path, text).unwrap();
+            path
+        };
+        let flags = write("flags", "MORE=\"--a=1\n  --b=2\n\"\nOTHER=3\n");
+        write("etc/systemd/system/api.service.d/own.conf", &format!("EnvironmentFile={}", flags.display()));
+        let unit = write("usr/lib/systemd/system/api.service", "[Service]\nExecStart=kube-apiserver $MORE");
+
+        let server = ApiServer::from_file(&unit).unwrap();
+        assert_eq!([server.flag("a"), server.flag("b"), server.variable("OTHER")], ["1", "2", "3"].map(Some));
+        assert!(systemd_unit::parse("ExecStart=k3s server --kube-apiserver-arg=v=2").is_err());
+    }
+
+    #[test]
+    fn a_unit_whose_lines_end_in_carriage_returns_is_read() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, "[Unit]\r[Service]\rExecStart=/bin/kube-apiserver \\\r  --a=1\rUser=998\r").unwrap();
+        let server = ApiServer::from_file(file.path()).unwrap();
+        assert_eq!(server.flag("a"), Some("1"));
+        assert_eq!(server.uid, 998);
     }
 }

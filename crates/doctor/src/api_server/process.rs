@@ -1,37 +1,43 @@
-//! Reading a running API server from `/proc`.
+//! Reading a running API server's settings from `/proc`.
 
-use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::{fs, io};
 
 use hookway_base::host;
 
-use super::ApiServer;
+use super::settings::{ApiServer, Mount};
 
-/// One in a container with a network of its own, such as kind's, does not dial from this host.
-pub(super) fn find(proc: &Path) -> Option<ApiServer> {
-    // Each network namespace has its own inode here, and anyone may look at it.
-    let network = |process: &Path| fs::metadata(process.join("net/dev")).ok().map(|file| file.ino());
-    let own = network(&proc.join("self"))?;
-    let process =
-        host::processes_named(proc, "kube-apiserver").find(|process| network(&process.folder) == Some(own))?;
+/// Finds the kube-apiserver process that shares this process's network namespace.
+///
+/// One in a container with its own network namespace, such as kind's, does not dial from this host, and is ignored.
+pub(super) fn find(proc_dir: &Path) -> Option<ApiServer> {
+    let own_namespace = network_namespace(&proc_dir.join("self"))?;
+    let process = host::processes_named(proc_dir, "kube-apiserver")
+        .find(|process| network_namespace(&process.folder) == Some(own_namespace))?;
+    let dir = &process.folder;
 
-    let words = |file: &str| {
-        let bytes = fs::read(process.folder.join(file))?;
-        Ok::<_, std::io::Error>(Vec::from_iter(
-            String::from_utf8_lossy(&bytes).split_terminator('\0').map(String::from),
-        ))
-    };
-    let (variables, root) = (words("environ"), process.folder.join("root"));
-    let pair = |entry: &String| entry.split_once('=').map(|(name, value)| (name.into(), value.into()));
+    let environment = read_nul_terminated(&dir.join("environ"));
+    let variables = environment.iter().flatten().filter_map(|entry| entry.split_once('='));
+    let root = dir.join("root");
+    let mounts = if root.exists() { vec![Mount { mount_path: "/".into(), host_path: root }] } else { Vec::new() };
     Some(ApiServer {
-        origin: format!("process {}", process.folder.file_name()?.display()),
+        origin: format!("process {}", dir.file_name()?.display()),
         definition: None,
         uid: process.uid,
         gid: process.gid,
-        hidden: variables.is_err().then(|| "its variables, such as HTTPS_PROXY".into()),
-        arguments: words("cmdline").ok()?,
-        variables: variables.iter().flatten().filter_map(pair).collect(),
-        mounts: Vec::from_iter(root.exists().then(|| ("/".into(), root))),
+        is_environment_unreadable: environment.is_err(),
+        arguments: read_nul_terminated(&dir.join("cmdline")).ok()?,
+        variables: variables.map(|(name, value)| (name.into(), value.into())).collect(),
+        mounts,
     })
+}
+
+/// Identifies a process's network namespace. `net/dev` has one inode for each namespace, and any user may stat it.
+fn network_namespace(process_dir: &Path) -> Option<u64> {
+    fs::metadata(process_dir.join("net/dev")).ok().map(|file| file.ino())
+}
+
+fn read_nul_terminated(path: &Path) -> io::Result<Vec<String>> {
+    Ok(String::from_utf8_lossy(&fs::read(path)?).split_terminator('\0').map(String::from).collect())
 }

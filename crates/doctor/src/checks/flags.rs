@@ -1,56 +1,95 @@
-//! Settings that the API server lacks.
+//! Checking the API server's flags and environment variables.
 
-use crate::advice;
-use crate::diagnose::{Observations, Problem};
+use hookway_cluster::Kind;
+
 use crate::finding::{Code, Finding, Severity};
-use crate::webhook::{Webhook, WebhookType};
+use crate::fixes;
+use crate::observations::Observations;
+use crate::problem::Problem;
+use crate::webhook::Webhook;
 
-/// The flags that let an aggregated API know who is calling, with their usual values. The last three are optional.
-pub(crate) const FRONT_PROXY: [(&str, &str); 7] = [
-    ("requestheader-client-ca-file", "/var/lib/kubernetes/front-proxy-ca.crt"),
-    ("proxy-client-cert-file", "/var/lib/kubernetes/front-proxy-client.crt"),
-    ("proxy-client-key-file", "/var/lib/kubernetes/front-proxy-client.key"),
-    ("requestheader-username-headers", "X-Remote-User"),
-    ("requestheader-group-headers", "X-Remote-Group"),
-    ("requestheader-extra-headers-prefix", "X-Remote-Extra-"),
-    ("requestheader-allowed-names", "front-proxy-client"),
+/// One of the flags by which the API server tells an aggregated API who is calling.
+pub(crate) struct FrontProxyFlag {
+    pub(crate) name: &'static str,
+    /// The value that the advice suggests.
+    pub(crate) usual_value: &'static str,
+    is_required: bool,
+}
+
+/// All of the front-proxy flags.
+pub(crate) const FRONT_PROXY_FLAGS: [FrontProxyFlag; 7] = [
+    FrontProxyFlag::required("requestheader-client-ca-file", "/var/lib/kubernetes/front-proxy-ca.crt"),
+    FrontProxyFlag::required("proxy-client-cert-file", "/var/lib/kubernetes/front-proxy-client.crt"),
+    FrontProxyFlag::required("proxy-client-key-file", "/var/lib/kubernetes/front-proxy-client.key"),
+    FrontProxyFlag::required("requestheader-username-headers", "X-Remote-User"),
+    FrontProxyFlag::optional("requestheader-group-headers", "X-Remote-Group"),
+    FrontProxyFlag::optional("requestheader-extra-headers-prefix", "X-Remote-Extra-"),
+    FrontProxyFlag::optional("requestheader-allowed-names", "front-proxy-client"),
 ];
 
-pub(crate) fn plugin_off(webhook: &Webhook, observations: &Observations<'_>) -> Option<Problem> {
-    let (server, plugin) =
-        (observations.server?, webhook.kind.strip_suffix("WebhookConfiguration")?.to_owned() + "AdmissionWebhook");
-    let names = |flag| server.list(flag).any(|name| name == plugin);
-    let cause = if names("disable-admission-plugins") {
+impl FrontProxyFlag {
+    const fn required(name: &'static str, usual_value: &'static str) -> Self {
+        Self { name, usual_value, is_required: true }
+    }
+
+    const fn optional(name: &'static str, usual_value: &'static str) -> Self {
+        Self { name, usual_value, is_required: false }
+    }
+}
+
+/// Reports an admission webhook that is never called, because the admission plugin for its kind is off.
+pub(super) fn check_admission_plugin(webhook: &Webhook, observations: &Observations<'_>) -> Option<Problem> {
+    let server = observations.api_server?;
+    let plugin = match webhook.object_kind {
+        Kind::MutatingWebhookConfiguration => "MutatingAdmissionWebhook",
+        Kind::ValidatingWebhookConfiguration => "ValidatingAdmissionWebhook",
+        _ => return None,
+    };
+    let lists_plugin = |flag| server.list_flag(flag).any(|name| name == plugin);
+    let cause = if lists_plugin("disable-admission-plugins") {
         "--disable-admission-plugins has"
+    } else if server.flag("admission-control").is_some() && !lists_plugin("admission-control") {
+        "--admission-control lacks"
     } else {
-        server.flag("admission-control").filter(|_| !names("admission-control")).map(|_| "--admission-control lacks")?
+        return None;
     };
     Some(Problem::new(Code::AdmissionPluginOff, format!("{cause} {plugin}, so it is never called")))
 }
 
-pub(crate) fn front_proxy(webhook: &Webhook, observations: &Observations<'_>) -> Option<Problem> {
-    let WebhookType::Aggregation { .. } = webhook.purpose else { return None };
-    let required = FRONT_PROXY[..4].iter().map(|(flag, _)| *flag);
-    let missing: Vec<_> = match observations.server {
-        Some(server) => required.filter(|flag| server.flag(flag).is_none()).collect(),
+/// Reports an aggregated API whose API server lacks a required front-proxy flag.
+pub(super) fn check_front_proxy(webhook: &Webhook, observations: &Observations<'_>) -> Option<Problem> {
+    if !webhook.is_aggregated_api() {
+        return None;
+    }
+    let required = FRONT_PROXY_FLAGS.iter().filter(|flag| flag.is_required).map(|flag| flag.name);
+    let missing: Vec<_> = match observations.api_server {
+        Some(server) => required.filter(|name| server.flag(name).is_none()).collect(),
         None => {
-            let published = observations.inventory.authentication.as_ref()?.data.as_ref()?;
-            required.filter(|flag| flag.starts_with("requestheader") && !published.contains_key(*flag)).collect()
+            // The API server publishes its `requestheader` flags in a ConfigMap, but not its `proxy-client` flags.
+            let published = observations.inventory.authentication_config.as_ref()?;
+            required.filter(|name| name.starts_with("requestheader") && !published.contains_key(*name)).collect()
         }
     };
+    if missing.is_empty() {
+        return None;
+    }
     let evidence = format!("the API server lacks --{}, so it cannot say who is calling", missing.join(", --"));
-    (!missing.is_empty()).then(|| Problem::new(Code::AggregationFlags, evidence))
+    Some(Problem::new(Code::AggregationFlags, evidence))
 }
 
-/// For a cluster with no webhook yet that would show it.
-pub(crate) fn proxy_env(observations: &Observations<'_>) -> Option<Finding> {
-    let proxy = observations.routing.proxy.as_ref().filter(|proxy| proxy.takes("name.namespace.svc", 443))?;
-    observations.inventory.webhooks.iter().all(|webhook| webhook.service().is_none()).then(|| Finding {
+/// Warns that calls to Services would go to `HTTPS_PROXY`, in a cluster that has no webhook yet to show it.
+pub(super) fn check_proxy_env(observations: &Observations<'_>) -> Option<Finding> {
+    let proxy = observations.dial_settings.proxy_env.as_ref()?;
+    let calls_a_service = observations.inventory.webhooks.iter().any(|webhook| webhook.service().is_some());
+    if calls_a_service || !proxy.applies_to("name.namespace.svc", 443) {
+        return None;
+    }
+    Some(Finding {
         code: Code::ProxyEnv,
         severity: Severity::Warning,
         subject: "kube-apiserver".into(),
-        evidence: format!("HTTPS_PROXY is {}, and NO_PROXY ({:?}) lacks .svc", proxy.address(), proxy.no_proxy),
+        evidence: format!("HTTPS_PROXY is {}, and NO_PROXY ({:?}) lacks .svc", proxy.url(), proxy.no_proxy),
         breaks: "Calls to the first webhook that is installed will go to the proxy".into(),
-        fix: advice::no_proxy_fix(observations, &[]),
+        fix: fixes::extend_no_proxy(observations, &[]),
     })
 }

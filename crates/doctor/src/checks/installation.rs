@@ -1,93 +1,69 @@
-//! Gaps in Hookway's own installation, and in what the doctor may read.
+//! Checking for hosts and nodes that Hookway's installation has missed.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
-use hookway_base::host;
-use hookway_cluster::api::ApiError;
-use hookway_cluster::presence::Peer;
-use hookway_cluster::registration;
+use hookway_cluster::membership::Peer;
+use hookway_cluster::well_known::INJECTOR_REGISTRATION;
 
-use crate::advice::{INSTALL_AGENT, INSTALL_HOST};
-use crate::diagnose::Observations;
-use crate::finding::{Code, Finding, Severity, some_of};
+use crate::finding::{Code, Finding, Severity};
+use crate::fixes::{INSTALL_AGENT, INSTALL_HOST};
 use crate::inventory::Inventory;
-use crate::webhook::Webhook;
+use crate::observations::Observations;
+use crate::text::short_list;
 
-pub(crate) fn findings(observations: &Observations<'_>) -> Vec<Finding> {
-    let mut findings = gateways_missing(observations.inventory);
-    findings.extend(agents_missing(observations));
-    findings.extend(hookway_is_forbidden(observations));
+/// Reports each running API server that has no live Hookway on its host.
+///
+/// This applies only if Hookway has been installed beside some API server, since otherwise none is expected.
+pub(super) fn check_gateways(inventory: &Inventory) -> Vec<Finding> {
+    let api_server_hosts = inventory.api_server_hosts();
+    let hookways: Vec<_> = inventory.hookway_leases.iter().map(Peer::of).collect();
+    if !hookways.iter().any(|hookway| api_server_hosts.contains_key(&hookway.host)) {
+        return Vec::new();
+    }
+    let severity = if injector_on_hosts_fails_closed(inventory) { Severity::Error } else { Severity::Warning };
+    let mut findings = Vec::new();
+    for (host, lease_age) in api_server_hosts {
+        let has_hookway = hookways.iter().any(|hookway| hookway.is_live() && hookway.host == host);
+        if lease_age < MAX_API_SERVER_LEASE_AGE && !has_hookway {
+            findings.push(Finding {
+                code: Code::GatewayMissing,
+                severity,
+                subject: format!("Host/{host}"),
+                evidence: format!("an API server runs on {host}, and no Hookway there has renewed its Lease"),
+                breaks: "Requests that reach that API server get no injection, and its webhook calls are not proxied"
+                    .into(),
+                fix: vec![format!("# On {host}:"), INSTALL_HOST.into()],
+            });
+        }
+    }
     findings
 }
 
-/// For reads of the doctor's own that were forbidden.
-pub(crate) fn doctor_is_forbidden(errors: &[ApiError], severity: Severity) -> Option<Finding> {
-    let forbidden = BTreeSet::from_iter(errors.iter().filter(|error| error.is_forbidden()).map(ToString::to_string));
-    let reads = forbidden.iter().filter_map(|error| error.split(':').next());
-    (!forbidden.is_empty()).then(|| Finding {
-        code: Code::RbacMissing,
-        severity,
-        subject: "kubeconfig".into(),
-        evidence: format!("the doctor's user {}", Vec::from_iter(BTreeSet::from_iter(reads)).join(", ")),
-        breaks: "The checks that need those were left out".into(),
-        fix: vec![
-            "# Run it as an administrator:".into(),
-            "sudo hookway doctor --kubeconfig /etc/kubernetes/admin.conf".into(),
-        ],
-    })
-}
-
-/// Only where Hookway is installed beside some API server: elsewhere, none is expected.
-fn gateways_missing(inventory: &Inventory) -> Vec<Finding> {
-    let (servers, peers) =
-        (inventory.api_server_hosts(), Vec::from_iter(inventory.hookway_leases.iter().map(Peer::of)));
-    if !peers.iter().any(|peer| servers.contains_key(&peer.host)) {
-        return Vec::new();
-    }
-    let is_ours = |webhook: &&Webhook| webhook.object == registration::NAME && webhook.service().is_none();
-    let blocks_pods =
-        inventory.webhooks.iter().filter(is_ours).filter_map(Webhook::admission).any(|one| one.fails_closed());
-    let running = servers.into_iter().filter(|(_, age)| *age < API_SERVER_SILENCE).map(|(host, _)| host);
-    let finding = |host: String| Finding {
-        code: Code::GatewayMissing,
-        severity: if blocks_pods { Severity::Error } else { Severity::Warning },
-        subject: format!("Host/{host}"),
-        evidence: format!("an API server runs on {host}, and no Hookway there has renewed its Lease"),
-        breaks: "Requests that reach that API server get no injection, and its webhook calls are not carried".into(),
-        fix: vec![format!("# On {host}:"), INSTALL_HOST.into()],
-    };
-    running.filter(|host| !peers.iter().any(|peer| peer.is_live() && peer.host == *host)).map(finding).collect()
-}
-
-fn agents_missing(observations: &Observations<'_>) -> Option<Finding> {
-    let servers = observations.inventory.api_server_hosts();
-    let nodes =
-        Vec::from_iter(observations.gateway()?.nodes_left_out().iter().filter(|node| !servers.contains_key(*node)));
+/// Reports the workers that have no tunnel to this host's gateway, although other nodes have one.
+pub(super) fn check_agents(observations: &Observations<'_>) -> Option<Finding> {
+    let api_server_hosts = observations.inventory.api_server_hosts();
+    let workers: Vec<_> =
+        observations.nodes_missing_agent().iter().filter(|node| !api_server_hosts.contains_key(*node)).collect();
+    let names = short_list(&workers, ", ");
+    let breaks = "Pods there are reached only through other nodes or a direct dial, and kubelets only by a direct dial";
     Some(Finding {
         code: Code::AgentMissing,
         severity: Severity::Warning,
-        subject: format!("Node/{}", nodes.first()?),
-        evidence: format!("other nodes have a tunnel to this host, but not {}", some_of(&nodes, ", ")),
-        breaks:
-            "Pods there are reached only by way of other nodes or a direct dial, and kubelets only by a direct dial"
-                .into(),
-        fix: vec![format!("# On {}:", some_of(&nodes, ", ")), INSTALL_AGENT.into()],
+        subject: format!("Node/{}", workers.first()?),
+        evidence: format!("other nodes have a tunnel to this host, but not {names}"),
+        breaks: breaks.into(),
+        fix: vec![format!("# On {names}:"), INSTALL_AGENT.into()],
     })
 }
 
-fn hookway_is_forbidden(observations: &Observations<'_>) -> Option<Finding> {
-    let refused =
-        Vec::from_iter(observations.instance.as_ref()?.missing.iter().filter(|line| line.contains(ApiError::GRANT)));
-    (!refused.is_empty()).then(|| Finding {
-        code: Code::RbacMissing,
-        severity: Severity::Error,
-        subject: format!("Host/{}", host::name()),
-        evidence: format!("the Hookway on this host is waiting for permissions: {}", some_of(refused, "; ")),
-        breaks: "It is not ready until they are granted".into(),
-        fix: vec!["# This grants them again, as does `kubectl apply -f deploy/rbac.yaml`:".into(), INSTALL_HOST.into()],
+/// Whether each API server calls the injector on its own host, by URL, and refuses pods if that call fails.
+fn injector_on_hosts_fails_closed(inventory: &Inventory) -> bool {
+    inventory.webhooks.iter().any(|webhook| {
+        webhook.object_name == INJECTOR_REGISTRATION
+            && webhook.service().is_none()
+            && webhook.admission().is_some_and(|admission| admission.fails_closed())
     })
 }
 
-/// An API server renews its Lease every ten seconds, and a dead one's stays for an hour.
-const API_SERVER_SILENCE: Duration = Duration::from_secs(180);
+/// An API server renews its Lease every ten seconds, but the Lease of one that has stopped stays for an hour.
+const MAX_API_SERVER_LEASE_AGE: Duration = Duration::from_secs(180);

@@ -1,6 +1,58 @@
-//! Faults that no dial shows.
+//! The checks, which look for problems in the [`Observations`]. None of them does any I/O.
+//!
+//! To add a check, write it as a function in this directory, and call it from one of the two functions below:
+//!
+//! - A check of **one webhook** returns a `Problem`, and is called from [`check_webhook`]. The fix for its code comes
+//!   from `advice/mod.rs`. See `deadlock.rs` for an example.
+//! - A check of **the cluster or a host** returns a [`Finding`] that includes the fix, and is called from
+//!   [`check_cluster`]. See `installation.rs` for examples.
+//!
+//! The codes are in `finding.rs`. If the check needs objects that are not read yet, add them in `inventory/`.
+//! `diagnose/tests.rs` shows how to test a check without a cluster.
 
 pub(crate) mod deadlock;
 pub(crate) mod flags;
-pub(crate) mod injection;
-pub(crate) mod installation;
+pub(crate) mod permissions;
+
+mod call;
+mod connection;
+mod injection;
+mod installation;
+mod review_version;
+
+use self::call::{CheckOutcome, check_call};
+use crate::dial_plan::DialPlan;
+use crate::finding::{Finding, Severity};
+use crate::observations::Observations;
+use crate::probe::CallResult;
+use crate::webhook::Webhook;
+
+/// Runs every check of one webhook. `call` is the result of calling the webhook, if it was called.
+pub(crate) fn check_webhook(
+    webhook: &Webhook,
+    plan: &DialPlan,
+    call: Option<CallResult>,
+    observations: &Observations<'_>,
+) -> CheckOutcome {
+    // If the API server never gets as far as dialling, what a dial would show does not matter.
+    let mut outcome = match flags::check_admission_plugin(webhook, observations).or_else(|| plan.problem.clone()) {
+        Some(problem) => CheckOutcome { passed: plan.passed.clone(), problems: vec![problem], untested: None },
+        None => check_call(webhook, plan, call, observations),
+    };
+    outcome.problems.extend(review_version::check(webhook));
+    outcome.problems.extend(flags::check_front_proxy(webhook, observations));
+    outcome.problems.extend(deadlock::check(webhook, plan, observations.inventory));
+    outcome
+}
+
+/// Runs every check that is not about one webhook.
+pub(crate) fn check_cluster(observations: &Observations<'_>) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    findings.extend(installation::check_gateways(observations.inventory));
+    findings.extend(installation::check_agents(observations));
+    findings.extend(permissions::check_hookway(observations));
+    findings.extend(flags::check_proxy_env(observations));
+    findings.extend(injection::check(observations));
+    findings.extend(permissions::check_doctor(&observations.inventory.failed_reads, Severity::Info));
+    findings
+}

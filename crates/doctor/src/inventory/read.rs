@@ -1,0 +1,264 @@
+//! The requests that fill the inventory. Those that do not depend on each other run concurrently.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Mutex;
+
+use futures_util::{StreamExt, stream};
+use hookway_base::lock;
+use hookway_cluster::admission::{Labels, selects};
+use hookway_cluster::api::ApiError;
+use hookway_cluster::callers::{CallerObject, CustomResource};
+use hookway_cluster::well_known::{
+    API_SERVER_LEASE_SELECTOR, AUTHENTICATION_CONFIG_MAP, KUBERNETES_SERVICE, ROLE_LABEL, SERVICE_NAME_LABEL,
+    SYSTEM_NAMESPACE,
+};
+use hookway_cluster::{Key, Kind, Snapshot, is_label, snapshot_with_relays};
+use k8s_openapi::api::admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration};
+use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Node, Pod, Service};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use k8s_openapi::api::networking::v1::NetworkPolicy;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use k8s_openapi::kube_aggregator::pkg::apis::apiregistration::v1::APIService;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::model::{Inventory, Workload};
+use super::objects::{
+    PartialConfigMap, PartialNamespace, PartialNetworkPolicy, PartialNode, PodController, PodTemplate,
+};
+use crate::source::{ListQuery, ObjectSource};
+use crate::webhook::Webhook;
+
+/// Reads the inventory. `hookway_namespace` is where Hookway keeps its Leases.
+///
+/// This fails only if the webhooks, their Services or their EndpointSlices cannot be read, since no webhook can be
+/// examined without those. Other errors go into [`Inventory::failed_reads`].
+pub(crate) async fn read_inventory(source: &ObjectSource, hookway_namespace: &str) -> Result<Inventory, ApiError> {
+    let reader = InventoryReader { source, failed_reads: Mutex::default() };
+    let leases = |namespace, selector| ListQuery::of::<Lease>().in_namespace(namespace).with_label_selector(selector);
+    let authentication_query = ListQuery::of::<ConfigMap>()
+        .in_namespace(SYSTEM_NAMESPACE)
+        .with_field_selector(&format!("metadata.name={AUTHENTICATION_CONFIG_MAP}"));
+    let (required, nodes, namespaces, daemon_sets, api_server_leases, hookway_leases, config_maps) = tokio::join!(
+        reader.read_required(),
+        reader.list_optional::<PartialNode>(ListQuery::of::<Node>()),
+        reader.list_optional::<PartialNamespace>(ListQuery::of::<Namespace>()),
+        reader.list_optional(ListQuery::of::<DaemonSet>()),
+        reader.list_optional(leases(SYSTEM_NAMESPACE, API_SERVER_LEASE_SELECTOR)),
+        reader.list_optional(leases(hookway_namespace, ROLE_LABEL)),
+        reader.list_optional::<PartialConfigMap>(authentication_query),
+    );
+    let RequiredObjects { webhooks, custom_resources, services, slices } = required?;
+    let snapshot = build_snapshot(&services, &slices, &nodes)?;
+    let workloads = reader.read_workloads(&services, &slices).await;
+    let authentication = config_maps.into_iter().find(|found| found.metadata.name == AUTHENTICATION_CONFIG_MAP);
+    let failed_reads = std::mem::take(&mut *lock(&reader.failed_reads));
+    Ok(Inventory {
+        webhooks,
+        custom_resources,
+        snapshot,
+        workloads,
+        pod_cidrs: nodes.into_iter().flat_map(|node| node.spec.pod_cidrs).collect(),
+        namespaces: namespaces.into_iter().map(|namespace| namespace.metadata).collect(),
+        daemon_sets,
+        api_server_leases,
+        hookway_leases,
+        authentication_config: authentication.and_then(|config_map| config_map.data),
+        failed_reads,
+    })
+}
+
+struct InventoryReader<'a> {
+    source: &'a ObjectSource,
+    failed_reads: Mutex<Vec<ApiError>>,
+}
+
+/// The objects without which no webhook can be examined. Services and slices stay JSON, for the snapshot to decode.
+struct RequiredObjects {
+    webhooks: Vec<Webhook>,
+    custom_resources: Vec<CustomResource>,
+    services: Vec<Value>,
+    slices: Vec<Value>,
+}
+
+impl InventoryReader<'_> {
+    async fn read_required(&self) -> Result<RequiredObjects, ApiError> {
+        let list_callers = |query| self.source.list::<CallerObject>(query);
+        let (mutating, validating, crds, api_services) = tokio::try_join!(
+            list_callers(ListQuery::of::<MutatingWebhookConfiguration>()),
+            list_callers(ListQuery::of::<ValidatingWebhookConfiguration>()),
+            list_callers(ListQuery::of::<CustomResourceDefinition>().with_page_size(CRD_PAGE_SIZE)),
+            list_callers(ListQuery::of::<APIService>()),
+        )?;
+        let custom_resources = crds.iter().filter_map(|crd| crd.custom_resource.clone()).collect();
+        let mut webhooks = Vec::new();
+        for (kind, objects) in [
+            (Kind::MutatingWebhookConfiguration, mutating),
+            (Kind::ValidatingWebhookConfiguration, validating),
+            (Kind::CustomResourceDefinition, crds),
+            (Kind::ApiService, api_services),
+        ] {
+            webhooks.extend(objects.into_iter().flat_map(|object| Webhook::all_in(kind, object)));
+        }
+
+        // A Service reference can hold any text. An invalid name matches no Service, and would break the requests.
+        let mut keys: BTreeSet<_> = webhooks.iter().filter_map(Webhook::service).cloned().collect();
+        keys.retain(|key| is_label(key.namespace()) && is_label(key.name()));
+        keys.insert(Key::new(KUBERNETES_SERVICE));
+        let (services, slices) = tokio::join!(self.read_services(&keys), self.read_slices(&keys));
+        Ok(RequiredObjects { webhooks, custom_resources, services: services?, slices: slices? })
+    }
+
+    async fn read_services(&self, keys: &BTreeSet<Key>) -> Result<Vec<Value>, ApiError> {
+        let namespaces: BTreeSet<_> = keys.iter().map(Key::namespace).collect();
+        let list_in = |namespace| self.source.list::<Value>(ListQuery::of::<Service>().in_namespace(namespace));
+        let mut lists = stream::iter(namespaces).map(list_in).buffered(MAX_CONCURRENT_READS);
+        let mut services = Vec::new();
+        while let Some(list) = lists.next().await {
+            services.extend(list?.into_iter().filter(|service| keys.contains(&service_key(service))));
+        }
+        Ok(services)
+    }
+
+    /// Lists the slices of every Service that has one of these names, in any namespace, which takes only one request.
+    async fn read_slices(&self, keys: &BTreeSet<Key>) -> Result<Vec<Value>, ApiError> {
+        let names: BTreeSet<_> = keys.iter().map(Key::name).collect();
+        let selector = format!("{SERVICE_NAME_LABEL} in ({})", names.into_iter().collect::<Vec<_>>().join(","));
+        self.source.list(ListQuery::of::<EndpointSlice>().with_label_selector(&selector)).await
+    }
+
+    async fn read_workloads(&self, services: &[Value], slices: &[Value]) -> BTreeMap<Key, Workload> {
+        let mut by_namespace = BTreeMap::<String, Vec<&Value>>::new();
+        for service in services.iter().filter(|service| has_pods(service, slices)) {
+            by_namespace.entry(service_key(service).namespace().into()).or_default().push(service);
+        }
+        let reads = stream::iter(by_namespace).map(|(namespace, services)| self.read_workloads_in(namespace, services));
+        reads.buffered(MAX_CONCURRENT_READS).concat().await.into_iter().collect()
+    }
+
+    async fn read_workloads_in(&self, namespace: String, services: Vec<&Value>) -> Vec<(Key, Workload)> {
+        let (deployments, policies) = tokio::join!(
+            self.list_optional(ListQuery::of::<Deployment>().in_namespace(&namespace)),
+            self.list_optional(ListQuery::of::<NetworkPolicy>().in_namespace(&namespace)),
+        );
+        let read = async |service| (service_key(service), self.read_workload(service, &deployments, &policies).await);
+        stream::iter(services).map(read).buffered(MAX_CONCURRENT_READS).collect().await
+    }
+
+    async fn read_workload(
+        &self,
+        service: &Value,
+        deployments: &[PodController],
+        policies: &[PartialNetworkPolicy],
+    ) -> Workload {
+        let selector = service_selector(service);
+        let mut workload = Workload { labels: selector.clone(), selector, ..Workload::default() };
+        let selected: Vec<_> = deployments
+            .iter()
+            .filter(|deployment| workload.selects(&deployment.spec.template.metadata.labels))
+            .collect();
+        workload.deployments = selected.iter().map(|deployment| deployment.metadata.name.clone()).collect();
+
+        // A Deployment's template is preferred to a pod, because in a deadlock there are no pods to look at.
+        let template = match selected.first() {
+            Some(deployment) => Some(deployment.spec.template.clone()),
+            None => self.read_one_pod(service_key(service).namespace(), &workload).await,
+        };
+        if let Some(template) = template {
+            workload.labels = template.metadata.labels;
+            workload.uses_host_network = template.spec.host_network;
+        }
+        let limiting = policies.iter().filter(|policy| limits_ingress(policy, &workload.labels));
+        workload.ingress_policies = limiting.map(|policy| policy.metadata.name.clone()).collect();
+        workload
+    }
+
+    async fn read_one_pod(&self, namespace: &str, workload: &Workload) -> Option<PodTemplate> {
+        if workload.selector.is_empty() {
+            return None;
+        }
+        let query = ListQuery::of::<Pod>().in_namespace(namespace).with_label_selector(&workload.selector_text());
+        let pods = self.list_optional::<PodTemplate>(query.first_only()).await;
+        pods.into_iter().find(|pod| workload.selects(&pod.metadata.labels))
+    }
+
+    /// Lists objects that the doctor can do without. An error is recorded, and gives an empty list.
+    async fn list_optional<T: DeserializeOwned + Send>(&self, query: ListQuery) -> Vec<T> {
+        match self.source.list(query).await {
+            Ok(objects) => objects,
+            Err(error) => {
+                lock(&self.failed_reads).push(error);
+                Vec::new()
+            }
+        }
+    }
+}
+
+/// Builds a snapshot that includes the relay's ports and slices, because those are what the API server dials.
+fn build_snapshot(services: &[Value], slices: &[Value], nodes: &[PartialNode]) -> Result<Snapshot, ApiError> {
+    let node_json = |node: &PartialNode| {
+        let status = json!({"addresses": node.status.addresses});
+        json!({"metadata": {"name": node.metadata.name}, "status": status})
+    };
+    let lists = json!([
+        {"apiVersion": "v1", "kind": "ServiceList", "items": services},
+        {"apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSliceList", "items": slices},
+        {"apiVersion": "v1", "kind": "NodeList", "items": nodes.iter().map(node_json).collect::<Value>()},
+    ]);
+    snapshot_with_relays(&lists.to_string()).map_err(|error| ApiError::unreadable("services", &error.to_string()))
+}
+
+fn service_key(service: &Value) -> Key {
+    let metadata = &service["metadata"];
+    Key::namespaced(metadata["namespace"].as_str().unwrap_or("default"), metadata["name"].as_str().unwrap_or_default())
+}
+
+fn service_selector(service: &Value) -> Labels {
+    let pairs = service["spec"]["selector"].as_object().into_iter().flatten();
+    pairs.filter_map(|(key, value)| Some((key.clone(), value.as_str()?.into()))).collect()
+}
+
+/// Whether pods serve the Service: it has a selector, or one of its endpoints refers to a Pod.
+fn has_pods(service: &Value, slices: &[Value]) -> bool {
+    let belongs_to_service = |slice: &&Value| {
+        slice["metadata"]["namespace"] == service["metadata"]["namespace"]
+            && slice["metadata"]["labels"][SERVICE_NAME_LABEL] == service["metadata"]["name"]
+    };
+    let mut endpoints =
+        slices.iter().filter(belongs_to_service).filter_map(|slice| slice["endpoints"].as_array()).flatten();
+    !service_selector(service).is_empty() || endpoints.any(|endpoint| endpoint["targetRef"]["kind"] == "Pod")
+}
+
+/// Whether `policy` limits the connections to pods with these labels. A policy that lists no types applies to ingress.
+fn limits_ingress(policy: &PartialNetworkPolicy, labels: &Labels) -> bool {
+    let Some(spec) = &policy.spec else { return false };
+    let is_for_ingress = spec.policy_types.as_ref().is_none_or(|types| types.iter().any(|name| name == "Ingress"));
+    is_for_ingress && selects(spec.pod_selector.as_ref(), labels)
+}
+
+/// CRDs are listed in small pages, because with its schemas one CRD can take a megabyte.
+const CRD_PAGE_SIZE: u32 = 25;
+const MAX_CONCURRENT_READS: usize = 16;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn names_that_resemble_the_relays_ports_are_kept() {
+        let reference = json!({"namespace": "hookway-relay-system", "name": "my-hookway-relay-443"});
+        let source = ObjectSource::Files(vec![
+            json!({"apiVersion": "v1", "kind": "Service", "metadata": reference, "spec": {"clusterIP": "10.96.0.5"}}),
+            json!({
+                "apiVersion": "admissionregistration.k8s.io/v1",
+                "kind": "ValidatingWebhookConfiguration",
+                "metadata": {"name": "policy"},
+                "webhooks": [{"name": "policy.test", "clientConfig": {"service": reference}}],
+            }),
+        ]);
+        let inventory = read_inventory(&source, "hookway-system").await.unwrap();
+        assert!(inventory.snapshot.service("hookway-relay-system/my-hookway-relay-443").is_some());
+    }
+}

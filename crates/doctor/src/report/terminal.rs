@@ -1,0 +1,152 @@
+//! Formatting the report as text for people.
+
+use crate::call_stage::{CallStage, PassedStage};
+use crate::diagnose::Diagnosis;
+use crate::finding::{Finding, Severity};
+use crate::text::sanitize;
+
+/// Builds the text of a report, one section at a time.
+pub(super) struct ReportWriter {
+    text: String,
+    use_colour: bool,
+}
+
+impl ReportWriter {
+    pub(super) fn new(use_colour: bool) -> Self {
+        Self { text: String::new(), use_colour }
+    }
+
+    /// Writes each note on a line of its own.
+    pub(super) fn write_notes(&mut self, notes: &[String]) {
+        for note in notes {
+            self.write_line(0, None, note);
+        }
+    }
+
+    /// Writes a line for each healthy webhook, and then a paragraph for each that has findings.
+    pub(super) fn write_diagnoses(&mut self, diagnoses: &[Diagnosis]) {
+        self.start_paragraph();
+        for diagnosis in diagnoses.iter().filter(|diagnosis| diagnosis.findings.is_empty()) {
+            self.write_healthy(diagnosis);
+        }
+        for diagnosis in diagnoses.iter().filter(|diagnosis| !diagnosis.findings.is_empty()) {
+            self.write_unhealthy(diagnosis);
+        }
+    }
+
+    /// Writes a paragraph for each finding that is not about a webhook.
+    pub(super) fn write_cluster_findings(&mut self, findings: &[Finding]) {
+        for finding in findings {
+            self.start_paragraph();
+            self.write_line(0, Some(Label::for_severity(finding.severity)), &finding.subject);
+            self.write_finding(finding);
+        }
+    }
+
+    /// Writes the closing line, with the totals.
+    pub(super) fn write_summary(&mut self, webhooks: usize, errors: usize, warnings: usize) {
+        let webhooks = with_count(webhooks, "webhook");
+        let errors = with_count(errors, "error");
+        let warnings = with_count(warnings, "warning");
+        self.start_paragraph();
+        self.write_line(0, None, &format!("{webhooks} examined: {errors}, {warnings}."));
+    }
+
+    pub(super) fn finish(self) -> String {
+        self.text
+    }
+
+    fn write_healthy(&mut self, diagnosis: &Diagnosis) {
+        let (label, detail) = match &diagnosis.untested {
+            Some(reason) => (Label::UNTESTED, Some(reason)),
+            None => (Label::OK, diagnosis.passed.last().map(|passed| &passed.detail)),
+        };
+        let detail = detail.map(|detail| format!(": {detail}")).unwrap_or_default();
+        self.write_line(0, Some(label), &format!("{}{detail}", heading(diagnosis)));
+    }
+
+    fn write_unhealthy(&mut self, diagnosis: &Diagnosis) {
+        let worst = diagnosis.findings.iter().map(|finding| finding.severity).min().unwrap_or(Severity::Info);
+        self.start_paragraph();
+        self.write_line(0, Some(Label::for_severity(worst)), &heading(diagnosis));
+
+        let first_failure = diagnosis
+            .findings
+            .iter()
+            .filter(|finding| finding.severity == Severity::Error)
+            .filter_map(|finding| Some((CallStage::stopped_by(finding.code)?, finding.code)))
+            .min_by_key(|(stage, _)| *stage);
+        for PassedStage { stage, detail } in &diagnosis.passed {
+            if first_failure.is_none_or(|(failed, _)| *stage < failed) {
+                self.write_line(DETAIL_INDENT, Some(Label::PASSED), &format!("{:10} {detail}", stage.name()));
+            }
+        }
+        if let Some((stage, code)) = first_failure {
+            self.write_line(DETAIL_INDENT, Some(Label::FAILED), &format!("{:10} {}", stage.name(), code.name()));
+        }
+        for finding in &diagnosis.findings {
+            self.write_finding(finding);
+        }
+    }
+
+    fn write_finding(&mut self, finding: &Finding) {
+        let text = format!("{} {}:", finding.severity.name(), finding.code.name());
+        let label = Label { text: &text, colour: Label::for_severity(finding.severity).colour };
+        self.write_line(DETAIL_INDENT, Some(label), &format!("{}.", finding.evidence));
+        self.write_line(DETAIL_INDENT, None, &format!("{}.", finding.breaks));
+        for line in &finding.fix {
+            self.write_line(FIX_INDENT, None, line);
+        }
+    }
+
+    fn write_line(&mut self, indent: usize, label: Option<Label<'_>>, text: &str) {
+        let label = match label {
+            Some(Label { text, colour }) if self.use_colour => format!("\x1b[{colour}m{text}\x1b[0m "),
+            Some(Label { text, .. }) => format!("{text} "),
+            None => String::new(),
+        };
+        self.text += &format!("{:indent$}{label}{}\n", "", sanitize(text));
+    }
+
+    fn start_paragraph(&mut self) {
+        if !self.text.is_empty() && !self.text.ends_with("\n\n") {
+            self.text.push('\n');
+        }
+    }
+}
+
+/// The coloured text at the start of a line.
+struct Label<'a> {
+    text: &'a str,
+    /// An ANSI colour code.
+    colour: u8,
+}
+
+impl Label<'static> {
+    const OK: Self = Self { text: "ok  ", colour: GREEN };
+    const UNTESTED: Self = Self { text: "?   ", colour: YELLOW };
+    const PASSED: Self = Self { text: "✓", colour: GREEN };
+    const FAILED: Self = Self { text: "✗", colour: RED };
+
+    fn for_severity(severity: Severity) -> Self {
+        match severity {
+            Severity::Error => Self { text: "FAIL", colour: RED },
+            Severity::Warning => Self { text: "warn", colour: YELLOW },
+            Severity::Info => Self { text: "info", colour: YELLOW },
+        }
+    }
+}
+
+fn heading(diagnosis: &Diagnosis) -> String {
+    format!("{}, {} at {}", diagnosis.subject, diagnosis.title, diagnosis.address)
+}
+
+fn with_count(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+const DETAIL_INDENT: usize = 5;
+const FIX_INDENT: usize = 7;
+const RED: u8 = 31;
+const GREEN: u8 = 32;
+const YELLOW: u8 = 33;
