@@ -48,3 +48,6 @@ pub(crate) fn diagnose(
         untested: outcome.untested,
     }
 }
+
+#[cfg(test)]
+mod tests;

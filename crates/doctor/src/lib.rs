@@ -28,6 +28,7 @@ mod inventory;
 mod observations;
 mod probe;
 mod problem;
+mod refusal;
 mod report;
 mod source;
 mod symptom;

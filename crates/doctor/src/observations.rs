@@ -44,9 +44,7 @@ impl Observations<'_> {
         self.hookway_status.as_ref()?.proxy.as_ref()
     }
 
-    /// The refusal with which this host's gateway has just reset `dial`, if it did.
-    ///
-    /// A gateway has no way to give a captured client the reason, so it keeps the reason in `/status`.
+    /// The entry in this host's `/status` that says why its gateway has just refused `dial`, if it did.
     pub(crate) fn recent_refusal(&self, dial: &Dial) -> Option<&RecentRefusal> {
         let now = Timestamp::try_from(self.now).ok()?;
         let is_fresh = |refusal: &RecentRefusal| {

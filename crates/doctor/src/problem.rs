@@ -1,5 +1,7 @@
 //! A problem, which is what a check of one webhook returns.
 
+use hookway_cluster::status::RefusalCode;
+
 use crate::finding::{Code, Severity};
 use crate::text::short_list;
 
@@ -10,13 +12,24 @@ pub(crate) struct Problem {
     pub(crate) severity: Severity,
     /// What the doctor observed, as a clause without a full stop.
     pub(crate) evidence: String,
+    /// Why a proxy refused the call, if one did and the reason is known. The fix then depends on this too.
+    pub(crate) proxy_cause: Option<ProxyCause>,
+}
+
+/// The reason that a proxy gave for refusing a call.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum ProxyCause {
+    /// A Hookway gateway refused it.
+    Hookway(RefusalCode),
+    /// Konnectivity's server has no agent connected.
+    NoKonnectivityAgent,
 }
 
 impl Problem {
     /// Makes a problem with the usual severity of its code, which is an error unless a certificate is only expiring.
     pub(crate) fn new(code: Code, evidence: String) -> Self {
         let severity = if code == Code::TlsExpiring { Severity::Warning } else { Severity::Error };
-        Self { code, severity, evidence }
+        Self { code, severity, evidence, proxy_cause: None }
     }
 
     /// Lowers the severity to a warning, for a problem that may not make real calls fail.
@@ -46,6 +59,7 @@ pub(crate) fn merge_by_code(mut problems: Vec<Problem>) -> Vec<Problem> {
     }
     let merge = |group: &Vec<Problem>| Problem {
         evidence: short_list(group.iter().map(|problem| &problem.evidence), "; "),
+        proxy_cause: group.iter().find_map(|problem| problem.proxy_cause),
         ..group[0]
     };
     groups.iter().map(merge).collect()

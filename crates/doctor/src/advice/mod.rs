@@ -1,6 +1,7 @@
 //! Turning a webhook's problem into a finding, by adding what it breaks and how to fix it.
 //!
 //! `Advisor::fix_for_code` has the fix for each code. A fix is a list of commands and comments for a shell.
+//! Where a gateway refused the call, `Advisor::fix_for_refusal` has the fix for each reason instead.
 
 mod consequence;
 mod kubectl;
@@ -9,6 +10,7 @@ use std::collections::BTreeSet;
 
 use hookway_base::text::shell_word;
 use hookway_cluster::callers::CallKind;
+use hookway_cluster::status::RefusalCode;
 use hookway_cluster::well_known::RELAY_ANNOTATION;
 use serde_json::json;
 
@@ -20,8 +22,7 @@ use crate::finding::{Code, Finding};
 use crate::fixes::{INSTALL_AGENT, INSTALL_HOST, api_server_definition, extend_no_proxy};
 use crate::observations::Observations;
 use crate::probe::ProbeResult;
-use crate::problem::Problem;
-use crate::symptom::NO_KONNECTIVITY_AGENT;
+use crate::problem::{Problem, ProxyCause};
 use crate::text::short_list;
 use crate::webhook::Webhook;
 
@@ -43,6 +44,12 @@ pub(crate) fn advise(problem: Problem, webhook: &Webhook, plan: &DialPlan, obser
 }
 
 fn could_be_network_policy(problem: &Problem) -> bool {
+    // With any other refusal, the gateway did not try to reach the pods.
+    if let Some(ProxyCause::Hookway(refusal)) = problem.proxy_cause
+        && !matches!(refusal, RefusalCode::Unreachable | RefusalCode::AgentMissing)
+    {
+        return false;
+    }
     matches!(problem.code, Code::ConnectTimeout | Code::ConnectRefused | Code::AgentMissing)
 }
 
@@ -56,12 +63,13 @@ struct Advisor<'a> {
 
 impl Advisor<'_> {
     fn fix(&self, problem: &Problem) -> Vec<String> {
-        match problem.code {
-            Code::AgentMissing if problem.evidence.to_lowercase().contains(NO_KONNECTIVITY_AGENT) => vec![
+        match problem.proxy_cause {
+            Some(ProxyCause::Hookway(refusal)) => self.fix_for_refusal(refusal, problem.code),
+            Some(ProxyCause::NoKonnectivityAgent) => vec![
                 "# Konnectivity's server has no agent. Check that its agents run, and that they reach it:".into(),
                 "kubectl -n kube-system describe pods -l k8s-app=konnectivity-agent".into(),
             ],
-            code => self.fix_for_code(code),
+            None => self.fix_for_code(problem.code),
         }
     }
 
@@ -148,6 +156,75 @@ impl Advisor<'_> {
         }
     }
 
+    /// The fix for a call that a gateway refused. `code` is the code of the finding.
+    fn fix_for_refusal(&self, refusal: RefusalCode, code: Code) -> Vec<String> {
+        let kubectl = &self.kubectl;
+        // The doctor dials a Service only if it found it in order, so where the gateway disagrees, its data may be old.
+        let or_stale = |mut fix: Vec<String>| {
+            fix.push("# If that is in order, the gateway's copy of the cluster is out of date. On its host:".into());
+            fix.push(HOOKWAY_STATUS.into());
+            fix
+        };
+        match refusal {
+            RefusalCode::NotSynced => vec![
+                "# The gateway has not yet read the cluster. If that lasts, see on its host what it is waiting for:"
+                    .into(),
+                HOOKWAY_STATUS.into(),
+            ],
+            RefusalCode::ServiceMissing => or_stale(vec![
+                "# Create that Service, or correct the name that is called:".into(),
+                kubectl.on_service("describe"),
+            ]),
+            RefusalCode::PortMissing => or_stale(vec![
+                "# Add that port to the Service, or call one that it has:".into(),
+                kubectl.on_service("describe"),
+            ]),
+            RefusalCode::NoEndpoints | RefusalCode::NoneReady => or_stale(self.fix_for_code(code)),
+            RefusalCode::Unreachable => match code {
+                Code::NoRoute | Code::ConnectTimeout => self.fix_unreachable_from_gateway(),
+                Code::AgentMissing => self.fix_for_code(code),
+                _ => vec![
+                    "# Check that it listens on the Service's targetPort, on every address and not on loopback alone:"
+                        .into(),
+                    kubectl.on_service("describe"),
+                    kubectl.on_pods("logs"),
+                ],
+            },
+            RefusalCode::Overloaded => vec![
+                "# It has used its share of a connection limit, which usually means that it hangs. Read its log:"
+                    .into(),
+                kubectl.on_pods("logs"),
+                "# On the gateway's host, this shows the limit (see docs/reference/limits.md):".into(),
+                HOOKWAY_STATUS.into(),
+            ],
+            RefusalCode::AgentMissing => self.fix_for_code(code),
+            RefusalCode::NotATarget if self.observations.is_in_cluster(self.webhook) => or_stale(vec![
+                "# Hookway proxies only to Services, endpoints, pods and kubelets. Check what the Service leads to:"
+                    .into(),
+                kubectl.on_service("describe"),
+            ]),
+            RefusalCode::NotATarget => vec![
+                "# Hookway proxies only to Services, endpoints, pods and kubelets. Call the webhook by `service`,"
+                    .into(),
+                "# or set the `controlplane` selection in the API server's egress configuration to Direct.".into(),
+            ],
+            RefusalCode::Forbidden => vec![
+                "# Hookway never dials that destination, for the reason above (see docs/reference/proxy.md).".into(),
+                "# Make the Service lead to the pods' own addresses:".into(),
+                kubectl.on_service("describe"),
+            ],
+            RefusalCode::LookupFailed => vec![
+                "# The gateway could not ask the API server about that address. Check on its host that it is".into(),
+                "# connected, and that it may list pods, which deploy/rbac.yaml and the chart allow:".into(),
+                HOOKWAY_STATUS.into(),
+            ],
+            RefusalCode::Unknown => vec![
+                "# The gateway gave a reason that is newer than this doctor. See its state on its host:".into(),
+                HOOKWAY_STATUS.into(),
+            ],
+        }
+    }
+
     /// The command that makes the API server stop calling the webhook.
     fn removal_command(&self) -> String {
         match &self.webhook.call.kind {
@@ -180,19 +257,14 @@ impl Advisor<'_> {
 
     fn fix_unreachable(&self) -> Vec<String> {
         let observations = self.observations;
-        let ports: BTreeSet<_> = self.plan.endpoints().iter().map(|dial| dial.port).collect();
-        let ports = short_list(ports, ", ");
-        let open_the_port =
-            format!("# Let the API server reach TCP port {ports} there: check routes, firewalls and NetworkPolicies.");
         let mut probes = self.plan.dials.iter().filter_map(|dial| observations.probes.get(dial));
         if !observations.is_in_cluster(self.webhook) {
-            vec![open_the_port]
+            vec![self.open_port_comment()]
         } else if observations.gateway().is_none() {
             let install = "# Or let Hookway proxy the call. On each control-plane host:";
-            vec![open_the_port, install.into(), INSTALL_HOST.into()]
+            vec![self.open_port_comment(), install.into(), INSTALL_HOST.into()]
         } else if probes.any(ProbeResult::failed_behind_proxy) {
-            let install = format!("# Or, unless it has one, run an agent on {}:", self.endpoint_nodes());
-            vec![open_the_port, install, INSTALL_AGENT.into()]
+            self.fix_unreachable_from_gateway()
         } else {
             vec![
                 "# Hookway runs here, but does not proxy this call. Set `capture: webhooks` in its configuration, then:"
@@ -200,6 +272,17 @@ impl Advisor<'_> {
                 "sudo systemctl restart hookway".into(),
             ]
         }
+    }
+
+    fn fix_unreachable_from_gateway(&self) -> Vec<String> {
+        let install = format!("# Or, unless it has one, run an agent on {}:", self.endpoint_nodes());
+        vec![self.open_port_comment(), install, INSTALL_AGENT.into()]
+    }
+
+    fn open_port_comment(&self) -> String {
+        let ports: BTreeSet<_> = self.plan.endpoints().iter().map(|dial| dial.port).collect();
+        let ports = short_list(ports, ", ");
+        format!("# Let the API server reach TCP port {ports} there: check routes, firewalls and NetworkPolicies.")
     }
 
     fn fix_host_dns(&self) -> Vec<String> {
@@ -277,3 +360,5 @@ impl Advisor<'_> {
         if nodes.is_empty() { "each worker".into() } else { short_list(nodes, ", ") }
     }
 }
+
+const HOOKWAY_STATUS: &str = "hookway status";

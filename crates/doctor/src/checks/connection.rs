@@ -6,7 +6,7 @@ use crate::finding::Code;
 use crate::observations::Observations;
 use crate::probe::{ProbeError, ProbeResult};
 use crate::problem::Problem;
-use crate::symptom::classify;
+use crate::{refusal, symptom};
 
 /// Reports what went wrong with `dial`, which is one of the dials of `plan`. Certificates are checked elsewhere.
 pub(super) fn check(
@@ -28,16 +28,14 @@ pub(super) fn check(
         ProbeError::LargePacketsDropped => failed(Code::MtuBlackHole),
         ProbeError::Handshake(_) => failed(Code::TlsHandshake),
         ProbeError::ProxyUnavailable(reason) => proxy_unavailable(dial, reason, observations),
-        ProbeError::ProxyRefused(reason) => {
-            let evidence = format!("{} says: {reason}", proxy_name(dial));
-            let problem = Problem::new(classify(reason).unwrap_or(Code::ConnectRefused), evidence);
-            blame_missing_agent(problem, dial, plan, observations)
+        ProbeError::ProxyRefused(status) => {
+            blame_missing_agent(proxy_refused(dial, status, observations), dial, plan, observations)
         }
+        // A gateway refuses a captured connection by resetting it.
         ProbeError::Closed => match observations.recent_refusal(dial) {
-            Some(refusal) => {
-                let evidence = format!("the Hookway on this host says: {}", refusal.reason);
-                let problem = Problem::new(classify(&refusal.reason).unwrap_or(Code::ConnectRefused), evidence);
-                blame_missing_agent(problem, dial, plan, observations)
+            Some(recent) => {
+                let evidence = format!("the Hookway on this host says: {}", recent.reason);
+                blame_missing_agent(refusal::problem_from_status(recent, evidence), dial, plan, observations)
             }
             None => failed(Code::ConnectRefused),
         },
@@ -70,6 +68,14 @@ fn proxy_unavailable(dial: &Dial, reason: &str, observations: &Observations<'_>)
     let is_gateway_missing = dial.egress.is_hookways_socket() && observations.gateway().is_none();
     let code = if is_gateway_missing { Code::GatewayMissing } else { Code::ConnectRefused };
     Problem::new(code, format!("the API server dials through {}, which cannot be used: {reason}", proxy_name(dial)))
+}
+
+fn proxy_refused(dial: &Dial, status: &str, observations: &Observations<'_>) -> Problem {
+    let evidence = format!("{} says: {status}", proxy_name(dial));
+    match observations.recent_refusal(dial) {
+        Some(recent) if refusal::is_from_hookway(status) => refusal::problem_from_status(recent, evidence),
+        _ => symptom::problem_from_message(status, Code::ConnectRefused, evidence),
+    }
 }
 
 /// Changes the code to `agent-missing` if a proxy cannot reach the endpoints, and none of their nodes has an agent.

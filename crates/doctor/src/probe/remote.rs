@@ -19,7 +19,7 @@ use crate::finding::Code;
 use crate::inventory::Inventory;
 use crate::problem::Problem;
 use crate::source::collection_path;
-use crate::symptom::classify;
+use crate::symptom::problem_from_message;
 use crate::webhook::Webhook;
 
 /// Makes a request that causes the API server to call `webhook`, and that changes nothing.
@@ -165,7 +165,7 @@ fn classify_service_proxy_failure(message: &str) -> CallResult {
 }
 
 fn classify_failure(message: &str, default_code: Code) -> CallResult {
-    CallResult::Failed(Problem::new(classify(message).unwrap_or(default_code), quote_api_server(message)))
+    CallResult::Failed(problem_from_message(message, default_code, quote_api_server(message)))
 }
 
 fn quote_api_server(message: &str) -> String {
