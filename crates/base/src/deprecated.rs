@@ -35,12 +35,6 @@ impl MemoryBudget {
     pub fn open(&self) -> Reservation {
         self.reserve()
     }
-
-    // TEMPORARY
-    #[deprecated(note = "renamed to `reserve_in`")]
-    pub fn open_in(&self, group: u64) -> Reservation {
-        self.reserve_in(group)
-    }
 }
 
 impl Reservation {
@@ -97,12 +91,6 @@ pub mod accept {
     pub type Slot = crate::net::accept::ConnectionPermit;
 }
 
-// TEMPORARY
-#[deprecated(note = "renamed to `net::handover`")]
-pub mod handover {
-    pub use crate::net::handover::*;
-}
-
 #[deprecated(note = "renamed to `net::http`")]
 pub mod http {
     use std::net::SocketAddr;
@@ -114,8 +102,6 @@ pub mod http {
     use tokio::io::{AsyncRead, AsyncWrite};
 
     use crate::net::http;
-    // TEMPORARY
-    pub use crate::net::http::STREAM_WINDOW;
 
     pub type Request = http::Request;
     pub type Response = http::Response;
@@ -184,8 +170,6 @@ pub mod sockets {
     use tokio::net::{TcpListener, UdpSocket};
 
     use crate::net::socket_store;
-    // TEMPORARY
-    pub use crate::net::socket_store::{displace, is_handed_over, unix};
 
     pub const BACKLOG: i32 = socket_store::BACKLOG;
 
