@@ -151,3 +151,16 @@ pub(crate) mod in_tls {
         tls::handshake_failure(error)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn errors_are_still_the_fragments_that_released_callers_expect() {
+        assert_eq!(Trust::from_pem(b"").unwrap_err(), "holds no PEM certificate");
+        assert!(Validity::of_der(&vec![0].into()).unwrap_err().starts_with("is not a certificate"));
+        let validity = Authority::in_memory().unwrap().root.validity;
+        assert!(validity.check(SystemTime::UNIX_EPOCH).unwrap_err().starts_with("is valid from"));
+    }
+}
