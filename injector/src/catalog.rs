@@ -1,40 +1,133 @@
-//! The definitions that pods can ask for.
+//! The set of sidecar definitions that pods can ask for.
+//!
+//! The operator's definitions come from files and from ConfigMaps in Hookway's namespace, and pods in every namespace
+//! can use them. A team is another namespace that may define sidecars in ConfigMaps, for its own pods only.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde_json::json;
 
-use crate::definition::{Definition, DefinitionName, fingerprint_of};
+use crate::definition::{Definition, DefinitionName, fingerprint_json};
 
-/// Sidecar definitions by name, and what was wrong with those that could not be read.
+/// An immutable set of sidecar definitions, together with the problems of those that could not be loaded.
 #[derive(Default)]
 pub struct Catalog {
-    /// The operator's, which every namespace sees.
+    /// The operator's definitions.
     shared: DefinitionMap,
-    /// Each team's, by its namespace.
+    /// Each team's definitions, by its namespace.
     teams: BTreeMap<String, DefinitionMap>,
+    /// The content of `--sidecar-values`, which templates see as `values`.
     pub(crate) values: minijinja::Value,
     problems: Vec<String>,
 }
 
-type DefinitionMap = BTreeMap<DefinitionName, Definition>;
+impl Catalog {
+    /// Lists the names of the operator's definitions, and then those of each team as `namespace/name`.
+    pub fn names(&self) -> Vec<String> {
+        let mut names: Vec<_> = self.shared.keys().map(ToString::to_string).collect();
+        for (team, definitions) in &self.teams {
+            names.extend(definitions.keys().map(|name| format!("{team}/{name}")));
+        }
+        names
+    }
 
-/// What one file, or one key of a ConfigMap, holds.
+    /// Returns a hash of the definitions and the values, by which hosts can tell that they inject the same sidecars.
+    ///
+    /// It does not depend on which files or ConfigMaps the definitions are in, or on how those are formatted.
+    pub fn fingerprint(&self) -> String {
+        let definitions: Vec<_> = self.all().map(|definition| &definition.fingerprint).collect();
+        // The values matter only if there is a template to use them.
+        let has_templates = self.all().any(Definition::is_template);
+        let values = if has_templates { serde_json::to_value(&self.values).ok() } else { None };
+        fingerprint_json(json!([self.names(), definitions, values]))
+    }
+
+    /// Describes each definition that is broken or duplicated, with the file or ConfigMap that it is in.
+    pub fn problems(&self) -> &[String] {
+        &self.problems
+    }
+
+    /// Builds a catalog from the entries of all sources.
+    ///
+    /// A definition in a ConfigMap overrides one of the same name in a file. If two files, or two ConfigMaps, define
+    /// the same name, the first wins and the second is a problem. A team cannot override the operator.
+    pub(crate) fn new(files: &[CatalogEntry], config_maps: &[CatalogEntry], values: minijinja::Value) -> Self {
+        let mut catalog = Self { values, ..Self::default() };
+        catalog.add_entries(files);
+        catalog.add_entries(config_maps);
+        for (team, definitions) in &mut catalog.teams {
+            for (name, _) in definitions.extract_if(.., |name, _| catalog.shared.contains_key(name)) {
+                let problem = format!("the namespace {team} defines {name}, which is the operator's; rename it");
+                catalog.problems.push(problem);
+            }
+        }
+        catalog
+    }
+
+    /// The definitions that pods in `namespace` can ask for.
+    pub(crate) fn visible_in(&self, namespace: &str) -> impl Iterator<Item = &Definition> {
+        self.shared.values().chain(self.teams.get(namespace).into_iter().flat_map(DefinitionMap::values))
+    }
+
+    /// Looks up a definition for a pod in `namespace`.
+    pub(crate) fn get(&self, name: &DefinitionName, namespace: &str) -> Option<&Definition> {
+        self.shared.get(name).or_else(|| self.teams.get(namespace)?.get(name))
+    }
+
+    /// Builds a catalog of the definitions in `text`, which must be valid.
+    #[cfg(test)]
+    pub(crate) fn from_text(text: &str) -> Self {
+        let entry =
+            CatalogEntry { definitions: Definition::parse_all(text).unwrap().into(), ..CatalogEntry::default() };
+        Self::new(&[entry], &[], minijinja::Value::UNDEFINED)
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Definition> {
+        self.shared.values().chain(self.teams.values().flat_map(DefinitionMap::values))
+    }
+
+    /// Adds the entries of one kind of source. They override the definitions that are already in the catalog.
+    fn add_entries(&mut self, entries: &[CatalogEntry]) {
+        let mut first_origins = BTreeMap::new();
+        for CatalogEntry { origin, team, definitions, problem } in entries {
+            if let Some(problem) = problem {
+                self.problems.push(format!("{origin}: {problem}"));
+            }
+            for definition in definitions.iter() {
+                let name = &definition.name;
+                if let Some(first) = first_origins.get(&(team, name)) {
+                    self.problems.push(format!("{origin}: {name} is already defined in {first}; rename one"));
+                    continue;
+                }
+                first_origins.insert((team, name), origin);
+                let map = match team {
+                    Some(team) => self.teams.entry(team.clone()).or_default(),
+                    None => &mut self.shared,
+                };
+                map.insert(name.clone(), definition.clone());
+            }
+        }
+    }
+}
+
+/// The definitions from one file, or from one key of a ConfigMap.
 #[derive(Clone, Default)]
 pub(crate) struct CatalogEntry {
+    /// Names the file or the ConfigMap in messages.
     pub(crate) origin: String,
-    /// The only namespace that may use it.
+    /// The only namespace whose pods may use these definitions. It is `None` for the operator's.
     pub(crate) team: Option<String>,
-    /// From its last good version.
+    /// The definitions from the last version of the text that was valid.
     pub(crate) definitions: Arc<[Definition]>,
+    /// What is wrong with the current version of the text.
     pub(crate) problem: Option<String>,
 }
 
 impl CatalogEntry {
-    /// The next version of this entry.
-    pub(crate) fn updated(self, read: Result<Vec<Definition>, String>) -> Self {
-        match read {
+    /// Applies the result of parsing a new version of the text. After an error, the old definitions stay in use.
+    pub(crate) fn updated(self, parsed: Result<Vec<Definition>, String>) -> Self {
+        match parsed {
             Ok(definitions) => Self { definitions: definitions.into(), problem: None, ..self },
             Err(problem) if self.definitions.is_empty() => Self { problem: Some(problem), ..self },
             Err(problem) => Self { problem: Some(format!("{problem}; keeping its last good version")), ..self },
@@ -42,76 +135,7 @@ impl CatalogEntry {
     }
 }
 
-impl Catalog {
-    /// The operator's definitions, and then each team's as `namespace/name`.
-    pub fn names(&self) -> Vec<String> {
-        let of_teams =
-            self.teams.iter().flat_map(|(team, shelf)| shelf.keys().map(move |name| format!("{team}/{name}")));
-        self.shared.keys().map(ToString::to_string).chain(of_teams).collect()
-    }
-
-    /// The same on hosts whose definitions and values say the same, wherever those are kept.
-    pub fn fingerprint(&self) -> String {
-        let all = self.shared.values().chain(self.teams.values().flat_map(DefinitionMap::values));
-        let definitions = Vec::from_iter(all.map(|definition| &definition.fingerprint));
-        // Values matter only to templates.
-        let has_templates =
-            self.teams.values().chain([&self.shared]).flat_map(DefinitionMap::values).any(Definition::is_template);
-        let values = has_templates.then(|| serde_json::to_value(&self.values).ok());
-        fingerprint_of(json!([self.names(), definitions, values]))
-    }
-
-    /// Each with its file or ConfigMap.
-    pub fn problems(&self) -> &[String] {
-        &self.problems
-    }
-
-    /// A ConfigMap beats a file of the same name. Between two of a kind, the first wins and the second is a problem.
-    pub(crate) fn new(files: &[CatalogEntry], config_maps: &[CatalogEntry], values: minijinja::Value) -> Self {
-        let mut catalog = Self { values, ..Self::default() };
-        for entries in [files, config_maps] {
-            let mut origins = BTreeMap::new();
-            for CatalogEntry { origin, team, definitions, problem } in entries {
-                catalog.problems.extend(problem.iter().map(|problem| format!("{origin}: {problem}")));
-                for definition in definitions.iter() {
-                    if let Some(first) = origins.get(&(team, &definition.name)) {
-                        catalog
-                            .problems
-                            .push(format!("{origin}: {} is already defined in {first}; rename one", definition.name));
-                        continue;
-                    }
-                    origins.insert((team, &definition.name), origin);
-                    let shelf = team.clone().map_or(&mut catalog.shared, |team| catalog.teams.entry(team).or_default());
-                    shelf.insert(definition.name.clone(), definition.clone());
-                }
-            }
-        }
-        for (team, shelf) in &mut catalog.teams {
-            for (name, _) in shelf.extract_if(.., |name, _| catalog.shared.contains_key(name)) {
-                catalog
-                    .problems
-                    .push(format!("the namespace {team} defines {name}, which is the operator's; rename it"));
-            }
-        }
-        catalog
-    }
-
-    /// What pods in `namespace` can ask for.
-    pub(crate) fn visible_in(&self, namespace: &str) -> impl Iterator<Item = &Definition> {
-        self.shared.values().chain(self.teams.get(namespace).into_iter().flat_map(DefinitionMap::values))
-    }
-
-    pub(crate) fn get(&self, name: &DefinitionName, namespace: &str) -> Option<&Definition> {
-        self.shared.get(name).or_else(|| self.teams.get(namespace)?.get(name))
-    }
-
-    #[cfg(test)]
-    pub(crate) fn from_text(text: &str) -> Self {
-        let entry =
-            CatalogEntry { definitions: Definition::parse_all(text).unwrap().into(), ..CatalogEntry::default() };
-        Self::new(&[entry], &[], minijinja::Value::UNDEFINED)
-    }
-}
+type DefinitionMap = BTreeMap<DefinitionName, Definition>;
 
 #[cfg(test)]
 mod tests {
@@ -119,11 +143,11 @@ mod tests {
 
     #[test]
     fn the_fingerprint_follows_meaning_and_not_layout() {
-        let of = |text: &str| Catalog::from_text(text).fingerprint();
-        let first = of("{name: a, env: [{name: A, value: b}]}\n---\nname: z");
-        assert_eq!(first, of("name: z\n---\n# A comment.\nenv:\n- {value: b, name: A}\nname: A:latest"));
-        assert_ne!(first, of("{name: a, env: [{name: A, value: c}]}\n---\nname: z"));
-        assert_ne!(first, of("{name: a, env: [{name: A, value: b}]}\n---\nname: x"));
+        let fingerprint = |text: &str| Catalog::from_text(text).fingerprint();
+        let first = fingerprint("{name: a, env: [{name: A, value: b}]}\n---\nname: z");
+        assert_eq!(first, fingerprint("name: z\n---\n# A comment.\nenv:\n- {value: b, name: A}\nname: A:latest"));
+        assert_ne!(first, fingerprint("{name: a, env: [{name: A, value: c}]}\n---\nname: z"));
+        assert_ne!(first, fingerprint("{name: a, env: [{name: A, value: b}]}\n---\nname: x"));
 
         let with_values = |tag: u8| {
             let values = minijinja::value::Serde(json!({"tag": tag})).into();
@@ -133,7 +157,8 @@ mod tests {
     }
 
     #[test]
-    fn a_config_map_beats_a_file_and_a_team_beats_nobody() {
+    fn a_config_map_overrides_a_file_and_a_team_overrides_nothing() {
+        // `mark` is written as an unknown key, by which the test tells which entry a definition came from.
         let entry = |team: Option<&str>, name: &str, mark: &str| {
             let entry = CatalogEntry { origin: mark.into(), team: team.map(Into::into), ..CatalogEntry::default() };
             entry.updated(Definition::parse_all(&format!("{{name: {name}, {mark}: 1}}")))
@@ -146,7 +171,7 @@ mod tests {
         ];
         let catalog = Catalog::new(&[entry(None, "a", "file")], &maps, minijinja::Value::UNDEFINED);
         let found = |name: &str, namespace| {
-            catalog.get(&name.parse().unwrap(), namespace).map(|one| one.unknown_keys[0].as_str())
+            catalog.get(&name.parse().unwrap(), namespace).map(|definition| definition.unknown_keys[0].as_str())
         };
         assert_eq!([found("a", "t"), found("b", "t"), found("b", "other")], [Some("map"), Some("team"), None]);
         assert_eq!((catalog.names(), catalog.problems().len()), (vec!["a".into(), "t/b".into()], 2));

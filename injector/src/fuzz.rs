@@ -1,42 +1,49 @@
-//! What the fuzz targets run. The test runs their seeds, among which is everything that fuzzing has found.
+//! The bodies of the fuzz targets.
+//!
+//! The test here runs them on their seeds, which include every failing input that fuzzing has found.
 
 use std::borrow::Cow;
 use std::sync::LazyLock;
 
 use serde_json::{Value, json};
 
-use crate::admission::review::AdmissionReview;
+use crate::admission::AdmissionReview;
 use crate::catalog::CatalogEntry;
 use crate::decision::decide_for_reply;
 use crate::definition::{Definition, with_deep_stack};
-use crate::patch::editor::PatchText;
+use crate::patch::PatchText;
 use crate::{Catalog, Decision, Outcome, PodNamespace, Policy};
 
-/// A definition that is taken can be applied, or says why not.
+/// Checks that any definition which parses can be applied to a pod, or rejected with a reason, without a panic.
 pub fn definitions(bytes: &[u8]) {
     let Ok(definitions) = Definition::parse_all(&String::from_utf8_lossy(bytes)) else { return };
-    let names = Vec::from_iter(definitions.iter().map(|definition| definition.name.to_string())).join(",");
+    let names: Vec<_> = definitions.iter().map(|definition| definition.name.to_string()).collect();
     let catalog = catalog_of(definitions);
-    let pod =
-        json!({"metadata": {"annotations": {"hookway.dev/inject": names}}, "spec": {"containers": [{"name": "app"}]}});
+    let pod = json!({
+        "metadata": {"annotations": {"hookway.dev/inject": names.join(",")}},
+        "spec": {"containers": [{"name": "app"}]},
+    });
     with_deep_stack(move || drop(inject(&pod, &catalog))).expect("nothing panics");
 }
 
-/// Any review gets the same reply from its outline, and a pod that has been injected needs nothing more.
+/// Checks that any review gets the same reply from its partial pod as from its whole pod, and that a pod which has been
+/// injected is not injected again.
 pub fn review(bytes: &[u8]) {
     static CATALOG: LazyLock<Catalog> = LazyLock::new(|| {
-        let side = "{name: side, containers: [{name: side, image: a}], env: [{name: A, value: b}], volumes: [{name: v, emptyDir: {}}]}";
-        catalog_of(Definition::parse_all(side).expect("it is valid"))
+        let definition = "{name: side, containers: [{name: side, image: a}], env: [{name: A, value: b}], \
+                          volumes: [{name: v, emptyDir: {}}]}";
+        catalog_of(Definition::parse_all(definition).expect("it is valid"))
     });
-    let decided = |parse: fn(&[u8]) -> Result<AdmissionReview, String>| {
-        let review = parse(bytes).ok()?;
-        let decision = inject(review.new_pod()?.0, &CATALOG);
+    let answer = |parsed: Result<AdmissionReview, String>| {
+        let review = parsed.ok()?;
+        let (pod, _namespace) = review.new_pod()?;
+        let decision = inject(pod, &CATALOG);
         Some((review.reply(&decision), decision))
     };
-    let (whole, outline) = (decided(AdmissionReview::parse), decided(AdmissionReview::parse_partial));
-    assert_eq!(whole.as_ref().map(|(reply, _)| reply), outline.as_ref().map(|(reply, _)| reply));
-    let Some((_, decision)) = whole else { return };
-    if let Outcome::Injected { pod, .. } = decision.outcome {
+    let whole = answer(AdmissionReview::parse(bytes));
+    let partial = answer(AdmissionReview::parse_partial(bytes));
+    assert_eq!(whole.as_ref().map(|(reply, _)| reply), partial.as_ref().map(|(reply, _)| reply));
+    if let Some((_, Decision { outcome: Outcome::Injected { pod, .. }, .. })) = whole {
         assert!(matches!(inject(&pod, &CATALOG).outcome, Outcome::Skipped(_)), "{pod}");
     }
 }
@@ -46,16 +53,16 @@ fn catalog_of(definitions: Vec<Definition>) -> Catalog {
 }
 
 fn inject(pod: &Value, catalog: &Catalog) -> Decision<PatchText> {
-    decide_for_reply(
-        Cow::Borrowed(pod),
-        PodNamespace { namespace: "demo", default: None },
-        catalog,
-        &Policy::new(None, "injector.tumblr.com"),
-    )
+    let namespace = PodNamespace { namespace: "demo", default: None };
+    decide_for_reply(Cow::Borrowed(pod), namespace, catalog, &Policy::new(None, "injector.tumblr.com"))
 }
 
 #[test]
 fn the_seeds_pass() {
-    hookway_base::fuzz_seeds("definitions").for_each(|seed| definitions(&seed));
-    hookway_base::fuzz_seeds("review").for_each(|seed| review(&seed));
+    for seed in hookway_base::fuzz_seeds("definitions") {
+        definitions(&seed);
+    }
+    for seed in hookway_base::fuzz_seeds("review") {
+        review(&seed);
+    }
 }

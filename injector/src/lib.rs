@@ -1,8 +1,16 @@
-//! The sidecar injector.
+//! The sidecar injector: a mutating admission webhook that adds containers and settings to new pods.
 //!
-//! [`decide`] works out what a pod gains from a [`Catalog`] of definitions. Around it are the admission server, the
-//! loading of definitions from files and ConfigMaps, the webhook's registration, and the same decision made
-//! [`offline`] for manifests.
+//! One review passes through these modules:
+//!
+//! 1. `admission` reads the AdmissionReview. Its server is the [`Injector`].
+//! 2. `decision` looks up what the pod asks for in the [`Catalog`], and [`decide`]s whether to inject it.
+//! 3. `definition` renders each requested definition, which may be a template, into a sidecar.
+//! 4. `patch` adds the sidecars to the pod, and records the changes as a JSON patch.
+//!
+//! Beside that path, `sources` loads the [`Definitions`] from files and ConfigMaps, and [`Registration`] maintains the
+//! MutatingWebhookConfiguration. [`offline`] makes the same decisions for manifests, without a cluster.
+//!
+//! The injector is a drop-in replacement for tumblr's k8s-sidecar-injector. "tumblr" in this crate means that project.
 
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -14,20 +22,16 @@ mod catalog;
 mod decision;
 mod definition;
 mod deprecated;
+mod namespaces;
 mod patch;
+mod pod;
 mod registration;
 mod sources;
 
-pub use admission::namespaces::default_in as namespace_default;
-pub use admission::server::Injector;
-pub use admission::tumblr_metrics::{TUMBLR_BUCKETS, TumblrMetrics};
+pub use admission::{Injector, TUMBLR_BUCKETS, TumblrMetrics};
 pub use catalog::Catalog;
 pub use decision::{Decision, Outcome, PodNamespace, Policy, Skip, decide, lacks_sidecar};
 pub use deprecated::*;
+pub use namespaces::namespace_default;
 pub use registration::{InjectorService, Registration};
 pub use sources::{ConfigMapScope, Definitions, Teams};
-
-/// On a pod, or as a namespace's default: the definitions to inject, separated by commas, or `false`.
-const INJECT_ANNOTATION: &str = "hookway.dev/inject";
-/// On a namespace, with the value `enabled`: its default applies.
-const NAMESPACE_LABEL: &str = "hookway.dev/injection";

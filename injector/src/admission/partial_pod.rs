@@ -1,6 +1,7 @@
-//! Reading only the parts of a pod that a patch depends on. Building the rest was most of the cost of a review.
+//! Parsing only the fields of a pod that a patch depends on.
 //!
-//! A template can read any part, so it gets the whole pod. What is left out is still checked as JSON.
+//! Building a `Value` for the whole pod would be most of the cost of a review. The fields that are left out are still
+//! validated as JSON. A template can read any field, so a review that needs one is parsed again in full.
 
 use std::fmt;
 
@@ -9,65 +10,56 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 
-#[derive(Default)]
-pub(crate) struct PartialPod(pub(crate) Value);
+use self::Projection::{Fields, NameOnly, Whole};
 
-pub(crate) fn of_container(container: &Value) -> Value {
+/// A pod that has only the fields which [`POD`] lists.
+#[derive(Default)]
+pub(super) struct PartialPod(pub(super) Value);
+
+/// Copies the fields of `container` that a partial pod would have kept.
+pub(crate) fn partial_container(container: &Value) -> Value {
     CONTAINER.deserialize(container).unwrap_or_default()
 }
 
-/// The name of a list's item, which in an outline may be all that is left of it.
+/// The name of a list item, such as a volume. In a partial pod, the item may have been reduced to that string.
 pub(crate) fn name_of(item: &Value) -> Option<&str> {
     item.as_str().or_else(|| item["name"].as_str())
 }
 
-/// A manifest may still use the field's old name.
-pub(crate) fn service_account(spec: &Value) -> &str {
-    let named = |field| spec[field].as_str().filter(|name| !name.is_empty());
-    named("serviceAccountName").or_else(|| named("serviceAccount")).unwrap_or("default")
-}
-
-/// All that `decision` and `patch` read.
-const POD: Projection = Projection::Only(&[
-    (
-        "metadata",
-        Projection::Only(&[
-            ("annotations", Projection::Whole),
-            ("labels", Projection::Whole),
-            ("namespace", Projection::Whole),
-        ]),
-    ),
+/// Every field that `decision` and `patch` read. A field that is missing here looks unset to them.
+const POD: Projection = Fields(&[
+    ("metadata", Fields(&[("annotations", Whole), ("labels", Whole), ("namespace", Whole)])),
     (
         "spec",
-        Projection::Only(&[
+        Fields(&[
             ("containers", CONTAINER),
             ("initContainers", CONTAINER),
-            ("volumes", Projection::Name),
-            ("imagePullSecrets", Projection::Name),
-            ("hostAliases", Projection::Only(&[])),
-            ("dnsConfig", Projection::Whole),
-            ("dnsPolicy", Projection::Whole),
-            ("hostNetwork", Projection::Whole),
-            ("hostPID", Projection::Whole),
-            ("restartPolicy", Projection::Whole),
-            ("serviceAccount", Projection::Whole),
-            ("serviceAccountName", Projection::Whole),
+            ("volumes", NameOnly),
+            ("imagePullSecrets", NameOnly),
+            ("hostAliases", Fields(&[])),
+            ("dnsConfig", Whole),
+            ("dnsPolicy", Whole),
+            ("hostNetwork", Whole),
+            ("hostPID", Whole),
+            ("restartPolicy", Whole),
+            ("serviceAccount", Whole),
+            ("serviceAccountName", Whole),
         ]),
     ),
 ]);
-const CONTAINER: Projection =
-    Projection::Only(&[("name", Projection::Whole), ("env", Projection::Name), ("volumeMounts", Projection::Whole)]);
+const CONTAINER: Projection = Fields(&[("name", Whole), ("env", NameOnly), ("volumeMounts", Whole)]);
 
-/// What to keep of a value, or of each item if it is a list.
+/// What to keep of a JSON value. For a list, it applies to each item.
 #[derive(Clone, Copy)]
 enum Projection {
     Whole,
-    Only(Fields),
-    /// An object becomes its `name`.
-    Name,
+    /// Keeps only the listed fields of an object.
+    Fields(FieldList),
+    /// Replaces an object with the string in its `name`.
+    NameOnly,
 }
 
-type Fields = &'static [(&'static str, Projection)];
+type FieldList = &'static [(&'static str, Projection)];
 
 impl<'de> Deserialize<'de> for PartialPod {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -93,15 +85,18 @@ impl<'de> Visitor<'de> for Projection {
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Value, A::Error> {
         let fields = match self {
             Self::Whole => return Value::deserialize(MapAccessDeserializer::new(entries)),
-            Self::Only(fields) => fields,
-            Self::Name => &[("name", Self::Whole)],
+            Self::Fields(fields) => fields,
+            Self::NameOnly => &[("name", Self::Whole)],
         };
-        let (mut kept, mut name) = (Map::new(), Value::Null);
+        let mut kept = Map::new();
+        let mut name = Value::Null;
         while let Some(field) = entries.next_key_seed(FieldLookup(fields))? {
-            match (field, self) {
-                (None, _) => entries.next_value_seed(SkipValue)?,
-                (Some(_), Self::Name) => name = entries.next_value()?,
-                (Some((key, shape)), _) => drop(kept.insert(key.into(), entries.next_value_seed(shape)?)),
+            match field {
+                None => entries.next_value_seed(SkipValue)?,
+                Some(_) if matches!(self, Self::NameOnly) => name = entries.next_value()?,
+                Some((key, projection)) => {
+                    kept.insert(key.into(), entries.next_value_seed(projection)?);
+                }
             }
         }
         Ok(if name.is_string() { name } else { kept.into() })
@@ -140,7 +135,7 @@ impl<'de> Visitor<'de> for Projection {
     }
 }
 
-/// Passes over a value. Unlike `IgnoredAny`, it refuses just what reading the value would, such as deep nesting.
+/// Skips a value. Unlike `IgnoredAny`, it rejects exactly what parsing the value would reject, such as deep nesting.
 #[derive(Clone, Copy)]
 struct SkipValue;
 
@@ -152,7 +147,8 @@ impl<'de> DeserializeSeed<'de> for SkipValue {
     }
 }
 
-macro_rules! pass_over {
+/// Defines visitor methods that accept a scalar and do nothing with it.
+macro_rules! skip_scalars {
     ($($method:ident($($type:ty)?),)*) => {
         $(fn $method<E>(self $(, _: $type)?) -> Result<(), E> {
             Ok(())
@@ -177,11 +173,11 @@ impl<'de> Visitor<'de> for SkipValue {
         Ok(())
     }
 
-    pass_over! { visit_str(&str), visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64), visit_unit(), }
+    skip_scalars! { visit_str(&str), visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64), visit_unit(), }
 }
 
-/// Finds a key among the fields, without copying it.
-struct FieldLookup(Fields);
+/// Looks up an object's key in a list of fields, without allocating a string for the key.
+struct FieldLookup(FieldList);
 
 impl<'de> DeserializeSeed<'de> for FieldLookup {
     type Value = Option<(&'static str, Projection)>;

@@ -1,4 +1,4 @@
-//! The metrics of tumblr's injector, under its names, for the dashboards of those who move over.
+//! The metrics of tumblr's injector, under their original names, so that its users' dashboards keep working.
 
 use std::time::Instant;
 
@@ -8,13 +8,15 @@ use hyper::body::Body;
 use metrics::{Gauge, counter, gauge, histogram};
 
 use crate::decision::{Outcome, Skip};
-use crate::patch::editor::PatchText;
+use crate::patch::PatchText;
 
-/// The buckets of each histogram.
-pub const TUMBLR_BUCKETS: [(&str, &[f64]); 2] =
-    [(DURATION, &[0.001, 0.01, 0.05, 0.1, 0.5, 1.0, 5.0]), (SIZE, &[100.0, 200.0, 500.0, 900.0, 1500.0, 5000.0])];
+/// The name of each of tumblr's histograms, with the bounds of its buckets.
+pub const TUMBLR_BUCKETS: [(&str, &[f64]); 2] = [
+    (DURATION_METRIC, &[0.001, 0.01, 0.05, 0.1, 0.5, 1.0, 5.0]),
+    (RESPONSE_SIZE_METRIC, &[100.0, 200.0, 500.0, 900.0, 1500.0, 5000.0]),
+];
 
-/// One request, counted as in flight until it is dropped.
+/// The measurement of one HTTP request. The request counts as in flight until this is dropped.
 pub struct TumblrMetrics {
     handler: &'static str,
     method: &'static str,
@@ -23,33 +25,42 @@ pub struct TumblrMetrics {
 }
 
 impl TumblrMetrics {
-    /// `None` for a path that tumblr's injector does not serve.
+    /// Starts to measure a request. Returns `None` for a path that tumblr's injector does not serve.
     pub fn begin(path: &str, method: &Method) -> Option<Self> {
-        let handler =
-            ["mutate", "health", "metrics"].into_iter().find(|handler| path.strip_prefix('/') == Some(handler))?;
+        let handler = match path {
+            "/mutate" => "mutate",
+            "/health" => "health",
+            "/metrics" => "metrics",
+            _ => return None,
+        };
         let method = ["get", "head", "post"].into_iter().find(|known| method.as_str().eq_ignore_ascii_case(known));
         let in_flight = gauge!("http_in_flight_requests");
         in_flight.increment(1);
         Some(Self { handler, method: method.unwrap_or("unknown"), started: Instant::now(), in_flight })
     }
 
+    /// Records the request's duration, and the status and the size of its `response`.
     pub fn end(self, response: &Response) {
-        counter!("http_api_requests_total", "code" => response.status().as_str().to_owned(), "method" => self.method)
-            .increment(1);
-        histogram!(DURATION, "handler" => self.handler, "method" => self.method).record(self.started.elapsed());
-        histogram!(SIZE).record(response.body().size_hint().lower() as f64);
+        let code = response.status().as_str().to_owned();
+        counter!("http_api_requests_total", "code" => code, "method" => self.method).increment(1);
+        histogram!(DURATION_METRIC, "handler" => self.handler, "method" => self.method).record(self.started.elapsed());
+        histogram!(RESPONSE_SIZE_METRIC).record(response.body().size_hint().lower() as f64);
     }
 
-    /// `None` is a review that could not be read.
-    pub(crate) fn count(outcome: Option<&Outcome<PatchText>>) {
-        let (status, reason, requested) = match outcome {
-            None => ("error", "unmarshal_error", None),
-            Some(Outcome::Denied(_)) => ("error", "patching_error", None),
-            Some(Outcome::Injected { names, .. }) => ("success", "all_groovy", names.first().cloned()),
-            Some(Outcome::Skipped(skip)) => ("skipped", reason(skip), None),
-        };
-        counter!("injections", "status" => status, "reason" => reason, "requested" => requested.unwrap_or_default())
-            .increment(1);
+    /// Counts a review that was decided.
+    pub(super) fn count_outcome(outcome: &Outcome<PatchText>) {
+        match outcome {
+            Outcome::Injected { names, .. } => {
+                count_injection("success", "all_groovy", names.first().cloned().unwrap_or_default());
+            }
+            Outcome::Skipped(skip) => count_injection("skipped", skip_reason(skip), String::new()),
+            Outcome::Denied(_) => count_injection("error", "patching_error", String::new()),
+        }
+    }
+
+    /// Counts a review that could not be parsed.
+    pub(super) fn count_unreadable_review() {
+        count_injection("error", "unmarshal_error", String::new());
     }
 }
 
@@ -59,7 +70,11 @@ impl Drop for TumblrMetrics {
     }
 }
 
-fn reason(skip: &Skip) -> &'static str {
+fn count_injection(status: &'static str, reason: &'static str, requested: String) {
+    counter!("injections", "status" => status, "reason" => reason, "requested" => requested).increment(1);
+}
+
+fn skip_reason(skip: &Skip) -> &'static str {
     match skip {
         Skip::ExcludedNamespace => "ignored_namespace",
         Skip::AlreadyInjected => "already_injected",
@@ -69,5 +84,5 @@ fn reason(skip: &Skip) -> &'static str {
     }
 }
 
-const DURATION: &str = "http_request_duration_seconds";
-const SIZE: &str = "http_response_size_bytes";
+const DURATION_METRIC: &str = "http_request_duration_seconds";
+const RESPONSE_SIZE_METRIC: &str = "http_response_size_bytes";

@@ -1,12 +1,14 @@
-//! One sidecar definition: tumblr's format, with more keys and optional templates.
+//! Parsing a sidecar definition, and rendering it for one pod.
+//!
+//! The format is that of tumblr's injector, with more keys and optional templates. A [`Definition`] is what a file or
+//! a ConfigMap holds. A [`Sidecar`] is what one pod gets from it, once templates and inheritance have been resolved.
 
-pub(crate) mod coerce;
+mod coerce;
+mod name;
 mod sidecar;
 mod source;
 mod template;
 
-use std::fmt;
-use std::str::FromStr;
 use std::sync::Arc;
 
 use hookway_base::yaml::{self, SourceMap};
@@ -14,31 +16,133 @@ use hookway_certs::fingerprint;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use self::coerce::coerce;
+pub(crate) use self::coerce::coerce;
+pub(crate) use self::name::DefinitionName;
 pub(crate) use self::sidecar::{Position, Sidecar};
 use self::source::DocumentSource;
 use self::template::Template;
 pub(crate) use self::template::{TemplateContext, with_deep_stack};
 
+/// A parsed and validated sidecar definition.
 #[derive(Clone)]
 pub(crate) struct Definition {
     pub(crate) name: DefinitionName,
-    /// The file that it builds on, relative to its own.
+    /// The file of the next parent that has not been merged in yet, relative to the file that names it.
     pub(crate) inherits: Option<String>,
-    /// Keys that mean nothing. They are ignored, as tumblr's injector ignores them.
+    /// The top-level keys that are not part of the format. They are ignored, as tumblr's injector ignores them.
     pub(crate) unknown_keys: Vec<String>,
-    /// Of what it and its ancestors say, whatever their layout, comments and order of keys.
+    /// A hash of the content of this definition and its parents. Formatting, comments and key order do not affect it.
     pub(crate) fingerprint: String,
-    /// Its ancestors first. Each is a template or not by its own choice.
-    layers: Vec<Layer>,
+    /// One layer for each parent, starting with the most distant, and then one for the definition itself.
+    layers: Vec<DefinitionLayer>,
 }
 
+impl Definition {
+    /// Parses each YAML or JSON document in `text` as one definition.
+    pub(crate) fn parse_all(text: &str) -> Result<Vec<Self>, String> {
+        let mut documents = yaml::parse(text)?;
+        let source_map = SourceMap::new(text);
+        let source_of = |index| DocumentSource { map: &source_map, index };
+        let mut headers = Vec::new();
+        for (index, document) in documents.iter_mut().enumerate() {
+            headers.push(coerce::<DefinitionHeader>(document, Some(source_of(index)))?);
+        }
+
+        // A template is coerced after each rendering, when its source is gone, so `yes` and `0644` must survive the
+        // parse as strings. The other definitions in a template's file are read by the same rules.
+        let has_template = headers.iter().any(DefinitionHeader::is_template);
+        if has_template {
+            documents = yaml::parse_as_written(text)?;
+        }
+        let mut definitions = Vec::new();
+        for (index, (header, document)) in headers.into_iter().zip(documents).enumerate() {
+            let is_plain_beside_template = has_template && !header.is_template();
+            let source = if is_plain_beside_template { None } else { Some(source_of(index)) };
+            definitions.push(Self::new(header, document, source)?);
+        }
+        Ok(definitions)
+    }
+
+    /// Merges in the `parent` that [`Self::inherits`] names. The result inherits from the parent's own parent.
+    pub(crate) fn with_parent(self, parent: Self) -> Self {
+        let fingerprint = fingerprint((parent.fingerprint + &self.fingerprint).as_bytes());
+        let layers = [parent.layers, self.layers].concat();
+        Self { inherits: parent.inherits, fingerprint, layers, ..self }
+    }
+
+    /// Whether this definition or one of its parents is a template.
+    pub(crate) fn is_template(&self) -> bool {
+        self.layers.iter().any(|layer| matches!(layer, DefinitionLayer::Template(_)))
+    }
+
+    /// Returns what the pod in `context` gets. A definition with no template and no parent is not copied.
+    pub(crate) fn render(&self, context: &TemplateContext<'_>) -> Result<Arc<Sidecar>, String> {
+        let mut merged = None;
+        for layer in &self.layers {
+            let child = match layer {
+                DefinitionLayer::Plain(sidecar) => sidecar.clone(),
+                DefinitionLayer::Template(template) => {
+                    Arc::new(Sidecar::from_document(template.render(context)?, None)?)
+                }
+            };
+            merged = Some(match merged {
+                Some(parent) => Arc::new(Arc::unwrap_or_clone(child).merged_over(Arc::unwrap_or_clone(parent))),
+                None => child,
+            });
+        }
+        Ok(merged.unwrap_or_default())
+    }
+
+    fn new(header: DefinitionHeader, mut document: Value, source: Option<DocumentSource<'_>>) -> Result<Self, String> {
+        let is_template = header.is_template();
+        let name: DefinitionName = header.name.ok_or("it has no `name`; add one, such as `name: logger`")?.parse()?;
+        let inherits = header.inherits.filter(|path| !path.is_empty());
+
+        let mut unknown_keys = Vec::new();
+        if let Some(fields) = document.as_object_mut() {
+            let is_known = |key: &str| sidecar::is_sidecar_key(key) || HEADER_KEYS.contains(&key);
+            unknown_keys = fields.keys().filter(|key| !is_known(key)).cloned().collect();
+            fields.retain(|key, _| sidecar::is_sidecar_key(key));
+        }
+        let fingerprint = fingerprint_json(json!([is_template, document]));
+        let layer = if is_template {
+            DefinitionLayer::template(&document, source)
+        } else {
+            DefinitionLayer::plain(document, source)
+        };
+        let layers = vec![layer.map_err(|problem| format!("{name}: {problem}"))?];
+        Ok(Self { name, inherits, unknown_keys, fingerprint, layers })
+    }
+}
+
+/// Hashes a JSON value. The order of the keys in its objects does not affect the hash.
+pub(crate) fn fingerprint_json(mut value: Value) -> String {
+    value.sort_all_objects();
+    fingerprint(value.to_string().as_bytes())
+}
+
+/// The content of one document in a chain of inheritance. Each document says for itself whether it is a template.
 #[derive(Clone)]
-enum Layer {
+enum DefinitionLayer {
     Plain(Arc<Sidecar>),
     Template(Arc<Template>),
 }
 
+impl DefinitionLayer {
+    fn plain(document: Value, source: Option<DocumentSource<'_>>) -> Result<Self, String> {
+        Ok(Self::Plain(Sidecar::from_document(document, source)?.into()))
+    }
+
+    /// Compiles a template, and checks its types as far as that is possible without a pod.
+    fn template(document: &Value, source: Option<DocumentSource<'_>>) -> Result<Self, String> {
+        let template = Template::compile(document, source)?;
+        // The skeleton leaves out list items, so its paths would lead to the wrong lines of the source.
+        Sidecar::from_document(template.skeleton(), None)?;
+        Ok(Self::Template(template.into()))
+    }
+}
+
+/// The keys of a document that describe the definition itself, and add nothing to a pod.
 #[derive(Deserialize)]
 #[serde(expecting = "a sidecar definition")]
 struct DefinitionHeader {
@@ -47,106 +151,9 @@ struct DefinitionHeader {
     template: Option<bool>,
 }
 
-impl Definition {
-    /// Reads each document of `text`.
-    pub(crate) fn parse_all(text: &str) -> Result<Vec<Self>, String> {
-        let source_map = SourceMap::new(text);
-        let source_of = |index| DocumentSource { map: &source_map, index };
-        let mut documents = yaml::parse(text)?;
-        let mut headers = Vec::new();
-        for (index, document) in documents.iter_mut().enumerate() {
-            headers.push(coerce::<DefinitionHeader>(document, Some(source_of(index)))?);
-        }
-        // A template is coerced after each rendering, when its source is gone, so `yes` and `0644` must survive the
-        // parse. The other definitions in a template's file are read by the same rules.
-        let has_template = headers.iter().any(|header| header.template == Some(true));
-        if has_template {
-            documents = yaml::parse_as_written(text)?;
-        }
-        let mut definitions = Vec::new();
-        for (index, (header, document)) in headers.into_iter().zip(documents).enumerate() {
-            let is_plain_beside_template = has_template && header.template != Some(true);
-            let source = if is_plain_beside_template { None } else { Some(source_of(index)) };
-            definitions.push(Self::new(header, document, source)?);
-        }
-        Ok(definitions)
-    }
-
-    pub(crate) fn inheriting(self, parent: Self) -> Self {
-        let fingerprint = fingerprint((parent.fingerprint + &self.fingerprint).as_bytes());
-        Self { inherits: parent.inherits, fingerprint, layers: [parent.layers, self.layers].concat(), ..self }
-    }
-
-    pub(crate) fn is_template(&self) -> bool {
-        self.layers.iter().any(|layer| matches!(layer, Layer::Template(_)))
-    }
-
-    /// What one pod gains.
-    pub(crate) fn render(&self, context: &TemplateContext<'_>) -> Result<Arc<Sidecar>, String> {
-        let mut layers = self.layers.iter().map(|layer| match layer {
-            Layer::Plain(sidecar) => Ok(sidecar.clone()),
-            Layer::Template(template) => Sidecar::from_document(template.render(context)?, None).map(Arc::new),
-        });
-        let first = layers.next().unwrap_or_else(|| Ok(Arc::default()))?;
-        layers.try_fold(first, |parent, child| {
-            Ok(Arc::new(Arc::unwrap_or_clone(child?).over(Arc::unwrap_or_clone(parent))))
-        })
-    }
-
-    fn new(header: DefinitionHeader, mut document: Value, source: Option<DocumentSource<'_>>) -> Result<Self, String> {
-        let name: DefinitionName = header.name.ok_or("it has no `name`; add one, such as `name: logger`")?.parse()?;
-        let mut unknown_keys = Vec::new();
-        if let Some(fields) = document.as_object_mut() {
-            unknown_keys.extend(
-                fields.keys().filter(|key| !sidecar::is_key(key) && !HEADER_KEYS.contains(&key.as_str())).cloned(),
-            );
-            fields.retain(|key, _| sidecar::is_key(key));
-        }
-        let fingerprint = fingerprint_of(json!([header.template == Some(true), document]));
-        let layer = match header.template {
-            Some(true) => Template::compile(&document, source).and_then(|template| {
-                Sidecar::from_document(template.skeleton(), None).map(|_| Layer::Template(template.into()))
-            }),
-            _ => Sidecar::from_document(document, source).map(|sidecar| Layer::Plain(sidecar.into())),
-        };
-        let layers = vec![layer.map_err(|problem| format!("{name}: {problem}"))?];
-        Ok(Self { name, inherits: header.inherits.filter(|path| !path.is_empty()), unknown_keys, fingerprint, layers })
-    }
-}
-
-/// The same for values that differ only in the order of their keys.
-pub(crate) fn fingerprint_of(mut value: Value) -> String {
-    value.sort_all_objects();
-    fingerprint(value.to_string().as_bytes())
-}
-
-/// `name[:version]` in lower case. No version is the same as `latest`, which is a tag like any other.
-#[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd)]
-pub(crate) struct DefinitionName(String);
-
-impl DefinitionName {
-    /// With its version spelled out, as tumblr's metric has it.
-    pub(crate) fn in_full(&self) -> String {
-        if self.0.contains(':') { self.0.clone() } else { format!("{}:latest", self.0) }
-    }
-}
-
-impl FromStr for DefinitionName {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let lower = text.trim().to_lowercase();
-        let (name, version) = lower.split_once(':').unwrap_or((&lower, ""));
-        if name.is_empty() || version.contains(':') || lower.contains(',') {
-            return Err(format!("{text:?} is not a definition's name; write NAME or NAME:VERSION"));
-        }
-        Ok(Self(if matches!(version, "" | "latest") { name.into() } else { lower }))
-    }
-}
-
-impl fmt::Display for DefinitionName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+impl DefinitionHeader {
+    fn is_template(&self) -> bool {
+        self.template == Some(true)
     }
 }
 
@@ -166,8 +173,9 @@ mod tests {
 
     #[test]
     fn unquoted_values_become_what_kubernetes_wants_in_templates_too() {
-        let text = "name: Logger:V1\ncontainers:\n- name: log\n  args: [8080, yes, 0644]\n  tty: yes\n  futureField: 7\n  \
-                    readinessProbe: {tcpSocket: {port: 80}}\nvolumes:\n- {name: v, secret: {defaultMode: 0644}}\n";
+        let text = "name: Logger:V1\ncontainers:\n- name: log\n  args: [8080, yes, 0644]\n  tty: yes\n  \
+                    futureField: 7\n  readinessProbe: {tcpSocket: {port: 80}}\n\
+                    volumes:\n- {name: v, secret: {defaultMode: 0644}}\n";
         let container = json!({
             "name": "log",
             "args": ["8080", "yes", "0644"],
@@ -189,7 +197,7 @@ mod tests {
     }
 
     #[test]
-    fn faults_are_named() {
+    fn an_error_says_what_is_wrong_and_where() {
         let error = |text| parse(text).err().unwrap();
         assert!(error("name: a\ncontainers:\n- name: log\n  args: {a: b}\n").contains("line 4"));
         assert_eq!(error("name: a\nvolumes: [{emptyDir: {}}]"), "a: volumes[0] has no `name`; add one");
@@ -203,17 +211,25 @@ mod tests {
     }
 
     #[test]
+    fn a_template_error_has_the_line_of_its_own_expression() {
+        // The faulty expression also appears in a comment and in an earlier document.
+        let text = "name: a # {{ 1 + }}\n---\nname: b\ntemplate: true\nenv:\n- name: A\n  value: '{{ 1 + }}'\n";
+        let error = parse(text).err().unwrap();
+        assert!(error.starts_with("b: in `{{ 1 + }}`") && error.ends_with("at line 7"), "{error}");
+    }
+
+    #[test]
     fn no_version_means_latest() {
         for text in ["a:", "A:Latest", " a "] {
-            assert_eq!(text.parse::<DefinitionName>().unwrap().in_full(), "a:latest");
+            assert_eq!(text.parse::<DefinitionName>().unwrap().with_version(), "a:latest");
         }
     }
 
     #[test]
-    fn braces_stay_literal_in_a_definition_that_is_no_template_even_under_one() {
+    fn braces_stay_literal_in_the_plain_parent_of_a_template() {
         let parent = parse("{name: old, env: [{name: A, value: '{{ namespace }}'}]}").unwrap();
         let child = parse("{name: new, template: true, env: [{name: B, value: '{{ namespace }}'}]}").unwrap();
-        let env = render(&child.inheriting(parent)).env.clone();
+        let env = render(&child.with_parent(parent)).env.clone();
         assert_eq!((&env[0]["value"], &env[1]["value"]), (&json!("{{ namespace }}"), &json!("demo")));
     }
 }

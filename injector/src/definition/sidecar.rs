@@ -1,4 +1,4 @@
-//! What a definition gives one pod, once any template has been filled in.
+//! What a definition adds to one pod, after any template has been rendered.
 
 use std::collections::BTreeMap;
 
@@ -10,8 +10,11 @@ use serde_json::{Map, Value};
 
 use super::coerce::coerce;
 use super::source::DocumentSource;
+use crate::pod::items;
 
-/// The parts stay JSON, so that fields newer than this program reach the pod.
+/// The containers and settings to add to a pod. docs/reference/sidecars.md describes the effect of each field.
+///
+/// Containers, volumes and the like are kept as JSON, so that fields newer than this program reach the pod.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Sidecar {
@@ -37,6 +40,7 @@ pub(crate) struct Sidecar {
     pub(crate) allow_host_network: Option<bool>,
 }
 
+/// Where a sidecar's containers go among the pod's own.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Position {
@@ -44,8 +48,61 @@ pub(crate) enum Position {
     Last,
 }
 
-/// Declares the format by Kubernetes' own types, and with it the list of its keys.
-macro_rules! format_keys {
+impl Sidecar {
+    /// Validates a document that has no expressions left in it, and converts its scalars to the types that Kubernetes
+    /// expects. See [`coerce`] for the effect of `source`.
+    pub(super) fn from_document(mut document: Value, source: Option<DocumentSource<'_>>) -> Result<Self, String> {
+        coerce::<SidecarSchema>(&mut document, source)?;
+        if let Some(fields) = document.as_object_mut() {
+            // A key that is null or empty counts as absent, so it does not override a parent's value.
+            fields.retain(|_, value| !value.is_null() && value != "");
+        }
+        check_list_lengths(&document)?;
+        check_list_lengths(&document["dnsConfig"])?;
+        check_item_names(&document)?;
+        serde_json::from_value(document).map_err(|error| error.to_string())
+    }
+
+    /// Merges this sidecar into its `parent`. A list item replaces any earlier item of the same name, and the other
+    /// items follow the parent's.
+    pub(super) fn merged_over(self, parent: Self) -> Self {
+        Self {
+            containers: merge_by_name(parent.containers, self.containers),
+            init_containers: merge_by_name(parent.init_containers, self.init_containers),
+            volumes: merge_by_name(parent.volumes, self.volumes),
+            env: merge_by_name(parent.env, self.env),
+            volume_mounts: merge_by_name(parent.volume_mounts, self.volume_mounts),
+            image_pull_secrets: merge_by_name(parent.image_pull_secrets, self.image_pull_secrets),
+            host_aliases: [parent.host_aliases, self.host_aliases].concat(),
+            labels: parent.labels.into_iter().chain(self.labels).collect(),
+            annotations: parent.annotations.into_iter().chain(self.annotations).collect(),
+            dns_config: self.dns_config.or(parent.dns_config),
+            dns_policy: self.dns_policy.or(parent.dns_policy),
+            service_account_name: self.service_account_name.or(parent.service_account_name),
+            position: self.position.or(parent.position),
+            native: self.native.or(parent.native),
+            mount_token: self.mount_token.or(parent.mount_token),
+            allow_host_network: self.allow_host_network.or(parent.allow_host_network),
+            // tumblr's injector ignores a child's value for these. Honouring it would change the pods of its users.
+            host_network: parent.host_network,
+            host_pid: parent.host_pid,
+            prepend_containers: parent.prepend_containers,
+        }
+    }
+
+    /// Whether the sidecar may be added to a pod that uses the host's network.
+    pub(crate) fn allows_host_network(&self) -> bool {
+        self.host_network || self.allow_host_network == Some(true)
+    }
+
+    /// The init containers, and then the ordinary containers.
+    pub(crate) fn all_containers(&self) -> impl Iterator<Item = &Value> {
+        self.init_containers.iter().chain(&self.containers)
+    }
+}
+
+/// Declares `SidecarSchema`, which gives each key of the format its Kubernetes type, and `is_sidecar_key`.
+macro_rules! sidecar_schema {
     ($($field:ident $key:literal: $type:ty,)*) => {
         #[derive(Deserialize)]
         #[expect(dead_code, reason = "only the types of the fields are used")]
@@ -54,13 +111,14 @@ macro_rules! format_keys {
             $(#[serde(rename = $key)] $field: Option<$type>,)*
         }
 
-        pub(super) fn is_key(key: &str) -> bool {
+        /// Whether `key` is one of the top-level keys that make up a [`Sidecar`].
+        pub(super) fn is_sidecar_key(key: &str) -> bool {
             matches!(key, $($key)|*)
         }
     };
 }
 
-format_keys! {
+sidecar_schema! {
     containers "containers": Vec<Container>,
     init_containers "initContainers": Vec<Container>,
     volumes "volumes": Vec<Volume>,
@@ -82,70 +140,35 @@ format_keys! {
     allow_host_network "allowHostNetwork": bool,
 }
 
-impl Sidecar {
-    pub(super) fn from_document(mut document: Value, source: Option<DocumentSource<'_>>) -> Result<Self, String> {
-        coerce::<SidecarSchema>(&mut document, source)?;
-        Self::new(document)
-    }
-
-    /// Laid over `parent`: an item with the same name replaces the parent's, and others follow.
-    pub(super) fn over(self, parent: Self) -> Self {
-        Self {
-            containers: overlay(parent.containers, self.containers),
-            init_containers: overlay(parent.init_containers, self.init_containers),
-            volumes: overlay(parent.volumes, self.volumes),
-            env: overlay(parent.env, self.env),
-            volume_mounts: overlay(parent.volume_mounts, self.volume_mounts),
-            image_pull_secrets: overlay(parent.image_pull_secrets, self.image_pull_secrets),
-            host_aliases: [parent.host_aliases, self.host_aliases].concat(),
-            labels: parent.labels.into_iter().chain(self.labels).collect(),
-            annotations: parent.annotations.into_iter().chain(self.annotations).collect(),
-            dns_config: self.dns_config.or(parent.dns_config),
-            dns_policy: self.dns_policy.or(parent.dns_policy),
-            service_account_name: self.service_account_name.or(parent.service_account_name),
-            position: self.position.or(parent.position),
-            native: self.native.or(parent.native),
-            mount_token: self.mount_token.or(parent.mount_token),
-            allow_host_network: self.allow_host_network.or(parent.allow_host_network),
-            // tumblr's injector drops a child's value for these. Honouring it would change pods that move over.
-            host_network: parent.host_network,
-            host_pid: parent.host_pid,
-            prepend_containers: parent.prepend_containers,
-        }
-    }
-
-    pub(crate) fn all_containers(&self) -> impl Iterator<Item = &Value> {
-        self.init_containers.iter().chain(&self.containers)
-    }
-
-    fn new(mut document: Value) -> Result<Self, String> {
-        if let Some(fields) = document.as_object_mut() {
-            fields.retain(|_, value| !value.is_null() && value != "");
-        }
-        let lists = document.as_object().into_iter().chain(document["dnsConfig"].as_object()).flatten();
-        if let Some((key, _)) =
-            lists.into_iter().find(|(_, list)| list.as_array().is_some_and(|items| items.len() > MAX_ITEMS))
-        {
+/// Checks the length of each list that is a field of `object`.
+fn check_list_lengths(object: &Value) -> Result<(), String> {
+    for (key, value) in object.as_object().into_iter().flatten() {
+        if items(value).len() > MAX_ITEMS {
             return Err(format!("{key} has over {MAX_ITEMS} items; split the definition"));
         }
-        for key in ["containers", "initContainers", "volumes", "env", "volumeMounts", "imagePullSecrets"] {
-            let mut items = document[key].as_array().into_iter().flatten();
-            if let Some(index) = items.position(|item| item["name"].as_str().is_none_or(str::is_empty)) {
-                return Err(format!("{key}[{index}] has no `name`; add one"));
-            }
-        }
-        serde_json::from_value(document).map_err(|error| error.to_string())
     }
+    Ok(())
 }
 
-fn overlay(mut items: Vec<Value>, over: Vec<Value>) -> Vec<Value> {
-    for item in over {
-        match items.iter_mut().find(|existing| existing["name"] == item["name"]) {
-            Some(existing) => *existing = item,
-            None => items.push(item),
+/// Checks that each item has a name, in the lists that are merged by name.
+fn check_item_names(document: &Value) -> Result<(), String> {
+    for key in ["containers", "initContainers", "volumes", "env", "volumeMounts", "imagePullSecrets"] {
+        let is_unnamed = |item: &Value| item["name"].as_str().is_none_or(str::is_empty);
+        if let Some(index) = items(&document[key]).iter().position(is_unnamed) {
+            return Err(format!("{key}[{index}] has no `name`; add one"));
         }
     }
-    items
+    Ok(())
+}
+
+fn merge_by_name(mut merged: Vec<Value>, overrides: Vec<Value>) -> Vec<Value> {
+    for item in overrides {
+        match merged.iter_mut().find(|existing| existing["name"] == item["name"]) {
+            Some(existing) => *existing = item,
+            None => merged.push(item),
+        }
+    }
+    merged
 }
 
 const MAX_ITEMS: usize = 500;

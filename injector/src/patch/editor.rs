@@ -1,17 +1,23 @@
-//! Changing a JSON document while recording the change as an RFC 6902 patch.
+//! Editing a JSON document while recording the edits as an RFC 6902 patch.
+//!
+//! Every `pointer` here is a JSON pointer (RFC 6901) that needs no escapes.
 
 use serde::Serialize;
 use serde_json::Value;
 
+use crate::pod;
+
+/// An RFC 6902 patch as JSON text. A reply needs it in that form, so no `Value` is built for the operations.
+pub(crate) type PatchText = Vec<u8>;
+
+/// A JSON document together with the patch that describes the edits made to it.
+///
 /// Each operation is made against the document as the earlier ones left it, so the patch always applies.
 pub(crate) struct PatchEditor {
     document: Value,
-    /// The text of the operations so far, without its closing bracket.
+    /// The operations so far, without the closing bracket.
     patch: PatchText,
 }
-
-/// An RFC 6902 patch as JSON, which is how a reply needs it.
-pub(crate) type PatchText = Vec<u8>;
 
 impl PatchEditor {
     pub(crate) fn new(document: Value) -> Self {
@@ -20,91 +26,112 @@ impl PatchEditor {
         Self { document, patch }
     }
 
-    /// The value at a JSON pointer that needs no escapes. Null if there is none.
-    pub(crate) fn get(&self, path: &str) -> &Value {
-        path.split('/').skip(1).fold(&self.document, |value, step| match value {
-            Value::Array(items) => step.parse().ok().and_then(|index: usize| items.get(index)).unwrap_or(&Value::Null),
-            value => &value[step],
-        })
-    }
-
-    pub(crate) fn items(&self, path: &str) -> &[Value] {
-        self.get(path).as_array().map_or(&[], Vec::as_slice)
-    }
-
-    /// Sets `key` in the object at `parent`, making that object if it is absent or null.
+    /// Sets `key` in the object at `parent`. If that object is absent or null, it is created.
     pub(crate) fn set(&mut self, parent: &str, key: &str, value: Value) {
-        match find(&mut self.document, parent) {
-            Some(Value::Object(fields)) if fields.get(key) == Some(&value) => {}
-            Some(Value::Object(fields)) => {
-                let step = key.replace('~', "~0").replace('/', "~1");
-                record(&mut self.patch, parent, &step, Some(&value));
-                fields.insert(key.into(), value);
-            }
-            _ => self.create(parent, Value::from_iter([(key, value)])),
-        }
-    }
-
-    /// Adds to the end of the list at `path`, making that list if it is absent or null.
-    pub(crate) fn push(&mut self, path: &str, value: &Value) {
-        self.insert(path, None, value, Value::clone);
-    }
-
-    /// The same, before `index` if there is one. The document needs only the part of `value` that will be read again.
-    pub(crate) fn insert(&mut self, path: &str, index: Option<usize>, value: &Value, part: fn(&Value) -> Value) {
-        let Some(Value::Array(items)) = find(&mut self.document, path) else {
-            return self.create(path, vec![value.clone()].into());
+        let Some(Value::Object(fields)) = find_mut(&mut self.document, parent) else {
+            return self.create(parent, [(key, value)].into_iter().collect());
         };
-        let index = index.filter(|index| *index < items.len());
-        record(&mut self.patch, path, index.map(|index| index.to_string()).as_deref().unwrap_or("-"), Some(value));
-        items.insert(index.unwrap_or(items.len()), part(value));
-    }
-
-    /// Removes the items of the list at `path` that are `unwanted`.
-    pub(crate) fn remove_where(&mut self, path: &str, unwanted: impl Fn(&Value) -> bool) {
-        let Some(Value::Array(items)) = find(&mut self.document, path) else { return };
-        for index in (0..items.len()).rev() {
-            if unwanted(&items[index]) {
-                record(&mut self.patch, path, &index.to_string(), None);
-                items.remove(index);
-            }
+        if fields.get(key) != Some(&value) {
+            let escaped_key = key.replace('~', "~0").replace('/', "~1");
+            PatchOperation::add(parent, &escaped_key, &value).append_to(&mut self.patch);
+            fields.insert(key.into(), value);
         }
     }
 
-    /// The document, and the patch that makes it.
+    /// Returns the edited document and the complete patch.
     pub(crate) fn finish(mut self) -> (Value, PatchText) {
         self.patch.push(b']');
         (self.document, self.patch)
     }
 
-    fn create(&mut self, path: &str, value: Value) {
-        if let Some((parent, key)) = path.rsplit_once('/') {
+    /// The value at `pointer`, or null if there is none.
+    pub(super) fn get(&self, pointer: &str) -> &Value {
+        pointer.split('/').skip(1).fold(&self.document, |value, token| match value {
+            Value::Array(items) => token.parse().ok().and_then(|index: usize| items.get(index)).unwrap_or(&Value::Null),
+            value => &value[token],
+        })
+    }
+
+    /// The items of the list at `pointer`. There are none if it is not a list.
+    pub(super) fn items(&self, pointer: &str) -> &[Value] {
+        pod::items(self.get(pointer))
+    }
+
+    /// Appends `value` to the list at `pointer`. If that list is absent or null, it is created.
+    pub(super) fn push(&mut self, pointer: &str, value: &Value) {
+        self.insert(pointer, None, value, Value::clone);
+    }
+
+    /// Inserts `value` before `index` in the list at `pointer`, or at the end if there is no such index. If the list is
+    /// absent or null, it is created.
+    ///
+    /// The patch gets all of `value`. The document gets the result of `copy`, which may leave out whatever will not be
+    /// read again.
+    pub(super) fn insert(&mut self, pointer: &str, index: Option<usize>, value: &Value, copy: fn(&Value) -> Value) {
+        let Some(Value::Array(items)) = find_mut(&mut self.document, pointer) else {
+            return self.create(pointer, vec![value.clone()].into());
+        };
+        match index {
+            Some(index) if index < items.len() => {
+                PatchOperation::add(pointer, &index.to_string(), value).append_to(&mut self.patch);
+                items.insert(index, copy(value));
+            }
+            _ => {
+                PatchOperation::add(pointer, "-", value).append_to(&mut self.patch);
+                items.push(copy(value));
+            }
+        }
+    }
+
+    /// Removes the items that match `predicate` from the list at `pointer`.
+    pub(super) fn remove_where(&mut self, pointer: &str, predicate: impl Fn(&Value) -> bool) {
+        let Some(Value::Array(items)) = find_mut(&mut self.document, pointer) else { return };
+        for index in (0..items.len()).rev() {
+            if predicate(&items[index]) {
+                PatchOperation::remove(pointer, &index.to_string()).append_to(&mut self.patch);
+                items.remove(index);
+            }
+        }
+    }
+
+    /// Sets the value at `pointer`, and creates any of its parents that are missing.
+    fn create(&mut self, pointer: &str, value: Value) {
+        if let Some((parent, key)) = pointer.rsplit_once('/') {
             self.set(parent, key, value);
         }
     }
 }
 
-/// `Value::pointer_mut` makes two strings for each step, to undo escapes.
-fn find<'a>(document: &'a mut Value, path: &str) -> Option<&'a mut Value> {
-    path.split('/').skip(1).try_fold(document, |value, step| match value {
-        Value::Array(items) => items.get_mut(step.parse::<usize>().ok()?),
-        value => value.get_mut(step),
-    })
+#[derive(Serialize)]
+struct PatchOperation<'a> {
+    op: &'static str,
+    path: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    value: Option<&'a Value>,
 }
 
-/// Adds `value` at `step` under `parent`. With none, removes what is there.
-fn record(patch: &mut PatchText, parent: &str, step: &str, value: Option<&Value>) {
-    #[derive(Serialize)]
-    struct Operation<'a> {
-        op: &'a str,
-        path: String,
-        #[serde(skip_serializing_if = "Option::is_none")]
-        value: Option<&'a Value>,
+impl<'a> PatchOperation<'a> {
+    fn add(parent: &str, token: &str, value: &'a Value) -> Self {
+        Self { op: "add", path: [parent, "/", token].concat(), value: Some(value) }
     }
-    if patch.len() > 1 {
-        patch.push(b',');
+
+    fn remove(parent: &str, token: &str) -> Self {
+        Self { op: "remove", path: [parent, "/", token].concat(), value: None }
     }
-    let op = if value.is_some() { "add" } else { "remove" };
-    // Neither a Vec nor a Value can make this fail.
-    let _ = serde_json::to_writer(patch, &Operation { op, path: [parent, "/", step].concat(), value });
+
+    fn append_to(&self, patch: &mut PatchText) {
+        if patch != b"[" {
+            patch.push(b',');
+        }
+        // Serializing a `Value` into a `Vec` cannot fail.
+        let _ = serde_json::to_writer(patch, self);
+    }
+}
+
+/// Like `Value::pointer_mut`, but without the two strings that it allocates for each token in order to undo escapes.
+fn find_mut<'a>(document: &'a mut Value, pointer: &str) -> Option<&'a mut Value> {
+    pointer.split('/').skip(1).try_fold(document, |value, token| match value {
+        Value::Array(items) => items.get_mut(token.parse::<usize>().ok()?),
+        value => value.get_mut(token),
+    })
 }

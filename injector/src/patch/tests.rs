@@ -1,11 +1,14 @@
+//! Tests of what pods gain, by example and by property.
+
 use std::borrow::Cow;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Map, Value, json};
 
-use crate::admission::review::AdmissionReview;
+use crate::admission::AdmissionReview;
 use crate::decision::decide_for_reply;
+use crate::pod::{has_container, items};
 use crate::{Catalog, Decision, Outcome, PodNamespace, Policy, Skip, decide};
 
 const TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
@@ -29,12 +32,16 @@ fn injected(pod: Value, definitions: &str) -> Value {
     pod
 }
 
-/// The init containers, a bar, and the containers. A star marks a native sidecar.
+/// Lists the pod's init containers, then a `|`, and then its containers. A `*` marks a native sidecar.
 fn layout(pod: &Value) -> String {
-    let name = |one: &Value| {
-        format!("{}{}", one["name"].as_str().unwrap(), if one["restartPolicy"] == "Always" { "*" } else { "" })
+    let name = |container: &Value| {
+        format!(
+            "{}{}",
+            container["name"].as_str().unwrap(),
+            if container["restartPolicy"] == "Always" { "*" } else { "" }
+        )
     };
-    let names = |list: &str| Vec::from_iter(pod["spec"][list].as_array().into_iter().flatten().map(name)).join(" ");
+    let names = |list: &str| items(&pod["spec"][list]).iter().map(name).collect::<Vec<_>>().join(" ");
     format!("{} | {}", names("initContainers"), names("containers"))
 }
 
@@ -50,7 +57,8 @@ fn a_pod_gains_what_the_definition_holds_and_keeps_its_own() {
         labels: {app: other, team/x: '1'}
         dnsPolicy: None
         dnsConfig: {nameservers: [10.0.0.10], options: [{name: ndots, value: '2'}, {name: edns0}]}";
-    let (own_env, own_option) = (json!([{"name": "LEVEL", "value": "debug"}]), json!({"name": "ndots", "value": "1"}));
+    let own_env = json!([{"name": "LEVEL", "value": "debug"}]);
+    let own_option = json!({"name": "ndots", "value": "1"});
     let mut before = pod(
         "A",
         json!({
@@ -61,10 +69,8 @@ fn a_pod_gains_what_the_definition_holds_and_keeps_its_own() {
         }),
     );
     before["metadata"]["labels"] = json!({"app": "web"});
-    let (after, mounts) = (
-        injected(before, definition),
-        json!([{"name": "logs", "mountPath": "/a"}, {"name": "logs", "mountPath": "/b"}]),
-    );
+    let after = injected(before, definition);
+    let mounts = json!([{"name": "logs", "mountPath": "/a"}, {"name": "logs", "mountPath": "/b"}]);
     let expected = json!({
         "containers": [
             {"name": "app", "env": own_env, "volumeMounts": mounts},
@@ -136,7 +142,7 @@ fn only_the_default_service_account_is_replaced() {
 }
 
 #[test]
-fn our_own_container_is_recognised_and_a_namesake_is_a_conflict() {
+fn an_injected_container_is_recognised_and_another_of_its_name_is_a_conflict() {
     let definition = "{name: a, containers: [{name: side}]}";
     let mut after = injected(pod("a", json!({"containers": [{"name": "app"}]})), definition);
     after["spec"]["containers"].as_array_mut().unwrap().push(json!({"name": "foreign"}));
@@ -160,23 +166,26 @@ fn a_template_that_reads_the_containers_is_still_applied_once() {
 }
 
 #[test]
-fn a_patch_that_would_be_vast_is_denied() {
-    let items = |prefix: &str| Vec::from_iter((0..400).map(|number| json!({"name": format!("{prefix}{number}")})));
-    let definition = json!({"name": "a", "containers": items("c"), "env": items("V")}).to_string();
+fn a_patch_that_would_be_huge_is_denied() {
+    let many =
+        |prefix: &str| -> Value { (0..400).map(|number| json!({"name": format!("{prefix}{number}")})).collect() };
+    let definition = json!({"name": "a", "containers": many("c"), "env": many("V")}).to_string();
     let outcome = decision(&pod("a", json!({"containers": [{"name": "app"}]})), &definition).outcome;
     assert!(matches!(outcome, Outcome::Denied(reason) if reason.contains("too large")));
 }
 
-/// An object in which each of `fields` is absent, null, or one of its values.
+/// Generates an object in which each of `fields` is absent, null, or one of the values given for it.
 fn object(fields: Vec<(&'static str, Vec<Value>)>) -> impl Strategy<Value = Value> {
     let field = |(key, mut values): (&'static str, Vec<Value>)| {
         values.push(Value::Null);
         prop::option::of(prop::sample::select(values).prop_map(move |value| (key.to_owned(), value)))
     };
-    Vec::from_iter(fields.into_iter().map(field)).prop_map(|chosen| Map::from_iter(chosen.into_iter().flatten()).into())
+    let strategies: Vec<_> = fields.into_iter().map(field).collect();
+    strategies.prop_map(|chosen| chosen.into_iter().flatten().collect::<Map<_, _>>().into())
 }
 
-/// Empty, with one item, and with two, one of which every other such list has too.
+/// Returns three lists of named items: an empty one, one with an item named `owner`, and one that also has an item
+/// named `shared`, which collides with the lists of other owners.
 fn named(owner: &str) -> Vec<Value> {
     let item = |name: &str| json!({"name": name, "futureField": owner});
     vec![json!([]), json!([item(owner)]), json!([item("shared"), item(owner)])]
@@ -204,9 +213,9 @@ fn any_definition(name: &'static str) -> impl Strategy<Value = String> {
 fn any_pod() -> impl Strategy<Value = Value> {
     let container = |name: &'static str| {
         object(vec![("env", named(name)), ("volumeMounts", named(name)), ("futureField", vec![json!([1])])]).prop_map(
-            move |mut one| {
-                one["name"] = json!(name);
-                one
+            move |mut container| {
+                container["name"] = json!(name);
+                container
             },
         )
     };
@@ -239,7 +248,7 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 400, ..ProptestConfig::default() })]
 
     #[test]
-    fn a_pods_outline_gets_the_same_reply(
+    fn a_partial_pod_gets_the_same_reply(
         mut pod in any_pod(),
         a in any_definition("a"),
         b in any_definition("b"),
@@ -255,35 +264,46 @@ proptest! {
             ("hostNetwork", vec![json!(false), json!(true)]),
             ("hostPID", vec![json!(true)]),
             ("volumes", vec![json!({"name": "a"}), json!([7, "b", [{"name": "a"}], {"name": {"name": "a"}}])]),
-            ("initContainers", vec![json!([{"name": "init", "volumeMounts": [{"name": "t", "mountPath": TOKEN}]}]), json!([1.5])]),
+            ("initContainers", vec![
+                json!([{"name": "init", "volumeMounts": [{"name": "t", "mountPath": TOKEN}]}]),
+                json!([1.5]),
+            ]),
         ]),
     ) {
         let mut definitions = [a, b].map(|text| serde_json::from_str::<Value>(&text).unwrap());
         definitions[0].as_object_mut().unwrap().extend(more_of_a.as_object().unwrap().clone());
         pod["spec"].as_object_mut().unwrap().extend(more_of_spec.as_object().unwrap().clone());
-        definitions.iter_mut().for_each(|definition| definition["template"] = json!(false));
+        for definition in &mut definitions {
+            definition["template"] = json!(false);
+        }
         let catalog = Catalog::from_text(&definitions.map(|definition| format!("---\n{definition}\n")).concat());
         prop_assert_eq!(catalog.names().len(), 2);
         let body = json!({"request": {"uid": "u", "object": pod}}).to_string();
-        let [whole, outline] = [AdmissionReview::parse, AdmissionReview::parse_partial].map(|parse| {
+        let [whole, partial] = [AdmissionReview::parse, AdmissionReview::parse_partial].map(|parse| {
             let review = parse(body.as_bytes()).unwrap();
             let (pod, namespace) = review.new_pod().unwrap();
-            let place = PodNamespace { namespace, default: Some("a,b") };
-            String::from_utf8(review.reply(&decide_for_reply(Cow::Borrowed(pod), place, &catalog, &Policy::new(None, "t"))))
+            let namespace = PodNamespace { namespace, default: Some("a,b") };
+            let decision = decide_for_reply(Cow::Borrowed(pod), namespace, &catalog, &Policy::new(None, "t"));
+            String::from_utf8(review.reply(&decision))
         });
-        prop_assert_eq!(whole, outline);
+        prop_assert_eq!(whole, partial);
     }
 
     #[test]
-    fn every_patch_applies_loses_nothing_and_is_final(before in any_pod(), a in any_definition("a"), b in any_definition("b")) {
+    fn every_patch_applies_loses_nothing_and_is_final(
+        before in any_pod(),
+        a in any_definition("a"),
+        b in any_definition("b"),
+    ) {
         let catalog = Catalog::from_text(&format!("---\n{a}\n---\n{b}"));
-        let decide = |pod: &Value| decide(pod, PodNamespace { namespace: "demo", default: Some("a,b") }, &catalog, &Policy::new(None, "t")).outcome;
+        let namespace = PodNamespace { namespace: "demo", default: Some("a,b") };
+        let decide = |pod: &Value| decide(pod, namespace, &catalog, &Policy::new(None, "t")).outcome;
         let Outcome::Injected { operations, pod: after, .. } = decide(&before) else { panic!("{:?}", decide(&before)) };
         prop_assert!(operations.iter().all(|operation| operation["op"] == "add"));
         prop_assert!(contains(&after, &before), "{after}");
         for definition in [a, b].map(|text| serde_json::from_str::<Value>(&text).unwrap()) {
-            for container in ["containers", "initContainers"].iter().filter_map(|list| definition[list].as_array()).flatten() {
-                prop_assert!(super::has_container(&after, &container["name"]));
+            for container in items(&definition["containers"]).iter().chain(items(&definition["initContainers"])) {
+                prop_assert!(has_container(&after, &container["name"]));
             }
         }
         prop_assert_eq!(decide(&after), Outcome::Skipped(Skip::AlreadyInjected));

@@ -1,163 +1,188 @@
-//! Keeping the MutatingWebhookConfiguration that makes API servers call the injector.
+//! The controller that maintains the MutatingWebhookConfiguration through which API servers call the injector.
+//!
+//! Each injector publishes its URL and CA in a Lease. `plan` compares the Leases with the stored configuration, and
+//! this module makes the write that it calls for.
 
 mod plan;
 mod service;
+mod watches;
+mod webhooks;
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use futures_util::future::OptionFuture;
-use hookway_base::{Check, Health, Shutdown, host, limits::Backoff};
-use hookway_certs::rotation::Progress;
-use hookway_certs::{CertState, Certs, Trust};
-use hookway_cluster::membership::{self, MemberLease, Peer};
-use hookway_cluster::registration::{NAME, RESOURCE};
-use hookway_cluster::well_known::{DEFINITIONS_ANNOTATION, INJECTOR_ROLE};
-use hookway_cluster::{Reflector, WatchSpec, api};
+use hookway_base::limits::Backoff;
+use hookway_base::{Check, Health, Shutdown, host};
+use hookway_certs::rotation::RotationProgress;
+use hookway_certs::{CertState, Certs, TrustBundle};
+use hookway_cluster::api;
+use hookway_cluster::membership::{LeaseAnnotations, MemberLease};
+use hookway_cluster::well_known::{
+    DEFINITIONS_ANNOTATION, INJECTOR_REGISTRATION, INJECTOR_ROLE, MUTATING_WEBHOOKS_RESOURCE,
+};
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
-use k8s_openapi::api::coordination::v1::Lease;
 use kube::api::PostParams;
 use kube::{Api, Client};
 use tokio::sync::watch;
+use tokio::time::sleep;
 use tracing::{debug, info, warn};
 
-use self::plan::{LocalInjector, ObservedState, RegistrationAction};
+use self::plan::{RegistrationAction, plan};
 pub use self::service::InjectorService;
+use self::watches::RegistrationWatches;
+use self::webhooks::LocalInjector;
 use crate::decision::Policy;
 use crate::sources::Definitions;
 
-/// The registration of an injector: on a host by a loopback URL that every API server will call, in a pod by a Service.
+/// The settings of the controller that registers the injector as a mutating webhook.
+///
+/// An injector on a host is registered by a loopback URL, so each API server calls the one on its own host. An
+/// injector in a pod is registered by a Service.
 pub struct Registration {
     pub client: Client,
+    /// Hookway's own namespace, which holds the injectors' Leases.
     pub namespace: String,
     pub policy: Policy,
     pub certs: Certs,
+    /// The definitions, whose fingerprint goes on the Lease so that operators can see when hosts differ.
     pub definitions: Definitions,
-    /// Where the API server on this host reaches the injector.
+    /// The address at which the API server on this host reaches the injector.
     pub address: SocketAddr,
 }
 
 impl Registration {
-    /// Registers once there is a certificate to serve with, and repairs the registration until the drain.
+    /// Registers an injector on a host as soon as it has a certificate, and repairs the registration until the drain.
     ///
-    /// A stop leaves it in place, because other hosts share it.
+    /// The registration stays when the process stops, because other hosts share it.
     pub fn start(self, health: &Health, shutdown: &Shutdown) {
         self.start_with_service(None, health, shutdown);
     }
 
-    /// The same, by `service` if there is one. That is registered only once it has a ready endpoint.
+    /// Like [`Self::start`], but registers `service` in place of the address, if there is one. A Service is not
+    /// registered until it has a ready endpoint.
     pub fn start_with_service(self, service: Option<InjectorService>, health: &Health, shutdown: &Shutdown) {
         let check = health.check("injector registration", "a certificate and the API server");
-        let signal = shutdown.clone();
-        shutdown.spawn_with_cleanup(async move {
-            let state = tokio::select! {
-                state = self.certs.ready() => state,
-                () = signal.draining() => return,
-            };
-            let presence = MemberLease {
-                client: self.client.clone(),
-                namespace: self.namespace.clone(),
-                role: INJECTOR_ROLE,
-                host: host::name(),
-            };
-            let (facts, announced) = watch::channel(self.offer(&state, service.as_ref()).facts());
-            tokio::select! {
-                () = presence.keep_renewed(announced, &signal) => {}
-                () = self.keep(service.as_ref(), &facts, &check) => {}
-            }
-            presence.release().await;
-        });
+        shutdown.spawn_with_cleanup(self.run(service, check, shutdown.clone()));
     }
 
-    async fn keep(
+    async fn run(self, service: Option<InjectorService>, check: Check, shutdown: Shutdown) {
+        let cert_state = tokio::select! {
+            state = self.certs.ready() => state,
+            () = shutdown.draining() => return,
+        };
+        let lease = MemberLease {
+            client: self.client.clone(),
+            namespace: self.namespace.clone(),
+            role: INJECTOR_ROLE,
+            host: host::name(),
+        };
+        let (sender, receiver) = watch::channel(self.local_injector(&cert_state, service.as_ref()).lease_annotations());
+        tokio::select! {
+            () = lease.keep_renewed(receiver, &shutdown) => {}
+            () = self.reconcile_forever(service.as_ref(), &sender, &check) => {}
+        }
+        lease.release().await;
+    }
+
+    /// Updates the Lease's annotations and reconciles the configuration, whenever one of their inputs changes.
+    async fn reconcile_forever(
         &self,
         service: Option<&InjectorService>,
-        facts: &watch::Sender<membership::LeaseAnnotations>,
+        lease_annotations: &watch::Sender<LeaseAnnotations>,
         check: &Check,
     ) {
-        let api_servers = WatchSpec::of::<Lease>()
-            .in_namespace("kube-system")
-            .labelled(hookway_cluster::well_known::API_SERVER_LEASE_SELECTOR);
-        let mut watched = RegistrationWatches {
-            registered: Reflector::start(&self.client, WatchSpec::of::<MutatingWebhookConfiguration>().named(NAME)),
-            injectors: membership::watch_peers(&self.client, &self.namespace, INJECTOR_ROLE),
-            api_servers: service.is_none().then(|| Reflector::start(&self.client, api_servers)),
-            slices: service.map(|service| service.watch_slices(&self.client)),
-            is_overdue: false,
-        };
-        let (mut certificates, mut backoff) = (self.certs.changes(), Backoff::up_to(Duration::from_secs(3)));
+        let mut watches = RegistrationWatches::start(&self.client, &self.namespace, service);
+        let mut cert_changes = self.certs.changes();
+        let mut backoff = Backoff::up_to(Duration::from_secs(3));
+        let mut has_create_failed = false;
         loop {
-            let state = self.certs.ready().await;
-            let (offer, progress) = (self.offer(&state, service), progress(&state, &mut watched).await);
-            let definitions = self.definitions.fingerprint().map(|found| (DEFINITIONS_ANNOTATION.into(), found));
-            let announced: membership::LeaseAnnotations =
-                offer.facts().into_iter().chain(progress.facts()).chain(definitions).collect();
-            facts.send_if_modified(|facts| std::mem::replace(facts, announced) != *facts);
+            let cert_state = self.certs.ready().await;
+            let local = self.local_injector(&cert_state, service);
+            let progress = rotation_progress(&cert_state, watches.registered().await.ok().flatten());
+
+            let mut annotations = local.lease_annotations();
+            annotations.extend(progress.to_annotations());
+            if let Some(fingerprint) = self.definitions.fingerprint() {
+                annotations.insert(DEFINITIONS_ANNOTATION.into(), fingerprint);
+            }
+            if *lease_annotations.borrow() != annotations {
+                lease_annotations.send_replace(annotations);
+            }
             self.certs.report(INJECTOR_ROLE, progress);
-            let result = self.reconcile(&offer, &mut watched).await;
+
+            let result = self.reconcile(&local, &mut watches, &mut has_create_failed).await;
             check.report(&result);
-            // Also after a write, so that another controller which undoes it cannot draw us into a tight loop.
             match result {
-                Ok(false) => backoff.reset(),
-                Ok(true) | Err(_) => backoff.wait().await,
+                Ok(Reconciled::Unchanged) => backoff.reset(),
+                // Waiting after a write too keeps a controller that undoes it from drawing this one into a tight loop.
+                Ok(Reconciled::WriteAttempted) | Err(_) => backoff.wait().await,
             }
             tokio::select! {
-                () = watched.registered.changed() => {}
-                () = watched.injectors.changed() => {}
-                Some(()) = OptionFuture::from(watched.api_servers.as_mut().map(Reflector::changed)) => {}
-                Some(()) = OptionFuture::from(watched.slices.as_mut().map(Reflector::changed)) => {}
-                _ = certificates.changed() => {}
-                () = tokio::time::sleep(RECHECK_INTERVAL) => {}
+                () = watches.changed() => {}
+                _ = cert_changes.changed() => {}
+                () = sleep(RESYNC_INTERVAL) => {}
             }
         }
     }
 
-    /// Returns whether it had to write.
-    async fn reconcile(&self, offer: &LocalInjector, watched: &mut RegistrationWatches) -> Result<bool, String> {
-        let registered = watched.registered.object().await.map_err(|error| error.to_string())?;
-        let injectors = watched.injectors.objects().await.map_err(|error| error.to_string())?;
-        let api_servers = OptionFuture::from(watched.api_servers.as_mut().map(Reflector::objects)).await.transpose();
-        let api_servers = api_servers.map_err(|error| format!("in kube-system, {error}"))?.unwrap_or_default();
-        let is_served = OptionFuture::from(watched.slices.as_mut().map(service::has_ready_endpoint)).await.transpose();
-        let world = ObservedState {
-            registered,
-            injectors: injectors.values().map(Peer::of).filter(Peer::is_live).collect(),
-            api_server_hosts: api_servers.values().map(membership::api_server_host).collect(),
-            is_served: is_served.map_err(|error| error.to_string())?.unwrap_or(true) || watched.is_overdue,
-        };
-        let (wanted, exists) = match plan::next_step(offer, &world)? {
-            RegistrationAction::Keep => return Ok(false),
-            RegistrationAction::Create(wanted) => (wanted, false),
-            RegistrationAction::Replace(wanted) => (wanted, true),
-        };
-        let written = self.write(offer, wanted, exists).await;
-        watched.is_overdue = !exists && written.is_err();
-        match written {
-            // Unready pods leave their Service, which would then fail the calls that still work.
-            Err(problem) if exists && offer.service.is_some() => warn!("the registration is out of date: {problem}"),
-            result => result?,
+    /// Makes the write that the plan calls for, if any. An error makes this process unready.
+    ///
+    /// `has_create_failed` remembers between calls whether the last write was a creation that failed.
+    async fn reconcile(
+        &self,
+        local: &LocalInjector,
+        watches: &mut RegistrationWatches,
+        has_create_failed: &mut bool,
+    ) -> Result<Reconciled, String> {
+        let mut observed = watches.observe().await?;
+        // A failed creation makes this pod unready, which can leave the Service without a ready endpoint. Keep trying
+        // all the same. Otherwise there would be nothing to do, and the pod would become ready as if all were well.
+        observed.may_create |= *has_create_failed;
+
+        match plan(local, &observed)? {
+            RegistrationAction::Keep => return Ok(Reconciled::Unchanged),
+            RegistrationAction::Create(desired) => {
+                let result = self.write(local, desired, WriteVerb::Create).await;
+                *has_create_failed = result.is_err();
+                result?;
+            }
+            RegistrationAction::Replace(desired) => {
+                *has_create_failed = false;
+                match self.write(local, desired, WriteVerb::Update).await {
+                    // Unready pods would leave their Service, and the calls that still work would then fail too.
+                    Err(problem) if local.service.is_some() => warn!("the registration is out of date: {problem}"),
+                    result => result?,
+                }
+            }
         }
-        Ok(true)
+        Ok(Reconciled::WriteAttempted)
     }
 
+    /// Stores `desired`. A conflict is not an error, because it means that another injector has just written.
     async fn write(
         &self,
-        offer: &LocalInjector,
-        mut wanted: MutatingWebhookConfiguration,
-        exists: bool,
+        local: &LocalInjector,
+        mut desired: MutatingWebhookConfiguration,
+        verb: WriteVerb,
     ) -> Result<(), String> {
-        if let Some(service) = &offer.service {
-            service.adopt(&self.client, &mut wanted).await?;
+        if let Some(service) = &local.service {
+            service.set_owner(&self.client, &mut desired).await?;
         }
-        let (configurations, params) = (Api::all(self.client.clone()), PostParams::default());
-        let written = if exists {
-            api::call("update", RESOURCE, configurations.replace(NAME, &params, &wanted)).await
-        } else {
-            api::call("create", RESOURCE, configurations.create(&params, &wanted)).await
+        let configurations = Api::all(self.client.clone());
+        let params = PostParams::default();
+        let written = match verb {
+            WriteVerb::Create => {
+                api::call("create", MUTATING_WEBHOOKS_RESOURCE, configurations.create(&params, &desired)).await
+            }
+            WriteVerb::Update => {
+                let request = configurations.replace(INJECTOR_REGISTRATION, &params, &desired);
+                api::call("update", MUTATING_WEBHOOKS_RESOURCE, request).await
+            }
         };
         match written {
             Ok(stored) => {
-                info!("registered the injector at {} with failurePolicy {}", offer.url, plan::policy(&stored))
+                let failure_policy = webhooks::failure_policy(&stored);
+                info!("registered the injector at {} with failurePolicy {failure_policy}", local.url());
             }
             Err(error) if error.is_conflict() => debug!("another host wrote the registration first"),
             Err(error) => return Err(error.to_string()),
@@ -165,40 +190,42 @@ impl Registration {
         Ok(())
     }
 
-    fn offer(&self, state: &CertState, service: Option<&InjectorService>) -> LocalInjector {
-        let authority = service.map_or_else(|| self.address.to_string(), InjectorService::host);
+    fn local_injector(&self, cert_state: &CertState, service: Option<&InjectorService>) -> LocalInjector {
         LocalInjector {
             host: host::name(),
-            url: format!("https://{authority}/mutate"),
+            authority: service.map_or_else(|| self.address.to_string(), InjectorService::host),
             service: service.cloned(),
-            ca_bundle: state.trust.pem(),
-            root: state.root.pem(),
+            ca_bundle: cert_state.trust.pem(),
+            root: cert_state.root.pem(),
             policy: self.policy.clone(),
         }
     }
 }
 
-/// A rotation may sign with a new root only once API servers have it from the registration.
-async fn progress(state: &CertState, watched: &mut RegistrationWatches) -> Progress {
-    let registered = watched.registered.object().await.ok().flatten();
-    let bundle =
-        registered.and_then(|registered| Trust::from_pem(plan::ca_bundle(&registered)).ok()).unwrap_or_default();
-    Progress {
-        trusts: &bundle.fingerprints() & &state.trust.fingerprints(),
-        signs: Some(state.root.fingerprint.clone()),
+/// What one reconciliation did.
+enum Reconciled {
+    Unchanged,
+    WriteAttempted,
+}
+
+enum WriteVerb {
+    Create,
+    Update,
+}
+
+/// Reports how far this injector is in a CA rotation.
+///
+/// A rotation may sign with a new root only once API servers trust it. They get their roots from the stored
+/// configuration, so a root counts as trusted only when it is there.
+fn rotation_progress(cert_state: &CertState, registered: Option<MutatingWebhookConfiguration>) -> RotationProgress {
+    let stored_bundle = registered
+        .and_then(|registered| TrustBundle::parse("the caBundle", webhooks::ca_bundle(&registered)).ok())
+        .unwrap_or_default();
+    RotationProgress {
+        trusts: &stored_bundle.fingerprints() & &cert_state.trust.fingerprints(),
+        signs: Some(cert_state.root.fingerprint.clone()),
     }
 }
 
-struct RegistrationWatches {
-    registered: Reflector<MutatingWebhookConfiguration>,
-    injectors: Reflector<Lease>,
-    /// On a host.
-    api_servers: Option<Reflector<Lease>>,
-    /// Behind a Service.
-    slices: Option<Reflector<service::SliceReadiness>>,
-    /// Creating it failed. That makes this pod unready and may empty the Service, which must not pass for a cure.
-    is_overdue: bool,
-}
-
-/// Leases expire without an event.
-const RECHECK_INTERVAL: Duration = Duration::from_secs(3);
+/// The longest time between two reconciliations. A Lease expires without any watch event.
+const RESYNC_INTERVAL: Duration = Duration::from_secs(3);

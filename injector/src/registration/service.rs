@@ -1,7 +1,8 @@
-//! What registering by a Service needs from the cluster: whether it serves, and the owner to name.
+//! Registering injectors that run in pods, behind a Service.
 
 use hookway_cluster::api::{self, ApiError};
-use hookway_cluster::{Reflector, WatchSpec};
+use hookway_cluster::well_known::SERVICE_NAME_LABEL;
+use hookway_cluster::{Key, Reflector, WatchSpec};
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::api::rbac::v1::ClusterRole;
@@ -13,35 +14,46 @@ use serde::Deserialize;
 pub struct InjectorService {
     pub name: String,
     pub namespace: String,
-    /// A ClusterRole whose deletion takes the registration with it.
+    /// The name of a ClusterRole to make the registration's owner, so that deleting it also deletes the registration.
     pub owner: Option<String>,
 }
 
 impl InjectorService {
-    /// The name that API servers check the certificate against.
+    /// The Service's DNS name, which API servers expect the injector's certificate to have as a SAN.
     pub fn host(&self) -> String {
-        format!("{}.{}.svc", self.name, self.namespace)
+        Key::namespaced(&self.namespace, &self.name).service_dns_name()
     }
 
+    /// Starts a watch of the Service's EndpointSlices.
     pub(super) fn watch_slices(&self, client: &Client) -> Reflector<SliceReadiness> {
-        let ours = format!("kubernetes.io/service-name={}", self.name);
-        Reflector::start(client, WatchSpec::of::<EndpointSlice>().in_namespace(&self.namespace).labelled(&ours))
+        let selector = format!("{SERVICE_NAME_LABEL}={}", self.name);
+        Reflector::start(client, WatchSpec::of::<EndpointSlice>().in_namespace(&self.namespace).labelled(&selector))
     }
 
-    pub(super) fn is_owner_of(&self, registered: &MutatingWebhookConfiguration) -> bool {
-        self.owner.iter().all(|owner| registered.owner_references().iter().any(|found| found.name == *owner))
+    /// Whether `registered` has the owner that it should have, if it should have one.
+    pub(super) fn is_owner_set(&self, registered: &MutatingWebhookConfiguration) -> bool {
+        let Some(owner) = &self.owner else { return true };
+        registered.owner_references().iter().any(|reference| reference.name == *owner)
     }
 
-    /// Names the owner in `wanted`. It is read anew, so that a pod that outlives it registers nothing.
-    pub(super) async fn adopt(&self, client: &Client, wanted: &mut MutatingWebhookConfiguration) -> Result<(), String> {
+    /// Sets the owner reference in `desired`, if there is to be an owner.
+    ///
+    /// The ClusterRole is read for every write, so that a pod which outlives it cannot create the registration again.
+    pub(super) async fn set_owner(
+        &self,
+        client: &Client,
+        desired: &mut MutatingWebhookConfiguration,
+    ) -> Result<(), String> {
         let Some(name) = &self.owner else { return Ok(()) };
         let roles = Api::<ClusterRole>::all(client.clone());
         let found = api::call("get", "clusterroles.rbac.authorization.k8s.io", roles.get_metadata_opt(name)).await;
-        let owner = found.map_err(|error| error.to_string())?.filter(|role| role.metadata.deletion_timestamp.is_none());
-        let reference = owner.and_then(|role| role.owner_ref(&())).ok_or_else(|| {
-            format!("the ClusterRole {name}, which is to own the registration, is missing or being deleted")
-        })?;
-        wanted.metadata.owner_references = Some(vec![reference]);
+        let role = found.map_err(|error| error.to_string())?.filter(|role| role.metadata.deletion_timestamp.is_none());
+        let Some(reference) = role.and_then(|role| role.owner_ref(&())) else {
+            return Err(format!(
+                "the ClusterRole {name}, which is to own the registration, is missing or being deleted"
+            ));
+        };
+        desired.metadata.owner_references = Some(vec![reference]);
         Ok(())
     }
 }
@@ -52,18 +64,20 @@ pub(super) struct SliceReadiness {
     endpoints: Option<Vec<EndpointReadiness>>,
 }
 
-#[derive(Clone, Deserialize)]
-struct EndpointReadiness {
-    conditions: Option<Conditions>,
-}
-
-#[derive(Clone, Deserialize)]
-struct Conditions {
-    ready: Option<bool>,
-}
-
+/// Whether any of the watched EndpointSlices has a ready endpoint.
 pub(super) async fn has_ready_endpoint(slices: &mut Reflector<SliceReadiness>) -> Result<bool, ApiError> {
     let slices = slices.objects().await?;
     let mut endpoints = slices.values().flat_map(|slice| slice.endpoints.iter().flatten());
+    // Kubernetes says to treat an endpoint whose readiness is unknown as ready.
     Ok(endpoints.any(|endpoint| endpoint.conditions.as_ref().and_then(|conditions| conditions.ready) != Some(false)))
+}
+
+#[derive(Clone, Deserialize)]
+struct EndpointReadiness {
+    conditions: Option<ReadyCondition>,
+}
+
+#[derive(Clone, Deserialize)]
+struct ReadyCondition {
+    ready: Option<bool>,
 }

@@ -1,16 +1,17 @@
-//! Definitions in files, and `inherits` between them.
+//! Loading definitions from the files in a directory, and resolving `inherits` between them.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use hookway_base::files::{FileError, Listing};
-use hookway_base::yaml;
+use hookway_base::files::{self, FileError, Listing};
 
 use crate::catalog::CatalogEntry;
 use crate::definition::Definition;
 
+/// The directory that `--sidecar-dir` names. It may also be a single file.
 pub(super) struct DefinitionDir {
     root: PathBuf,
+    /// The result of the last read, from which a file that breaks keeps its last good definitions.
     entries: BTreeMap<PathBuf, CatalogEntry>,
 }
 
@@ -19,42 +20,53 @@ impl DefinitionDir {
         Self { root: root.into(), entries: BTreeMap::new() }
     }
 
-    /// Reads every file, since a change to one can alter those that inherit from it. Subfolders hold only parents.
+    /// Returns an entry for each file of `listing` that is directly in the directory. Subdirectories hold only parents.
+    ///
+    /// Every file is read again each time, because a change to one file also changes those that inherit from it.
     pub(super) fn read(&mut self, listing: &Listing) -> Vec<CatalogEntry> {
-        let mut before = std::mem::take(&mut self.entries);
+        let mut previous = std::mem::take(&mut self.entries);
         for path in listing.paths().filter(|path| *path == self.root || path.parent() == Some(&self.root)) {
-            let entry = before
-                .remove(path)
-                .unwrap_or_else(|| CatalogEntry { origin: path.display().to_string(), ..CatalogEntry::default() });
-            let read = parse_file(path).and_then(|all| all.into_iter().map(|one| self.resolve(one, path)).collect());
-            self.entries.insert(path.into(), entry.updated(read));
+            let entry = match previous.remove(path) {
+                Some(entry) => entry,
+                None => CatalogEntry { origin: path.display().to_string(), ..CatalogEntry::default() },
+            };
+            let loaded = self.load_file(path);
+            self.entries.insert(path.into(), entry.updated(loaded));
         }
         self.entries.values().cloned().collect()
     }
 
-    fn resolve(&self, mut definition: Definition, path: &Path) -> Result<Definition, String> {
-        let real = |path: &Path| path.canonicalize().map_err(|error| FileError::io(path, &error).problem);
+    fn load_file(&self, path: &Path) -> Result<Vec<Definition>, String> {
+        parse_file(path)?.into_iter().map(|definition| self.resolve_parents(definition, path)).collect()
+    }
+
+    /// Merges the whole chain of parents into a `definition` that was read from `path`.
+    fn resolve_parents(&self, mut definition: Definition, path: &Path) -> Result<Definition, String> {
+        let canonicalize = |path: &Path| path.canonicalize().map_err(|error| FileError::io(path, &error).problem);
         let mut file = path.to_path_buf();
-        for _ in 0..MAX_INHERITANCE {
-            let Some(parent) = &definition.inherits else { return Ok(definition) };
-            let fault = |problem: String| format!("inherits {parent}: {problem}");
-            file.set_file_name(parent);
-            if !real(&file).map_err(fault)?.starts_with(real(&self.root)?) {
-                return Err(fault(format!("it is outside {}; move it in", self.root.display())));
+        for _ in 0..MAX_INHERITANCE_DEPTH {
+            let Some(inherits) = &definition.inherits else { return Ok(definition) };
+            let in_parent = |problem: String| format!("inherits {inherits}: {problem}");
+            file.set_file_name(inherits);
+            if !canonicalize(&file).map_err(in_parent)?.starts_with(canonicalize(&self.root)?) {
+                return Err(in_parent(format!("it is outside {}; move it in", self.root.display())));
             }
-            let [parent] = <[_; 1]>::try_from(parse_file(&file).map_err(fault)?)
-                .map_err(|_| fault("it must hold exactly one definition".into()))?;
-            definition = definition.inheriting(parent);
+            let mut parents = parse_file(&file).map_err(in_parent)?;
+            if parents.len() != 1 {
+                return Err(in_parent("it must hold exactly one definition".into()));
+            }
+            definition = definition.with_parent(parents.remove(0));
         }
         Err("`inherits` goes round in a circle; remove one link".into())
     }
 }
 
 fn parse_file(path: &Path) -> Result<Vec<Definition>, String> {
-    Definition::parse_all(&yaml::read_text(path).map_err(|error| error.problem)?)
+    Definition::parse_all(&files::read_text(path).map_err(|error| error.problem)?)
 }
 
-const MAX_INHERITANCE: usize = 32;
+/// A chain of parents that is this long is taken to be a cycle.
+const MAX_INHERITANCE_DEPTH: usize = 32;
 
 #[cfg(test)]
 mod tests {
@@ -64,14 +76,15 @@ mod tests {
     use crate::catalog::Catalog;
     use crate::definition::TemplateContext;
 
+    /// Returns a function that writes one file into a temporary directory, and then loads the catalog again.
     fn saver() -> impl FnMut(&str, &str) -> Catalog {
         let temporary = tempfile::tempdir().unwrap();
-        let mut folder = DefinitionDir::new(&temporary.path().join("sidecars"));
-        std::fs::create_dir_all(folder.root.join("parents")).unwrap();
+        let mut dir = DefinitionDir::new(&temporary.path().join("sidecars"));
+        std::fs::create_dir_all(dir.root.join("parents")).unwrap();
         move |name, text| {
             std::fs::write(temporary.path().join("sidecars").join(name), text).unwrap();
-            let listing = Listing::of(std::slice::from_ref(&folder.root)).unwrap();
-            Catalog::new(&folder.read(&listing), &[], minijinja::Value::UNDEFINED)
+            let listing = Listing::of(std::slice::from_ref(&dir.root)).unwrap();
+            Catalog::new(&dir.read(&listing), &[], minijinja::Value::UNDEFINED)
         }
     }
 

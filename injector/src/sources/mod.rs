@@ -1,85 +1,61 @@
-//! Keeping the catalog in step with a folder, a values file and ConfigMaps.
+//! Loading the catalog from a directory, a values file and ConfigMaps, and reloading it when they change.
 
 mod config_maps;
 mod directory;
+mod state;
 
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use arc_swap::ArcSwap;
 use hookway_base::files::{self, FileError, Listing};
-use hookway_base::{lock, yaml};
+use hookway_base::{Health, lock, yaml};
 use hookway_cluster::status::InjectorStatus;
+use kube::Client;
 use minijinja::value::Serde;
-use serde_json::Value;
-use tokio::sync::watch;
-use tracing::{info, warn};
+use serde_json::{Map, Value};
+use tracing::warn;
 
 pub use self::config_maps::{ConfigMapScope, Teams};
 use self::directory::DefinitionDir;
-use crate::catalog::{Catalog, CatalogEntry};
+use self::state::DefinitionsState;
+use crate::catalog::Catalog;
 
-/// A handle on the latest [`Catalog`]. A broken definition keeps its last good version, and blocks no other.
+/// A cloneable handle on the latest [`Catalog`].
+///
+/// If a definition breaks, its last good version stays in use, and the other definitions are not affected.
 #[derive(Clone, Default)]
 pub struct Definitions(Arc<DefinitionsState>);
 
-#[derive(Default)]
-struct DefinitionsState {
-    catalog: ArcSwap<Catalog>,
-    sources: Mutex<Sources>,
-    /// How many watches have yet to answer for the first time.
-    unread: watch::Sender<usize>,
-}
-
-#[derive(Default)]
-struct Sources {
-    files: Vec<CatalogEntry>,
-    /// For each watch, once it has had an answer.
-    config_maps: Vec<Option<Vec<CatalogEntry>>>,
-    values: minijinja::Value,
-}
-
-impl Catalog {
-    /// Reads files once.
-    pub fn read(folder: &Path, values: Option<&Path>) -> Result<Self, String> {
-        let files = DefinitionDir::new(folder).read(&list(folder, "--sidecar-dir")?);
-        Ok(Self::new(&files, &[], read_values(values)?))
-    }
-}
-
 impl Definitions {
-    /// Reads the files and follows changes to them. An error is a missing folder, or bad values.
-    pub fn from_files(folder: Option<&Path>, values: Option<&Path>) -> Result<Self, String> {
+    /// Reads the definitions in `dir` and the `values` file, and reloads them whenever they change.
+    ///
+    /// It fails if the directory is missing or the values are invalid. A broken definition is only a problem in the
+    /// catalog.
+    pub fn from_files(dir: Option<&Path>, values: Option<&Path>) -> Result<Self, String> {
         let definitions = Self::default();
-        let listing = values.map(|path| list(path, "--sidecar-values")).transpose()?;
-        lock(&definitions.0.sources).values = read_values(values)?;
-        if let Some((path, listing)) = values.map(Path::to_path_buf).zip(listing) {
-            let follower = definitions.clone();
-            files::follow(vec![path.clone()], listing, move |_| match read_values(Some(&path)) {
-                Ok(values) => follower.update(|sources| sources.values = values),
-                Err(problem) => warn!("{problem}; keeping the values in use"),
-            });
+        match values {
+            Some(path) => definitions.watch_values(path)?,
+            None => lock(&definitions.0.contents).values = no_values(),
         }
-        if let Some(path) = folder {
-            let (listing, mut folder, follower) =
-                (list(path, "--sidecar-dir")?, DefinitionDir::new(path), definitions.clone());
-            let mut reload = move |listing: Result<&Listing, &FileError>| match listing {
-                Ok(listing) => follower.update(|sources| sources.files = folder.read(listing)),
-                Err(error) => warn!("{error}; keeping the definitions in use"),
-            };
-            reload(Ok(&listing));
-            files::follow(vec![path.into()], listing, reload);
+        if let Some(path) = dir {
+            definitions.watch_dir(path)?;
         }
         Ok(definitions)
     }
 
+    /// Starts to watch the ConfigMaps in `scope` for more definitions. Each watch adds a readiness check to `health`.
+    pub fn watch_config_maps(&self, client: &Client, scope: &ConfigMapScope, health: &Health) {
+        config_maps::start_watches(&self.0, client, scope, health);
+    }
+
+    /// The current catalog.
     pub fn catalog(&self) -> Arc<Catalog> {
         self.0.catalog.load_full()
     }
 
-    /// The catalog's fingerprint, once every source has been read.
+    /// The fingerprint of the current catalog. It is `None` until every source has been read.
     pub fn fingerprint(&self) -> Option<String> {
-        self.is_complete().then(|| self.catalog().fingerprint())
+        if self.has_synced() { Some(self.catalog().fingerprint()) } else { None }
     }
 
     /// Describes the loaded definitions for `/status`.
@@ -89,51 +65,72 @@ impl Definitions {
         InjectorStatus { definitions: catalog.names(), problems: catalog.problems().to_vec(), fingerprint }
     }
 
-    /// Completes when the API server has been asked for the ConfigMaps once, whether or not it gave them.
-    pub(crate) async fn first_read(&self) {
-        let _ = self.0.unread.subscribe().wait_for(|unread| *unread == 0).await;
+    /// Waits until the first list of every ConfigMap watch has either succeeded or failed.
+    pub(crate) async fn wait_for_first_attempt(&self) {
+        let _ = self.0.pending_watches.subscribe().wait_for(|pending| *pending == 0).await;
     }
 
-    /// Until this holds, a definition that is not in the catalog may still exist.
-    pub(crate) fn is_complete(&self) -> bool {
-        lock(&self.0.sources).config_maps.iter().all(Option::is_some)
+    /// Whether every ConfigMap watch has synced. Until then, a definition that is not in the catalog may still exist.
+    pub(crate) fn has_synced(&self) -> bool {
+        lock(&self.0.contents).config_maps.iter().all(Option::is_some)
     }
 
-    fn update(&self, edit: impl FnOnce(&mut Sources)) {
-        let mut sources = lock(&self.0.sources);
-        edit(&mut sources);
-        let (old, new) = (
-            self.catalog(),
-            Catalog::new(
-                &sources.files,
-                &Vec::from_iter(sources.config_maps.iter().flatten().flatten().cloned()),
-                sources.values.clone(),
-            ),
-        );
-        let new = Arc::new(new);
-        self.0.catalog.store(new.clone());
-        new.problems()
-            .iter()
-            .filter(|problem| !old.problems().contains(problem))
-            .for_each(|problem| warn!("{problem}"));
-        if new.names() != old.names() {
-            info!("sidecar definitions: [{}]", new.names().join(", "));
-        }
+    fn watch_values(&self, path: &Path) -> Result<(), String> {
+        // The listing is taken before the file is read, so that a change in between is noticed.
+        let listing = list_files(path, "--sidecar-values")?;
+        lock(&self.0.contents).values = read_values(path)?;
+        let state = self.0.clone();
+        let path = path.to_path_buf();
+        files::follow(vec![path.clone()], listing, move |_| match read_values(&path) {
+            Ok(values) => state.update(|contents| contents.values = values),
+            Err(problem) => warn!("{problem}; keeping the values in use"),
+        });
+        Ok(())
+    }
+
+    fn watch_dir(&self, path: &Path) -> Result<(), String> {
+        let listing = list_files(path, "--sidecar-dir")?;
+        let state = self.0.clone();
+        let mut dir = DefinitionDir::new(path);
+        let mut reload = move |listing: Result<&Listing, &FileError>| match listing {
+            Ok(listing) => state.update(|contents| contents.files = dir.read(listing)),
+            Err(error) => warn!("{error}; keeping the definitions in use"),
+        };
+        reload(Ok(&listing));
+        files::follow(vec![path.into()], listing, reload);
+        Ok(())
     }
 }
 
-fn list(path: &Path, flag: &str) -> Result<Listing, String> {
+impl Catalog {
+    /// Reads the definitions in `dir` and the `values` file once, without watching them.
+    pub fn read(dir: &Path, values: Option<&Path>) -> Result<Self, String> {
+        let files = DefinitionDir::new(dir).read(&list_files(dir, "--sidecar-dir")?);
+        let values = match values {
+            Some(path) => read_values(path)?,
+            None => no_values(),
+        };
+        Ok(Self::new(&files, &[], values))
+    }
+}
+
+/// Lists the files at `path`. An error starts with the `flag` that gave the path.
+fn list_files(path: &Path, flag: &str) -> Result<Listing, String> {
     Listing::of(&[path.into()]).map_err(|error| format!("{flag} {error}"))
 }
 
-fn read_values(path: Option<&Path>) -> Result<minijinja::Value, String> {
-    let Some(path) = path else { return Ok(Serde(serde_json::Map::new()).into()) };
-    let text = yaml::read_text(path).map_err(|error| format!("--sidecar-values {error}"))?;
-    let mut values = serde_json::Map::new();
-    let fault = |problem: &str| format!("--sidecar-values {}: {problem}", path.display());
-    for document in yaml::parse(&text).map_err(|error| fault(&error.to_string()))? {
-        let Value::Object(more) = document else { return Err(fault("expected `key: value` lines")) };
-        values.extend(more);
+/// Reads the values file. If it has several documents, a later one overrides the top-level keys of an earlier one.
+fn read_values(path: &Path) -> Result<minijinja::Value, String> {
+    let text = files::read_text(path).map_err(|error| format!("--sidecar-values {error}"))?;
+    let invalid = |problem: &str| format!("--sidecar-values {}: {problem}", path.display());
+    let mut values = Map::new();
+    for document in yaml::parse(&text).map_err(|error| invalid(&error.to_string()))? {
+        let Value::Object(fields) = document else { return Err(invalid("expected `key: value` lines")) };
+        values.extend(fields);
     }
     Ok(Serde(values).into())
+}
+
+fn no_values() -> minijinja::Value {
+    Serde(Map::new()).into()
 }

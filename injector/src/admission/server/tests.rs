@@ -1,8 +1,10 @@
-//! How the server shares its room among reviews.
+//! Tests of how the server divides its memory among reviews.
 
 use std::net::SocketAddr;
 
 use futures_util::future::join_all;
+use http_body_util::Full;
+use hyper::body::Bytes;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -11,7 +13,7 @@ use super::*;
 const REVIEW: &str = r#"{"request": {"uid": "u"}}"#;
 
 #[tokio::test]
-async fn the_oldest_unfinished_review_gives_way_to_new_ones() {
+async fn the_oldest_unfinished_review_is_evicted_for_new_ones() {
     let address = start().await;
     let oldest = post(address, 2, "{").await;
     let mut unfinished = Vec::new();
@@ -23,7 +25,7 @@ async fn the_oldest_unfinished_review_gives_way_to_new_ones() {
 }
 
 #[tokio::test]
-async fn announcing_a_size_takes_no_room() {
+async fn announcing_a_size_reserves_no_memory() {
     let address = start().await;
     let mut announced = Vec::new();
     for _ in 0..100 {
@@ -33,7 +35,7 @@ async fn announcing_a_size_takes_no_room() {
 }
 
 #[tokio::test]
-async fn a_large_review_that_stalls_gives_way_to_one_that_waits() {
+async fn a_large_review_that_stalls_is_refused_when_another_waits() {
     let address = start().await;
     let mut stalled = Vec::new();
     for _ in 0..4 {
@@ -52,7 +54,7 @@ async fn large_reviews_that_wait_do_not_hold_up_the_others_on_their_connection()
     tokio::spawn(connection);
     let review = Bytes::from(padded(256 << 10));
     let send = |_| {
-        // With no length, each takes the room of the largest, and so only three fit.
+        // Without a Content-Length, each reserves memory for the largest body allowed, so only three fit.
         let body = http_body_util::BodyExt::map_frame(Full::new(review.clone()), |frame| frame);
         let request = hyper::Request::post("http://injector/mutate").header("Content-Type", "application/json");
         sender.clone().send_request(request.body(body).unwrap())
@@ -63,7 +65,7 @@ async fn large_reviews_that_wait_do_not_hold_up_the_others_on_their_connection()
 }
 
 #[tokio::test]
-async fn a_review_may_have_only_so_many_values() {
+async fn the_number_of_values_in_a_review_is_limited() {
     let address = start().await;
     let dense = |items| format!(r#"{{"request": {{"object": {{"spec": {{"volumes": [{}0]}}}}}}}}"#, "0,".repeat(items));
     assert_eq!(status(post_whole(address, &dense(240_000)).await).await, 200);
@@ -71,7 +73,7 @@ async fn a_review_may_have_only_so_many_values() {
 }
 
 #[tokio::test]
-async fn replies_that_are_not_read_take_only_so_much_room() {
+async fn the_memory_for_unread_replies_is_limited() {
     let address = start().await;
     let echoed = format!(r#"{{"request": {{"uid": "{}"}}}}"#, "u".repeat(7 << 20));
     let mut unread = Vec::new();
@@ -106,7 +108,7 @@ async fn post_whole(address: SocketAddr, review: &str) -> TcpStream {
 async fn post(address: SocketAddr, length: usize, sent: &str) -> TcpStream {
     let mut stream = TcpStream::connect(address).await.unwrap();
     let head = format!("POST /mutate HTTP/1.1\r\nContent-Type: application/json\r\nContent-Length: {length}");
-    // One that is refused while it is being sent has its connection closed.
+    // The write fails if the server refuses the review and closes the connection before all of it is sent.
     let _ = stream.write_all(format!("{head}\r\n\r\n{sent}").as_bytes()).await;
     stream
 }
