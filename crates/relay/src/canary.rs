@@ -1,5 +1,8 @@
-//! A webhook of our own, by which a relay proves that the API server can reach it. A managed one's flags cannot be
-//! read.
+//! The canary: a temporary webhook by which a replica proves that the API server can reach it.
+//!
+//! The flags and the network of a managed API server cannot be inspected, so the only way to know is to make it call.
+//! The canary's webhook is relayed like any other, matches only one dry-run ConfigMap, and denies it with a random
+//! token. If the token comes back in the API server's error, the whole path works.
 
 use std::future::{pending, ready};
 use std::net::SocketAddr;
@@ -8,10 +11,13 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use hookway_base::net::accept::LimitedListener;
 use hookway_base::net::http::{self, Request, Response};
-use hookway_cluster::admission::NAMESPACE_NAME;
+use hookway_base::supervisor;
 use hookway_cluster::api::{self, ApiError};
-use hookway_cluster::{Key, Kind, SERVICE_LABEL};
-use http_body_util::BodyExt;
+use hookway_cluster::well_known::{
+    MANAGED_BY_LABEL, MANAGER, NAMESPACE_NAME_LABEL, RELAY_ANNOTATION, SERVICE_NAME_LABEL,
+};
+use hookway_cluster::{Key, Kind};
+use http_body_util::{BodyExt, Limited};
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::{DeleteParams, DynamicObject, ObjectMeta, Patch, PatchParams, PostParams};
@@ -21,99 +27,101 @@ use tokio::net::TcpListener;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
-use crate::writer::{MANAGER, PROPAGATION_DELAY, slice_of_relays};
+use crate::slices::slice_of_replicas;
+use crate::writer::FIELD_MANAGER;
 
+/// The canary of one replica. Its server runs for as long as the process does.
 pub(crate) struct Canary {
+    /// The canary's Service. Its name is derived from the replica's address, so each replica has its own.
     pub(crate) service: Key,
-    pub(crate) address: SocketAddr,
+    /// The loopback address of the canary's server, to which the SNI listener forwards connections for `service`.
+    pub(crate) local_address: SocketAddr,
+    replica_address: SocketAddr,
     ca_bundle: String,
-    /// In its denials, so that they can be told from anyone else's.
+    /// A random string in the canary's denials, which tells them from those of any other webhook.
     token: String,
 }
 
 impl Canary {
-    /// Listens on loopback, where the relay entrance sends connections for its Service.
-    pub(crate) async fn start(namespace: &str, relay: SocketAddr) -> Result<Self, String> {
-        let service = Key::namespaced(
-            namespace,
-            &format!("hookway-canary-{}", hookway_certs::fingerprint(relay.to_string().as_bytes())),
-        );
-        let (ca_bundle, config) = hookway_certs::throwaway_server(&format!("{}.{namespace}.svc", service.name()))?;
+    /// Starts the canary's server, with a throwaway certificate. Nothing is created in the cluster yet.
+    pub(crate) async fn start(namespace: &str, replica_address: SocketAddr) -> Result<Self, String> {
+        let name = format!("hookway-canary-{}", hookway_certs::fingerprint(replica_address.to_string().as_bytes()));
+        let service = Key::namespaced(namespace, &name);
+        let (ca_bundle, tls_config) = hookway_certs::throwaway_server(&service.service_dns_name())?;
         let listener = TcpListener::bind("127.0.0.1:0")
             .await
             .map_err(|error| format!("cannot listen for the relay's canary: {error}"))?;
-        let (address, token) =
-            (listener.local_addr().map_err(|error| error.to_string())?, format!("{:016x}", fastrand::u64(..)));
-        let canary = Self { service, address, ca_bundle, token: token.clone() };
-        hookway_base::supervisor::spawn_forever(
-            "the relay's canary",
-            LimitedListener::new("canary", listener, MAX_CONNECTIONS).serve(pending(), move |stream, slot| {
-                let (acceptor, token) = (TlsAcceptor::from(config.clone()), token.clone());
-                tokio::spawn(timeout(CANARY_TIMEOUT, async move {
-                    if let Ok(stream) = acceptor.accept(stream).await {
-                        http::serve(stream, CANARY_TIMEOUT, ready(()), |request| deny(request, token.clone())).await;
-                    }
-                    drop(slot);
-                }));
-            }),
-        );
-        Ok(canary)
+        let local_address = listener.local_addr().map_err(|error| error.to_string())?;
+        let token = format!("{:016x}", fastrand::u64(..));
+        supervisor::spawn_forever("the relay's canary", serve(listener, tls_config.into(), token.clone()));
+        Ok(Self { service, local_address, replica_address, ca_bundle, token })
     }
 
-    /// Has the API server call the canary at `relay`, just as it would call a relayed webhook. An error says why not.
-    pub(crate) async fn prove(&self, client: &Client, relay: SocketAddr) -> Result<(), String> {
-        for (kind, name, object) in self.objects(relay) {
-            let (api, params) = (self.api(client, kind), PatchParams::apply(MANAGER).force());
-            api::call("patch", &kind.api_resource().plural, api.patch(&name, &params, &Patch::Apply(object)))
+    /// Creates the canary's objects, and has the API server call it. An error says why the call did not arrive.
+    pub(crate) async fn probe(&self, client: &Client) -> Result<(), String> {
+        let params = PatchParams::apply(FIELD_MANAGER).force();
+        for CanaryObject { kind, name, manifest } in self.objects() {
+            let objects = self.api(client, kind);
+            api::call("patch", &kind.api_resource().plural, objects.patch(&name, &params, &Patch::Apply(manifest)))
                 .await
                 .map_err(|error| format!("its canary cannot be made: {error}"))?;
         }
+        // The API server takes a moment to see new objects, so a failure counts only at the deadline.
         let deadline = Instant::now() + CANARY_TIMEOUT;
         loop {
-            let refusal = self.trigger(client).await.err().map(|error| error.to_string());
-            match refusal {
-                Some(refusal) if refusal.contains(&self.token) => return Ok(()),
-                _ if Instant::now() < deadline => sleep(PROPAGATION_DELAY / 5).await,
-                Some(refusal) if refusal.contains("no endpoints available") || refusal.contains(": endpoints \"") => {
-                    return Err("the API server takes no notice of EndpointSlices, as before Kubernetes 1.34, which \
-                                the relay needs"
-                        .into());
-                }
-                Some(refusal) => {
-                    return Err(format!(
-                        "the API server cannot call its canary at {relay}. Admit that port in the firewall and in \
-                         --relay-allow; if it is, this API server dials ClusterIPs, and the relay cannot help it \
-                         ({refusal})"
-                    ));
-                }
-                None => return Err("the API server does not call mutating webhooks".into()),
+            let rejection = self.trigger(client).await.err().map(|error| error.to_string());
+            if rejection.as_ref().is_some_and(|message| message.contains(&self.token)) {
+                return Ok(());
             }
+            if Instant::now() >= deadline {
+                return Err(self.explain_failure(rejection.as_deref()));
+            }
+            sleep(RETRY_INTERVAL).await;
         }
     }
 
-    /// What is left behind matches nothing but the canary's own dry run, and is replaced by the next attempt.
-    pub(crate) async fn clean_up(&self, client: &Client, relay: SocketAddr) {
-        let delete = async |(kind, name, _): (Kind, String, Value)| {
-            drop(timeout(PROPAGATION_DELAY * 2, self.api(client, kind).delete(&name, &DeleteParams::default())).await)
+    /// Tries to delete the canary's objects.
+    ///
+    /// Failures are ignored. What is left matches only the canary's own dry run, and the next probe replaces it.
+    pub(crate) async fn delete_objects(&self, client: &Client) {
+        let delete = async |CanaryObject { kind, name, .. }| {
+            let _ = timeout(DELETE_TIMEOUT, self.api(client, kind).delete(&name, &DeleteParams::default())).await;
         };
-        join_all(self.objects(relay).map(delete)).await;
+        join_all(self.objects().map(delete)).await;
     }
 
+    /// Makes the one request that the canary's webhook matches: a dry run that creates a labelled ConfigMap.
     async fn trigger(&self, client: &Client) -> Result<ConfigMap, ApiError> {
         let metadata = ObjectMeta {
             name: Some(self.service.name().into()),
-            labels: Some([(LABEL.into(), self.service.name().into())].into()),
+            labels: Some([(CANARY_LABEL.into(), self.service.name().into())].into()),
             ..ObjectMeta::default()
         };
-        let (maps, params) = (
-            Api::namespaced(client.clone(), self.service.namespace()),
-            PostParams { dry_run: true, field_manager: None },
-        );
-        api::call("create", "configmaps", maps.create(&params, &ConfigMap { metadata, ..ConfigMap::default() })).await
+        let config_map = ConfigMap { metadata, ..ConfigMap::default() };
+        let config_maps = Api::namespaced(client.clone(), self.service.namespace());
+        let params = PostParams { dry_run: true, field_manager: None };
+        api::call("create", "configmaps", config_maps.create(&params, &config_map)).await
     }
 
-    fn objects(&self, relay: SocketAddr) -> [(Kind, String, Value); 3] {
-        let (name, namespace) = (self.service.name(), self.service.namespace());
+    /// Explains a failed probe. `rejection` is the API server's error, or `None` if it admitted the dry run.
+    fn explain_failure(&self, rejection: Option<&str>) -> String {
+        let Some(rejection) = rejection else { return "the API server does not call mutating webhooks".into() };
+        // The API server reports every failed call as an internal error, so only its message tells the causes apart.
+        if rejection.contains("no endpoints available") || rejection.contains(": endpoints \"") {
+            return "the API server takes no notice of EndpointSlices, as before Kubernetes 1.34, which the relay needs"
+                .into();
+        }
+        format!(
+            "the API server cannot call its canary at {}. Admit that port in the firewall and in --relay-allow; if it \
+             is, this API server dials ClusterIPs, and the relay cannot help it ({rejection})",
+            self.replica_address
+        )
+    }
+
+    /// The Service, the EndpointSlice and the webhook configuration that make the API server call this replica.
+    fn objects(&self) -> [CanaryObject; 3] {
+        let name = self.service.name();
+        let namespace = self.service.namespace();
         let webhook = json!({
             "name": "canary.hookway.dev",
             "clientConfig": {
@@ -123,25 +131,31 @@ impl Canary {
             "rules": [
                 {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["configmaps"]},
             ],
-            "namespaceSelector": {"matchLabels": {NAMESPACE_NAME: namespace}},
-            "objectSelector": {"matchLabels": {LABEL: name}},
+            "namespaceSelector": {"matchLabels": {NAMESPACE_NAME_LABEL: namespace}},
+            "objectSelector": {"matchLabels": {CANARY_LABEL: name}},
             "sideEffects": "None",
             "timeoutSeconds": 3,
             "admissionReviewVersions": ["v1"],
         });
-        // Mutating webhooks are called in the order of their names, so its denial comes before any broken one's turn.
-        let objects = [
-            (Kind::Service, name.to_owned(), json!({"spec": {"ports": [{"name": "https", "port": 443}]}})),
-            (Kind::EndpointSlice, name.to_owned(), slice_of_relays("https", &[relay])),
-            (Kind::MutatingWebhookConfiguration, format!("0-{name}"), json!({"webhooks": [webhook]})),
-        ];
-        objects.map(|(kind, own_name, mut object)| {
-            let labels = json!({LABEL: name, SERVICE_LABEL: name, "app.kubernetes.io/managed-by": "hookway"});
-            let annotations = json!({hookway_cluster::relayed::ANNOTATION: "false"});
-            object["metadata"] = json!({"name": own_name, "labels": labels, "annotations": annotations});
-            (object["apiVersion"], object["kind"]) = (json!(kind.api_resource().api_version), json!(kind.to_string()));
-            (kind, own_name, object)
-        })
+        [
+            self.object(Kind::Service, name, json!({"spec": {"ports": [{"name": "https", "port": 443}]}})),
+            self.object(Kind::EndpointSlice, name, slice_of_replicas("https", &[self.replica_address])),
+            // Mutating webhooks are called in the order of their configurations' names. With the prefix, the canary
+            // denies the request before a broken webhook can fail it.
+            self.object(Kind::MutatingWebhookConfiguration, &format!("0-{name}"), json!({"webhooks": [webhook]})),
+        ]
+    }
+
+    /// Completes `manifest` with its kind and its metadata.
+    fn object(&self, kind: Kind, name: &str, mut manifest: Value) -> CanaryObject {
+        let service = self.service.name();
+        let labels = json!({CANARY_LABEL: service, SERVICE_NAME_LABEL: service, MANAGED_BY_LABEL: MANAGER});
+        // The controller must leave the canary's Service alone, even when it relays all Services.
+        let annotations = json!({RELAY_ANNOTATION: "false"});
+        manifest["metadata"] = json!({"name": name, "labels": labels, "annotations": annotations});
+        manifest["apiVersion"] = json!(kind.api_resource().api_version);
+        manifest["kind"] = json!(kind.to_string());
+        CanaryObject { kind, name: name.into(), manifest }
     }
 
     fn api(&self, client: &Client, kind: Kind) -> Api<DynamicObject> {
@@ -152,15 +166,42 @@ impl Canary {
     }
 }
 
+struct CanaryObject {
+    kind: Kind,
+    name: String,
+    manifest: Value,
+}
+
+/// Runs the canary's webhook server. It never returns.
+async fn serve(listener: TcpListener, acceptor: TlsAcceptor, token: String) {
+    let spawn_connection = move |stream, permit| {
+        let acceptor = acceptor.clone();
+        let token = token.clone();
+        tokio::spawn(timeout(CANARY_TIMEOUT, async move {
+            if let Ok(stream) = acceptor.accept(stream).await {
+                // The connection drains from the start, so it is closed after its first request.
+                http::serve(stream, CANARY_TIMEOUT, ready(()), |request| deny(request, token.clone())).await;
+            }
+            drop(permit);
+        }));
+    };
+    LimitedListener::new("canary", listener, MAX_CONNECTIONS).serve(pending(), spawn_connection).await;
+}
+
+/// Answers any review with a denial that contains `token`.
 async fn deny(request: Request, token: String) -> Response {
-    let body = http_body_util::Limited::new(request.into_body(), MAX_REVIEW_BYTES).collect().await;
+    let body = Limited::new(request.into_body(), MAX_REVIEW_BYTES).collect().await;
     let review: Value = body.ok().and_then(|body| serde_json::from_slice(&body.to_bytes()).ok()).unwrap_or_default();
     let message = format!("the canary {token} was reached");
     let response = json!({"uid": review["request"]["uid"], "allowed": false, "status": {"message": message}});
     http::json(&json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}))
 }
 
-const LABEL: &str = "hookway.dev/canary";
+/// The label on the canary's objects, and on the ConfigMap that its webhook selects.
+const CANARY_LABEL: &str = "hookway.dev/canary";
+/// The limit on one probe's retries, and on the life of a connection to the canary's server.
 const CANARY_TIMEOUT: Duration = Duration::from_secs(5);
+const RETRY_INTERVAL: Duration = Duration::from_millis(200);
+const DELETE_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_CONNECTIONS: usize = 16;
 const MAX_REVIEW_BYTES: usize = 64 << 10;

@@ -1,40 +1,26 @@
-//! The fields of other people's objects that the controller reads, and what it records on them.
+//! The controller's view of users' Services, and of the calls that the API server makes to them.
+//!
+//! An *original port* is one that a Service's owner defined. A *relay port* is one that the controller has added to
+//! stand in for an original port.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr};
 
-use hookway_cluster::admission::Admission;
-use hookway_cluster::{Key, Kind, SERVICE_LABEL, relayed};
-use k8s_openapi::api::admissionregistration::v1::WebhookClientConfig;
-use k8s_openapi::api::discovery::v1::EndpointSlice;
-use kube::ResourceExt;
+use hookway_cluster::callers::{CallSite, CallerObject, ObjectMetadata, relay_record_key};
+use hookway_cluster::well_known::parse_relay_port_name;
+use hookway_cluster::{Key, Kind};
 use serde::Deserialize;
 
-#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
-#[serde(default, rename_all = "camelCase")]
-pub(crate) struct Metadata {
-    pub(crate) name: String,
-    pub(crate) namespace: Option<String>,
-    pub(crate) uid: String,
-    pub(crate) resource_version: String,
-    /// `None` if it has none at all.
-    pub(crate) annotations: Option<Annotations>,
-}
+/// The number of each relay port of a Service, by the original port that it stands in for.
+pub(crate) type RelayPorts = BTreeMap<u16, u16>;
 
-#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
-pub(crate) struct Annotations {
-    #[serde(rename = "hookway.dev/relay")]
-    relay: Option<String>,
-    #[serde(rename = "hookway.dev/relayed")]
-    pub(crate) record: Option<String>,
-}
-
+/// A Service, read only as far as the controller uses it.
 #[derive(Clone, Deserialize)]
 pub(crate) struct PartialService {
-    pub(crate) metadata: Metadata,
+    pub(crate) metadata: ObjectMetadata,
     pub(crate) spec: PartialServiceSpec,
 }
 
+/// The `spec` of a [`PartialService`].
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct PartialServiceSpec {
@@ -45,134 +31,78 @@ pub(crate) struct PartialServiceSpec {
     pub(crate) ports: Vec<PartialServicePort>,
 }
 
+/// One port of a [`PartialService`].
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct PartialServicePort {
+    /// It is empty for an unnamed port, which Kubernetes allows only if it is the Service's only port.
     pub(crate) name: String,
     pub(crate) port: u16,
     pub(crate) protocol: String,
 }
 
 impl PartialService {
-    /// `None` if its annotation says neither.
-    pub(crate) fn asks_for_relay(&self) -> Option<bool> {
+    /// The value of the annotation `hookway.dev/relay`. It is `None` unless that is `true` or `false`.
+    pub(crate) fn relay_annotation(&self) -> Option<bool> {
         self.metadata.annotations.as_ref()?.relay.as_ref()?.parse().ok()
     }
 
-    /// The number of each port that was added, by the port that it stands for.
-    pub(crate) fn added_ports(&self) -> BTreeMap<u16, u16> {
-        let added = self.spec.ports.iter().filter_map(|port| Some((relayed::original_port(&port.name)?, port.port)));
-        // With no other port, they are its owner's, whatever their names.
-        Some(BTreeMap::from_iter(added)).filter(|added| added.len() < self.spec.ports.len()).unwrap_or_default()
+    /// The ports that the controller has added, which it recognizes by their names.
+    pub(crate) fn relay_ports(&self) -> RelayPorts {
+        let ports = &self.spec.ports;
+        let found: RelayPorts =
+            ports.iter().filter_map(|port| Some((parse_relay_port_name(&port.name)?, port.port))).collect();
+        // A relay port stands in for another. If there is no other, the names are a coincidence.
+        if found.len() < ports.len() { found } else { RelayPorts::new() }
+    }
+
+    /// Whether the Service has a TCP port with this number.
+    pub(crate) fn has_tcp_port(&self, number: u16) -> bool {
+        self.spec.ports.iter().any(|port| port.port == number && port.protocol == "TCP")
     }
 }
 
-/// A webhook configuration, a CRD or an APIService.
-#[derive(Clone, Deserialize)]
-pub(crate) struct Caller {
-    pub(crate) metadata: Metadata,
-    webhooks: Option<Vec<Admission>>,
-    spec: Option<CallerSpec>,
-}
-
-#[derive(Clone, Deserialize)]
-struct CallerSpec {
-    conversion: Option<Conversion>,
-    #[serde(default)]
-    service: serde_json::Value,
-}
-
-#[derive(Clone, Deserialize)]
-struct Conversion {
-    webhook: Option<Admission>,
-}
-
-/// One place where a caller names a Service.
-#[derive(Clone)]
+/// One place where a webhook configuration, a CRD or an APIService refers to a port of a Service.
+#[derive(Clone, Copy)]
 pub(crate) struct ServiceCall<'a> {
+    /// The kind of `caller`.
     pub(crate) kind: Kind,
-    pub(crate) caller: &'a Caller,
-    pub(crate) admission: Option<Admission>,
-    /// To its port.
-    pub(crate) pointer: String,
-    pub(crate) service: Key,
+    pub(crate) caller: &'a CallerObject,
+    pub(crate) site: &'a CallSite,
+    pub(crate) service: &'a Key,
+    /// The port that is called now, which may be a relay port.
     pub(crate) port: u16,
 }
 
-impl Caller {
-    pub(crate) fn references(&self, kind: Kind) -> Vec<ServiceCall<'_>> {
-        let reference = |place: String, config: &WebhookClientConfig, admission| {
-            let named = config.service.as_ref()?;
-            let (service, port) =
-                (Key::namespaced(&named.namespace, &named.name), named.port.unwrap_or(443).try_into().ok()?);
-            Some(ServiceCall { kind, caller: self, admission, pointer: format!("{place}/service/port"), service, port })
-        };
-        let admissions = self.webhooks.iter().flatten().enumerate().filter_map(|(index, webhook)| {
-            let mut admission = webhook.clone();
-            admission.index = index;
-            reference(format!("/webhooks/{index}/clientConfig"), &webhook.client_config, Some(admission))
-        });
-        let other = self.spec.as_ref().and_then(|spec| {
-            match spec.conversion.as_ref().and_then(|conversion| conversion.webhook.as_ref()) {
-                Some(webhook) => {
-                    reference("/spec/conversion/webhook/clientConfig".into(), &webhook.client_config, None)
-                }
-                None => reference(
-                    "/spec".into(),
-                    &WebhookClientConfig {
-                        service: Deserialize::deserialize(&spec.service).ok(),
-                        ..Default::default()
-                    },
-                    None,
-                ),
-            }
-        });
-        admissions.chain(other).collect()
+impl<'a> ServiceCall<'a> {
+    /// Lists the Service references in `caller`. A call by URL is left out, because it cannot be relayed.
+    pub(crate) fn all_in(kind: Kind, caller: &'a CallerObject) -> impl Iterator<Item = Self> {
+        caller.call_sites.iter().filter_map(move |site| {
+            Some(Self { kind, caller, site, service: site.destination.service()?, port: site.destination.port() })
+        })
     }
 
-    pub(crate) fn record(&self) -> BTreeMap<String, u16> {
-        let text = self.metadata.annotations.as_ref().and_then(|annotations| annotations.record.as_deref());
-        text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+    /// The JSON pointer to this call's port in the caller.
+    pub(crate) fn port_pointer(&self) -> String {
+        format!("{}/service/port", self.site.pointer())
     }
-}
 
-impl ServiceCall<'_> {
-    /// The port that it had before it was switched. The Service knows too, in case the record has been lost.
-    pub(crate) fn original(&self, service: Option<&PartialService>) -> u16 {
-        let by_service =
-            || service?.added_ports().into_iter().find(|(_, added)| *added == self.port).map(|(original, _)| original);
-        self.caller
-            .record()
-            .get(&record_key(&self.service, self.port))
-            .copied()
-            .or_else(by_service)
-            .unwrap_or(self.port)
+    /// The port that this call used before the controller repointed it, or its current port if that never happened.
+    ///
+    /// The caller's record annotation has the answer. If that has been lost, the name of the relay port in `service`
+    /// gives it too.
+    pub(crate) fn original_port(&self, service: Option<&PartialService>) -> u16 {
+        if let Some(recorded) = self.caller.relay_record().get(&relay_record_key(self.service, self.port)) {
+            return *recorded;
+        }
+        let relay_ports = service.map(PartialService::relay_ports).unwrap_or_default();
+        let found = relay_ports.into_iter().find(|(_, relay_port)| *relay_port == self.port);
+        found.map_or(self.port, |(original, _)| original)
     }
-}
 
-pub(crate) fn record_key(service: &Key, port: u16) -> String {
-    format!("{service}:{port}")
-}
-
-/// An EndpointSlice of the controller's.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct RelaySlice {
-    pub(crate) name: String,
-    /// The Service's port that it relays. `None` for a bridge.
-    pub(crate) original: Option<u16>,
-    pub(crate) relays: Vec<SocketAddr>,
-}
-
-impl RelaySlice {
-    pub(crate) fn of(slice: &EndpointSlice) -> Option<(Key, Self)> {
-        let service = Key::namespaced(&slice.namespace()?, slice.labels().get(SERVICE_LABEL)?);
-        let port = slice.ports.iter().flatten().next();
-        let number = port.and_then(|port| u16::try_from(port.port?).ok());
-        let relays = slice
-            .endpoints
-            .iter()
-            .filter_map(|endpoint| Some(SocketAddr::new(endpoint.addresses.first()?.parse::<IpAddr>().ok()?, number?)));
-        let original = port.and_then(|port| relayed::original_port(port.name.as_ref()?));
-        Some((service, Self { name: slice.name_any(), original, relays: relays.collect() }))
+    /// Whether the caller's record annotation has an entry for any port of this call's Service.
+    pub(crate) fn is_service_recorded(&self) -> bool {
+        let key_prefix = format!("{}:", self.service);
+        self.caller.relay_record().keys().any(|key| key.starts_with(&key_prefix))
     }
 }

@@ -1,189 +1,173 @@
-//! One relay: it proves itself, announces itself, learns which ports are its own, and stands by to lead.
+//! One replica of the relay, and its three background tasks.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
+use std::future::pending;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use hookway_base::{Check, Health, Shutdown, host, limits::Backoff, limits::LogThrottle};
-use hookway_cluster::membership::{self, LeaseAnnotations, MemberLease, Peer, StaleLeases};
+use hookway_base::limits::{Backoff, LogThrottle};
+use hookway_base::{Check, Health, Shutdown, host, supervisor};
+use hookway_cluster::Key;
+use hookway_cluster::membership::{LeaseAnnotations, MemberLease};
 use hookway_cluster::well_known::RELAY_ROLE;
-use hookway_cluster::{Key, Reflector};
-use k8s_openapi::api::coordination::v1::Lease;
 use kube::Client;
 use metrics::gauge;
 use tokio::sync::watch;
 use tracing::{info, warn};
 
 use crate::canary::Canary;
-use crate::controller::{self, Controller, RelayScope};
+use crate::controller::{Controller, RelayScope};
 use crate::leader::LeaderElection;
-use crate::objects::RelaySlice;
+use crate::members;
+use crate::slices::{RelaySlice, watch_relay_slices};
 use crate::writer::ObjectWriter;
 
+/// The settings of a [`RelayReplica`].
 pub struct RelayOptions {
     pub client: Client,
+    /// Hookway's own namespace, which holds the Leases and the canary's objects.
     pub namespace: String,
-    /// Where API servers reach this relay's entrance.
+    /// The address at which API servers reach this replica's SNI listener.
     pub address: SocketAddr,
-    /// Relay every Service that is called, and not only those that are annotated.
+    /// Whether to relay every Service that the API server calls, and not only those that are annotated.
     pub relays_all: bool,
 }
 
+/// This process's part in the relay.
+///
+/// It proves that the API server can reach it, publishes its address, tracks which ports it has been assigned, and runs
+/// the controller whenever it is the leader.
 pub struct RelayReplica {
     options: RelayOptions,
     canary: Canary,
-    ports: ArcSwap<HashMap<Key, u16>>,
+    /// The original port that this replica serves for each relayed Service.
+    assigned_ports: ArcSwap<HashMap<Key, u16>>,
 }
 
 impl RelayReplica {
+    /// Starts the replica's tasks, and adds a readiness check that passes once the API server has called its canary.
     pub async fn start(options: RelayOptions, health: &Health, shutdown: &Shutdown) -> Result<Arc<Self>, String> {
         let canary = Canary::start(&options.namespace, options.address).await?;
-        let relay = Arc::new(Self { options, canary, ports: ArcSwap::default() });
+        let replica = Arc::new(Self { options, canary, assigned_ports: ArcSwap::default() });
         let check = health.check("relay", "the API server to call its canary");
-        hookway_base::supervisor::spawn_forever("the relay's assignments", relay.clone().follow_assignments());
-        shutdown.spawn_with_cleanup(relay.clone().announce(check, shutdown.clone()));
-        shutdown.spawn_with_cleanup(relay.clone().lead(shutdown.clone()));
-        Ok(relay)
+        supervisor::spawn_forever("the relay's assignments", replica.clone().track_assigned_ports());
+        shutdown.spawn_with_cleanup(replica.clone().maintain_lease(check, shutdown.clone()));
+        shutdown.spawn_with_cleanup(replica.clone().run_for_leader(shutdown.clone()));
+        Ok(replica)
     }
 
-    /// The port of `service` that connections to this relay are for.
+    /// The port of `service` to which this replica forwards connections, if the controller has assigned it one.
+    ///
+    /// The SNI names only the Service, so each replica serves just one of its ports.
     pub fn assigned_port(&self, service: &Key) -> Option<u16> {
-        self.ports.load().get(service).copied()
+        self.assigned_ports.load().get(service).copied()
     }
 
-    /// The Service that stands for the canary, and where that listens.
+    /// The canary's Service, and the loopback address to which the SNI listener must forward connections for it.
     pub fn canary(&self) -> (Key, SocketAddr) {
-        (self.canary.service.clone(), self.canary.address)
+        (self.canary.service.clone(), self.canary.local_address)
     }
 
-    async fn follow_assignments(self: Arc<Self>) {
-        let mut slices = controller::watch_own_slices(&self.options.client);
+    /// Keeps `assigned_ports` up to date with the controller's EndpointSlices.
+    async fn track_assigned_ports(self: Arc<Self>) {
+        let mut reflector = watch_relay_slices(&self.options.client);
         loop {
-            let (all, before) = (slices.objects().await.unwrap_or_default(), self.ports.load_full());
+            let slices = reflector.objects().await.unwrap_or_default();
+            let previous = self.assigned_ports.load_full();
             let mut ports = HashMap::new();
-            for (key, RelaySlice { original, relays, .. }) in all.values().filter_map(RelaySlice::of) {
-                let Some(original) = original else { continue };
-                // API servers go on dialling for a moment after this relay has been taken off a port.
-                if relays.contains(&self.options.address)
-                    || (before.get(&key) == Some(&original) && !ports.contains_key(&key))
-                {
-                    ports.insert(key, original);
+            for (service, slice) in slices.values().filter_map(RelaySlice::read) {
+                let Some(port) = slice.original_port else { continue };
+                // API servers go on dialling a replica for a moment after it has been taken off a port. So it keeps
+                // serving that port until it is assigned another.
+                let keeps_previous = previous.get(&service) == Some(&port) && !ports.contains_key(&service);
+                if slice.replicas.contains(&self.options.address) || keeps_previous {
+                    ports.insert(service, port);
                 }
             }
-            self.ports.store(ports.into());
-            slices.changed().await;
+            self.assigned_ports.store(ports.into());
+            reflector.changed().await;
         }
     }
 
-    async fn announce(self: Arc<Self>, check: Check, shutdown: Shutdown) {
-        let RelayOptions { client, namespace, address, .. } = &self.options;
-        let presence =
+    /// Renews this replica's Lease until the drain, with the latest result of the canary in it.
+    async fn maintain_lease(self: Arc<Self>, check: Check, shutdown: Shutdown) {
+        let RelayOptions { client, namespace, .. } = &self.options;
+        let lease =
             MemberLease { client: client.clone(), namespace: namespace.clone(), role: RELAY_ROLE, host: host::name() };
-        let (facts, announced) = watch::channel(LeaseAnnotations::new());
-        let proving = async {
-            let mut backoff = Backoff::up_to(LONGEST_BACKOFF);
-            loop {
-                let result = self.canary.prove(client, *address).await;
-                check.report(&result);
-                facts.send_replace(
-                    [result.clone().map_or_else(
-                        |problem| (PROBLEM_FACT.into(), problem),
-                        |()| (ADDRESS_FACT.into(), address.to_string()),
-                    )]
-                    .into(),
-                );
-                self.canary.clean_up(client, *address).await;
-                match result {
-                    Ok(()) => break info!("the API server reaches this relay at {address}"),
-                    Err(_) => backoff.wait().await,
-                }
-            }
-            std::future::pending().await
+        let (sender, receiver) = watch::channel(LeaseAnnotations::new());
+        let probing = async {
+            self.probe_until_reachable(&check, &sender).await;
+            pending().await
         };
         tokio::select! {
-            () = proving => {}
-            () = presence.keep_renewed(announced, &shutdown) => {}
+            () = probing => {}
+            () = lease.keep_renewed(receiver, &shutdown) => {}
         }
-        presence.release().await;
-        self.canary.clean_up(client, *address).await;
+        lease.release().await;
+        self.canary.delete_objects(client).await;
     }
 
-    async fn lead(self: Arc<Self>, shutdown: Shutdown) {
-        let RelayOptions { client, namespace, address, relays_all } = &self.options;
-        let (mut leadership, writer) =
-            (LeaderElection::new(client, namespace, format!("{} {address}", host::name())), ObjectWriter::new(client));
-        let (mut backoff, complaints) =
-            (Backoff::up_to(Duration::from_secs(2)), LogThrottle::once_in(Duration::from_secs(60)));
-        let campaigning = async {
-            loop {
-                gauge!("hookway_relay_leader").set(0);
-                match leadership.acquire().await {
-                    Ok(()) => {
-                        info!("this relay now runs the controller");
-                        gauge!("hookway_relay_leader").set(1);
-                        let choice = if *relays_all { RelayScope::All } else { RelayScope::Annotated };
-                        tokio::select! {
-                            error = leadership.hold() => warn!("this relay no longer runs the controller: {error}"),
-                            () = remove_abandoned(client, namespace) => {}
-                            () = Controller::start(client, namespace, choice).run(&writer) => {}
-                        }
-                    }
-                    Err(error) if !error.is_conflict() && complaints.allows(&error.to_string()) => {
-                        warn!("this relay cannot run the controller: {error}")
-                    }
-                    Err(_) => {}
-                }
-                backoff.wait().await;
+    async fn probe_until_reachable(&self, check: &Check, lease_annotations: &watch::Sender<LeaseAnnotations>) {
+        let RelayOptions { client, address, .. } = &self.options;
+        let mut backoff = Backoff::up_to(MAX_CANARY_BACKOFF);
+        loop {
+            let result = self.canary.probe(client).await;
+            check.report(&result);
+            lease_annotations.send_replace(members::lease_annotations(*address, &result));
+            self.canary.delete_objects(client).await;
+            if result.is_ok() {
+                info!("the API server reaches this relay at {address}");
+                return;
             }
-        };
+            backoff.wait().await;
+        }
+    }
+
+    /// Takes part in the leader election until the drain, and then hands over to a successor.
+    async fn run_for_leader(self: Arc<Self>, shutdown: Shutdown) {
+        let RelayOptions { client, namespace, address, .. } = &self.options;
+        let mut election = LeaderElection::new(client, namespace, format!("{} {address}", host::name()));
         tokio::select! {
-            () = campaigning => {}
+            () = self.lead_whenever_elected(&mut election) => {}
             () = shutdown.draining() => {}
         }
-        leadership.release().await;
+        election.release().await;
     }
-}
 
-/// A relay whose node dies leaves its Lease behind.
-async fn remove_abandoned(client: &Client, namespace: &str) {
-    let (relays, mut unrenewed) = (watch_relays(client, namespace), StaleLeases::default());
-    loop {
-        tokio::time::sleep(Duration::from_secs(60)).await;
-        let idle = unrenewed.observe(&relays.latest().unwrap_or_default());
-        if let Err(error) = membership::remove_abandoned(client, namespace, &idle).await {
-            warn!("{error}");
+    async fn lead_whenever_elected(&self, election: &mut LeaderElection) {
+        let RelayOptions { client, namespace, relays_all, .. } = &self.options;
+        let scope = if *relays_all { RelayScope::All } else { RelayScope::Annotated };
+        let writer = ObjectWriter::new(client);
+        let mut backoff = Backoff::up_to(Duration::from_secs(2));
+        let log_throttle = LogThrottle::once_in(Duration::from_secs(60));
+        loop {
+            gauge!(LEADER_METRIC).set(0);
+            match election.acquire().await {
+                Ok(()) => {
+                    info!("this relay now runs the controller");
+                    gauge!(LEADER_METRIC).set(1);
+                    tokio::select! {
+                        error = election.renew_until_lost() => {
+                            warn!("this relay no longer runs the controller: {error}");
+                        }
+                        () = members::remove_abandoned_leases(client, namespace) => {}
+                        () = Controller::start(client, namespace, scope).run(&writer) => {}
+                    }
+                }
+                // Another replica won the election.
+                Err(error) if error.is_conflict() => {}
+                Err(error) => {
+                    if log_throttle.allows(&error.to_string()) {
+                        warn!("this relay cannot run the controller: {error}");
+                    }
+                }
+            }
+            backoff.wait().await;
         }
     }
 }
 
-pub(crate) fn watch_relays(client: &Client, namespace: &str) -> Reflector<Lease> {
-    membership::watch_peers(client, namespace, RELAY_ROLE)
-}
-
-/// The addresses of the live relays that have passed their canary, in order. An error says why there is none.
-pub(crate) fn proven(leases: &BTreeMap<String, Lease>) -> Result<Vec<SocketAddr>, String> {
-    let live = Vec::from_iter(leases.values().map(Peer::of).filter(|peer| peer.age < SILENCE_LIMIT));
-    let mut addresses =
-        Vec::from_iter(live.iter().filter_map(|peer| peer.annotation(ADDRESS_FACT)?.parse::<SocketAddr>().ok()));
-    addresses.sort();
-    addresses.dedup();
-    // A slice has one family and one port. While those are being changed, the relays of the larger kind serve.
-    let kind = |address: &SocketAddr| (address.is_ipv4(), address.port());
-    let Some(commonest) =
-        addresses.iter().map(kind).max_by_key(|one| addresses.iter().filter(|other| kind(other) == *one).count())
-    else {
-        let problem =
-            live.iter().find_map(|peer| Some(format!(": on {}, {}", peer.host, peer.annotation(PROBLEM_FACT)?)));
-        return Err(format!("no relay has passed its canary{}", problem.unwrap_or(" yet".into())));
-    };
-    Ok(addresses.into_iter().filter(|address| kind(address) == commonest).take(MAX_RELAYS).collect())
-}
-
-const ADDRESS_FACT: &str = "hookway.dev/address";
-const PROBLEM_FACT: &str = "hookway.dev/problem";
-/// Two renewals of its Lease have been missed.
-const SILENCE_LIMIT: Duration = Duration::from_secs(25);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(20);
-const MAX_RELAYS: usize = 100;
+const LEADER_METRIC: &str = "hookway_relay_leader";
+const MAX_CANARY_BACKOFF: Duration = Duration::from_secs(20);

@@ -1,4 +1,4 @@
-//! Undoing the relay from outside, with an administrator's credentials. No relay need be running.
+//! Undoing the relay from outside the cluster, with an administrator's credentials. No replica needs to be running.
 
 use std::time::Duration;
 
@@ -11,99 +11,124 @@ use kube::{Api, Client};
 use tokio::time::{sleep, timeout};
 
 use crate::controller::{Controller, RelayScope};
-use crate::leader::{self, LeaderElection};
-use crate::writer::{ObjectWriter, PROPAGATION_DELAY};
+use crate::leader::{LEADER_LEASE, LeaderElection};
+use crate::slices::watch_relay_slices;
+use crate::writer::ObjectWriter;
 
-/// Restores every relayed object, and then deletes the relay that a chart has kept. Returns what to tell the operator,
-/// or `None` if the cluster has no relay.
+/// Restores every relayed object, and then deletes the relay's own objects, which `helm uninstall` leaves in place.
+///
+/// Returns a message for the operator, or `None` if the cluster has no relay. A dry run changes nothing.
 pub async fn restore(client: &Client, namespace: &str, is_dry_run: bool) -> Result<Option<String>, String> {
-    let (leases, deployments) =
-        (Api::<Lease>::namespaced(client.clone(), namespace), Api::<Deployment>::namespaced(client.clone(), namespace));
-    let found = async {
-        let is_charts = api::call("get", "deployments.apps", deployments.get_metadata_opt(DEPLOYMENT)).await?.is_some();
-        let has_lease = api::call("get", LEASES_RESOURCE, leases.get_metadata_opt(leader::NAME)).await?.is_some();
-        Ok::<_, ApiError>((
-            is_charts,
-            has_lease,
-            !crate::controller::watch_own_slices(client).objects().await?.is_empty(),
-        ))
-    };
-    let (is_charts, has_lease, has_slices) = found.await.map_err(|error| error.to_string())?;
-    if !is_charts && !has_lease && !has_slices {
-        return Ok(None);
-    }
-    if !is_charts && !has_lease {
-        let (all, named) = (
-            Api::<Lease>::all(client.clone()),
-            ListParams::default().fields(&format!("metadata.name={}", leader::NAME)),
-        );
-        let found =
-            api::call("list", LEASES_RESOURCE, all.list_metadata(&named)).await.map_err(|error| error.to_string())?;
-        if let Some(other) = found.iter().find_map(|lease| lease.metadata.namespace.as_ref()) {
+    let found = RelayInstallation::find(client, namespace).await.map_err(|error| error.to_string())?;
+    let is_in_namespace = found.has_deployment || found.has_leader_lease;
+    if !is_in_namespace {
+        if !found.has_slices {
+            return Ok(None);
+        }
+        if let Some(other) = find_leader_namespace(client).await.map_err(|error| error.to_string())? {
             return Err(format!(
                 "the relay runs in the namespace {other}, and would undo this; give --namespace {other}"
             ));
         }
     }
     if is_dry_run {
-        return Ok(Some(
-            "would restore every relayed webhook, CRD, APIService and Service, and remove the relay".into(),
-        ));
+        let message = "would restore every relayed webhook, CRD, APIService and Service, and remove the relay";
+        return Ok(Some(message.into()));
     }
-    if is_charts || has_lease {
-        LeaderElection::new(client, namespace, "hookway uninstall".into())
-            .seize(TERM)
-            .await
-            .map_err(|error| error.to_string())?;
+
+    if is_in_namespace {
+        // Taking the Lease stops the running controller, which would otherwise relay the objects again.
+        let mut election = LeaderElection::new(client, namespace, "hookway uninstall".into());
+        election.acquire_by_force(LEASE_DURATION).await.map_err(|error| error.to_string())?;
     }
     let writer = ObjectWriter::new(client);
-    timeout(TERM / 2, Controller::start(client, namespace, RelayScope::None).run(&writer)).await.map_err(
-        |_| "some objects could not be restored, for the reasons above, so the relay has been kept; if a webhook refuses the writes, set its failurePolicy to Ignore, and run this again",
-    )?;
-    // For the last Events.
-    sleep(PROPAGATION_DELAY).await;
-    if has_lease && !is_charts {
+    let controller = Controller::start(client, namespace, RelayScope::Nothing);
+    if timeout(RESTORE_TIMEOUT, controller.run(&writer)).await.is_err() {
+        let message = "some objects could not be restored, for the reasons above, so the relay has been kept; if a \
+                       webhook refuses the writes, set its failurePolicy to Ignore, and run this again";
+        return Err(message.into());
+    }
+    sleep(EVENT_FLUSH_DELAY).await;
+
+    // Replicas that the chart did not install have to be stopped by the operator, before the Lease expires.
+    if found.has_leader_lease && !found.has_deployment {
+        let minutes = (LEASE_DURATION - RESTORE_TIMEOUT).as_secs() / 60;
         return Ok(Some(format!(
-            "Every relayed object is restored. Stop each relay within {} minutes, or it will relay them again.",
-            TERM.as_secs() / 120
+            "Every relayed object is restored. Stop each relay within {minutes} minutes, or it will relay them again."
         )));
     }
-    remove_chart_objects(client, namespace)
+    delete_chart_objects(client, namespace)
         .await
         .map_err(|error| format!("every relayed object is restored, but {error}"))?;
     Ok(Some("Every relayed object is restored, and the relay is removed.".into()))
 }
 
-/// The bindings go first, so that a pod which is still running can change nothing.
-async fn remove_chart_objects(client: &Client, namespace: &str) -> Result<(), ApiError> {
-    const RBAC: &str = "rbac.authorization.k8s.io";
-    let kinds = [
-        (RBAC, "ClusterRoleBinding", ACCOUNT),
-        (RBAC, "RoleBinding", ACCOUNT),
-        ("apps", "Deployment", DEPLOYMENT),
-        ("policy", "PodDisruptionBudget", DEPLOYMENT),
-        (RBAC, "ClusterRole", ACCOUNT),
-        (RBAC, "Role", ACCOUNT),
-        ("", "ServiceAccount", ACCOUNT),
-        ("coordination.k8s.io", "Lease", leader::NAME),
-    ];
-    let params = DeleteParams::background();
-    for (group, kind, name) in kinds {
-        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", kind));
-        let api: Api<DynamicObject> = if kind.starts_with("Cluster") {
-            Api::all_with(client.clone(), &resource)
-        } else {
-            Api::namespaced_with(client.clone(), namespace, &resource)
-        };
-        api::delete(&api, &resource.plural, name, &params).await?;
-    }
-    let (leases, relays) = (
-        Api::<Lease>::namespaced(client.clone(), namespace),
-        ListParams::default().labels(&format!("{ROLE_LABEL}={RELAY_ROLE}")),
-    );
-    api::call("deletecollection", LEASES_RESOURCE, leases.delete_collection(&params, &relays)).await.map(drop)
+/// Which parts of the relay a cluster has.
+struct RelayInstallation {
+    /// Whether the chart's Deployment is in the given namespace.
+    has_deployment: bool,
+    /// Whether a controller has ever run in the given namespace.
+    has_leader_lease: bool,
+    /// Whether any namespace has an EndpointSlice of the controller's.
+    has_slices: bool,
 }
 
-const DEPLOYMENT: &str = "hookway-relay";
-const ACCOUNT: &str = "hookway-chart-relay";
-const TERM: Duration = Duration::from_secs(240);
+impl RelayInstallation {
+    async fn find(client: &Client, namespace: &str) -> Result<Self, ApiError> {
+        let deployments = Api::<Deployment>::namespaced(client.clone(), namespace);
+        let deployment = api::call("get", "deployments.apps", deployments.get_metadata_opt(DEPLOYMENT_NAME)).await?;
+        let leases = Api::<Lease>::namespaced(client.clone(), namespace);
+        let lease = api::call("get", LEASES_RESOURCE, leases.get_opt(LEADER_LEASE)).await?;
+        let slices = watch_relay_slices(client).objects().await?;
+        Ok(Self {
+            has_deployment: deployment.is_some(),
+            has_leader_lease: lease.is_some(),
+            has_slices: !slices.is_empty(),
+        })
+    }
+}
+
+/// Looks for the leader's Lease in all namespaces, and returns the first that has it.
+async fn find_leader_namespace(client: &Client) -> Result<Option<String>, ApiError> {
+    let params = ListParams::default().fields(&format!("metadata.name={LEADER_LEASE}"));
+    let leases = api::call("list", LEASES_RESOURCE, Api::<Lease>::all(client.clone()).list(&params)).await?;
+    Ok(leases.into_iter().find_map(|lease| lease.metadata.namespace))
+}
+
+/// Deletes the objects that the chart keeps for the relay, and the relay's Leases.
+async fn delete_chart_objects(client: &Client, namespace: &str) -> Result<(), ApiError> {
+    const RBAC_GROUP: &str = "rbac.authorization.k8s.io";
+    let params = DeleteParams::background();
+    let delete = async |group: &str, kind: &str, name: &str| {
+        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", kind));
+        let objects: Api<DynamicObject> = match kind {
+            "ClusterRole" | "ClusterRoleBinding" => Api::all_with(client.clone(), &resource),
+            _ => Api::namespaced_with(client.clone(), namespace, &resource),
+        };
+        api::delete(&objects, &resource.plural, name, &params).await
+    };
+    // The bindings go first, so that a pod which is still running can no longer change anything.
+    delete(RBAC_GROUP, "ClusterRoleBinding", RBAC_NAME).await?;
+    delete(RBAC_GROUP, "RoleBinding", RBAC_NAME).await?;
+    delete("apps", "Deployment", DEPLOYMENT_NAME).await?;
+    delete("policy", "PodDisruptionBudget", DEPLOYMENT_NAME).await?;
+    delete(RBAC_GROUP, "ClusterRole", RBAC_NAME).await?;
+    delete(RBAC_GROUP, "Role", RBAC_NAME).await?;
+    delete("", "ServiceAccount", RBAC_NAME).await?;
+    delete("coordination.k8s.io", "Lease", LEADER_LEASE).await?;
+
+    let leases = Api::<Lease>::namespaced(client.clone(), namespace);
+    let of_replicas = ListParams::default().labels(&format!("{ROLE_LABEL}={RELAY_ROLE}"));
+    api::call("deletecollection", LEASES_RESOURCE, leases.delete_collection(&params, &of_replicas)).await?;
+    Ok(())
+}
+
+/// The name of the chart's Deployment and PodDisruptionBudget for the relay.
+const DEPLOYMENT_NAME: &str = "hookway-relay";
+/// The name of the chart's ServiceAccount, roles and bindings for the relay.
+const RBAC_NAME: &str = "hookway-chart-relay";
+/// How long the uninstall holds the leader's Lease, which it does not renew.
+const LEASE_DURATION: Duration = Duration::from_secs(240);
+const RESTORE_TIMEOUT: Duration = Duration::from_secs(120);
+/// Events are sent in the background, and the last ones need a moment before the process exits.
+const EVENT_FLUSH_DELAY: Duration = Duration::from_secs(1);

@@ -1,181 +1,99 @@
-//! Taking a step: the writes themselves, and an Event for each.
+//! Making the writes of a step, and recording an Event for each.
 
-use std::collections::BTreeMap;
-use std::net::SocketAddr;
 use std::time::Duration;
 
+use futures_util::{StreamExt, stream};
 use hookway_cluster::api::{self, ApiError};
-use hookway_cluster::relayed::{MANAGED_BY, PORT_PREFIX, RECORD, original_port};
-use hookway_cluster::{Events, Key, Kind, SERVICE_LABEL};
+use hookway_cluster::callers::ObjectMetadata;
+use hookway_cluster::well_known::{RELAY_SLICE_MANAGER, SERVICE_NAME_LABEL, SLICE_MANAGED_BY_LABEL, relay_port_name};
+use hookway_cluster::{Events, Key, Kind};
 use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::api::{DeleteParams, DynamicObject, ListParams, Patch, PatchParams};
 use kube::runtime::events::EventType;
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, Client, Resource, ResourceExt};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use crate::objects::{Metadata, PartialService, ServiceCall, record_key};
+use crate::objects::{PartialService, RelayPorts};
+use crate::patch::{DEFAULT_PORT_NAME, ObjectPatch, PortRename};
+use crate::plan::ReplicaAssignment;
+use crate::slices::slice_of_replicas;
 
+/// The time that a write is given to reach every API server, kube-proxy and replica, before the next relies on it.
+pub(crate) const PROPAGATION_DELAY: Duration = Duration::from_secs(1);
+/// The field manager of the relay's writes.
+pub(crate) const FIELD_MANAGER: &str = "hookway-relay";
+
+/// The client through which the controller changes the cluster.
 pub(crate) struct ObjectWriter {
     client: Client,
     events: Events,
 }
 
-/// One object's patch, and what to say of it.
-pub(crate) struct ObjectPatch {
-    kind: Kind,
-    metadata: Metadata,
-    operations: Vec<Value>,
-    reason: &'static str,
-    note: String,
-}
-
-/// How long a write gets to reach every API server, kube-proxy and relay, before the next relies on it.
-pub(crate) const PROPAGATION_DELAY: Duration = Duration::from_secs(1);
-
-impl ObjectPatch {
-    /// Points one caller's references at new ports. Each comes with that port and its original.
-    pub(crate) fn pointing(changes: &[(&ServiceCall<'_>, u16, u16)]) -> Option<Self> {
-        let (first, port, original) = changes.first()?;
-        let mut record = first.caller.record();
-        record.extend(
-            changes
-                .iter()
-                .filter(|(_, port, original)| port != original)
-                .map(|(one, port, original)| (record_key(&one.service, *port), *original)),
-        );
-        let port_after = |one: &ServiceCall<'_>| {
-            changes.iter().find(|(changed, ..)| changed.pointer == one.pointer).map_or(one.port, |(_, port, _)| *port)
-        };
-        let in_use = Vec::from_iter(
-            first.caller.references(first.kind).iter().map(|one| record_key(&one.service, port_after(one))),
-        );
-        record.retain(|key, _| in_use.contains(key));
-
-        let mut operations = Vec::from_iter(
-            changes.iter().map(|(one, port, _)| json!({"op": "add", "path": one.pointer, "value": port})),
-        );
-        let (annotations, path) =
-            (&first.caller.metadata.annotations, format!("/metadata/annotations/{}", RECORD.replace('/', "~1")));
-        operations.extend(match annotations {
-            Some(found) if record.is_empty() => found.record.as_ref().map(|_| json!({"op": "remove", "path": path})),
-            None if record.is_empty() => None,
-            Some(_) => Some(json!({"op": "add", "path": path, "value": json!(record).to_string()})),
-            None => Some(
-                json!({"op": "add", "path": "/metadata/annotations", "value": {RECORD: json!(record).to_string()}}),
-            ),
-        });
-        let (reason, note) = if port == original {
-            ("Restored", format!("it calls {} at port {original} again", first.service))
-        } else {
-            ("Relayed", format!("it calls {} through the relay, at port {port} in place of {original}", first.service))
-        };
-        Some(Self { kind: first.kind, metadata: first.caller.metadata.clone(), operations, reason, note })
-    }
-}
-
 impl ObjectWriter {
+    /// Creates a writer, and starts the task that sends its Events.
     pub(crate) fn new(client: &Client) -> Self {
         Self { client: client.clone(), events: Events::start(client.clone()) }
     }
 
-    /// It fails with a conflict if the object has changed since it was read.
-    pub(crate) async fn change(&self, change: ObjectPatch) -> Result<(), ApiError> {
-        let ObjectPatch { kind, metadata, operations, reason, note } = change;
-        let patched = self.patch(kind, &metadata, &metadata.resource_version, operations).await?;
-        self.tell(kind, &metadata, EventType::Normal, reason, &note);
-        // A field that has no manager can be applied by anyone, so the owner's server-side apply meets no conflict.
-        let Some(index) = patched.managed_fields().iter().position(|entry| entry.manager.as_deref() == Some(MANAGER))
-        else {
-            return Ok(());
-        };
-        let path = format!("/metadata/managedFields/{index}");
-        let disown = vec![
-            json!({"op": "test", "path": format!("{path}/manager"), "value": MANAGER}),
-            json!({"op": "remove", "path": path}),
-        ];
-        self.patch(kind, &metadata, "", disown).await.map(drop)
+    /// Applies `patches` concurrently. All are tried even if some fail, and the first error is returned.
+    pub(crate) async fn apply_all(&self, patches: Vec<ObjectPatch>) -> Result<(), ApiError> {
+        let writes = stream::iter(patches).map(|patch| self.apply(patch)).buffer_unordered(MAX_CONCURRENT_PATCHES);
+        let results: Vec<_> = writes.collect().await;
+        results.into_iter().collect()
     }
 
-    /// Gives `service` just the added ports in `wanted`.
-    pub(crate) async fn set_ports(
+    /// Gives `service` exactly the relay ports in `desired`, and renames its own port if that requires it.
+    pub(crate) async fn set_relay_ports(
         &self,
         key: &Key,
         service: &PartialService,
-        wanted: &BTreeMap<u16, u16>,
+        desired: &RelayPorts,
     ) -> Result<(), ApiError> {
-        let ports = || service.spec.ports.iter().enumerate();
-        let stale = ports().rev().filter(|(_, port)| {
-            original_port(&port.name).is_some_and(|original| wanted.get(&original) != Some(&port.port))
-        });
-        let mut operations =
-            Vec::from_iter(stale.map(|(index, _)| json!({"op": "remove", "path": format!("/spec/ports/{index}")})));
-        for (original, port) in
-            wanted.iter().filter(|(original, port)| service.added_ports().get(original) != Some(port))
-        {
-            let added = json!({"name": format!("{PORT_PREFIX}{original}"), "port": port, "protocol": "TCP", "targetPort": "hookway-relay"});
-            operations.push(json!({"op": "add", "path": "/spec/ports/-", "value": added}));
-        }
-        // A Service's only port may have no name, but one of two must.
-        let theirs = Vec::from_iter(ports().filter(|(_, port)| original_port(&port.name).is_none()));
-        let renaming = match theirs.as_slice() {
-            [(index, port)] if port.name.is_empty() && !wanted.is_empty() => Some((index, GIVEN_NAME)),
-            [(index, port)] if port.name == GIVEN_NAME && wanted.is_empty() => Some((index, "")),
-            _ => None,
-        };
-        if let Some((index, name)) = renaming {
-            operations.insert(0, json!({"op": "add", "path": format!("/spec/ports/{index}/name"), "value": name}));
-            self.bridge(key, service).await?;
-        }
-        let (reason, note) = if wanted.is_empty() {
-            ("Restored", "it has only its own ports again".into())
-        } else {
-            (
-                "Relayed",
-                format!(
-                    "it has a port for the relay: {}",
-                    Vec::from_iter(wanted.iter().map(|(original, port)| format!("{port} for {original}"))).join(", ")
-                ),
-            )
-        };
-        self.change(ObjectPatch { kind: Kind::Service, metadata: service.metadata.clone(), operations, reason, note })
-            .await?;
-        if let Some((_, name)) = renaming {
-            self.await_port_name(key, name).await?;
-        }
-        Ok(())
+        let patch = ObjectPatch::set_relay_ports(service, desired);
+        let Some(rename) = PortRename::needed(service, desired) else { return self.apply(patch).await };
+        self.list_pods_under_both_port_names(key, service).await?;
+        self.apply(patch).await?;
+        self.wait_for_port_name(key, rename.new_name).await
     }
 
+    /// Deletes the Service's EndpointSlices named in `delete`, and then writes one for each port in `apply`.
     pub(crate) async fn set_slices(
         &self,
         key: &Key,
         service: Option<&PartialService>,
-        put: &BTreeMap<u16, Vec<SocketAddr>>,
+        apply: &ReplicaAssignment,
         delete: &[String],
     ) -> Result<(), ApiError> {
         for name in delete {
-            api::delete(&self.slices(key), SLICES, name, &DeleteParams::default()).await?;
+            api::delete(&self.slices_api(key), SLICES_RESOURCE, name, &DeleteParams::default()).await?;
         }
         let Some(service) = service else { return Ok(()) };
-        for (original, relays) in put {
-            let port = format!("{PORT_PREFIX}{original}");
-            self.put_slice(key, service, &port, slice_of_relays(&port, relays)).await?;
-            let listed = Vec::from_iter(relays.iter().map(ToString::to_string)).join(", ");
-            self.tell(
-                Kind::Service,
-                &service.metadata,
-                EventType::Normal,
-                "RelaysChanged",
-                &format!("its port {original} is relayed by {listed}"),
-            );
+        for (original_port, replicas) in apply {
+            let port_name = relay_port_name(*original_port);
+            self.apply_slice(key, service, &port_name, slice_of_replicas(&port_name, replicas)).await?;
+            let addresses: Vec<_> = replicas.iter().map(ToString::to_string).collect();
+            let note = format!("its port {original_port} is relayed by {}", addresses.join(", "));
+            self.record_event(Kind::Service, &service.metadata, EventType::Normal, "RelaysChanged", &note);
         }
         Ok(())
     }
 
-    pub(crate) fn tell(&self, kind: Kind, metadata: &Metadata, type_: EventType, reason: &str, note: &str) {
-        let name = Vec::from_iter(metadata.namespace.iter().chain([&metadata.name]).map(String::as_str)).join("/");
+    /// Records an Event on an object, and logs its `note`.
+    pub(crate) fn record_event(
+        &self,
+        kind: Kind,
+        metadata: &ObjectMetadata,
+        type_: EventType,
+        reason: &str,
+        note: &str,
+    ) {
+        let name = match &metadata.namespace {
+            Some(namespace) => format!("{namespace}/{}", metadata.name),
+            None => metadata.name.clone(),
+        };
         match type_ {
             EventType::Normal => info!("{kind} {name}: {note}"),
             EventType::Warning => warn!("{kind} {name}: {note}"),
@@ -191,42 +109,84 @@ impl ObjectWriter {
         self.events.record(object, type_, "Relay", reason, note);
     }
 
-    /// Lists the Service's pods under both the old name and the new, so that its other clients lose them for no moment.
-    /// The next plan finds these slices unwanted, and deletes them.
-    async fn bridge(&self, key: &Key, service: &PartialService) -> Result<(), ApiError> {
-        for (number, slice) in self.pod_slices(key).await?.into_iter().enumerate() {
+    /// Applies one patch. It fails with a conflict if the object has changed since the patch was built.
+    async fn apply(&self, patch: ObjectPatch) -> Result<(), ApiError> {
+        let ObjectPatch { kind, metadata, mut operations, event_reason, event_note } = patch;
+        let version = &metadata.resource_version;
+        if !version.is_empty() {
+            operations.push(json!({"op": "replace", "path": "/metadata/resourceVersion", "value": version}));
+        }
+        let patched = self.send_json_patch(kind, &metadata, operations).await?;
+        self.record_event(kind, &metadata, EventType::Normal, event_reason, &event_note);
+
+        // Give up ownership of the patched fields. Anyone may apply a field that has no manager, so the next
+        // server-side apply by the object's owner meets no conflict.
+        let mut managers = patched.managed_fields().iter().map(|entry| entry.manager.as_deref());
+        if let Some(index) = managers.position(|manager| manager == Some(FIELD_MANAGER)) {
+            let path = format!("/metadata/managedFields/{index}");
+            let operations = vec![
+                json!({"op": "test", "path": format!("{path}/manager"), "value": FIELD_MANAGER}),
+                json!({"op": "remove", "path": path}),
+            ];
+            self.send_json_patch(kind, &metadata, operations).await?;
+        }
+        Ok(())
+    }
+
+    /// Sends a JSON patch, and returns the patched object.
+    async fn send_json_patch(
+        &self,
+        kind: Kind,
+        metadata: &ObjectMetadata,
+        operations: Vec<Value>,
+    ) -> Result<DynamicObject, ApiError> {
+        let resource = kind.api_resource();
+        let collection = DynamicObject::url_path(&resource, metadata.namespace.as_deref());
+        let request = hyper::Request::patch(format!("{collection}/{}?fieldManager={FIELD_MANAGER}", metadata.name))
+            .header("content-type", "application/json-patch+json")
+            .body(Value::from(operations).to_string().into_bytes());
+        let send = async { self.client.request(request.map_err(kube::Error::HttpError)?).await };
+        api::call("patch", &resource.plural, send).await
+    }
+
+    /// Writes temporary EndpointSlices that list the Service's pods under both the old and the new name of its port.
+    ///
+    /// A port is matched to its endpoints by name. Without these slices, the Service's other clients would have no
+    /// endpoints between the rename and the update of its own slices. The next plan deletes the temporary ones.
+    async fn list_pods_under_both_port_names(&self, key: &Key, service: &PartialService) -> Result<(), ApiError> {
+        for (index, slice) in self.list_pod_slices(key).await?.into_iter().enumerate() {
             let Some(port) = slice.ports.into_iter().flatten().next() else { continue };
             let ports =
-                ["", GIVEN_NAME].map(|name| json!({"name": name, "port": port.port, "protocol": port.protocol}));
-            let content = json!({"addressType": slice.address_type, "endpoints": slice.endpoints, "ports": ports});
-            self.put_slice(key, service, &format!("hookway-bridge-{number}"), content).await?;
+                ["", DEFAULT_PORT_NAME].map(|name| json!({"name": name, "port": port.port, "protocol": port.protocol}));
+            let fields = json!({"addressType": slice.address_type, "endpoints": slice.endpoints, "ports": ports});
+            self.apply_slice(key, service, &format!("hookway-bridge-{index}"), fields).await?;
         }
         sleep(PROPAGATION_DELAY).await;
         Ok(())
     }
 
-    async fn await_port_name(&self, key: &Key, name: &str) -> Result<(), ApiError> {
-        for _ in 0..50 {
-            let slices = self.pod_slices(key).await?;
-            if slices
-                .iter()
-                .flat_map(|slice| slice.ports.iter().flatten())
-                .all(|port| port.name.as_deref().unwrap_or_default() == name)
-            {
+    /// Waits until Kubernetes has put the port's new `name` into the Service's own slices, or for about ten seconds.
+    async fn wait_for_port_name(&self, key: &Key, name: &str) -> Result<(), ApiError> {
+        for _ in 0..MAX_RENAME_POLLS {
+            let slices = self.list_pod_slices(key).await?;
+            let mut ports = slices.iter().flat_map(|slice| slice.ports.iter().flatten());
+            if ports.all(|port| port.name.as_deref().unwrap_or_default() == name) {
                 break;
             }
-            sleep(PROPAGATION_DELAY / 5).await;
+            sleep(RENAME_POLL_INTERVAL).await;
         }
         Ok(())
     }
 
-    async fn pod_slices(&self, key: &Key) -> Result<Vec<EndpointSlice>, ApiError> {
-        let params =
-            ListParams::default().labels(&format!("{SERVICE_LABEL}={},{}!={}", key.name(), MANAGED_BY.0, MANAGED_BY.1));
-        Ok(api::call("list", SLICES, self.slices(key).list(&params)).await?.items)
+    /// Lists the Service's EndpointSlices other than the controller's.
+    async fn list_pod_slices(&self, key: &Key) -> Result<Vec<EndpointSlice>, ApiError> {
+        let selector = format!("{SERVICE_NAME_LABEL}={},{SLICE_MANAGED_BY_LABEL}!={RELAY_SLICE_MANAGER}", key.name());
+        let params = ListParams::default().labels(&selector);
+        Ok(api::call("list", SLICES_RESOURCE, self.slices_api(key).list(&params)).await?.items)
     }
 
-    async fn put_slice(
+    /// Applies the EndpointSlice `<service>-<suffix>` with the fields in `slice`. The Service is made its owner.
+    async fn apply_slice(
         &self,
         key: &Key,
         service: &PartialService,
@@ -235,56 +195,21 @@ impl ObjectWriter {
     ) -> Result<(), ApiError> {
         let name = format!("{}-{suffix}", key.name());
         let owner = json!({"apiVersion": "v1", "kind": "Service", "name": key.name(), "uid": service.metadata.uid});
-        slice["metadata"] = json!({"name": name, "labels": {SERVICE_LABEL: key.name(), MANAGED_BY.0: MANAGED_BY.1}, "ownerReferences": [owner]});
-        (slice["apiVersion"], slice["kind"]) = (json!("discovery.k8s.io/v1"), json!("EndpointSlice"));
-        api::call(
-            "patch",
-            SLICES,
-            self.slices(key).patch(&name, &PatchParams::apply(MANAGER).force(), &Patch::Apply(slice)),
-        )
-        .await
-        .map(drop)
+        let labels = json!({SERVICE_NAME_LABEL: key.name(), SLICE_MANAGED_BY_LABEL: RELAY_SLICE_MANAGER});
+        slice["metadata"] = json!({"name": name, "labels": labels, "ownerReferences": [owner]});
+        slice["apiVersion"] = json!("discovery.k8s.io/v1");
+        slice["kind"] = json!("EndpointSlice");
+        let params = PatchParams::apply(FIELD_MANAGER).force();
+        api::call("patch", SLICES_RESOURCE, self.slices_api(key).patch(&name, &params, &Patch::Apply(slice))).await?;
+        Ok(())
     }
 
-    /// An empty `version` sets no condition.
-    async fn patch(
-        &self,
-        kind: Kind,
-        metadata: &Metadata,
-        version: &str,
-        mut operations: Vec<Value>,
-    ) -> Result<DynamicObject, ApiError> {
-        operations.extend(
-            (!version.is_empty())
-                .then(|| json!({"op": "replace", "path": "/metadata/resourceVersion", "value": version})),
-        );
-        let resource = kind.api_resource();
-        let collection = <DynamicObject as kube::Resource>::url_path(&resource, metadata.namespace.as_deref());
-        let request = hyper::Request::patch(format!("{collection}/{}?fieldManager={MANAGER}", metadata.name))
-            .header("content-type", "application/json-patch+json");
-        let send = async {
-            self.client
-                .request(request.body(json!(operations).to_string().into_bytes()).map_err(kube::Error::HttpError)?)
-                .await
-        };
-        api::call("patch", &resource.plural, send).await
-    }
-
-    fn slices(&self, key: &Key) -> Api<EndpointSlice> {
+    fn slices_api(&self, key: &Key) -> Api<EndpointSlice> {
         Api::namespaced(self.client.clone(), key.namespace())
     }
 }
 
-/// The fields of an EndpointSlice that lists `relays`, which share one family and one port.
-pub(crate) fn slice_of_relays(port_name: &str, relays: &[SocketAddr]) -> Value {
-    json!({
-        "addressType": if relays.iter().all(SocketAddr::is_ipv4) { "IPv4" } else { "IPv6" },
-        "ports": [{"name": port_name, "port": relays.first().map(SocketAddr::port), "protocol": "TCP"}],
-        "endpoints": Vec::from_iter(relays.iter().map(|relay| json!({"addresses": [relay.ip()], "conditions": {"ready": true}}))),
-    })
-}
-
-pub(crate) const MANAGER: &str = "hookway-relay";
-const SLICES: &str = "endpointslices.discovery.k8s.io";
-/// For a port that had none.
-const GIVEN_NAME: &str = "tcp-hookway";
+const SLICES_RESOURCE: &str = "endpointslices.discovery.k8s.io";
+const MAX_CONCURRENT_PATCHES: usize = 8;
+const RENAME_POLL_INTERVAL: Duration = Duration::from_millis(200);
+const MAX_RENAME_POLLS: usize = 50;
