@@ -37,7 +37,7 @@ pub fn inject(text: &str, destination: Option<&str>, catalog: &Catalog, policy: 
         for ((kind, output), (_, as_written)) in
             flatten_lists(output, "").into_iter().zip(flatten_lists(as_written, ""))
         {
-            objects.push(ManifestObject { kind, output, as_written });
+            objects.push(InputObject { kind, output, as_written });
         }
     }
 
@@ -59,13 +59,13 @@ pub fn inject(text: &str, destination: Option<&str>, catalog: &Catalog, policy: 
 }
 
 /// One Kubernetes object of the input, in both readings of the text.
-struct ManifestObject<'a> {
+struct InputObject<'a> {
     kind: String,
     output: &'a mut Value,
     as_written: &'a mut Value,
 }
 
-impl ManifestObject<'_> {
+impl InputObject<'_> {
     fn metadata(&self, field: &str) -> Option<String> {
         self.as_written["metadata"][field].as_str().map(str::to_owned)
     }
@@ -92,7 +92,7 @@ struct OfflineInjector<'a> {
 
 impl OfflineInjector<'_> {
     /// Injects the pod in `object`, and returns the object's name with the decision. It is `None` if there is no pod.
-    fn inject_object(&self, object: ManifestObject<'_>) -> Result<Option<(String, Decision)>, String> {
+    fn inject_object(&self, object: InputObject<'_>) -> Result<Option<(String, Decision)>, String> {
         let Some(pointer) = object.pod_pointer() else { return Ok(None) };
         let known_namespace = object.metadata("namespace").or(self.destination.map(Into::into));
         let namespace = known_namespace.as_deref().unwrap_or("default");

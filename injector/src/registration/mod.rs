@@ -113,9 +113,9 @@ impl Registration {
             let result = self.reconcile(&local, &mut watches, &mut has_create_failed).await;
             check.report(&result);
             match result {
-                Ok(Reconciled::Unchanged) => backoff.reset(),
+                Ok(ReconcileEffect::Unchanged) => backoff.reset(),
                 // Waiting after a write too keeps a controller that undoes it from drawing this one into a tight loop.
-                Ok(Reconciled::WriteAttempted) | Err(_) => backoff.wait().await,
+                Ok(ReconcileEffect::WriteAttempted) | Err(_) => backoff.wait().await,
             }
             tokio::select! {
                 () = watches.changed() => {}
@@ -133,14 +133,14 @@ impl Registration {
         local: &LocalInjector,
         watches: &mut RegistrationWatches,
         has_create_failed: &mut bool,
-    ) -> Result<Reconciled, String> {
+    ) -> Result<ReconcileEffect, String> {
         let mut observed = watches.observe().await?;
         // A failed creation makes this pod unready, which can leave the Service without a ready endpoint. Keep trying
         // all the same. Otherwise there would be nothing to do, and the pod would become ready as if all were well.
         observed.may_create |= *has_create_failed;
 
         match plan(local, &observed)? {
-            RegistrationAction::Keep => return Ok(Reconciled::Unchanged),
+            RegistrationAction::Keep => return Ok(ReconcileEffect::Unchanged),
             RegistrationAction::Create(desired) => {
                 let result = self.write(local, desired, WriteVerb::Create).await;
                 *has_create_failed = result.is_err();
@@ -155,7 +155,7 @@ impl Registration {
                 }
             }
         }
-        Ok(Reconciled::WriteAttempted)
+        Ok(ReconcileEffect::WriteAttempted)
     }
 
     /// Stores `desired`. A conflict is not an error, because it means that another injector has just written.
@@ -203,7 +203,7 @@ impl Registration {
 }
 
 /// What one reconciliation did.
-enum Reconciled {
+enum ReconcileEffect {
     Unchanged,
     WriteAttempted,
 }
