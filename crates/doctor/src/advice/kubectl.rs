@@ -83,3 +83,34 @@ impl KubectlCommands<'_> {
         format!("kubectl patch {} --type {patch_type} -p {}", self.object(), shell_word(&patch.to_string()))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use hookway_cluster::Kind;
+
+    use super::*;
+
+    #[test]
+    fn each_kind_of_object_is_patched_where_it_keeps_its_client_config() {
+        let config = json!({"service": {"namespace": "demo", "name": "hook"}});
+        for (kind, mut object, expected) in [
+            (
+                Kind::MutatingWebhookConfiguration,
+                json!({"webhooks": [{"name": "w", "clientConfig": config}]}),
+                r#"--type strategic -p '{"webhooks":[{"clientConfig":{"caBundle":"x"},"name":"w"}]}'"#,
+            ),
+            (
+                Kind::CustomResourceDefinition,
+                json!({"spec": {"conversion": {"webhook": {"clientConfig": config}}}}),
+                r#"--type merge -p '{"spec":{"conversion":{"webhook":{"clientConfig":{"caBundle":"x"}}}}}'"#,
+            ),
+            (Kind::ApiService, json!({"spec": config}), r#"--type merge -p '{"spec":{"caBundle":"x"}}'"#),
+        ] {
+            object["metadata"] = json!({"name": "a"});
+            let webhook = Webhook::all_in(kind, serde_json::from_value(object).unwrap()).next().unwrap();
+            let kubectl = KubectlCommands { webhook: &webhook, workload: None };
+            let command = kubectl.patch_client_config(json!({"caBundle": "x"}));
+            assert_eq!(command, format!("kubectl patch {}/a {expected}", kind.to_string().to_lowercase()));
+        }
+    }
+}

@@ -261,4 +261,41 @@ mod tests {
         let inventory = read_inventory(&source, "hookway-system").await.unwrap();
         assert!(inventory.snapshot.service("hookway-relay-system/my-hookway-relay-443").is_some());
     }
+
+    const CLUSTER: &str = "
+apiVersion: apiregistration.k8s.io/v1
+kind: APIService
+metadata: {name: v1.example.test}
+spec: {service: {namespace: demo, name: hook}}
+---
+{apiVersion: v1, kind: Service, metadata: {namespace: demo, name: hook}, spec: {selector: {app: hook}}}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {namespace: demo, name: server, annotations: null}
+spec: {template: {metadata: {labels: {app: hook, tier: a}}, spec: {hostNetwork: true, volumes: null}}}
+---
+apiVersion: v1
+kind: NodeList
+items:
+- metadata: {name: node-1}
+  spec: {podCIDRs: [10.244.1.0/24]}
+  status: {addresses: [{type: InternalIP, address: 10.0.0.21}]}
+- metadata: {name: node-2}
+";
+
+    #[tokio::test]
+    async fn the_used_fields_are_read_and_may_be_null_or_absent() {
+        let dir = tempfile::tempdir().unwrap();
+        std::fs::write(dir.path().join("cluster.yaml"), CLUSTER).unwrap();
+        let source = ObjectSource::read_files(&[dir.path().into()]).unwrap();
+        let inventory = read_inventory(&source, "hookway-system").await.unwrap();
+        assert_eq!(inventory.failed_reads, []);
+        assert_eq!(inventory.node_addresses().map(|ip| ip.to_string()).collect::<Vec<_>>(), ["10.0.0.21"]);
+        assert_eq!(inventory.pod_cidrs, ["10.244.1.0/24".into()].into());
+        let workload = &inventory.workloads["demo/hook"];
+        assert_eq!(workload.deployments, ["server"]);
+        assert_eq!(workload.labels["tier"], "a");
+        assert!(workload.uses_host_network);
+    }
 }
