@@ -13,7 +13,7 @@ use hookway_installer::{AgentInstall, HostInstall, LocalApiServer, Machine, Unin
 
 use super::doctor::DoctorCommand;
 use super::kubeconfig::connect_as_administrator;
-use crate::settings::{HostPort, Settings, values};
+use crate::settings::{FlagParser, HostPort, Settings, values};
 
 /// A subcommand of `hookway install`.
 #[derive(Debug, Subcommand)]
@@ -112,7 +112,7 @@ impl InstallHostCommand {
             wait: self.wait,
             tunnel_port: DEFAULT_TUNNEL_PORT,
         };
-        install.install(&mut machine).await?;
+        install.run(&mut machine, &FlagParser).await?;
         if machine.is_live() {
             doctor.print(&examine().await?);
         }

@@ -64,7 +64,7 @@ impl MergedArguments {
         let mut file_settings = FileSettings::new();
         if let Some(path) = &config_path {
             let text = files::read_text(path).map_err(|error| format!("--config {error}"))?;
-            file_settings = parse_file(command, path, &text)?;
+            file_settings = settings_by_flag(command, path, parse_file(path, &text)?)?;
         }
 
         let mut merged = Self { arguments, typed };
@@ -90,6 +90,21 @@ impl MergedArguments {
     }
 }
 
+/// Parses only the keys for `flags` in `text`, which is the configuration file at `path`. Every other setting has its
+/// default, whatever the file or the environment says.
+pub(super) fn parse_some_keys<T: Parser>(path: &Path, text: &str, flags: &[&str]) -> Result<T, String> {
+    let command = T::command();
+    let mut entries = parse_file(path, text)?;
+    entries.retain(|(key, _)| flags.iter().any(|flag| is_key_for(key, flag)));
+    let mut arguments = vec![OsString::from("hookway")];
+    for (name, values) in settings_by_flag(&command, path, entries)? {
+        for value in values {
+            arguments.push(checked_flag(&command, &name, &value, &path.display().to_string())?);
+        }
+    }
+    T::try_parse_from(arguments).map_err(|error| describe(&error))
+}
+
 /// Returns `--name=value`, once it has been parsed by itself so that an error can name its `origin`.
 fn checked_flag(command: &Command, name: &str, value: &str, origin: &str) -> Result<OsString, String> {
     let argument = format!("--{name}={value}");
@@ -99,25 +114,32 @@ fn checked_flag(command: &Command, name: &str, value: &str, origin: &str) -> Res
     }
 }
 
-/// Parses `text`, which is the configuration file at `path`. Every key must name a flag of `command`.
-fn parse_file(command: &Command, path: &Path, text: &str) -> Result<FileSettings, String> {
-    let in_file = |problem: String| format!("{}: {problem}", path.display());
+/// The keys and values in `text`, which is the configuration file at `path`.
+fn parse_file(path: &Path, text: &str) -> Result<Vec<(String, Value)>, String> {
+    let mut entries = Vec::new();
+    for document in yaml::parse(text).map_err(|error| format!("{}: {error}", path.display()))? {
+        let Value::Object(mapping) = document else {
+            return Err(format!("{}: expected `key: value` lines, such as `capture: webhooks`", path.display()));
+        };
+        entries.extend(mapping);
+    }
+    Ok(entries)
+}
+
+/// Matches the `entries` of the file at `path` to the flags of `command`. Every key must name a flag of its own.
+fn settings_by_flag(command: &Command, path: &Path, entries: Vec<(String, Value)>) -> Result<FileSettings, String> {
+    let path = path.display();
     let flags: Vec<_> = command.get_arguments().filter_map(Arg::get_long).filter(|flag| *flag != "config").collect();
     let mut settings = FileSettings::new();
-    for document in yaml::parse(text).map_err(|error| in_file(error.to_string()))? {
-        let Value::Object(entries) = document else {
-            return Err(in_file("expected `key: value` lines, such as `capture: webhooks`".into()));
+    for (key, value) in entries {
+        let Some(flag) = flags.iter().find(|flag| is_key_for(&key, flag)) else {
+            return Err(format!("{path}: unknown key {key:?}; the keys are the flags of `hookway --help`"));
         };
-        for (key, value) in entries {
-            let Some(flag) = flags.iter().find(|flag| is_key_for(&key, flag)) else {
-                return Err(in_file(format!("unknown key {key:?}; the keys are the flags of `hookway --help`")));
-            };
-            let Some(values) = flag_values(value) else {
-                return Err(in_file(format!("{key} must be a value or a list of values")));
-            };
-            if settings.insert(flag.to_string(), values).is_some() {
-                return Err(in_file(format!("{flag} is set twice; remove one")));
-            }
+        let Some(values) = flag_values(value) else {
+            return Err(format!("{path}: {key} must be a value or a list of values"));
+        };
+        if settings.insert(flag.to_string(), values).is_some() {
+            return Err(format!("{path}: {flag} is set twice; remove one"));
         }
     }
     Ok(settings)

@@ -1,12 +1,60 @@
-//! The names that an earlier release exported.
+//! The exports of an earlier release that have been replaced.
 
-use crate::{AgentInstall, HostInstall};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+use hookway_base::config::{DEFAULT_DNS, is_key_for, is_off};
+use hookway_base::yaml;
+use hookway_cluster::{ClusterDomain, well_known};
+use serde_json::Value;
+
+use crate::{AgentInstall, HostInstall, HostSettings, Machine, SettingsParser};
 
 #[deprecated(note = "moved to `hookway_cluster::well_known`")]
-pub const DEFAULT_NAMESPACE: &str = hookway_cluster::well_known::DEFAULT_NAMESPACE;
+pub const DEFAULT_NAMESPACE: &str = well_known::DEFAULT_NAMESPACE;
 
 #[deprecated(note = "renamed to `AgentInstall`")]
 pub type Agent = AgentInstall;
 
 #[deprecated(note = "renamed to `HostInstall`")]
 pub type Host = HostInstall;
+
+impl HostInstall {
+    #[deprecated(note = "use `run`, which reads the settings as Hookway itself does")]
+    pub async fn install(&self, machine: &mut Machine) -> Result<()> {
+        self.run(machine, &ApproximateParser).await
+    }
+}
+
+/// The rough reading of the settings that `install` has always made, for callers that supply no parser. The binary does
+/// not use it.
+struct ApproximateParser;
+
+impl SettingsParser for ApproximateParser {
+    fn parse_config(&self, path: &Path, text: &str) -> Result<HostSettings> {
+        let documents = yaml::parse(text).map_err(|problem| anyhow!("{}: {problem}", path.display()))?;
+        let get = |flag: &str| {
+            let mut entries = documents.iter().filter_map(Value::as_object).flatten();
+            match entries.find(|(key, _)| is_key_for(key, flag))?.1 {
+                Value::Null => None,
+                Value::String(text) => Some(text.clone()),
+                other => Some(other.to_string()),
+            }
+        };
+        let roles = get("role").unwrap_or("all".into());
+        let has_dns_role = roles.split(|c: char| !c.is_alphabetic()).any(|role| role == "all" || role == "dns");
+        let dns_address = match get("dns-listen") {
+            _ if !has_dns_role => None,
+            Some(address) => address.replace("localhost", "127.0.0.1").parse().ok(),
+            None => Some(DEFAULT_DNS),
+        };
+        Ok(HostSettings {
+            namespace: get("namespace").unwrap_or(well_known::DEFAULT_NAMESPACE.into()),
+            cluster_domain: get("cluster-domain").unwrap_or(ClusterDomain::default().to_string()),
+            dns_address,
+            captures: get("capture").is_some_and(|capture| !is_off(&capture)),
+            ca_dir: get("ca-dir").map(PathBuf::from),
+            has_own_ca: get("ca-dir").or(get("tls-cert-file")).is_some(),
+        })
+    }
+}

@@ -20,13 +20,13 @@ use crate::machine::Machine;
 use crate::paths::{CONFIG, EGRESS_FILE, SIDECAR_DIR};
 use crate::rbac::RbacObjects;
 use crate::resolver::{self, HostResolver, ResolverConflict};
-use crate::settings::HostSettings;
+use crate::settings::{HostSettings, SettingsParser};
 use crate::systemd::{HOST_UNIT, REGISTRATION_VARIABLE};
 use crate::{readiness, sandbox};
 
 impl HostInstall {
     /// Installs or upgrades Hookway on `machine`, starts it, and prints what the operator has to do next.
-    pub async fn install(&self, machine: &mut Machine) -> Result<()> {
+    pub async fn run(&self, machine: &mut Machine, parser: &dyn SettingsParser) -> Result<()> {
         // First look and check, so that a mistake is reported before anything has changed.
         ensure!(
             !self.egress || self.api_server.as_ref().is_none_or(|server| server.uid == 0),
@@ -39,7 +39,7 @@ impl HostInstall {
         let resolver = HostResolver::detect(machine);
         let host_ip = host_ip(&endpoints)?;
         let config = config::text_to_install(self, machine, &endpoints, &resolver, host_ip).await?;
-        let settings = HostSettings::read(&config)?;
+        let settings = parser.parse_config(Path::new(CONFIG), &config)?;
         let ca_dir = visible_ca_dir(&settings)?;
         if machine.is_live() && settings.captures {
             ensure!(
