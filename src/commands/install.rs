@@ -132,7 +132,7 @@ impl InstallAgentCommand {
         let is_chosen = settings.is_namespace_typed || settings.namespace != DEFAULT_NAMESPACE;
         let namespace = if is_chosen { Some(settings.namespace.clone()) } else { None };
         let install = AgentInstall { kubeconfig: settings.kubeconfig.clone(), namespace, first_gateways };
-        install.install(&mut self.machine.open()?).await
+        install.run(&mut self.machine.open()?, &FlagParser).await
     }
 }
 

@@ -3,11 +3,12 @@
 use std::path::Path;
 
 use anyhow::{Error, Result};
+use clap::CommandFactory;
 use hookway_base::config::DEFAULT_DNS;
-use hookway_installer::{HostSettings, SettingsParser};
+use hookway_installer::{AdminAddresses, HostSettings, ProcessCommand, SettingsParser};
 
 use super::flags::Settings;
-use super::layers;
+use super::layers::{self, MergedArguments};
 use super::values::Role;
 
 /// Hookway's own parser of settings, in the form that the installer takes.
@@ -33,6 +34,17 @@ impl SettingsParser for FlagParser {
             ca_dir: settings.ca_dir,
         })
     }
+
+    fn admin_addresses(&self, command: &ProcessCommand) -> Result<AdminAddresses> {
+        let variable = |name: &str| command.environment.get(name).filter(|value| !value.is_empty()).cloned();
+        let merged =
+            MergedArguments::merge(&Settings::command(), command.arguments.clone(), &variable, &command.working_dir);
+        let settings: Settings = merged.and_then(|merged| merged.parse()).map_err(Error::msg)?;
+        Ok(AdminAddresses {
+            tcp: settings.admin_listen.address(),
+            socket: settings.admin_socket.map(|path| command.working_dir.join(path)),
+        })
+    }
 }
 
 #[cfg(test)]
@@ -45,6 +57,38 @@ mod tests {
 
     fn dns_address(config: &str) -> Option<String> {
         parse_config(config).unwrap().dns_address.map(|address| address.to_string())
+    }
+
+    /// The admin addresses of `unit`, with `config` as its configuration file, and `variables` from a drop-in.
+    fn admin_addresses(unit: &str, config: &str, variables: &[(&str, &str)]) -> AdminAddresses {
+        let dir = tempfile::tempdir().unwrap();
+        std::fs::write(dir.path().join("config.yaml"), config).unwrap();
+        let command_line = unit.lines().find_map(|line| line.strip_prefix("ExecStart=")).unwrap();
+        let command = ProcessCommand {
+            arguments: command_line.replace("/etc/hookway/", "").split(' ').map(Into::into).collect(),
+            environment: variables.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect(),
+            working_dir: dir.path().into(),
+        };
+        FlagParser.admin_addresses(&command).unwrap()
+    }
+
+    #[test]
+    fn the_hosts_admin_server_follows_the_file_and_the_environment() {
+        let unit = include_str!("../../deploy/hookway.service");
+        let tcp = |config, variables| admin_addresses(unit, config, variables).tcp.map(|address| address.to_string());
+        assert_eq!(tcp("", &[]).unwrap(), "127.0.0.1:15020");
+        assert_eq!(tcp("adminListen: 192.0.2.10:16000", &[]).unwrap(), "192.0.2.10:16000");
+        assert_eq!(tcp("admin-listen: off", &[]), None);
+        assert_eq!(tcp("admin-listen: off", &[("HOOKWAY_ADMIN_LISTEN", "0.0.0.0:1")]).unwrap(), "0.0.0.0:1");
+    }
+
+    #[test]
+    fn the_agents_admin_server_follows_its_command_line_first() {
+        let unit = include_str!("../../deploy/hookway-agent.service");
+        let variables = [("HOOKWAY_ADMIN_LISTEN", "127.0.0.1:1"), ("HOOKWAY_ADMIN_SOCKET", "/run/admin.sock")];
+        let expected = AdminAddresses { tcp: "127.0.0.1:15021".parse().ok(), socket: Some("/run/admin.sock".into()) };
+        assert_eq!(admin_addresses(unit, "", &variables), expected);
+        assert_eq!(admin_addresses(&unit.replace("15021", "16000"), "", &[]).tcp, "127.0.0.1:16000".parse().ok());
     }
 
     #[test]

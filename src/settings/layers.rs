@@ -40,7 +40,7 @@ impl MergedArguments {
         let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
         let arguments: Vec<_> = std::env::args_os().collect();
         let arguments = tumblr::translate(&arguments, &variable)?.unwrap_or(arguments);
-        Self::merge(command, arguments, &variable)
+        Self::merge(command, arguments, &variable, Path::new(""))
     }
 
     /// Parses the merged command line.
@@ -53,17 +53,19 @@ impl MergedArguments {
         self.typed.value_source(id) == Some(ValueSource::CommandLine)
     }
 
-    fn merge(
+    /// Merges the settings of any process. A relative path to the configuration file starts from `working_dir`.
+    pub(super) fn merge(
         command: &Command,
         arguments: Vec<OsString>,
         variable: &dyn Fn(&str) -> Option<String>,
+        working_dir: &Path,
     ) -> Result<Self, String> {
         let typed = command.clone().try_get_matches_from(&arguments).map_err(|error| describe(&error))?;
         let config_path = typed.get_one::<PathBuf>("config").cloned();
         let config_path = config_path.or_else(|| variable("HOOKWAY_CONFIG").map(PathBuf::from));
         let mut file_settings = FileSettings::new();
         if let Some(path) = &config_path {
-            let text = files::read_text(path).map_err(|error| format!("--config {error}"))?;
+            let text = files::read_text(&working_dir.join(path)).map_err(|error| format!("--config {error}"))?;
             file_settings = settings_by_flag(command, path, parse_file(path, &text)?)?;
         }
 
@@ -185,7 +187,8 @@ mod tests {
         let line = format!("hookway --config {} {flags}", path.display());
         let variable =
             |name: &str| variables.iter().find(|(set, _)| *set == name).map(|(_, value)| (*value).to_owned());
-        MergedArguments::merge(&Settings::command(), line.split_whitespace().map(Into::into).collect(), &variable)
+        let arguments = line.split_whitespace().map(Into::into).collect();
+        MergedArguments::merge(&Settings::command(), arguments, &variable, dir.path())
     }
 
     fn settings(flags: &str, variables: &[(&str, &str)], file: &str) -> Result<Settings, String> {

@@ -8,6 +8,7 @@ use hookway_cluster::api::Connection;
 use hookway_cluster::well_known::DEFAULT_NAMESPACE;
 
 use crate::machine::Machine;
+use crate::settings::SettingsParser;
 use crate::systemd::AGENT_UNIT;
 use crate::{readiness, sandbox};
 
@@ -23,7 +24,7 @@ pub struct AgentInstall {
 
 impl AgentInstall {
     /// Installs and starts the agent's unit, and reports whether it becomes ready.
-    pub async fn install(self, machine: &mut Machine) -> Result<()> {
+    pub async fn run(self, machine: &mut Machine, parser: &dyn SettingsParser) -> Result<()> {
         let kubeconfig = self.new_kubeconfig(machine)?;
         if let Some(kubeconfig) = &kubeconfig {
             ensure_usable(kubeconfig, machine).await?;
@@ -46,7 +47,7 @@ impl AgentInstall {
             }
         }
         AGENT_UNIT.ensure_running(machine, files_changed).await?;
-        readiness::report(&AGENT_UNIT, machine).await;
+        readiness::report(&AGENT_UNIT, machine, parser).await;
         Ok(())
     }
 

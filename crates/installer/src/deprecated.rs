@@ -8,7 +8,7 @@ use hookway_base::yaml;
 use hookway_cluster::{ClusterDomain, well_known};
 use serde_json::Value;
 
-use crate::{AgentInstall, HostInstall, HostSettings, Machine, SettingsParser};
+use crate::{AdminAddresses, AgentInstall, HostInstall, HostSettings, Machine, ProcessCommand, SettingsParser};
 
 #[deprecated(note = "moved to `hookway_cluster::well_known`")]
 pub const DEFAULT_NAMESPACE: &str = well_known::DEFAULT_NAMESPACE;
@@ -19,18 +19,32 @@ pub type Agent = AgentInstall;
 #[deprecated(note = "renamed to `HostInstall`")]
 pub type Host = HostInstall;
 
+impl AgentInstall {
+    #[deprecated(note = "use `run`, which reads the settings as Hookway itself does")]
+    pub async fn install(self, machine: &mut Machine) -> Result<()> {
+        self.run(machine, &ApproximateParser { admin_port: 15021 }).await
+    }
+}
+
 impl HostInstall {
     #[deprecated(note = "use `run`, which reads the settings as Hookway itself does")]
     pub async fn install(&self, machine: &mut Machine) -> Result<()> {
-        self.run(machine, &ApproximateParser).await
+        self.run(machine, &ApproximateParser { admin_port: well_known::DEFAULT_ADMIN_PORT }).await
     }
 }
 
 /// The rough reading of the settings that `install` has always made, for callers that supply no parser. The binary does
 /// not use it.
-struct ApproximateParser;
+struct ApproximateParser {
+    /// The admin port of the unit as it is shipped.
+    admin_port: u16,
+}
 
 impl SettingsParser for ApproximateParser {
+    fn admin_addresses(&self, _: &ProcessCommand) -> Result<AdminAddresses> {
+        Ok(AdminAddresses { tcp: Some(([127, 0, 0, 1], self.admin_port).into()), socket: None })
+    }
+
     fn parse_config(&self, path: &Path, text: &str) -> Result<HostSettings> {
         let documents = yaml::parse(text).map_err(|problem| anyhow!("{}: {problem}", path.display()))?;
         let get = |flag: &str| {

@@ -32,5 +32,5 @@ pub use deprecated::*;
 pub use host::HostInstall;
 pub use local_api_server::LocalApiServer;
 pub use machine::Machine;
-pub use settings::{HostSettings, SettingsParser};
+pub use settings::{AdminAddresses, HostSettings, ProcessCommand, SettingsParser};
 pub use uninstall::Uninstall;

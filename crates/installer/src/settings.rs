@@ -1,5 +1,7 @@
 //! The settings of a unit that the installer needs to know, and the parser that the binary supplies for them.
 
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
@@ -12,6 +14,9 @@ use anyhow::Result;
 pub trait SettingsParser: Sync {
     /// Parses `text`, which is about to become the configuration file at `path`.
     fn parse_config(&self, path: &Path, text: &str) -> Result<HostSettings>;
+
+    /// Works out where the admin server of a running Hookway listens, from its flags, variables and configuration file.
+    fn admin_addresses(&self, command: &ProcessCommand) -> Result<AdminAddresses>;
 }
 
 /// The settings in the host's configuration file that affect an install.
@@ -29,4 +34,23 @@ pub struct HostSettings {
     pub ca_dir: Option<PathBuf>,
     /// Whether the operator supplies the CA or the certificates, so that no CA is kept in a Secret.
     pub has_own_ca: bool,
+}
+
+/// How a running process was started.
+#[derive(Debug)]
+pub struct ProcessCommand {
+    /// The command line, beginning with the program's name.
+    pub arguments: Vec<OsString>,
+    pub environment: BTreeMap<String, String>,
+    /// The directory from which the process's relative paths start.
+    pub working_dir: PathBuf,
+}
+
+/// Where a process's admin server listens.
+#[derive(Debug, PartialEq)]
+pub struct AdminAddresses {
+    /// The value of `admin-listen`, which may be a wildcard address. It is `None` if that is off.
+    pub tcp: Option<SocketAddr>,
+    /// The absolute path of `admin-socket`, if that is set.
+    pub socket: Option<PathBuf>,
 }

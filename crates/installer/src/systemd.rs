@@ -19,23 +19,17 @@ pub(crate) struct Unit {
     pub(crate) state_dir: &'static str,
     /// The text of the unit file.
     text: &'static str,
-    pub(crate) admin_port: u16,
 }
 
 /// The unit for a control-plane host.
-pub(crate) const HOST_UNIT: Unit = Unit {
-    name: "hookway",
-    state_dir: DEFAULT_STATE_DIR,
-    text: include_str!("../../../deploy/hookway.service"),
-    admin_port: 15020,
-};
+pub(crate) const HOST_UNIT: Unit =
+    Unit { name: "hookway", state_dir: DEFAULT_STATE_DIR, text: include_str!("../../../deploy/hookway.service") };
 
 /// The unit for a worker.
 pub(crate) const AGENT_UNIT: Unit = Unit {
     name: "hookway-agent",
     state_dir: "/var/lib/hookway-agent",
     text: include_str!("../../../deploy/hookway-agent.service"),
-    admin_port: 15021,
 };
 
 /// The variable for `--injector-registration`. An uninstall sets it to `off` before it deletes the registration, and an

@@ -63,7 +63,7 @@ impl HostInstall {
         let bootstrap =
             Bootstrap { install: self, machine, endpoints: &endpoints, settings: &settings, ca_dir, files_changed };
         bootstrap.run(host_ip).await?;
-        readiness::report(&HOST_UNIT, machine).await;
+        readiness::report(&HOST_UNIT, machine, parser).await;
         self.configure_resolver(machine, &resolver, &settings).await?;
 
         if self.egress {
