@@ -36,6 +36,11 @@ pub(crate) const AGENT_UNIT: Unit = Unit {
 /// install removes it, in case an uninstall was interrupted.
 pub(crate) const REGISTRATION_VARIABLE: &str = "HOOKWAY_INJECTOR_REGISTRATION";
 
+/// The directories in the `PATH` that systemd gives to a unit. It leaves out the last two where they are links into
+/// `/usr`.
+pub(crate) const SYSTEMD_PATH: [&str; 6] =
+    ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
+
 impl Unit {
     /// Installs the binary and the unit file, and enables the unit. Returns whether the unit needs a restart.
     pub(crate) fn install(&self, machine: &mut Machine) -> Result<bool> {

@@ -6,7 +6,7 @@ mod instructions;
 mod options;
 
 use std::net::{IpAddr, SocketAddr};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use hookway_base::host;
@@ -21,7 +21,7 @@ use crate::paths::{CONFIG, EGRESS_FILE, SIDECAR_DIR};
 use crate::rbac::RbacObjects;
 use crate::resolver::{self, HostResolver, ResolverConflict};
 use crate::settings::{HostSettings, SettingsParser};
-use crate::systemd::{HOST_UNIT, REGISTRATION_VARIABLE};
+use crate::systemd::{HOST_UNIT, REGISTRATION_VARIABLE, SYSTEMD_PATH};
 use crate::{readiness, sandbox};
 
 impl HostInstall {
@@ -43,7 +43,7 @@ impl HostInstall {
         let ca_dir = visible_ca_dir(&settings)?;
         if machine.is_live() && settings.captures {
             ensure!(
-                ["/usr/sbin/nft", "/sbin/nft", "/usr/bin/nft"].iter().any(|path| Path::new(path).exists()),
+                find_nft(machine).is_some(),
                 "capture needs the nft program; install the nftables package, or use --capture off"
             );
         }
@@ -137,6 +137,12 @@ fn visible_ca_dir(settings: &HostSettings) -> Result<Option<String>> {
     Ok(Some(ca_dir.to_string_lossy().into()))
 }
 
+/// The `nft` that the unit would run. The unit has systemd's `PATH`, so that of the installer does not count.
+fn find_nft(machine: &Machine) -> Option<PathBuf> {
+    let search_path = std::env::join_paths(SYSTEMD_PATH.map(|dir| machine.locate(dir))).ok()?;
+    hookway_proxy::find_nft(&search_path)
+}
+
 fn ensure_ca_readable(ca_dir: &Path) -> Result<()> {
     sandbox::ensure_readable(ca_dir)?;
     // The directory need not exist yet.
@@ -161,6 +167,17 @@ mod tests {
             captures: false,
             ca_dir: ca_dir.map(Into::into),
             has_own_ca: ca_dir.is_some(),
+        }
+    }
+
+    #[test]
+    fn nft_is_found_anywhere_in_the_units_path() {
+        for dir in ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"] {
+            let root = tempfile::tempdir().unwrap();
+            let mut machine = Machine::open(Some(root.path()), false).unwrap();
+            let nft = Path::new(dir).join("nft");
+            machine.write(&nft, "", 0o755).unwrap();
+            assert_eq!(find_nft(&machine), Some(machine.locate(nft)));
         }
     }
 
