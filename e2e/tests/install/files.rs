@@ -6,17 +6,22 @@ use hookway_e2e::{
 
 use crate::support::{assert_has, cluster_with_webhook, mutating, two_api_servers};
 
+/// A directory that stands for a host's root filesystem, and the API server that an install there uses.
 struct Root<'a> {
     api: &'a ApiServer,
     path: String,
 }
 
 impl<'a> Root<'a> {
+    /// Creates the directory `name`, with `files` as pairs of a path and its content.
     fn with(lab: &Lab, api: &'a ApiServer, name: &str, files: &[(&str, &str)]) -> Self {
-        files.iter().for_each(|(path, content)| drop(lab.write(&format!("{name}{path}"), content)));
+        for (path, content) in files {
+            lab.write(&format!("{name}{path}"), content);
+        }
         Self { api, path: lab.path(name) }
     }
 
+    /// Runs `hookway COMMAND --root` as an administrator. Returns what it printed, as an error if it failed.
     fn run(&self, command: &str) -> Result<String, String> {
         let flags = format!("--kubeconfig {} {command} --root {}", self.api.kubectl.kubeconfig, self.path);
         output(&mut Hookway::command(&self.api.host, &flags))
@@ -26,13 +31,16 @@ impl<'a> Root<'a> {
         std::fs::read_to_string(format!("{}{path}", self.path)).unwrap()
     }
 
+    /// The path, mode, link target and checksum of everything under the root.
     fn listing(&self) -> String {
         self.api.host.sh(&format!("cd {}; find . -printf '%p %m %l\\n' -type f -exec cksum {{}} \\; | sort", self.path))
     }
 }
 
-const RESOLV_CONF: (&str, &str) =
-    ("/etc/resolv.conf", "search lab.test\r\nnameserver 10.0.0.2 # first\r\nnameserver 10.0.0.3");
+const RESOLV_CONF_PATH: &str = "/etc/resolv.conf";
+/// This has CRLF, a comment and no final newline, all of which an uninstall must preserve.
+const RESOLV_CONF_TEXT: &str = "search lab.test\r\nnameserver 10.0.0.2 # first\r\nnameserver 10.0.0.3";
+const RESOLV_CONF: (&str, &str) = (RESOLV_CONF_PATH, RESOLV_CONF_TEXT);
 
 #[test]
 fn an_install_is_safe_to_repeat_and_an_uninstall_leaves_the_files_as_they_were() {
@@ -43,17 +51,15 @@ fn an_install_is_safe_to_repeat_and_an_uninstall_leaves_the_files_as_they_were()
             Root::with(lab, &api, "root", &[RESOLV_CONF, ("/etc/systemd/system/hookway.service", "an older unit")]);
         let before = root.listing();
         assert_has(&root.run("install host --dry-run").unwrap(), "would apply ClusterRole hookway");
-        assert_eq!((root.listing(), api.kubectl.run("get clusterrole hookway").is_ok()), (before.clone(), false));
+        assert_eq!(root.listing(), before);
+        assert!(api.kubectl.run("get clusterrole hookway").is_err());
 
         let printed = root.run("install host --egress").unwrap();
-        assert!(
-            printed.contains("--egress-selector-config-file=/etc/hookway/egress-selector.yaml")
-                && printed.contains("hostPath"),
-            "{printed}"
-        );
+        assert_has(&printed, "--egress-selector-config-file=/etc/hookway/egress-selector.yaml");
+        assert_has(&printed, "hostPath");
         assert_has(&root.read("/etc/hookway/config.yaml"), "capture: webhooks\nadvertise: \"10.0.0.10\"");
         assert_has(&root.read("/etc/hookway/config.yaml"), "- \"10.0.0.2\"\n- \"10.0.0.3\"");
-        assert!(root.read(RESOLV_CONF.0).ends_with(&format!("\nnameserver 127.0.0.153\n{}", RESOLV_CONF.1)));
+        assert!(root.read(RESOLV_CONF_PATH).ends_with(&format!("\nnameserver 127.0.0.153\n{}", RESOLV_CONF_TEXT)));
         let own = Kubectl::new(&api.host, format!("{}/etc/hookway/kubeconfig", root.path));
         eventually("its permissions", || own.run("get services -A"));
         assert_has(&own.run("get secrets -n kube-system").unwrap_err(), "hookway-system:hookway-host");
@@ -63,10 +69,8 @@ fn an_install_is_safe_to_repeat_and_an_uninstall_leaves_the_files_as_they_were()
         root.run("uninstall --dry-run").unwrap();
         assert_eq!(root.listing(), installed);
         root.run("uninstall").unwrap();
-        assert_eq!(
-            (root.listing(), api.kubectl.must("-n hookway-system get secrets,roles -o name")),
-            (before, String::new())
-        );
+        assert_eq!(root.listing(), before);
+        assert_eq!(api.kubectl.must("-n hookway-system get secrets,roles -o name"), "");
     });
 }
 
@@ -76,23 +80,22 @@ fn a_host_that_reaches_its_webhooks_is_not_captured_and_each_resolver_is_treated
         let (api, _worker) =
             cluster_with_webhook(lab, ApiServerOptions { aggregator_routing: true, ..Default::default() });
         api.kubectl.apply(&mutating(lab, "hook"));
-        let stub = [
-            ("/etc/resolv.conf", "nameserver 127.0.0.53\n"),
-            ("/run/systemd/resolve/resolv.conf", "nameserver 10.0.0.2\n"),
-        ];
-        let resolved = Root::with(lab, &api, "resolved", &stub);
+        let stub_text = "nameserver 127.0.0.53\n";
+        let stub = (RESOLV_CONF_PATH, stub_text);
+        let uplink = ("/run/systemd/resolve/resolv.conf", "nameserver 10.0.0.2\n");
+        let resolved = Root::with(lab, &api, "resolved", &[stub, uplink]);
         assert_has(&resolved.run("install host --cluster-domain lab.test").unwrap(), "capture stays off");
-        assert_eq!(resolved.read("/etc/resolv.conf"), stub[0].1);
+        assert_eq!(resolved.read("/etc/resolv.conf"), stub_text);
         assert_eq!(
             resolved.read("/etc/systemd/resolved.conf.d/hookway.conf"),
             "[Resolve]\nDNS=127.0.0.153\nDomains=~svc ~lab.test\n"
         );
         assert_has(&resolved.read("/etc/hookway/config.yaml"), "10.0.0.2");
 
-        let theirs =
-            Root::with(lab, &api, "theirs", &[stub[0], ("/etc/systemd/resolved.conf", "[Resolve]\nDNS=10.0.0.2\n")]);
+        let global_dns =
+            Root::with(lab, &api, "global_dns", &[stub, ("/etc/systemd/resolved.conf", "[Resolve]\nDNS=10.0.0.2\n")]);
         assert_has(
-            &theirs.run("install host").unwrap(),
+            &global_dns.run("install host").unwrap(),
             "The resolver is left alone, since systemd-resolved has a DNS= setting",
         );
 
@@ -102,44 +105,45 @@ fn a_host_that_reaches_its_webhooks_is_not_captured_and_each_resolver_is_treated
         assert_has(&own_ca.read("/etc/systemd/system/hookway.service.d/writable.conf"), r#"ReadWritePaths="/srv/ca""#);
         lab.write("own-ca/etc/hookway/config.yaml", "role: proxy\n");
         assert_has(&own_ca.run("install host --capture off").unwrap(), "this host serves no DNS");
-        assert_eq!(own_ca.read(RESOLV_CONF.0), RESOLV_CONF.1);
+        assert_eq!(own_ca.read(RESOLV_CONF_PATH), RESOLV_CONF_TEXT);
 
-        let config =
-            ("/etc/hookway/config.yaml", "\u{feff}# mine\r\nkubeconfig: /etc/hookway/kubeconfig\r\ncapture: off\r\n");
+        let config_path = "/etc/hookway/config.yaml";
+        let config_text = "\u{feff}# mine\r\nkubeconfig: /etc/hookway/kubeconfig\r\ncapture: off\r\n";
+        let config = (config_path, config_text);
         let kubelet = Root::with(lab, &api, "kubelet", &[RESOLV_CONF, ("/var/lib/kubelet/config.yaml", ""), config]);
         assert_has(
             &kubelet.run("install host --capture all").unwrap(),
             "the kubelet would hand a loopback nameserver to pods",
         );
-        assert_eq!(kubelet.read(RESOLV_CONF.0), RESOLV_CONF.1);
-        assert_eq!(kubelet.read(config.0), "# mine\nkubeconfig: /etc/hookway/kubeconfig\ncapture: all\n");
+        assert_eq!(kubelet.read(RESOLV_CONF_PATH), RESOLV_CONF_TEXT);
+        assert_eq!(kubelet.read(config_path), "# mine\nkubeconfig: /etc/hookway/kubeconfig\ncapture: all\n");
         kubelet.run("uninstall").unwrap();
-        assert_eq!(kubelet.read(config.0), config.1);
+        assert_eq!(kubelet.read(config_path), config_text);
     });
 }
 
 #[test]
-fn wiring_that_no_longer_fits_is_taken_out_and_a_resolver_that_has_changed_hands_is_kept() {
+fn a_nameserver_that_no_longer_fits_is_removed_and_a_resolv_conf_that_became_a_link_is_kept() {
     test(|lab| {
         let api = lab.api_server(&lab.control_plane_host(0), ApiServerOptions::default());
-        let wired = |name: &str| {
+        let installed = |name: &str| {
             let root = Root::with(lab, &api, name, &[RESOLV_CONF]);
             root.run("install host --capture off").unwrap();
-            assert_has(&root.read(RESOLV_CONF.0), "nameserver 127.0.0.153");
+            assert_has(&root.read(RESOLV_CONF_PATH), "nameserver 127.0.0.153");
             root
         };
         for (name, path, text) in [
             ("moved", "/etc/hookway/config.yaml", "dns-listen: 127.0.0.153:1053"),
             ("kubelet", "/var/lib/kubelet/config.yaml", ""),
         ] {
-            let root = wired(name);
+            let root = installed(name);
             lab.write(&format!("{name}{path}"), text);
             root.run("install host --capture off").unwrap();
-            assert_eq!(root.read(RESOLV_CONF.0), RESOLV_CONF.1, "{name}");
+            assert_eq!(root.read(RESOLV_CONF_PATH), RESOLV_CONF_TEXT, "{name}");
         }
 
-        let root = wired("linked");
-        let link = format!("{}{}", root.path, RESOLV_CONF.0);
+        let root = installed("linked");
+        let link = format!("{}{}", root.path, RESOLV_CONF_PATH);
         api.host.sh(&format!("ln -sf {} {link}", lab.write("stub-resolv.conf", "nameserver 127.0.0.53\n")));
         root.run("uninstall --host-only").unwrap();
         assert!(std::path::Path::new(&link).is_symlink());
@@ -160,10 +164,11 @@ fn a_hardened_host_with_its_own_dns_server_is_installed_all_the_same() {
         assert_has(&printed, "warning: the resolver is left alone");
         assert_has(&printed, "\n755\n");
 
-        let (root, _dnsmasq) = (Root::with(lab, &api, "root", &[RESOLV_CONF]), api.host.listen("0.0.0.0:53"));
+        let root = Root::with(lab, &api, "root", &[RESOLV_CONF]);
+        let _dnsmasq = api.host.listen("0.0.0.0:53");
         assert_has(&root.run("install host --capture off").unwrap(), "so DNS stays off");
         assert_has(&root.read("/etc/hookway/config.yaml"), r#"dns-listen: "off""#);
-        assert_eq!(root.read(RESOLV_CONF.0), RESOLV_CONF.1);
+        assert_eq!(root.read(RESOLV_CONF_PATH), RESOLV_CONF_TEXT);
     });
 }
 
@@ -172,22 +177,30 @@ fn hosts_that_are_uninstalled_at_the_same_time_leave_no_registration() {
     test(|lab| {
         let apis = two_api_servers(lab);
         let roots = apis.each_ref().map(|api| Root::with(lab, api, &api.host.name, &[RESOLV_CONF]));
-        roots.iter().for_each(|root| drop(root.run("install host --capture off").unwrap()));
+        for root in &roots {
+            root.run("install host --capture off").unwrap();
+        }
         let flags = format!("--role injector --sidecar-dir {}", repository_file("deploy/sidecars"));
         let mut running = apis.each_ref().map(|api| lab.hookway(&api.host, &flags).ready());
         let registration = || apis[0].kubectl.run("get mutatingwebhookconfiguration hookway-injector");
         eventually("the registration", registration);
         eventually("both Leases", || apis[0].kubectl.run("-n hookway-system get leases injector-cp-0 injector-cp-1"));
-        running.iter_mut().for_each(|hookway| hookway.kill());
+        for hookway in &mut running {
+            hookway.kill();
+        }
 
-        std::thread::scope(|scope| roots.iter().for_each(|root| drop(scope.spawn(|| root.run("uninstall").unwrap()))));
+        std::thread::scope(|scope| {
+            for root in &roots {
+                scope.spawn(|| root.run("uninstall").unwrap());
+            }
+        });
         assert_has(&registration().unwrap_err(), "not found");
         assert_eq!(apis[0].kubectl.must("-n hookway-system get roles -o name"), "");
     });
 }
 
 #[test]
-fn an_install_that_writes_refuse_says_so_and_is_finished_by_a_repeat() {
+fn an_install_whose_writes_are_refused_says_so_and_is_finished_by_a_repeat() {
     test(|lab| {
         let (api, _worker) = cluster_with_webhook(lab, ApiServerOptions::default());
         api.kubectl.apply(&objects::webhook_on_everything("*/*", &objects::by_service(&lab.pki, "gone", "/")));
@@ -202,10 +215,10 @@ fn an_install_that_writes_refuse_says_so_and_is_finished_by_a_repeat() {
 
         api.kubectl.must("delete validatingwebhookconfiguration all");
         eventually("the repeat", || root.run("install host --capture webhooks"));
-        assert!(
-            !root.read("/etc/hookway/kubeconfig").contains("client-key-data") && !root.listing().contains("first-ca")
-        );
-        let stored = api.host.sh(&format!(r"kubectl --kubeconfig {} -n hookway-system get secret hookway-ca -o 'jsonpath={{.data.ca\.crt}}' | base64 -d", api.kubectl.kubeconfig));
+        assert!(!root.read("/etc/hookway/kubeconfig").contains("client-key-data"));
+        assert!(!root.listing().contains("first-ca"));
+        let get_ca = r"-n hookway-system get secret hookway-ca -o 'jsonpath={.data.ca\.crt}'";
+        let stored = api.host.sh(&format!("kubectl --kubeconfig {} {get_ca} | base64 -d", api.kubectl.kubeconfig));
         assert_eq!(stored, first_ca.trim());
     });
 }
@@ -217,7 +230,8 @@ fn the_wrong_credentials_are_refused_with_the_remedy() {
         let root = Root::with(lab, &api, "root", &[RESOLV_CONF]);
         let before = root.listing();
         assert_has(&root.run("install agent").unwrap_err(), "holds no kubelet's client certificate");
-        let kubelet = format!("--kubeconfig {}", lab.kubelet_kubeconfig(&api, "node-1"));
+        let kubelet_kubeconfig = lab.kubelet_kubeconfig(&api, "node-1");
+        let kubelet = format!("--kubeconfig {kubelet_kubeconfig}");
         assert_has(
             &root.run(&format!("install host --capture off {kubelet}")).unwrap_err(),
             "administrator's --kubeconfig",
@@ -228,7 +242,10 @@ fn the_wrong_credentials_are_refused_with_the_remedy() {
         let installed = root.listing();
         output(&mut Hookway::command(&api.host, &format!("install agent --root {}", root.path))).unwrap();
         assert_eq!(root.listing(), installed, "an upgrade keeps the namespace and the kubeconfig");
-        assert_has(&root.read("/etc/systemd/system/hookway-agent.service.d/hookway-kubeconfig.conf"), &kubelet[13..]);
+        assert_has(
+            &root.read("/etc/systemd/system/hookway-agent.service.d/hookway-kubeconfig.conf"),
+            &kubelet_kubeconfig,
+        );
         root.run("uninstall").unwrap();
         assert_eq!(root.listing(), before);
 
