@@ -10,7 +10,6 @@ use hookway_proxy::{Agent, Gateway};
 use super::peers::Peers;
 
 /// Handles to what has been started. A field is `None` if no role of this process uses it.
-#[derive(Default)]
 pub(crate) struct Components {
     pub(crate) cluster: Option<Cluster>,
     pub(crate) gateway: Option<Arc<Gateway>>,

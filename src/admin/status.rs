@@ -13,10 +13,12 @@ use super::peers::Peers;
 pub(super) fn of_components(components: &Components) -> Status {
     let injector = components.definitions.as_ref().map(Definitions::status);
     let own_fingerprint = injector.as_ref().and_then(|injector| injector.fingerprint.as_deref());
+    let data_age_seconds = data_age(components.cluster.as_ref()).as_secs_f64().ceil() as u64;
     Status {
         version: env!("CARGO_PKG_VERSION").into(),
         host: Some(host::name()),
-        cluster: components.cluster.as_ref().map(cluster_status),
+        data_age_seconds,
+        cluster: components.cluster.as_ref().map(|cluster| cluster_status(cluster, data_age_seconds)),
         certificates: components.certs.as_ref().and_then(certificate_status),
         egress_certificates: components.egress_certs.as_ref().and_then(certificate_status),
         proxy: components.gateway.as_ref().map(|gateway| gateway.proxy_status()),
@@ -28,10 +30,10 @@ pub(super) fn of_components(components: &Components) -> Status {
     }
 }
 
-fn cluster_status(cluster: &Cluster) -> ClusterStatus {
+fn cluster_status(cluster: &Cluster, data_age_seconds: u64) -> ClusterStatus {
     let snapshot = cluster.load();
     ClusterStatus {
-        data_age_seconds: data_age(Some(cluster)).as_secs_f64().ceil() as u64,
+        data_age_seconds,
         services: snapshot.count(Kind::Service),
         endpoint_slices: snapshot.count(Kind::EndpointSlice),
         nodes: snapshot.count(Kind::Node),

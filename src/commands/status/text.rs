@@ -51,11 +51,12 @@ fn readiness_lines(status: &Status) -> Vec<String> {
 }
 
 fn data_line(status: &Status) -> Option<String> {
-    let cluster = status.cluster.as_ref()?;
-    let age = match cluster.data_age_seconds {
-        0 => "current".into(),
-        seconds => format!("STALE for {}", format_seconds(seconds)),
+    let stale = |seconds| format!("STALE for {}", format_seconds(seconds));
+    let Some(cluster) = &status.cluster else {
+        // The process may watch nothing at all, so there is something to say only if a watch is failing.
+        return if status.data_age_seconds > 0 { Some(stale(status.data_age_seconds)) } else { None };
     };
+    let age = if cluster.data_age_seconds > 0 { stale(cluster.data_age_seconds) } else { "current".into() };
     Some(format!(
         "{age}; Services: {}, EndpointSlices: {}, Nodes: {}",
         cluster.services, cluster.endpoint_slices, cluster.nodes
@@ -187,6 +188,14 @@ mod tests {
 
     fn render_in_2030(status: Value) -> String {
         render(&serde_json::from_value(status).unwrap(), "2030-01-01T00:00:00Z".parse().unwrap())
+    }
+
+    #[test]
+    fn stale_data_is_shown_for_a_process_that_keeps_no_snapshot() {
+        let injector =
+            |age: u64| render_in_2030(json!({"roles": ["injector"], "cluster": null, "dataAgeSeconds": age}));
+        assert!(injector(300).ends_with("data      STALE for 5 min\n"), "{}", injector(300));
+        assert!(!injector(0).contains("data"));
     }
 
     #[test]

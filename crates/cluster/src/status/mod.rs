@@ -34,6 +34,11 @@ pub struct Status {
     pub missing: Vec<String>,
     /// The address or socket path of each listener, by the listener's name.
     pub listeners: BTreeMap<String, String>,
+    /// How long any watch of this process has been out of touch with the API server, or 0 while all are working.
+    ///
+    /// `cluster` has the same figure, but a process that is only an injector or an agent has watches and no `cluster`.
+    /// The first release does not send this key.
+    pub data_age_seconds: u64,
     pub cluster: Option<ClusterStatus>,
     /// The certificates of the tunnel, the injector and DNS over TLS.
     pub certificates: Option<CertificateStatus>,
