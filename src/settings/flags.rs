@@ -262,7 +262,8 @@ pub(crate) struct Settings {
     pub(crate) configmap_labels: String,
 
     /// The namespaces whose ConfigMaps may define sidecars for their own pods, or * for all of them
-    #[arg(long, value_name = "NAME", help_heading = "Injector", value_delimiter = ',', value_parser = values::namespace_or_all)]
+    #[arg(long, value_name = "NAME", help_heading = "Injector", value_delimiter = ',')]
+    #[arg(value_parser = values::namespace_or_all)]
     pub(crate) team_sidecars: Vec<String>,
 
     /// The prefix of the `request` and `status` annotations of tumblr's injector

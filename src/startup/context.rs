@@ -34,7 +34,7 @@ impl StartupContext<'_> {
         format!("{}:{}", url.host()?, url.port_u16().unwrap_or(443)).parse().ok()
     }
 
-    /// What a gateway or an agent must never dial. It includes this process's own listeners, to which a dial could loop.
+    /// What a gateway or an agent must never dial. That includes this process's listeners, where a dial could loop.
     pub(super) fn deny_list(&self) -> DenyList {
         let mut own_listeners = Vec::new();
         for (name, address) in &self.addresses.tcp {
