@@ -34,9 +34,9 @@ pub(crate) async fn report(unit: &Unit, machine: &Machine, parser: &dyn Settings
         // The id is asked for each time, because systemd may have restarted the unit.
         let readiness = match unit.main_pid().await {
             Ok(pid) => check(&pid, parser).await,
-            Err(error) => Readiness::Unknown(error),
+            Err(error) => UnitState::Unknown(error),
         };
-        if matches!(readiness, Readiness::Ready | Readiness::AdminServerOff) || Instant::now() >= deadline {
+        if matches!(readiness, UnitState::Ready | UnitState::AdminServerOff) || Instant::now() >= deadline {
             return machine.say(format_args!("{} {readiness}", unit.name));
         }
         sleep(POLL_INTERVAL).await;
@@ -44,7 +44,7 @@ pub(crate) async fn report(unit: &Unit, machine: &Machine, parser: &dyn Settings
 }
 
 /// The result of one check of a unit. It is displayed as the rest of a sentence that begins with the unit's name.
-enum Readiness {
+enum UnitState {
     Ready,
     /// The unit has answered, with the conditions that it does not meet yet.
     NotReady(Vec<String>),
@@ -63,19 +63,19 @@ enum AdminEndpoint {
 }
 
 /// Asks the Hookway with the process id `pid` whether it is ready.
-async fn check(pid: &str, parser: &dyn SettingsParser) -> Readiness {
+async fn check(pid: &str, parser: &dyn SettingsParser) -> UnitState {
     if pid == "0" {
-        return Readiness::NotRunning;
+        return UnitState::NotRunning;
     }
     let endpoint = match admin_endpoint(pid, parser) {
         Ok(Some(endpoint)) => endpoint,
-        Ok(None) => return Readiness::AdminServerOff,
-        Err(error) => return Readiness::Unknown(error),
+        Ok(None) => return UnitState::AdminServerOff,
+        Err(error) => return UnitState::Unknown(error),
     };
     match endpoint.fetch_status().await {
-        Ok(status) if status.ready => Readiness::Ready,
-        Ok(status) => Readiness::NotReady(status.missing),
-        Err(error) => Readiness::NoAnswer(endpoint, error),
+        Ok(status) if status.ready => UnitState::Ready,
+        Ok(status) => UnitState::NotReady(status.missing),
+        Err(error) => UnitState::NoAnswer(endpoint, error),
     }
 }
 
@@ -130,7 +130,7 @@ async fn get_status_by_socket(path: &Path) -> Result<serde_json::Value> {
     Ok(serde_json::from_slice(reply.body())?)
 }
 
-impl fmt::Display for Readiness {
+impl fmt::Display for UnitState {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Ready => write!(f, "is ready"),
