@@ -2,9 +2,9 @@
 //!
 //! The gateway on this host gives the refusal's code in `/status`, and that is used wherever it is available. Of any
 //! other gateway the doctor sees only the status line of its reply to a CONNECT, which is all that the API server
-//! quotes in its errors. Those lines are released text, and `code_of_status_line` turns one back into its code.
+//! quotes in its errors. [`RefusalCode::from_status_line`] decodes such a line.
 
-use hookway_cluster::status::{DialFailure, RecentRefusal, RefusalCode};
+use hookway_cluster::status::{DialFailure, RecentRefusal, RefusalCode, STATUS_LINE_MARKER};
 
 use crate::finding::Code;
 use crate::problem::{Problem, ProxyCause};
@@ -18,7 +18,7 @@ pub(crate) fn problem_from_status(refusal: &RecentRefusal, evidence: String) -> 
 
 /// Makes the problem for a message that quotes a gateway's status line. It returns `None` if the message quotes none.
 pub(crate) fn problem_from_status_line(message: &str, evidence: String) -> Option<Problem> {
-    Some(problem(code_of_status_line(message)?, dial_failure_in(message), evidence))
+    Some(problem(RefusalCode::from_status_line(message)?, dial_failure_in(message), evidence))
 }
 
 /// Whether `message` quotes the status line of a Hookway gateway, as opposed to that of another proxy.
@@ -53,29 +53,6 @@ fn most_telling(failures: &[DialFailure]) -> Option<DialFailure> {
     [DialFailure::NoRoute, DialFailure::Refused, DialFailure::Timeout].into_iter().find(|kind| failures.contains(kind))
 }
 
-/// Recovers the code from a status line such as `404 hookway: there is no Service demo/hook`, anywhere in `message`.
-fn code_of_status_line(message: &str) -> Option<RefusalCode> {
-    let (before, reason) = message.split_once(STATUS_LINE_MARKER)?;
-    let status = before.rsplit(' ').next()?;
-    let says = |words| reason.contains(words);
-    Some(match status {
-        "403" if says(" is not allowed: ") => RefusalCode::Forbidden,
-        "403" => RefusalCode::NotATarget,
-        "404" if says(" has no TCP port ") => RefusalCode::PortMissing,
-        "404" => RefusalCode::ServiceMissing,
-        "502" => RefusalCode::Unreachable,
-        // These two quote other errors, which could hold any of the words below.
-        "503" if says("cannot tell whether ") => RefusalCode::LookupFailed,
-        "503" if says(" has too many connections open") => RefusalCode::Overloaded,
-        "503" if says("the cluster has not been read") => RefusalCode::NotSynced,
-        "503" if says(" needs an agent") => RefusalCode::AgentMissing,
-        "503" if says(" has no endpoints") => RefusalCode::NoEndpoints,
-        "503" if says(" has no ready endpoint") => RefusalCode::NoneReady,
-        "503" => RefusalCode::Unknown,
-        _ => return None,
-    })
-}
-
 /// Recovers the most telling dial failure from the reason for an `unreachable` refusal, which lists the attempts.
 fn dial_failure_in(reason: &str) -> Option<DialFailure> {
     let reason = reason.to_lowercase();
@@ -84,8 +61,6 @@ fn dial_failure_in(reason: &str) -> Option<DialFailure> {
     most_telling(&failures)
 }
 
-/// What stands between the status and the reason in a gateway's status line.
-const STATUS_LINE_MARKER: &str = " hookway: ";
 /// The operating system's words for each failure, and a gateway's own for an attempt that ran out of time.
 const DIAL_FAILURE_WORDS: [(&str, DialFailure); 6] = [
     ("network is unreachable", DialFailure::NoRoute),

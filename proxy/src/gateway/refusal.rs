@@ -9,8 +9,8 @@ use crate::io::limiter::LimitKind;
 
 /// Why a gateway made no upstream connection.
 ///
-/// The API server shows the message to whoever ran kubectl. The doctor also recognizes its words in the API server's
-/// errors, where there is no [`RefusalCode`], so a message must not be reworded lightly.
+/// The API server shows the message to whoever ran kubectl. [`RefusalCode::from_status_line`] decodes it from there, so
+/// the messages are released text.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub(crate) enum Refusal {
     #[error("the cluster has not been read yet; see /readyz")]
@@ -134,6 +134,7 @@ fn required_agent_location(resolved: &ResolvedDestination) -> &'static str {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::inbound::egress::request::error_response;
 
     fn kubelet() -> ResolvedDestination {
         ResolvedDestination::Kubelet(Key::global("node-1"))
@@ -150,6 +151,31 @@ mod tests {
         let overloaded = Refusal::after_attempts(kubelet(), String::new(), [timeout, limit]);
         assert_eq!(overloaded.code(), RefusalCode::Overloaded);
         assert_eq!(overloaded.dial_failures(), []);
+    }
+
+    #[test]
+    fn the_status_line_of_every_refusal_decodes_to_its_code() {
+        let service = Key::new("demo/hook");
+        let requested = ServicePort { service: service.clone(), port: 443 };
+        let destination: Destination = "10.244.1.7:80".parse().unwrap();
+        // A quoted error may hold the words of another refusal.
+        let reason = "demo/other has no endpoints".to_owned();
+        for refusal in [
+            Refusal::NotSynced,
+            Refusal::NoSuchService(service),
+            Refusal::NoSuchPort { requested: requested.clone(), available: "80".into() },
+            Refusal::NoEndpoints(requested.clone()),
+            Refusal::NoneReady { requested, not_ready: 1 },
+            Refusal::Unreachable { resolved: kubelet(), reason: reason.clone(), failures: Vec::new() },
+            Refusal::Overloaded { resolved: kubelet(), limit: LimitKind::Streams, reason: reason.clone() },
+            Refusal::NoAgent(kubelet()),
+            Refusal::NotInCluster(destination.clone()),
+            Refusal::Forbidden { resolved: kubelet(), reason: reason.clone() },
+            Refusal::LookupFailed { destination, reason },
+        ] {
+            let response = error_response(refusal.http_status(), &refusal.to_string());
+            assert_eq!(RefusalCode::from_status_line(&response), Some(refusal.code()), "{response}");
+        }
     }
 
     #[test]

@@ -8,6 +8,7 @@
 
 mod codes;
 mod proxy;
+mod status_line;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -19,6 +20,7 @@ pub use self::proxy::{
     AgentStatus, ConnectedAgent, GatewayConnection, LimitStatus, ProxyStatus, RecentRefusal, WebhookFailure,
     WebhookStatus,
 };
+pub use self::status_line::STATUS_LINE_MARKER;
 
 /// The state of one Hookway process. A part is `None` if the process has no role that uses it.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]

@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 use hookway_base::text::printable_ascii;
+use hookway_cluster::status::STATUS_LINE_MARKER;
 
 use crate::io::destination::Destination;
 
@@ -63,7 +64,7 @@ pub(crate) fn parse(received: &[u8]) -> Result<Option<ConnectRequest>, InvalidRe
 /// the API server shows to its user.
 pub(crate) fn error_response(status: u16, reason: &str) -> String {
     let reason = printable_ascii(reason, MAX_REASON_LENGTH);
-    format!("HTTP/1.1 {status} hookway: {reason}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
+    format!("HTTP/1.1 {status}{STATUS_LINE_MARKER}{reason}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
 }
 
 const MAX_BYTES: usize = 8 << 10;
