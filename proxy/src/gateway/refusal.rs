@@ -40,7 +40,8 @@ pub(crate) enum Refusal {
 impl Refusal {
     /// Makes the refusal for a dial whose attempts all failed, with these causes.
     ///
-    /// If a limit stopped any attempt, the destination is overloaded rather than unreachable.
+    /// If a limit stopped any attempt, the destination is overloaded rather than unreachable. If several did, the limit
+    /// is that of the attempt that began first.
     pub(crate) fn after_attempts(
         resolved: ResolvedDestination,
         reason: String,
@@ -148,7 +149,9 @@ mod tests {
         assert_eq!(unreachable.dial_failures(), [DialFailure::Timeout]);
 
         let limit = FailureCause::Limit(LimitKind::Streams);
-        let overloaded = Refusal::after_attempts(kubelet(), String::new(), [timeout, limit]);
+        let later_limit = FailureCause::Limit(LimitKind::Connections);
+        let overloaded = Refusal::after_attempts(kubelet(), String::new(), [timeout, limit, later_limit]);
+        assert!(matches!(overloaded, Refusal::Overloaded { limit: LimitKind::Streams, .. }));
         assert_eq!(overloaded.code(), RefusalCode::Overloaded);
         assert_eq!(overloaded.dial_failures(), []);
     }
