@@ -6,11 +6,10 @@ use tokio::time::Instant;
 use tracing::debug;
 
 use super::Gateway;
-use super::dialer::DialPurpose;
+use super::dialer::{DialPurpose, UpstreamConnection, UpstreamStream};
 use super::eviction::EndpointWatch;
 use super::listener_kind::ListenerKind;
 use super::refusal::Refusal;
-use super::upstream::{UpstreamConnection, UpstreamStream};
 use crate::io::access_log::{AccessRecord, ConnectionOutcome};
 use crate::io::copy::{CloseSignals, Copier, CopyOutcome};
 use crate::io::destination::{Destination, ResolvedDestination};

@@ -6,25 +6,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hookway_base::net::happy_eyeballs::{self, AttemptFailure};
-use hookway_cluster::Key;
 use hookway_cluster::status::DialFailure;
+use hookway_cluster::{Key, PodId};
 use tokio::runtime::Handle;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::agent_view::AgentView;
-use super::attempts::{self, Attempt, DialPath};
+use super::attempts::{self, AgentView, Attempt, DialPath};
 use super::listener_kind::ListenerKind;
 use super::options::GatewayOptions;
 use super::pod_lookup::PodLookup;
 use super::refusal::Refusal;
 use super::route::{self, Route, RouteEndpoint, RouteEndpoints};
-use super::upstream::{UpstreamConnection, UpstreamStream};
 use crate::io::access_log::UpstreamInfo;
 use crate::io::destination::{Destination, ResolvedDestination};
 use crate::io::dial::{self, AgentDialError, DIAL_TIMEOUT, FailureCause, PERMIT_WAIT_MARGIN};
-use crate::io::limiter::{FairLimiter, LimitKey};
-use crate::io::stream::TcpConnection;
-use crate::tunnel::server::{StreamRequest, TunnelRegistry};
+use crate::io::limiter::{FairLimiter, FairPermit, LimitKey};
+use crate::io::stream::{TcpConnection, TunnelStream};
+use crate::tunnel::server::{StreamPermit, StreamRequest, TunnelRegistry};
 
 /// Makes upstream connections, for clients and for health checks alike.
 pub(super) struct UpstreamDialer {
@@ -44,6 +42,25 @@ pub(super) enum DialPurpose {
     Client(ListenerKind),
     /// The gateway is checking a webhook. The agent then neither counts nor logs the connection.
     HealthCheck,
+}
+
+/// A connection to an endpoint that has answered and has been sent nothing yet.
+pub(super) struct UpstreamConnection {
+    pub(super) stream: UpstreamStream,
+    pub(super) info: UpstreamInfo,
+    pub(super) resolved: ResolvedDestination,
+    /// The pod that has the address, if the address is an endpoint of a Service.
+    pub(super) pod: Option<PodId>,
+    /// Counts the connection against the gateway's connection limit.
+    pub(super) permit: FairPermit,
+}
+
+/// The byte stream of an [`UpstreamConnection`].
+pub(super) enum UpstreamStream {
+    /// A socket that the gateway connected itself.
+    Direct(TcpConnection),
+    /// A stream of a tunnel, whose agent has the socket.
+    Tunnel { stream: Box<TunnelStream>, permit: StreamPermit },
 }
 
 impl UpstreamDialer {

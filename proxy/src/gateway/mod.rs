@@ -19,7 +19,6 @@
 //! Steps 2 to 4 are all inside [`UpstreamDialer::dial`]. Beside that path, [`health_check`] dials each webhook at an
 //! interval, and [`diagnostics`] reports refusals in the log, in `/status` and as Events.
 
-mod agent_view;
 mod attempts;
 mod connection;
 mod diagnostics;
@@ -34,7 +33,6 @@ mod refusal;
 mod route;
 #[cfg(test)]
 pub(crate) mod tests;
-mod upstream;
 
 use std::sync::Arc;
 use std::time::Duration;
