@@ -154,7 +154,7 @@ impl AvailableAgents for AgentView<'_> {
     }
 }
 
-/// How many of one node's tunnels are tried for an endpoint.
+/// A node's newest tunnel is tried and, for the sake of a rollout, the one before it.
 const MAX_TUNNELS_TRIED: usize = 2;
 
 #[cfg(test)]

@@ -102,7 +102,6 @@ pub(super) struct RefusalEvents {
 }
 
 impl RefusalEvents {
-    /// Starts the task that writes the Events.
     pub(super) fn start(client: Client) -> Self {
         Self { events: Events::start(client), throttle: LogThrottle::once_in(EVENT_INTERVAL) }
     }

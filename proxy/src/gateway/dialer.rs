@@ -174,7 +174,7 @@ impl UpstreamDialer {
             DialPath::OtherAgent { except } => self.tunnels.pick_any_except(except.as_ref()),
         };
         let tunnel = tunnel.ok_or_else(|| io::Error::other("it is not connected"))?;
-        let node = tunnel.node().clone();
+        let node = tunnel.node.clone();
         let request = StreamRequest {
             address: attempt.address,
             limit_key: context.limit_key(Some(attempt.address)),

@@ -22,7 +22,6 @@ pub(super) struct GatewayMetrics {
 }
 
 impl GatewayMetrics {
-    /// Registers the metrics.
     pub(super) fn new() -> Self {
         for limit in LimitKind::ALL {
             limit_refusals(limit).increment(0);
@@ -44,7 +43,6 @@ impl GatewayMetrics {
         }
     }
 
-    /// Counts a connection that was refused.
     pub(super) fn record_refusal(&self, listener: ListenerKind, refusal: &Refusal) {
         connections_total(listener, refusal.code().as_str()).increment(1);
         if let Refusal::Overloaded { limit, .. } = refusal {

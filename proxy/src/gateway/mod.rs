@@ -145,17 +145,14 @@ impl Gateway {
         self.tunnels.nodes_without_agent(&self.cluster().load()).len()
     }
 
-    /// The cluster in which destinations are looked up.
     pub(crate) fn cluster(&self) -> &Cluster {
         &self.options.cluster
     }
 
-    /// The cluster domain, by which the names of Services are recognized.
     pub(crate) fn domain(&self) -> &ClusterDomain {
         &self.options.domain
     }
 
-    /// The shutdown of this process, which listeners follow.
     pub(crate) fn shutdown(&self) -> &Shutdown {
         &self.options.shutdown
     }

@@ -34,16 +34,14 @@ impl ConnectionMetrics {
 
     /// Starts the record of a connection that has arrived at `listener` and asks for `destination`.
     pub(crate) fn start_record(&self, listener: &'static str, destination: Destination) -> AccessRecord {
+        let adding_to = |total: &Counter| ByteCounter { bytes: AtomicU64::new(0), total: Some(total.clone()) };
         AccessRecord {
             listener,
             destination,
             resolved: None,
             upstream: None,
             outcome: ConnectionOutcome::Terminated,
-            traffic: Traffic {
-                sent: ByteCounter::adding_to(&self.sent),
-                received: ByteCounter::adding_to(&self.received),
-            },
+            traffic: Traffic { sent: adding_to(&self.sent), received: adding_to(&self.received) },
             started: Instant::now(),
             open: self.open.clone(),
         }
@@ -159,7 +157,6 @@ pub(crate) struct ByteCounter {
 }
 
 impl ByteCounter {
-    /// Adds to this connection's count, and to the metric.
     pub(crate) fn add(&self, bytes: usize) {
         self.bytes.fetch_add(bytes as u64, Relaxed);
         if let Some(total) = &self.total {
@@ -167,12 +164,7 @@ impl ByteCounter {
         }
     }
 
-    /// The count so far.
     pub(crate) fn bytes(&self) -> u64 {
         self.bytes.load(Relaxed)
-    }
-
-    fn adding_to(total: &Counter) -> Self {
-        Self { bytes: AtomicU64::new(0), total: Some(total.clone()) }
     }
 }

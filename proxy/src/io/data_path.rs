@@ -5,7 +5,7 @@
 
 use std::io;
 
-use hookway_base::accept::Listener;
+use hookway_base::net::accept::Listener;
 use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream, UnixListener};
 use tokio::runtime::Handle;

@@ -16,7 +16,6 @@ pub(crate) struct Destination {
     pub(crate) port: u16,
 }
 
-/// The host of a [`Destination`].
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Host {
     Ip(IpAddr),

@@ -21,7 +21,6 @@ use super::limiter::{FairLimiter, LimitKey, LimitKind, LimitReached};
 pub struct Mark(NonZeroU32);
 
 impl Mark {
-    /// The mark as the kernel takes it.
     pub(crate) fn bits(self) -> u32 {
         self.0.get()
     }

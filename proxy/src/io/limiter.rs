@@ -25,7 +25,6 @@ pub(crate) struct FairLimiter {
 }
 
 impl FairLimiter {
-    /// Makes a limiter with `capacity` permits.
     pub(crate) fn new(kind: LimitKind, capacity: usize) -> Arc<Self> {
         Arc::new(Self { kind, capacity, state: Mutex::default() })
     }
@@ -73,7 +72,6 @@ impl FairLimiter {
         }
     }
 
-    /// The number of permits that are taken.
     pub(crate) fn in_use(&self) -> usize {
         lock(&self.state).in_use
     }

@@ -114,7 +114,6 @@ pub(crate) struct ControlStream {
 }
 
 impl ControlStream {
-    /// Joins the two halves of the control stream.
     pub(crate) fn new(send: SendStream<Bytes>, frames: RecvStream, budget: &Arc<TunnelBudget>) -> Self {
         Self { stream: TunnelStream::new(send, frames, budget.account(CONTROL_URI)), received: BytesMut::new() }
     }

@@ -33,12 +33,10 @@ pub(crate) struct WebhookRecords {
 }
 
 impl WebhookRecords {
-    /// Records a client's connection to `service`.
     pub(crate) fn record_connection(&self, service: ServiceRef<'_>, upstream: &UpstreamInfo) {
         self.update(service, |record| record.upstream = Some(upstream.clone()));
     }
 
-    /// Records that a client's connection to `service` was refused.
     pub(crate) fn record_refusal(&self, service: ServiceRef<'_>, refusal: &Refusal) {
         self.update(service, |record| record.last_failure = Some(refusal.into()));
     }
@@ -55,7 +53,6 @@ impl WebhookRecords {
         checks
     }
 
-    /// Describes each webhook, for `/status`.
     pub(crate) fn status(&self) -> Vec<WebhookStatus> {
         lock(&self.by_port).iter().map(|(webhook, record)| record.status(webhook)).collect()
     }

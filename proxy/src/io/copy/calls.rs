@@ -61,7 +61,6 @@ impl CallTracker {
         self.has_large_requests |= self.request_bytes > MAX_RETRIED_REQUEST_BYTES;
     }
 
-    /// Records bytes from the upstream.
     pub(super) fn upstream_sent(&mut self) {
         let now = Instant::now();
         if let Some(previous) = self.last_reply_at

@@ -32,7 +32,6 @@ use super::stream::{Stream, StreamReader, StreamWriter};
 
 /// Copies the bytes of one connection.
 pub(crate) struct Copier<'a> {
-    /// Where the bytes are counted.
     pub(crate) traffic: &'a Traffic,
     /// A half-closed connection is reset once it has been idle for this long.
     pub(crate) half_close_timeout: Duration,

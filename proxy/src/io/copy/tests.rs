@@ -61,10 +61,8 @@ async fn spliced_and_copied_bytes_arrive_in_order_and_are_counted() {
             let mut rest = &sent[..];
             while !rest.is_empty() {
                 let max_length = 1 << random.usize(..20);
-                client
-                    .write_all(rest.split_off(..random.usize(1..=max_length.min(rest.len()))).unwrap())
-                    .await
-                    .unwrap();
+                let length = random.usize(1..=max_length.min(rest.len()));
+                client.write_all(rest.split_off(..length).unwrap()).await.unwrap();
                 tokio::task::yield_now().await;
             }
             client.shutdown().await.unwrap();
@@ -107,7 +105,7 @@ async fn little_is_read_of_a_flood_that_nobody_wants() {
 #[tokio::test]
 async fn a_clients_reset_is_passed_on_to_an_upstream_that_has_stopped_reading() {
     let (client_side, mut client) = tcp_pair().await;
-    let (upstream_side, _backend) = tcp_pair().await;
+    let (upstream_side, _upstream) = tcp_pair().await;
     let copying = start(client_side, upstream_side);
     while timeout(Duration::from_millis(200), client.write_all(&[0; 1 << 16])).await.is_ok() {}
     client.set_zero_linger().unwrap();
@@ -118,7 +116,7 @@ async fn a_clients_reset_is_passed_on_to_an_upstream_that_has_stopped_reading() 
 #[tokio::test(start_paused = true)]
 async fn a_stalled_upload_is_kept_while_its_client_stays_and_ended_once_it_has_left() {
     let (client_side, mut client) = UnixStream::pair().unwrap();
-    let (upstream_side, _backend) = UnixStream::pair().unwrap();
+    let (upstream_side, _upstream) = UnixStream::pair().unwrap();
     let mut copying = start(UnixConnection::new(client_side), UnixConnection::new(upstream_side));
     while timeout(Duration::from_secs(5), client.write_all(&[0; 1 << 16])).await.is_ok() {}
     timeout(HALF_CLOSE_TIMEOUT * 3, &mut copying).await.unwrap_err();

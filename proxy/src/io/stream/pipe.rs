@@ -34,7 +34,6 @@ impl Pipe {
         socket.async_io(Interest::READABLE, || Self::try_fill(socket)).await
     }
 
-    /// The number of bytes in the pipe.
     pub(crate) fn len(&self) -> usize {
         self.length
     }

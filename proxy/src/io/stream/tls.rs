@@ -24,15 +24,12 @@ pub(crate) struct TlsConnection {
 impl TlsConnection {
     /// Takes over a connection whose handshake is done. From now on, dropping it before it has finished sends RST.
     pub(crate) fn new(stream: TlsStream<TcpStream>) -> io::Result<Self> {
-        let (tcp, _) = stream.get_ref();
-        socket::configure(tcp)?;
+        socket::configure(stream.get_ref().0)?;
         Ok(Self { stream: Box::new(Mutex::new(stream)) })
     }
 
     fn with_socket<T>(&self, action: impl FnOnce(&TcpStream) -> T) -> T {
-        let stream = lock(&self.stream);
-        let (tcp, _) = stream.get_ref();
-        action(tcp)
+        action(lock(&self.stream).get_ref().0)
     }
 }
 

@@ -27,7 +27,6 @@ pub(crate) struct UnixConnection {
 }
 
 impl UnixConnection {
-    /// Takes over an accepted socket.
     pub(crate) fn new(stream: UnixStream) -> Self {
         let read_state = ReadState {
             size: ReadSize::default(),

@@ -43,7 +43,14 @@ pub(super) fn start(server: &Arc<ServerState>, advertise: String, namespace: Str
             role: GATEWAY_ROLE,
             host: host::name(),
         };
-        let publisher = TrustPublisher::new(client, namespace);
+        let publisher = TrustPublisher {
+            config_map: published::watch(&client, &namespace),
+            gateways: membership::watch_peers(&client, &namespace, GATEWAY_ROLE),
+            agreed: None,
+            stale_leases: StaleLeases::default(),
+            client,
+            namespace,
+        };
         tokio::select! {
             () = lease.keep_renewed(lease_annotations, &server.context.shutdown) => {}
             () = report_progress(&server, &advertise, &annotations) => {}
@@ -103,17 +110,6 @@ struct TrustPublisher {
 }
 
 impl TrustPublisher {
-    fn new(client: Client, namespace: String) -> Self {
-        Self {
-            config_map: published::watch(&client, &namespace),
-            gateways: membership::watch_peers(&client, &namespace, GATEWAY_ROLE),
-            agreed: None,
-            stale_leases: StaleLeases::default(),
-            client,
-            namespace,
-        }
-    }
-
     /// Reconciles at every interval. `check` fails only if a different CA is published.
     async fn run(mut self, certs: &Certs, check: Check) {
         let warnings = LogThrottle::once_in(Duration::from_secs(60));

@@ -47,7 +47,6 @@ impl ServerState {
         Arc::new(Self { context, certs, warnings: LogThrottle::once_in(Duration::from_secs(10)) })
     }
 
-    /// The trust domain of the agents' SPIFFE IDs.
     pub(super) fn trust_domain(&self) -> &str {
         self.context.domain.as_str()
     }

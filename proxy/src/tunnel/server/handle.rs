@@ -25,7 +25,8 @@ use crate::tunnel::protocol::{CHECK_HEADER, DIAL_FAILURE_HEADER, REASON_HEADER};
 
 /// One tunnel, as the registry and the connections in it see it.
 pub(crate) struct TunnelHandle {
-    node: Key,
+    /// The node that the agent runs on.
+    pub(crate) node: Key,
     peer: SocketAddr,
     opened_at: Timestamp,
     requests: SendRequest<Bytes>,
@@ -81,11 +82,6 @@ impl TunnelHandle {
         }
     }
 
-    /// The node that the agent runs on.
-    pub(crate) fn node(&self) -> &Key {
-        &self.node
-    }
-
     /// Asks the agent to dial, and returns the stream to the endpoint.
     ///
     /// An agent that has frozen never answers, so the caller needs a deadline.
@@ -123,7 +119,6 @@ impl TunnelHandle {
         self.is_stopping.store(is_stopping, Relaxed);
     }
 
-    /// Describes the tunnel, for `/status`.
     pub(super) fn status(&self) -> ConnectedAgent {
         ConnectedAgent {
             node: self.node.to_string(),

@@ -62,7 +62,6 @@ struct AgentAcceptor {
     enroller: Enroller,
     /// Limits the connections that are not yet authenticated, by their source address.
     pending_handshakes: PerKeyLimiter<IpAddr>,
-    /// Limits the tunnels of each node.
     sessions: PerKeyLimiter<Key>,
     refusals: Counter,
 }

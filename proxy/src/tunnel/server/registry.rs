@@ -57,7 +57,6 @@ impl TunnelRegistry {
         lock(&self.by_node).keys().any(|node| Some(node) != excluded)
     }
 
-    /// Counts the tunnels of `node`.
     pub(crate) fn count_on(&self, node: &Key) -> usize {
         lock(&self.by_node).get(node).map_or(0, Vec::len)
     }
@@ -74,7 +73,6 @@ impl TunnelRegistry {
         snapshot.node_names().filter(|name| !by_node.contains_key(*name)).collect()
     }
 
-    /// Describes each tunnel, for `/status`.
     pub(crate) fn status(&self) -> Vec<ConnectedAgent> {
         self.all().iter().map(|tunnel| tunnel.status()).collect()
     }
@@ -86,7 +84,7 @@ impl TunnelRegistry {
 
     /// Puts a tunnel into use until the returned entry is dropped.
     pub(super) fn register(self: &Arc<Self>, tunnel: Arc<TunnelHandle>) -> RegistryEntry {
-        self.edit(tunnel.node(), |tunnels| tunnels.push(tunnel.clone()));
+        self.edit(&tunnel.node, |tunnels| tunnels.push(tunnel.clone()));
         RegistryEntry { registry: self.clone(), tunnel }
     }
 
@@ -160,7 +158,7 @@ pub(super) struct RegistryEntry {
 
 impl Drop for RegistryEntry {
     fn drop(&mut self) {
-        self.registry.edit(self.tunnel.node(), |tunnels| tunnels.retain(|other| !Arc::ptr_eq(other, &self.tunnel)));
+        self.registry.edit(&self.tunnel.node, |tunnels| tunnels.retain(|other| !Arc::ptr_eq(other, &self.tunnel)));
     }
 }
 
