@@ -89,7 +89,7 @@ impl DirectDials {
         }
     }
 
-    /// Lists the destinations for `/status`, with the one that was added last first.
+    /// Lists the destinations for `/status`, in reverse order of their first direct dial.
     pub(super) fn status(&self) -> Vec<String> {
         lock(&self.recent).iter().map(ToString::to_string).collect()
     }

@@ -64,7 +64,6 @@ impl EndpointWatch {
         &self.urgency
     }
 
-    /// Whether the endpoint is no longer in any Service.
     pub(super) fn has_left_service(&self) -> bool {
         *self.urgency.borrow() != Urgency::None
     }

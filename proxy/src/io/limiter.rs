@@ -102,7 +102,7 @@ impl FairLimiter {
 /// A resource that has a [`FairLimiter`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum LimitKind {
-    /// The connections of a process and its dials in progress, which are what uses its file descriptors.
+    /// The connections of a process and its dials in progress, which use up its file descriptors.
     Connections,
     /// The HTTP/2 streams of one tunnel.
     Streams,

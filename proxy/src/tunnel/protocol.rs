@@ -1,7 +1,7 @@
 //! The messages between an agent and a gateway.
 //!
-//! Each message is one line of JSON. Unknown fields are ignored and missing ones have defaults, so that different
-//! releases work together. The fields' names are part of the protocol.
+//! Each message is one line of JSON. Unknown fields are ignored, and every field but an enrolment's CSR is optional, so
+//! that different releases work together. The fields' names are part of the protocol.
 
 use std::collections::BTreeSet;
 use std::io;

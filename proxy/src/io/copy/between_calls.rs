@@ -90,8 +90,8 @@ pub(super) async fn copy_until_pause(
     }
 }
 
-/// No reply is held for longer than this after [`Urgency::AtNextPause`] begins, because 1.5 s after that, a shutdown
-/// resets all connections that are left.
+/// How long after the start of [`Urgency::AtNextPause`] a reply may still be held. It is less than the 1.5 s after
+/// which a shutdown resets all connections that are left.
 const HOLD_TIMEOUT: Duration = Duration::from_millis(1300);
 /// An extra wait after the timer. A process that has not been scheduled for a while sees its timers fire before it has
 /// read what arrived in the meantime.

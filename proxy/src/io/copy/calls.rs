@@ -93,13 +93,13 @@ impl CallTracker {
         if !self.can_close(urgency) {
             return None;
         }
-        let wait = if !self.can_delimit_calls() {
-            // What the upstream sent may have been only a session ticket, with the first call still running.
-            if urgency == Urgency::AtNextPause { UNKNOWN_PROTOCOL_QUIET_TIME } else { MAX_WEBHOOK_TIMEOUT }
-        } else if self.is_too_risky(urgency) {
-            self.quiet_time().max(UNUSED_CONNECTION_TIME)
+        let wait = if self.can_delimit_calls() {
+            if self.is_too_risky(urgency) { self.quiet_time().max(UNUSED_CONNECTION_TIME) } else { self.quiet_time() }
+        } else if urgency == Urgency::AtNextPause {
+            FALLBACK_QUIET_TIME
         } else {
-            self.quiet_time()
+            // What the upstream sent may have been only a session ticket, with the first call still running.
+            MAX_WEBHOOK_TIMEOUT
         };
         Some(last_reply_at + wait)
     }
@@ -107,7 +107,8 @@ impl CallTracker {
     /// Whether to hold back what the upstream has just sent, until it has been quiet for a while.
     ///
     /// A client that is still waiting for its reply cannot begin another call, so the reply and the RST can then reach
-    /// it together. A webhook's timeout is a whole number of seconds, so the delay never takes a call past one.
+    /// it together. A webhook's timeout is a whole number of seconds, so no reply is held if the delay could take its
+    /// call past a whole second.
     pub(super) fn should_hold_reply(&self, urgency: Urgency) -> bool {
         let into_second = Duration::from_nanos(self.request_started_at.elapsed().subsec_nanos().into());
         self.can_delimit_calls()
@@ -175,7 +176,7 @@ impl OfferedProtocol {
 }
 
 /// The pause that is taken for the end of a reply on a connection whose calls cannot be told apart.
-const UNKNOWN_PROTOCOL_QUIET_TIME: Duration = Duration::from_secs(1);
+const FALLBACK_QUIET_TIME: Duration = Duration::from_secs(1);
 /// After this long in the API server's pool, a connection is unlikely to be reused just as it is closed.
 const UNUSED_CONNECTION_TIME: Duration = Duration::from_secs(10);
 /// The size of the write buffer in Go's client. A request that overflows it is not retried after a failed write.
@@ -254,7 +255,7 @@ mod tests {
             let calls = after_flights(9, protocols);
             assert!(!calls.can_close(Urgency::BetweenCalls));
             assert!(!calls.should_hold_reply(Urgency::BetweenCalls));
-            assert_eq!(time_until_close(&calls, Urgency::AtNextPause), Some(UNKNOWN_PROTOCOL_QUIET_TIME));
+            assert_eq!(time_until_close(&calls, Urgency::AtNextPause), Some(FALLBACK_QUIET_TIME));
         }
     }
 

@@ -203,9 +203,10 @@ impl StreamWriter for UnixWriter<'_> {
     }
 }
 
-/// The largest write that can block no sender, however small the sender's buffer is.
+/// A write of up to this size blocks no sender, however small the sender's buffer is.
 const SMALL_WRITE_BYTES: usize = 512;
-/// After this much silence behind a large write, its sender may be blocked by the kept byte, so the byte is consumed.
+/// The kept byte of a large write can block a sender that has shrunk its buffer. After this much silence the byte is
+/// consumed, and none is kept of later large writes.
 const LARGE_WRITE_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[cfg(test)]

@@ -134,5 +134,5 @@ async fn send_and_close(mut stream: TlsStream<BufferedSocket>, verdict: &Verdict
     }
 }
 
-/// How long a handshake waits for a gateway that has just started to read the Nodes.
+/// How long a handshake waits for the Nodes to be read, if the gateway has only just started.
 const NODE_SYNC_TIMEOUT: Duration = Duration::from_secs(2);

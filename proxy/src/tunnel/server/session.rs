@@ -252,7 +252,9 @@ impl ServerSession {
         }
     }
 
-    /// Verifies the agent's certificate again if it has expired or the CA has changed. At each probe it costs too much.
+    /// Verifies the agent's certificate again if it has expired or the CA has changed.
+    ///
+    /// Checking a signature costs too much to do at every probe.
     async fn reverify_certificate(&mut self) -> io::Result<()> {
         let Some(certs) = self.server.certs.state() else { return Ok(()) };
         let now = SystemTime::now();
