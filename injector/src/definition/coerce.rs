@@ -123,7 +123,12 @@ impl<'de> Deserializer<'de> for Coercer<'de, '_> {
     type Error = Error;
 
     /// A field that takes several types, such as an `IntOrString`, keeps the one that it has.
+    ///
+    /// No such field takes a boolean, but `true` is a valid name for a port, and an expression can yield it.
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
+        if self.value.is_boolean() && self.cursor.source.is_none() {
+            return self.deserialize_str(visitor);
+        }
         (&*self.value).deserialize_any(visitor)
     }
 
@@ -148,6 +153,7 @@ impl<'de> Deserializer<'de> for Coercer<'de, '_> {
         self.into_parsed(Value::is_number).deserialize_i64(visitor)
     }
 
+    /// A null stays, even in a required field. The API server reads it there as the field's zero value.
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
         if self.value.is_null() { visitor.visit_none() } else { visitor.visit_some(self) }
     }
@@ -181,7 +187,16 @@ impl<'de> Deserializer<'de> for Coercer<'de, '_> {
         self.deserialize_map(visitor)
     }
 
-    fn deserialize_enum<V: Visitor<'de>>(self, _: &str, _: &[&str], visitor: V) -> Result<V::Value, Error> {
+    fn deserialize_enum<V: Visitor<'de>>(
+        self,
+        name: &'static str,
+        variants: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value, Error> {
+        // `position: {first}` means the same as `position: first`.
+        if self.value.is_object() {
+            return (&*self.value).deserialize_enum(name, variants, visitor);
+        }
         let variant = self.into_string(&visitor)?;
         visitor.visit_enum(BorrowedStrDeserializer::new(variant))
     }
@@ -290,6 +305,14 @@ mod tests {
         let error = |mut spec| coerce::<PodSpec>(&mut spec, None).unwrap_err();
         assert!(error(spec(json!(1.10), json!(1), json!(true))).ends_with("put text in quotes"));
         assert!(error(spec(json!("a"), json!("{a: 1}"), json!(true))).starts_with("volumes[0].secret.defaultMode: "));
+    }
+
+    #[test]
+    fn without_a_source_a_boolean_port_becomes_a_name() {
+        let spec = |port: Value| json!({"containers": [{"livenessProbe": {"tcpSocket": {"port": port}}}]});
+        let mut loose = spec(json!(true));
+        coerce::<PodSpec>(&mut loose, None).unwrap();
+        assert_eq!(loose, spec(json!("true")));
     }
 
     #[test]

@@ -197,6 +197,13 @@ mod tests {
     }
 
     #[test]
+    fn a_position_may_be_written_as_a_mapping() {
+        for text in ["name: a\nposition: {first}", "name: a\nposition: {first}\ntemplate: true"] {
+            assert_eq!(render(&parse(text).unwrap()).position, Some(Position::First));
+        }
+    }
+
+    #[test]
     fn an_error_says_what_is_wrong_and_where() {
         let error = |text| parse(text).err().unwrap();
         assert!(error("name: a\ncontainers:\n- name: log\n  args: {a: b}\n").contains("line 4"));
