@@ -12,7 +12,6 @@ use serde_json::Value;
 
 /// The label that turns on a namespace's default, when its value is [`INJECTION_ENABLED`].
 pub(crate) const INJECTION_LABEL: &str = "hookway.dev/injection";
-/// The value of [`INJECTION_LABEL`] that turns the default on.
 pub(crate) const INJECTION_ENABLED: &str = "enabled";
 
 /// Returns the default of a Namespace object, as a list of definitions separated by commas.
@@ -30,7 +29,6 @@ pub(crate) struct NamespaceDefaults {
 }
 
 impl NamespaceDefaults {
-    /// Starts the watch.
     pub(crate) fn watch(client: &Client) -> Self {
         let spec = WatchSpec::of::<Namespace>().labelled(&format!("{INJECTION_LABEL}={INJECTION_ENABLED}"));
         Self { api: Api::all(client.clone()), labelled: Reflector::start(client, spec) }

@@ -7,7 +7,6 @@ use serde_json::Value;
 /// The annotation that the kubelet puts on the mirror pod of a static pod.
 pub(crate) const MIRROR_POD_ANNOTATION: &str = "kubernetes.io/config.mirror";
 
-/// The value of one of the pod's annotations.
 pub(crate) fn annotation<'a>(pod: &'a Value, key: &str) -> Option<&'a str> {
     pod["metadata"]["annotations"][key].as_str()
 }

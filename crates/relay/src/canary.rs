@@ -1,8 +1,8 @@
 //! The canary: a temporary webhook by which a replica proves that the API server can reach it.
 //!
 //! The flags and the network of a managed API server cannot be inspected, so the only way to know is to make it call.
-//! The canary's webhook is relayed like any other, matches only one dry-run ConfigMap, and denies it with a random
-//! token. If the token comes back in the API server's error, the whole path works.
+//! The canary's webhook is called by the same path as a relayed one. It matches only one dry-run ConfigMap, and denies
+//! it with a random token. If the token comes back in the API server's error, the whole path works.
 
 use std::future::{pending, ready};
 use std::net::SocketAddr;

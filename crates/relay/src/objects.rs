@@ -20,7 +20,6 @@ pub(crate) struct PartialService {
     pub(crate) spec: PartialServiceSpec,
 }
 
-/// The `spec` of a [`PartialService`].
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct PartialServiceSpec {
@@ -31,7 +30,6 @@ pub(crate) struct PartialServiceSpec {
     pub(crate) ports: Vec<PartialServicePort>,
 }
 
-/// One port of a [`PartialService`].
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct PartialServicePort {
@@ -56,7 +54,6 @@ impl PartialService {
         if found.len() < ports.len() { found } else { RelayPorts::new() }
     }
 
-    /// Whether the Service has a TCP port with this number.
     pub(crate) fn has_tcp_port(&self, number: u16) -> bool {
         self.spec.ports.iter().any(|port| port.port == number && port.protocol == "TCP")
     }

@@ -19,10 +19,17 @@ use crate::writer::ObjectWriter;
 ///
 /// Returns a message for the operator, or `None` if the cluster has no relay. A dry run changes nothing.
 pub async fn restore(client: &Client, namespace: &str, is_dry_run: bool) -> Result<Option<String>, String> {
-    let found = RelayInstallation::find(client, namespace).await.map_err(|error| error.to_string())?;
-    let is_in_namespace = found.has_deployment || found.has_leader_lease;
+    let deployments = Api::<Deployment>::namespaced(client.clone(), namespace);
+    let deployment = api::call("get", "deployments.apps", deployments.get_metadata_opt(DEPLOYMENT_NAME)).await;
+    let has_deployment = deployment.map_err(|error| error.to_string())?.is_some();
+    let leases = Api::<Lease>::namespaced(client.clone(), namespace);
+    let leader_lease = api::call("get", LEASES_RESOURCE, leases.get_opt(LEADER_LEASE)).await;
+    let has_leader_lease = leader_lease.map_err(|error| error.to_string())?.is_some();
+    let slices = watch_relay_slices(client).objects().await.map_err(|error| error.to_string())?;
+
+    let is_in_namespace = has_deployment || has_leader_lease;
     if !is_in_namespace {
-        if !found.has_slices {
+        if slices.is_empty() {
             return Ok(None);
         }
         if let Some(other) = find_leader_namespace(client).await.map_err(|error| error.to_string())? {
@@ -51,7 +58,7 @@ pub async fn restore(client: &Client, namespace: &str, is_dry_run: bool) -> Resu
     sleep(EVENT_FLUSH_DELAY).await;
 
     // Replicas that the chart did not install have to be stopped by the operator, before the Lease expires.
-    if found.has_leader_lease && !found.has_deployment {
+    if has_leader_lease && !has_deployment {
         let minutes = (LEASE_DURATION - RESTORE_TIMEOUT).as_secs() / 60;
         return Ok(Some(format!(
             "Every relayed object is restored. Stop each relay within {minutes} minutes, or it will relay them again."
@@ -61,31 +68,6 @@ pub async fn restore(client: &Client, namespace: &str, is_dry_run: bool) -> Resu
         .await
         .map_err(|error| format!("every relayed object is restored, but {error}"))?;
     Ok(Some("Every relayed object is restored, and the relay is removed.".into()))
-}
-
-/// Which parts of the relay a cluster has.
-struct RelayInstallation {
-    /// Whether the chart's Deployment is in the given namespace.
-    has_deployment: bool,
-    /// Whether a controller has ever run in the given namespace.
-    has_leader_lease: bool,
-    /// Whether any namespace has an EndpointSlice of the controller's.
-    has_slices: bool,
-}
-
-impl RelayInstallation {
-    async fn find(client: &Client, namespace: &str) -> Result<Self, ApiError> {
-        let deployments = Api::<Deployment>::namespaced(client.clone(), namespace);
-        let deployment = api::call("get", "deployments.apps", deployments.get_metadata_opt(DEPLOYMENT_NAME)).await?;
-        let leases = Api::<Lease>::namespaced(client.clone(), namespace);
-        let lease = api::call("get", LEASES_RESOURCE, leases.get_opt(LEADER_LEASE)).await?;
-        let slices = watch_relay_slices(client).objects().await?;
-        Ok(Self {
-            has_deployment: deployment.is_some(),
-            has_leader_lease: lease.is_some(),
-            has_slices: !slices.is_empty(),
-        })
-    }
 }
 
 /// Looks for the leader's Lease in all namespaces, and returns the first that has it.

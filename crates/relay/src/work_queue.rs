@@ -6,7 +6,7 @@ use hookway_cluster::Key;
 
 /// Limits how many steps run at once, allows only one for each Service, and shares the capacity fairly.
 ///
-/// The queue does not store steps. The controller plans them afresh on each pass, so none is ever out of date.
+/// The queue does not store steps. The controller plans them afresh on each pass.
 #[derive(Default)]
 pub(crate) struct WorkQueue {
     running: BTreeSet<Key>,

@@ -133,7 +133,6 @@ impl ObjectWriter {
         Ok(())
     }
 
-    /// Sends a JSON patch, and returns the patched object.
     async fn send_json_patch(
         &self,
         kind: Kind,

@@ -44,11 +44,12 @@ pub(super) struct ReviewHandler {
     /// one team's slow templates seldom delay another team's.
     template_locks: [Arc<Mutex<()>>; TEMPLATE_LOCKS],
     namespace_hasher: RandomState,
-    metrics: ReviewMetrics,
+    injected_reviews: Counter,
+    unchanged_reviews: Counter,
+    denied_reviews: Counter,
 }
 
 impl ReviewHandler {
-    /// The arguments are those of the [`Injector`](crate::Injector).
     pub(super) fn new(
         definitions: Definitions,
         policy: Policy,
@@ -64,11 +65,9 @@ impl ReviewHandler {
             memory: ReviewMemory::new(),
             template_locks: Default::default(),
             namespace_hasher: RandomState::new(),
-            metrics: ReviewMetrics {
-                injected: reviews("injected"),
-                unchanged: reviews("unchanged"),
-                denied: reviews("denied"),
-            },
+            injected_reviews: reviews("injected"),
+            unchanged_reviews: reviews("unchanged"),
+            denied_reviews: reviews("denied"),
         }
     }
 
@@ -184,11 +183,11 @@ impl ReviewHandler {
     ) -> Result<Response, HttpError> {
         let response = self.reply(review, decision)?;
         match &decision.outcome {
-            Outcome::Injected { .. } => self.metrics.injected.increment(1),
-            Outcome::Skipped(_) => self.metrics.unchanged.increment(1),
+            Outcome::Injected { .. } => self.injected_reviews.increment(1),
+            Outcome::Skipped(_) => self.unchanged_reviews.increment(1),
             Outcome::Denied(reason) => {
                 info!(namespace, "denied a pod: {reason:.500}");
-                self.metrics.denied.increment(1);
+                self.denied_reviews.increment(1);
             }
         }
         if self.as_tumblr {
@@ -211,13 +210,6 @@ impl ReviewHandler {
         *response.body_mut() = Full::new(Bytes::from_owner(LargeReply { json, _permit: permit }));
         Ok(response)
     }
-}
-
-/// The counters of answered reviews, by their outcome.
-struct ReviewMetrics {
-    injected: Counter,
-    unchanged: Counter,
-    denied: Counter,
 }
 
 /// The body of a reply, which keeps its memory permit until the connection has sent it.

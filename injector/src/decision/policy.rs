@@ -14,7 +14,6 @@ pub struct Policy {
 /// The namespace in which a pod is being created.
 #[derive(Clone, Copy)]
 pub struct PodNamespace<'a> {
-    /// The name of the namespace.
     pub namespace: &'a str,
     /// The definitions, separated by commas, for pods that do not ask for any. It is `None` if the namespace is not
     /// labelled for injection, and empty if it is labelled but names no definition.

@@ -78,7 +78,9 @@ impl<'de> Coercer<'de, '_> {
     /// Converts a number or a boolean to a string. Any other value but a string is an error.
     fn into_string(self, expected: &dyn Expected) -> Result<&'de str, Error> {
         if self.value.is_number() || self.value.is_boolean() {
-            if let Some(spelling) = self.cursor.source.and_then(|source| source.scalar(&self.cursor.path)) {
+            if let Some(spelling) =
+                self.cursor.source.and_then(|source| source.map.scalar(source.index, &self.cursor.path))
+            {
                 *self.value = spelling.into();
             } else if !self.value.is_f64() {
                 *self.value = self.value.to_string().into();

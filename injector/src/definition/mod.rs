@@ -108,7 +108,7 @@ impl Definition {
         let layer = if is_template {
             DefinitionLayer::template(&document, source)
         } else {
-            DefinitionLayer::plain(document, source)
+            Sidecar::from_document(document, source).map(|sidecar| DefinitionLayer::Plain(sidecar.into()))
         };
         let layers = vec![layer.map_err(|problem| format!("{name}: {problem}"))?];
         Ok(Self { name, inherits, unknown_keys, fingerprint, layers })
@@ -129,10 +129,6 @@ enum DefinitionLayer {
 }
 
 impl DefinitionLayer {
-    fn plain(document: Value, source: Option<DocumentSource<'_>>) -> Result<Self, String> {
-        Ok(Self::Plain(Sidecar::from_document(document, source)?.into()))
-    }
-
     /// Compiles a template, and checks its types as far as that is possible without a pod.
     fn template(document: &Value, source: Option<DocumentSource<'_>>) -> Result<Self, String> {
         let template = Template::compile(document, source)?;

@@ -54,7 +54,7 @@ impl Sidecar {
     pub(super) fn from_document(mut document: Value, source: Option<DocumentSource<'_>>) -> Result<Self, String> {
         coerce::<SidecarSchema>(&mut document, source)?;
         if let Some(fields) = document.as_object_mut() {
-            // A key that is null or empty counts as absent, so it does not override a parent's value.
+            // A key that is null or "" counts as absent, so it does not override a parent's value.
             fields.retain(|_, value| !value.is_null() && value != "");
         }
         check_list_lengths(&document)?;

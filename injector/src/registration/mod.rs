@@ -202,7 +202,6 @@ impl Registration {
     }
 }
 
-/// What one reconciliation did.
 enum ReconcileEffect {
     Unchanged,
     WriteAttempted,

@@ -64,7 +64,6 @@ pub(super) struct SliceReadiness {
     endpoints: Option<Vec<EndpointReadiness>>,
 }
 
-/// Whether any of the watched EndpointSlices has a ready endpoint.
 pub(super) async fn has_ready_endpoint(slices: &mut Reflector<SliceReadiness>) -> Result<bool, ApiError> {
     let slices = slices.objects().await?;
     let mut endpoints = slices.values().flat_map(|slice| slice.endpoints.iter().flatten());

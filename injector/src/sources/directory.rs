@@ -30,14 +30,11 @@ impl DefinitionDir {
                 Some(entry) => entry,
                 None => CatalogEntry { origin: path.display().to_string(), ..CatalogEntry::default() },
             };
-            let loaded = self.load_file(path);
+            let loaded = parse_file(path)
+                .and_then(|parsed| parsed.into_iter().map(|child| self.resolve_parents(child, path)).collect());
             self.entries.insert(path.into(), entry.updated(loaded));
         }
         self.entries.values().cloned().collect()
-    }
-
-    fn load_file(&self, path: &Path) -> Result<Vec<Definition>, String> {
-        parse_file(path)?.into_iter().map(|definition| self.resolve_parents(definition, path)).collect()
     }
 
     /// Merges the whole chain of parents into a `definition` that was read from `path`.

@@ -67,7 +67,7 @@ pub(crate) fn plan<'a>(state: &ServiceState<'a>) -> RelayPlan<'a> {
         obstacles.push(reason.into());
         service = None;
     }
-    let SortedCalls { to_relay, to_restore } = sort_calls(state, service, &mut obstacles);
+    let PartitionedCalls { to_relay, to_restore } = partition_calls(state, service, &mut obstacles);
 
     let needed_ports: BTreeSet<u16> = to_relay.iter().map(|relayed| relayed.original_port).collect();
     let current: ReplicaAssignment =
@@ -114,7 +114,7 @@ fn unsupported_reason(service: &PartialService) -> Option<&'static str> {
 
 /// The calls to a Service that the plan has to act on.
 #[derive(Default)]
-struct SortedCalls<'a> {
+struct PartitionedCalls<'a> {
     /// The calls that should go through the relay, including those that already do.
     to_relay: Vec<RelayedCall<'a>>,
     /// The calls that should not go through the relay, and have not been fully restored yet.
@@ -126,13 +126,13 @@ struct RelayedCall<'a> {
     original_port: u16,
 }
 
-/// Sorts the calls into those to relay and those to restore. `relayed_service` is `None` if none is to be relayed.
-fn sort_calls<'a>(
+/// Splits the calls into those to relay and those to restore. `relayed_service` is `None` if none is to be relayed.
+fn partition_calls<'a>(
     state: &ServiceState<'a>,
     relayed_service: Option<&PartialService>,
     obstacles: &mut Vec<String>,
-) -> SortedCalls<'a> {
-    let mut sorted = SortedCalls::default();
+) -> PartitionedCalls<'a> {
+    let mut calls = PartitionedCalls::default();
     for CheckedCall { call, deadlock } in &state.calls {
         let call = *call;
         let original_port = call.original_port(state.service);
@@ -152,12 +152,12 @@ fn sort_calls<'a>(
         // If the owner has reset the port, the record annotation is still there to be removed.
         let has_stale_record = || relayed_service.is_none() && call.is_service_recorded();
         if should_relay {
-            sorted.to_relay.push(RelayedCall { call, original_port });
+            calls.to_relay.push(RelayedCall { call, original_port });
         } else if is_repointed || has_stale_record() {
-            sorted.to_restore.push(PortChange { call, new_port: original_port, original_port });
+            calls.to_restore.push(PortChange { call, new_port: original_port, original_port });
         }
     }
-    sorted
+    calls
 }
 
 /// Assigns the ready `replicas` to the original `ports`, and reports it if there are too few.

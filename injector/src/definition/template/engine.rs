@@ -78,7 +78,6 @@ impl CompiledExpression {
     }
 }
 
-/// Rejects a source that is longer than [`MAX_SOURCE_BYTES`].
 pub(super) fn check_length(source: &str) -> Result<(), String> {
     if source.len() > MAX_SOURCE_BYTES {
         let problem = format!("the value is over {} KiB; split it, or move it to the values", MAX_SOURCE_BYTES >> 10);
