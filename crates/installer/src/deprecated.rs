@@ -59,7 +59,9 @@ impl SettingsParser for ApproximateParser {
         let has_dns_role = roles.split(|c: char| !c.is_alphabetic()).any(|role| role == "all" || role == "dns");
         let dns_address = match get("dns-listen") {
             _ if !has_dns_role => None,
-            Some(address) => address.replace("localhost", "127.0.0.1").parse().ok(),
+            Some(address) if is_off(&address) => None,
+            // The only valid form that this cannot parse is `:PORT`, which stands for every address.
+            Some(address) => address.replace("localhost", "127.0.0.1").parse().ok().or(Some(([0; 4], 53).into())),
             None => Some(DEFAULT_DNS),
         };
         Ok(HostSettings {
@@ -70,5 +72,19 @@ impl SettingsParser for ApproximateParser {
             ca_dir: get("ca-dir").map(PathBuf::from),
             has_own_ca: get("ca-dir").or(get("tls-cert-file")).is_some(),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_that_listens_on_every_address_still_serves_dns() {
+        let parser = ApproximateParser { admin_port: 0 };
+        let dns_address = |config| parser.parse_config(Path::new("config.yaml"), config).unwrap().dns_address;
+        assert!(dns_address("dns-listen: ':53'").unwrap().ip().is_unspecified());
+        assert_eq!(dns_address("dns-listen: localhost:53"), "127.0.0.1:53".parse().ok());
+        assert_eq!(dns_address("dns-listen: off"), None);
     }
 }
