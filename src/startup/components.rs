@@ -19,8 +19,8 @@ use crate::settings::Role;
 
 /// Starts everything that the settings ask for, and gives each role its listeners.
 ///
-/// Every step that can fail comes before the steps that change the host or the cluster's webhooks. `has_queued_clients`
-/// says that the listeners were inherited from systemd, so that clients may be waiting on them.
+/// The steps that can fail come before capture's rules are installed and the injector is registered.
+/// `has_queued_clients` says that listeners were inherited from systemd, so that clients may be waiting on them.
 pub(super) async fn start(
     context: &StartupContext<'_>,
     listeners: RoleListeners,
@@ -77,8 +77,7 @@ pub(super) async fn start(
         }
     }
 
-    // The other roles may lack the permission to watch Leases, and a watch from every node would be a load for little
-    // gain.
+    // Other roles may lack the permission to watch Leases, and a watch from every node would add load for little gain.
     let watches_peers = runs_proxy || (runs_injector && settings.injector_registration);
     let peers = match context.client() {
         Some(client) if watches_peers => Some(Peers::watch(&client, &settings.namespace)),

@@ -52,7 +52,7 @@ pub(super) struct ProxyListeners {
 /// The addresses that the listeners were bound to, which can differ from those that were asked for.
 #[derive(Default)]
 pub(super) struct BoundAddresses {
-    /// Each TCP listener's name and address. The flag of a listener is `--NAME-listen`.
+    /// Each TCP listener's name and address. The name is also that of its flag, `--NAME-listen`.
     pub(super) tcp: Vec<(&'static str, SocketAddr)>,
     egress_socket: Option<PathBuf>,
 }

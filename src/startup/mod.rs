@@ -39,7 +39,7 @@ pub(crate) async fn run(settings: &Settings) -> Result<()> {
     let stop_mode = match start(settings, &shutdown).await {
         Ok(stop_mode) => stop_mode,
         Err(error) => {
-            // Clients are better refused than left to queue for a process that will fail again.
+            // Refusing clients is better than leaving them to queue for a process that will fail again.
             socket_store::release_all();
             return Err(error);
         }
@@ -80,7 +80,7 @@ enum StopMode {
     /// agent, capture and the egress socket have no load balancer in front of them, and systemd starts a successor
     /// only after this process has exited.
     KeepAccepting,
-    /// It stops accepting at once, so that clients go to another replica.
+    /// It stops accepting as soon as no successor is starting, so that clients go to another replica.
     StopAccepting,
 }
 
@@ -91,6 +91,7 @@ async fn start(settings: &Settings, shutdown: &Shutdown) -> Result<StopMode> {
     let data_path = data_path::start()?;
     let metrics = Metrics::install(data_path.clone())?;
     let health = Health::default();
+    // A successor can take over only the listeners that are bound after this call.
     handover::enable(shutdown);
     let api = cluster::connect(settings).await?;
 
@@ -125,6 +126,7 @@ async fn start(settings: &Settings, shutdown: &Shutdown) -> Result<StopMode> {
         as_tumblr: settings.as_tumblr,
     };
     admin.start(admin_listeners);
+    // A predecessor stops accepting when it hears this, so every listener must be served by now.
     handover::announce_serving();
     let _ = sd_notify::notify(&[NotifyState::Ready]);
     supervisor::spawn("the watchdog", feed_watchdog(data_path));

@@ -32,12 +32,12 @@ pub(crate) async fn report(unit: &Unit, machine: &Machine, parser: &dyn Settings
     let deadline = Instant::now() + READY_TIMEOUT;
     loop {
         // The id is asked for each time, because systemd may have restarted the unit.
-        let readiness = match unit.main_pid().await {
+        let state = match unit.main_pid().await {
             Ok(pid) => check(&pid, parser).await,
             Err(error) => UnitState::Unknown(error),
         };
-        if matches!(readiness, UnitState::Ready | UnitState::AdminServerOff) || Instant::now() >= deadline {
-            return machine.say(format_args!("{} {readiness}", unit.name));
+        if matches!(state, UnitState::Ready | UnitState::AdminServerOff) || Instant::now() >= deadline {
+            return machine.say(format_args!("{} {state}", unit.name));
         }
         sleep(POLL_INTERVAL).await;
     }

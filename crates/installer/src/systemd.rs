@@ -36,8 +36,7 @@ pub(crate) const AGENT_UNIT: Unit = Unit {
 /// install removes it, in case an uninstall was interrupted.
 pub(crate) const REGISTRATION_VARIABLE: &str = "HOOKWAY_INJECTOR_REGISTRATION";
 
-/// The directories in the `PATH` that systemd gives to a unit. It leaves out the last two where they are links into
-/// `/usr`.
+/// The `PATH` that systemd gives to a unit. systemd leaves out the last two where they are links into `/usr`.
 pub(crate) const SYSTEMD_PATH: [&str; 6] =
     ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
 

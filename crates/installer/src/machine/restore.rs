@@ -107,8 +107,8 @@ fn remove_nameserver(path: &Path) -> io::Result<()> {
     replace_file(path, &restored, file_mode(path)?)
 }
 
-/// Removes a state directory. A CA in it stays unless `purge` is set, because it is kept nowhere else. The exception is
-/// `ca-copy`, which is only a copy of a Secret.
+/// Removes a state directory. Unless `purge` is set, a CA in it stays, because that CA is kept nowhere else. The
+/// exception is `ca-copy`, which is only a copy of a Secret.
 fn remove_state(dir: &Path, purge: bool) -> io::Result<()> {
     let holds_ca = dir.join("ca.key").exists();
     for entry in fs::read_dir(dir)? {

@@ -72,7 +72,7 @@ fn cluster_unreachable(error: impl Display) -> anyhow::Error {
     anyhow!("{error}. This host is unchanged; to restore it and leave the cluster alone, use --host-only")
 }
 
-/// Stops the installed units, and removes what the host's unit leaves in place for its next start.
+/// Restores the resolver, stops the installed units, and removes what the host's unit leaves for its next start.
 async fn stop_units(machine: &mut Machine) -> Result<()> {
     resolver::restore(machine).await?;
     for unit in [HOST_UNIT, AGENT_UNIT] {
