@@ -1,9 +1,11 @@
-//! The running parts of the process on which the admin server reports.
+//! The running parts of the process, and the status that the admin server reports for them.
 
 use std::sync::Arc;
 
+use hookway_base::host;
 use hookway_certs::Certs;
-use hookway_cluster::Cluster;
+use hookway_cluster::status::{CertificateStatus, ClusterStatus, Status};
+use hookway_cluster::{Cluster, Kind, data_age};
 use hookway_injector::Definitions;
 use hookway_proxy::{Agent, Gateway};
 
@@ -21,4 +23,41 @@ pub(crate) struct Components {
     pub(crate) definitions: Option<Definitions>,
     pub(crate) agent: Option<Arc<Agent>>,
     pub(crate) peers: Option<Peers>,
+}
+
+impl Components {
+    /// The document for `/status`. The caller fills in the roles, the listeners and the readiness.
+    pub(super) fn status(&self) -> Status {
+        let injector = self.definitions.as_ref().map(Definitions::status);
+        let own_fingerprint = injector.as_ref().and_then(|injector| injector.fingerprint.as_deref());
+        let data_age_seconds = data_age(self.cluster.as_ref()).as_secs_f64().ceil() as u64;
+        Status {
+            version: env!("CARGO_PKG_VERSION").into(),
+            host: Some(host::name()),
+            data_age_seconds,
+            cluster: self.cluster.as_ref().map(|cluster| cluster_status(cluster, data_age_seconds)),
+            certificates: self.certs.as_ref().and_then(certificate_status),
+            egress_certificates: self.egress_certs.as_ref().and_then(certificate_status),
+            proxy: self.gateway.as_ref().map(|gateway| gateway.proxy_status()),
+            agent: self.agent.as_ref().map(|agent| agent.agent_status()),
+            gateways: self.peers.as_ref().and_then(Peers::gateways),
+            injectors: self.peers.as_ref().and_then(|peers| peers.injectors(own_fingerprint)),
+            injector,
+            ..Status::default()
+        }
+    }
+}
+
+fn cluster_status(cluster: &Cluster, data_age_seconds: u64) -> ClusterStatus {
+    let snapshot = cluster.load();
+    ClusterStatus {
+        data_age_seconds,
+        services: snapshot.count(Kind::Service),
+        endpoint_slices: snapshot.count(Kind::EndpointSlice),
+        nodes: snapshot.count(Kind::Node),
+    }
+}
+
+fn certificate_status(certs: &Certs) -> Option<CertificateStatus> {
+    Some(certs.state()?.certificate_status())
 }

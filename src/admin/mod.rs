@@ -4,7 +4,6 @@ mod components;
 mod metrics;
 mod peers;
 mod server;
-mod status;
 
 pub(crate) use self::components::Components;
 pub(crate) use self::metrics::Metrics;

@@ -24,7 +24,6 @@ use tracing::{info, warn};
 
 use super::components::Components;
 use super::metrics::Metrics;
-use super::status;
 use crate::data_path;
 
 /// The HTTP server for `/healthz`, `/readyz`, `/metrics` and `/status`.
@@ -135,7 +134,7 @@ impl AdminServer {
             ready: missing.is_empty(),
             missing,
             listeners: self.listeners.clone(),
-            ..status::of_components(&self.components)
+            ..self.components.status()
         }
     }
 

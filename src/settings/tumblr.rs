@@ -60,7 +60,7 @@ impl Launcher {
     fn detect(program: &Path, words: &[String], variable: &dyn Fn(&str) -> Option<String>) -> Option<Self> {
         let mut flags = words.iter().filter_map(|word| split_flag(word));
         let has_tumblr_flag = flags.any(|(name, _)| DISTINCTIVE_FLAGS.contains(&name));
-        // LOG_LEVEL is too common a name to show anything.
+        // LOG_LEVEL is too common a name to be a sign of tumblr's injector.
         let mut variables = FLAGS.iter().filter_map(|flag| flag.variable).filter(|name| *name != "LOG_LEVEL");
         let has_tumblr_variable = variables.any(|name| variable(name).is_some());
 
@@ -147,60 +147,39 @@ struct TumblrFlag {
     /// The environment variable that sets it, if there is one.
     variable: Option<&'static str>,
     default: &'static str,
-    /// Its default under `entrypoint.sh`, if that is another.
+    /// Its default under `entrypoint.sh`, if that differs.
     entrypoint_default: Option<&'static str>,
 }
 
 impl TumblrFlag {
+    const fn new(name: &'static str, variable: &'static str, default: &'static str) -> Self {
+        Self { name, variable: Some(variable), default, entrypoint_default: None }
+    }
+
     /// A flag that has no variable, and is empty by default.
     const fn plain(name: &'static str) -> Self {
         Self { name, variable: None, default: "", entrypoint_default: None }
     }
+
+    const fn with_entrypoint_default(self, default: &'static str) -> Self {
+        Self { entrypoint_default: Some(default), ..self }
+    }
 }
 
 const FLAGS: [TumblrFlag; 15] = [
-    TumblrFlag { name: "tls-port", variable: Some("TLS_PORT"), default: "9443", entrypoint_default: None },
-    TumblrFlag { name: "lifecycle-port", variable: Some("LIFECYCLE_PORT"), default: "9000", entrypoint_default: None },
-    TumblrFlag {
-        name: "tls-cert-file",
-        variable: Some("TLS_CERT_FILE"),
-        default: "/var/lib/secrets/cert.pem",
-        entrypoint_default: Some("/var/lib/secrets/cert.crt"),
-    },
-    TumblrFlag {
-        name: "tls-key-file",
-        variable: Some("TLS_KEY_FILE"),
-        default: "/var/lib/secrets/cert.key",
-        entrypoint_default: None,
-    },
-    TumblrFlag {
-        name: "config-directory",
-        variable: Some("CONFIG_DIR"),
-        default: "conf/",
-        entrypoint_default: Some("/conf"),
-    },
-    TumblrFlag {
-        name: "annotation-namespace",
-        variable: Some("ANNOTATION_NAMESPACE"),
-        default: "",
-        entrypoint_default: None,
-    },
-    TumblrFlag {
-        name: "configmap-namespace",
-        variable: Some("CONFIGMAP_NAMESPACE"),
-        default: "",
-        entrypoint_default: None,
-    },
-    TumblrFlag {
-        name: "configmap-labels",
-        variable: Some("CONFIGMAP_LABELS"),
-        default: "",
-        entrypoint_default: Some("app=k8s-sidecar-injector"),
-    },
+    TumblrFlag::new("tls-port", "TLS_PORT", "9443"),
+    TumblrFlag::new("lifecycle-port", "LIFECYCLE_PORT", "9000"),
+    TumblrFlag::new("tls-cert-file", "TLS_CERT_FILE", "/var/lib/secrets/cert.pem")
+        .with_entrypoint_default("/var/lib/secrets/cert.crt"),
+    TumblrFlag::new("tls-key-file", "TLS_KEY_FILE", "/var/lib/secrets/cert.key"),
+    TumblrFlag::new("config-directory", "CONFIG_DIR", "conf/").with_entrypoint_default("/conf"),
+    TumblrFlag::new("annotation-namespace", "ANNOTATION_NAMESPACE", ""),
+    TumblrFlag::new("configmap-namespace", "CONFIGMAP_NAMESPACE", ""),
+    TumblrFlag::new("configmap-labels", "CONFIGMAP_LABELS", "").with_entrypoint_default("app=k8s-sidecar-injector"),
     TumblrFlag::plain("master-url"),
     TumblrFlag::plain("kubeconfig"),
     // The rest are glog's. Only the verbosity has an effect.
-    TumblrFlag { name: "v", variable: Some("LOG_LEVEL"), default: "2", entrypoint_default: None },
+    TumblrFlag::new("v", "LOG_LEVEL", "2"),
     TumblrFlag::plain("vmodule"),
     TumblrFlag::plain("stderrthreshold"),
     TumblrFlag::plain("log_dir"),

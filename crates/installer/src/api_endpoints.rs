@@ -1,7 +1,6 @@
 //! The addresses at which the installer can call a cluster's API.
 
 use std::net::{IpAddr, SocketAddr};
-use std::time::Duration;
 
 use hookway_cluster::api::{self, ApiError, Connection};
 use hookway_cluster::well_known::SERVICE_NAME_LABEL;
@@ -13,7 +12,7 @@ use kube::{Client, Config};
 use serde_json::Value;
 use tokio::time::timeout;
 
-use crate::objects;
+use crate::objects::{self, SHORT_TIMEOUT};
 
 /// Every known endpoint of one cluster's API.
 ///
@@ -67,7 +66,7 @@ impl ApiEndpoint {
         let mut config = self.config.clone();
         config.auth_info = AuthInfo { token: Some(token.into()), ..AuthInfo::default() };
         let services = objects::api::<Service>(&Client::try_from(config).ok()?, None);
-        let reply = timeout(TOKEN_CHECK_TIMEOUT, services.list(&ListParams::default().limit(1))).await.ok()?;
+        let reply = timeout(SHORT_TIMEOUT, services.list(&ListParams::default().limit(1))).await.ok()?;
         is_authorized(reply)
     }
 
@@ -98,7 +97,6 @@ fn is_authorized<T>(reply: kube::Result<T>) -> Option<bool> {
     }
 }
 
-const TOKEN_CHECK_TIMEOUT: Duration = Duration::from_secs(4);
 const MAX_FALLBACKS: usize = 16;
 
 #[cfg(test)]

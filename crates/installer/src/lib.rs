@@ -13,7 +13,6 @@ mod deprecated;
 mod host;
 mod journal;
 mod kubeconfig;
-mod local_api_server;
 mod machine;
 mod objects;
 mod paths;
@@ -29,8 +28,7 @@ mod uninstall;
 
 pub use agent::AgentInstall;
 pub use deprecated::*;
-pub use host::HostInstall;
-pub use local_api_server::LocalApiServer;
+pub use host::{HostInstall, LocalApiServer};
 pub use machine::Machine;
 pub use settings::{AdminAddresses, HostSettings, ProcessCommand, SettingsParser};
 pub use uninstall::Uninstall;

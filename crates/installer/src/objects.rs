@@ -74,4 +74,5 @@ fn name_of(object: &Value) -> &str {
     object["metadata"]["name"].as_str().unwrap_or_default()
 }
 
-const SHORT_TIMEOUT: Duration = Duration::from_secs(4);
+/// The timeout for a call that is better given up than waited for.
+pub(crate) const SHORT_TIMEOUT: Duration = Duration::from_secs(4);

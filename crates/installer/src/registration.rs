@@ -35,13 +35,8 @@ pub(crate) async fn remove(machine: &Machine, client: &Client) -> Result<(), Api
     if owner(client).await? == Some(RegistrationOwner::Hosts)
         && machine.announce_step(format_args!("delete the MutatingWebhookConfiguration {INJECTOR_REGISTRATION}"))
     {
-        api::delete(
-            &configurations(client),
-            MUTATING_WEBHOOKS_RESOURCE,
-            INJECTOR_REGISTRATION,
-            &DeleteParams::default(),
-        )
-        .await?;
+        let params = DeleteParams::default();
+        api::delete(&configurations(client), MUTATING_WEBHOOKS_RESOURCE, INJECTOR_REGISTRATION, &params).await?;
     }
     Ok(())
 }

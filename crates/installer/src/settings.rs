@@ -22,9 +22,7 @@ pub trait SettingsParser: Sync {
 /// The settings in the host's configuration file that affect an install.
 #[derive(Debug)]
 pub struct HostSettings {
-    /// The value of `namespace`.
     pub namespace: String,
-    /// The value of `cluster-domain`.
     pub cluster_domain: String,
     /// The address on which the host serves DNS over UDP and TCP. It is `None` if the host does not.
     pub dns_address: Option<SocketAddr>,

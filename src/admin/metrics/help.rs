@@ -10,7 +10,6 @@ pub(super) fn describe() {
     }
 }
 
-/// Each metric's name and its HELP text.
 const HELP: &[(&str, &str)] = &[
     ("hookway_build_info", "Always 1. The label gives the version."),
     ("hookway_ready", "1 when every chosen role can do its job, which is when /readyz answers 200."),

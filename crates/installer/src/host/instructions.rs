@@ -6,8 +6,7 @@ use hookway_base::text::shell_word;
 use hookway_cluster::ClusterDomain;
 use hookway_cluster::well_known::{DEFAULT_NAMESPACE, RUNTIME_DIR};
 
-use super::options::HostInstall;
-use crate::local_api_server::LocalApiServer;
+use super::options::{HostInstall, LocalApiServer};
 use crate::paths::EGRESS_FILE;
 use crate::settings::HostSettings;
 

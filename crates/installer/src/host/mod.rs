@@ -12,7 +12,7 @@ use anyhow::{Result, bail, ensure};
 use hookway_base::host;
 
 use self::bootstrap::Bootstrap;
-pub use self::options::HostInstall;
+pub use self::options::{HostInstall, LocalApiServer};
 use crate::api_endpoints::ApiEndpoints;
 use crate::journal::Undo;
 use crate::kubeconfig::InstalledKubeconfig;

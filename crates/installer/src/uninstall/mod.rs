@@ -11,8 +11,8 @@ use hookway_cluster::well_known::DEFAULT_EGRESS_SOCKET;
 
 use self::cluster::ClusterCleanup;
 use crate::api_endpoints::ApiEndpoints;
+use crate::host::LocalApiServer;
 use crate::kubeconfig::InstalledKubeconfig;
-use crate::local_api_server::LocalApiServer;
 use crate::machine::Machine;
 use crate::paths::{CONFIG, EGRESS_FILE};
 use crate::resolver;
