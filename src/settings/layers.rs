@@ -178,6 +178,7 @@ mod tests {
     use hookway_proxy::CaptureUsers;
 
     use super::*;
+    use crate::commands::Cli;
     use crate::settings::{LogFormat, OrOff, Settings};
 
     fn merge(flags: &str, variables: &[(&str, &str)], file: &str) -> Result<MergedArguments, String> {
@@ -211,6 +212,13 @@ mod tests {
         assert!(merge("--namespace hookway-system", &[], "").unwrap().was_typed("namespace"));
         assert!(!merge("", &[], "").unwrap().was_typed("namespace"));
         assert!(!merge("", &[("HOOKWAY_NAMESPACE", "own")], "namespace: own").unwrap().was_typed("namespace"));
+    }
+
+    #[test]
+    fn a_global_flag_after_the_subcommand_counts_as_typed() {
+        let arguments = "hookway install agent --namespace hookway-system".split(' ').map(Into::into).collect();
+        let merged = MergedArguments::merge(&Cli::command(), arguments, &|_| None, Path::new("")).unwrap();
+        assert!(merged.was_typed("namespace"));
     }
 
     #[test]
