@@ -18,7 +18,7 @@ lenient! {
     }
 
     /// The `spec` of a CRD (the first five fields) or of an APIService (the rest).
-    pub(crate) struct CallerSpec {
+    pub(super) struct CallerSpec {
         group: String,
         scope: String,
         names: Option<ResourceNames>,
@@ -30,8 +30,13 @@ lenient! {
         insecure_skip_tls_verify: bool,
     }
 
-    /// A conversion webhook, or as much of an admission webhook as says where it is.
-    pub(crate) struct WebhookFields {
+    /// The part of a webhook's `clientConfig`, or of an APIService's `spec`, that says where the call goes.
+    pub(crate) struct DestinationFields {
+        service: Option<ServiceReference>,
+        url: Option<String>,
+    }
+
+    struct ConversionWebhook {
         client_config: ClientConfig,
         conversion_review_versions: Option<Vec<String>>,
     }
@@ -53,7 +58,7 @@ lenient! {
     }
 
     struct Conversion {
-        webhook: Option<WebhookFields>,
+        webhook: Option<ConversionWebhook>,
     }
 
     struct ClientConfig {
@@ -90,14 +95,6 @@ pub(super) fn admission_site(index: usize, mut admission: Admission) -> Option<C
 }
 
 impl CallerSpec {
-    /// Where the CRD's conversion webhook or the APIService's server is, if there is one.
-    pub(crate) fn destination(&self) -> Option<CallDestination> {
-        match &self.conversion.webhook {
-            Some(webhook) => webhook.destination(),
-            None => locate(self.service.as_ref(), None).map(|(destination, _)| destination),
-        }
-    }
-
     /// The resource that this defines, if it is the `spec` of a CRD.
     pub(super) fn custom_resource(&self) -> Option<CustomResource> {
         let names = self.names.as_ref()?;
@@ -133,11 +130,10 @@ impl CallerSpec {
     }
 }
 
-impl WebhookFields {
-    /// Where the webhook is. It is `None` if the webhook has neither a Service reference nor a valid URL.
+impl DestinationFields {
+    /// Where the call goes. It is `None` if there is neither a Service reference nor a valid URL.
     pub(crate) fn destination(&self) -> Option<CallDestination> {
-        let config = &self.client_config;
-        locate(config.service.as_ref(), config.url.as_deref()).map(|(destination, _)| destination)
+        locate(self.service.as_ref(), self.url.as_deref()).map(|(destination, _)| destination)
     }
 }
 

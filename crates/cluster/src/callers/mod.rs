@@ -13,8 +13,8 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 pub use self::call_site::{CallDestination, CallKind, CallSite, CustomResource, CustomResourceVersion};
+pub(crate) use self::fields::DestinationFields;
 use self::fields::{CallerFields, admission_site};
-pub(crate) use self::fields::{CallerSpec, WebhookFields};
 pub use self::metadata::{KnownAnnotations, ObjectMetadata};
 use crate::model::Key;
 

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::callers::{CallDestination, CallerSpec, WebhookFields};
+use crate::callers::DestinationFields;
 use crate::lenient::lenient;
 use crate::model::{
     Call, Caller, Endpoint, Key, Kind, Node, Object, PodId, Port, Protocol, Readiness, Service, ServiceType, Slice,
@@ -46,18 +46,19 @@ impl Decoder {
             Kind::Node => Some(Object::Node(Arc::new(decode_node(key, parse(json)?)))),
             Kind::ValidatingWebhookConfiguration | Kind::MutatingWebhookConfiguration => {
                 let configuration: WebhookConfiguration = parse(json)?;
-                self.caller(configuration.webhooks.iter().filter_map(WebhookFields::destination))
+                self.caller(configuration.webhooks.into_iter().map(|webhook| webhook.client_config))
             }
-            Kind::CustomResourceDefinition | Kind::ApiService => {
-                self.caller(parse::<WithSpec<CallerSpec>>(json)?.spec.destination())
+            Kind::CustomResourceDefinition => {
+                self.caller([parse::<WithSpec<CrdSpec>>(json)?.spec.conversion.webhook.client_config])
             }
+            Kind::ApiService => self.caller([parse::<WithSpec<DestinationFields>>(json)?.spec]),
         })
     }
 
     /// The object that calls those of `destinations` that are Services, or `None` if none of them is.
-    fn caller(&self, destinations: impl IntoIterator<Item = CallDestination>) -> Option<Object> {
+    fn caller(&self, destinations: impl IntoIterator<Item = DestinationFields>) -> Option<Object> {
         let calls: Box<[Call]> =
-            destinations.into_iter().filter_map(|destination| destination.service_call(&self.domain)).collect();
+            destinations.into_iter().filter_map(|fields| fields.destination()?.service_call(&self.domain)).collect();
         if calls.is_empty() {
             return None;
         }
@@ -278,6 +279,19 @@ lenient! {
 
     struct WebhookConfiguration {
         webhooks: Vec<WebhookFields>,
+    }
+
+    struct CrdSpec {
+        conversion: CrdConversion,
+    }
+
+    struct CrdConversion {
+        webhook: WebhookFields,
+    }
+
+    /// Only the destination is read, so a mistake in another field of a manifest cannot lose the call.
+    struct WebhookFields {
+        client_config: DestinationFields,
     }
 }
 

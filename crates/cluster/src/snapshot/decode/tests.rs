@@ -50,6 +50,17 @@ fn a_url_in_a_custom_cluster_domain_is_a_call_to_a_service() {
 }
 
 #[test]
+fn a_mistake_in_a_field_that_routing_does_not_use_loses_no_call() {
+    let config = json!({"service": {"namespace": "a", "name": "s"}, "caBundle": ["placeholder"]});
+    let webhook = json!({"clientConfig": config, "conversionReviewVersions": "v1"});
+    assert_eq!(calls(Kind::MutatingWebhookConfiguration, json!({"webhooks": [webhook]})), ["a/s:443"]);
+    let crd = json!({"spec": {"versions": [{"served": null}], "conversion": {"webhook": webhook}}});
+    assert_eq!(calls(Kind::CustomResourceDefinition, crd), ["a/s:443"]);
+    let api_service = json!({"spec": {"service": config["service"], "insecureSkipTLSVerify": "true"}});
+    assert_eq!(calls(Kind::ApiService, api_service), ["a/s:443"]);
+}
+
+#[test]
 fn services_have_three_types() {
     let type_of = |spec: Value| match decode_value(Kind::Service, json!({"spec": spec})) {
         Ok(Some(Object::Service(service))) => format!("{:?}", service.service_type),
