@@ -3,8 +3,6 @@
 //! All of them are released: they are stored in clusters and on hosts, so none may change. A name that only one file
 //! uses is defined in that file.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-
 // Names that Kubernetes and other projects define.
 
 /// The label by which an EndpointSlice names its Service.
@@ -66,8 +64,6 @@ pub const DEFINITIONS_ANNOTATION: &str = "hookway.dev/definitions";
 
 // What users put on their own objects.
 
-/// The annotation by which a Service asks for capture, with the value `true`.
-pub const CAPTURE_ANNOTATION: &str = "hookway.dev/capture";
 /// The annotation by which a Service asks for the relay with `true`, or opts out of it with `false`.
 pub const RELAY_ANNOTATION: &str = "hookway.dev/relay";
 /// The annotation by which a pod or a namespace lists the sidecars that it wants.
@@ -87,8 +83,6 @@ pub const RELAY_PORT_PREFIX: &str = "hookway-relay-";
 
 /// The admin server's port, unless `--admin-listen` gives another.
 pub const DEFAULT_ADMIN_PORT: u16 = 15020;
-/// The admin server's address, unless `--admin-listen` gives another.
-pub const DEFAULT_ADMIN_ADDRESS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), DEFAULT_ADMIN_PORT);
 /// The port on which a gateway accepts tunnels, unless `--tunnel-listen` gives another.
 pub const DEFAULT_TUNNEL_PORT: u16 = 15443;
 /// The directory in which a process that runs as root keeps its state, unless `--state-dir` gives another.

@@ -32,7 +32,7 @@ pub async fn call_within<T>(
 ) -> Result<T, ApiError> {
     match tokio::time::timeout(timeout, request).await {
         Ok(result) => result.map_err(|error| ApiError::new(verb, resource, &error)),
-        Err(_) => Err(ApiError::timed_out(verb, resource)),
+        Err(_) => Err(ApiError::unanswered(verb, resource, "timed out")),
     }
 }
 

@@ -1,8 +1,5 @@
 //! Failed calls to the API server: a kind for code to match on, and a message that tells the operator what to do.
 
-use std::error::Error;
-use std::io;
-
 use hookway_base::text::root_cause;
 use kube::core::Status;
 
@@ -39,12 +36,8 @@ pub enum ApiErrorKind {
     ServerError,
     /// The API server answered with any other error, as it does for an invalid object.
     Rejected,
-    /// No response arrived before the deadline.
-    Timeout,
-    /// TLS failed, for example because the API server's certificate is not trusted.
-    Tls,
-    /// The request could not be sent, or the connection broke before the response was complete.
-    Unreachable,
+    /// No whole response arrived: the connection or its TLS handshake failed, it broke, or the deadline passed.
+    Unanswered,
     /// The objects that were returned could not be decoded.
     Unreadable,
 }
@@ -58,7 +51,7 @@ impl ApiError {
     /// Classifies kube's `error` from a call that tried to `verb` the `resource`.
     pub fn new(verb: &'static str, resource: &str, error: &kube::Error) -> Self {
         let kube::Error::Api(status) = error else {
-            return Self::unanswered(ApiErrorKind::of_client_error(error), verb, resource, &root_cause(error));
+            return Self::unanswered(verb, resource, &root_cause(error));
         };
         let kind = ApiErrorKind::of_status(status);
         let cause = match kind {
@@ -113,17 +106,13 @@ impl ApiError {
     /// Whether the same request may succeed if it is sent again later.
     pub(super) fn is_transient(&self) -> bool {
         use ApiErrorKind::*;
-        matches!(self.kind, TooManyRequests | ServerError | Timeout | Tls | Unreachable | Unreadable)
-    }
-
-    /// An error for a call that got no response before its deadline.
-    pub(super) fn timed_out(verb: &'static str, resource: &str) -> Self {
-        Self::unanswered(ApiErrorKind::Timeout, verb, resource, "timed out")
+        matches!(self.kind, TooManyRequests | ServerError | Unanswered | Unreadable)
     }
 
     /// An error for a call that got no response, or only a part of one.
-    pub(super) fn unanswered(kind: ApiErrorKind, verb: &'static str, resource: &str, reason: &str) -> Self {
-        Self { kind, verb, resource: resource.into(), cause: format!("no answer from the API server: {reason}") }
+    pub(super) fn unanswered(verb: &'static str, resource: &str, reason: &str) -> Self {
+        let cause = format!("no answer from the API server: {reason}");
+        Self { kind: ApiErrorKind::Unanswered, verb, resource: resource.into(), cause }
     }
 
     /// Adds to the message a command that the operator can run instead.
@@ -148,26 +137,6 @@ impl ApiErrorKind {
             408 | 500.. => Self::ServerError,
             _ => Self::Rejected,
         }
-    }
-
-    /// Classifies a failure that came with no error response, by the first of its causes that is recognised.
-    fn of_client_error(error: &kube::Error) -> Self {
-        if let kube::Error::SerdeError(_) = error {
-            return Self::Unreadable;
-        }
-        let mut next: Option<&(dyn Error + 'static)> = Some(error);
-        while let Some(cause) = next {
-            if cause.is::<rustls::Error>() {
-                return Self::Tls;
-            }
-            next = match cause.downcast_ref::<io::Error>() {
-                Some(io_error) if io_error.kind() == io::ErrorKind::TimedOut => return Self::Timeout,
-                // The `source` of an `io::Error` skips the error that it wraps.
-                Some(io_error) => io_error.get_ref().map(|inner| inner as _),
-                None => cause.source(),
-            };
-        }
-        Self::Unreachable
     }
 }
 
@@ -214,12 +183,10 @@ mod tests {
     }
 
     #[test]
-    fn a_failed_connection_is_classified_by_its_causes() {
-        let kind_of = |error: io::Error| ApiError::new("get", "pods", &kube::Error::Service(error.into())).kind();
-        let untrusted = rustls::Error::InvalidCertificate(rustls::CertificateError::UnknownIssuer);
-        // tokio-rustls wraps the error once, and hyper-rustls wraps it again.
-        assert_eq!(kind_of(io::Error::other(io::Error::new(io::ErrorKind::InvalidData, untrusted))), Tls);
-        assert_eq!(kind_of(io::ErrorKind::TimedOut.into()), Timeout);
-        assert_eq!(kind_of(io::ErrorKind::ConnectionRefused.into()), Unreachable);
+    fn a_failed_connection_is_unanswered_and_worth_retrying() {
+        let refused = std::io::Error::from(std::io::ErrorKind::ConnectionRefused);
+        let error = ApiError::new("get", "pods", &kube::Error::Service(refused.into()));
+        assert_eq!(error.kind(), Unanswered);
+        assert!(error.is_transient());
     }
 }

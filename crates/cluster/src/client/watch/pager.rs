@@ -71,7 +71,7 @@ impl Pager {
         }
         let resource = self.spec.rbac_name();
         let fetched = tokio::time::timeout(PAGE_TIMEOUT, self.fetch(&resource)).await;
-        match fetched.unwrap_or_else(|_| Err(ApiError::timed_out("list", &resource).into())) {
+        match fetched.unwrap_or_else(|_| Err(ApiError::unanswered("list", &resource, "timed out").into())) {
             Ok(page) => {
                 // A first page does not reset the backoff. Otherwise a list that always fails on its second page would
                 // start over at full speed.
@@ -108,9 +108,7 @@ impl Pager {
         let mut body = response.into_body();
         let mut json = Vec::new();
         while let Some(frame) = body.frame().await {
-            let frame = frame.map_err(|error| {
-                ApiError::unanswered(ApiErrorKind::Unreachable, "list", resource, &root_cause(&error))
-            })?;
+            let frame = frame.map_err(|error| ApiError::unanswered("list", resource, &root_cause(&error)))?;
             json.extend_from_slice(&frame.into_data().unwrap_or_default());
             if json.len() > MAX_PAGE_BYTES {
                 return Err(ApiError::unreadable(resource, "a page is larger than 1 GiB").into());

@@ -128,7 +128,7 @@ impl Watcher {
         let idle_seconds = if self.is_http2 { timeout_seconds } else { *SHORT_WATCH_SECONDS.end() };
         self.read_events(body, Duration::from_secs(idle_seconds.into()) + IDLE_MARGIN).await?;
         if self.version == opened_version && opened_at.elapsed() < GRACE_PERIOD {
-            return Err(self.unanswered(ApiErrorKind::Unreachable, "the watch was closed at once"));
+            return Err(self.unanswered("the watch was closed at once"));
         }
         self.mark_alive().await;
         Ok(())
@@ -152,7 +152,7 @@ impl Watcher {
                 sending.await
             }
         };
-        let response = sent.map_err(|_| ApiError::timed_out("watch", &self.resource))??;
+        let response = sent.map_err(|_| self.unanswered("timed out"))??;
         self.is_http2 = response.version() == Version::HTTP_2;
         Ok(response.into_body())
     }
@@ -169,13 +169,13 @@ impl Watcher {
                 Ok(None) => return Ok(()),
                 Ok(Some(Err(error))) => {
                     self.count_pings_as_alive();
-                    return Err(self.unanswered(ApiErrorKind::Unreachable, &root_cause(&error)));
+                    return Err(self.unanswered(&root_cause(&error)));
                 }
                 Err(_) if self.is_interrupted => {
                     self.mark_alive().await;
                     continue;
                 }
-                Err(_) => return Err(self.unanswered(ApiErrorKind::Timeout, "the watch went silent")),
+                Err(_) => return Err(self.unanswered("the watch went silent")),
             };
             for piece in data.split_inclusive(|byte| *byte == b'\n') {
                 line.extend_from_slice(piece);
@@ -233,8 +233,8 @@ impl Watcher {
         let _ = self.events.send(event).await;
     }
 
-    fn unanswered(&self, kind: ApiErrorKind, reason: &str) -> RequestFailure {
-        ApiError::unanswered(kind, "watch", &self.resource, reason).into()
+    fn unanswered(&self, reason: &str) -> RequestFailure {
+        ApiError::unanswered("watch", &self.resource, reason).into()
     }
 
     fn unreadable(&self, problem: &str) -> RequestFailure {
