@@ -13,7 +13,6 @@ pub(crate) struct KeyPairNames {
 }
 
 impl KeyPairNames {
-    /// Both names, the certificate's first.
     pub(crate) fn both(self) -> [&'static str; 2] {
         [self.certificate, self.key]
     }

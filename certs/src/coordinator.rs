@@ -37,7 +37,6 @@ pub(crate) struct RotationCoordinator {
 }
 
 impl RotationCoordinator {
-    /// Creates a coordinator. It watches nothing until a rotation begins.
     pub(crate) fn new(coordination: Coordination) -> Self {
         Self { coordination, leases: None, own_lease_fresh_since: None, all_up_to_date_since: None }
     }

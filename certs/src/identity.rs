@@ -87,7 +87,6 @@ impl KeyAndCsr {
 pub struct Subject {
     /// The common name (CN), which Kubernetes takes for the user's name. It is empty if there is none.
     pub common_name: String,
-    /// When the certificate expires.
     pub(crate) expires: SystemTime,
     /// The organizations (O), which Kubernetes takes for the user's groups.
     groups: Vec<String>,
@@ -111,7 +110,6 @@ impl Subject {
         uri.strip_prefix("spiffe://")?.split_once("/node/")
     }
 
-    /// Reads the names in a DER certificate.
     pub(crate) fn of(certificate: &CertificateDer<'_>) -> Result<Self, String> {
         let parsed = x509::parse("the leaf", certificate)?;
         let mut uris = Vec::new();

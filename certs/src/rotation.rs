@@ -64,7 +64,6 @@ pub enum Phase {
 }
 
 impl Phase {
-    /// The phase that `authority` is in.
     pub fn of(authority: &Authority) -> Self {
         match (&authority.previous, &authority.next) {
             (Some(_), _) => Self::SigningWithNew,
@@ -142,11 +141,9 @@ mod tests {
         let steady = advance();
         assert_eq!(Phase::of(&steady), Phase::Steady);
         assert_eq!(steady.trust().fingerprints(), done.trusts);
-        assert!(
-            steady.is_own
-                && steady.trust().retired() == [old]
-                && steady.root.validity.ensure_current("it", now).is_ok()
-        );
+        assert!(steady.is_own);
+        assert_eq!(steady.trust().retired(), [old]);
+        assert_eq!(steady.root.validity.ensure_current("it", now), Ok(()));
     }
 
     #[test]

@@ -41,7 +41,6 @@ pub struct CertOptions {
 ///
 /// It is immutable, and is replaced as a whole at each renewal or change of CA, so its parts always fit each other.
 pub struct CertState {
-    /// The roots that this process trusts.
     pub trust: TrustBundle,
     /// The root that signed this process's leaves. If the operator provides the leaf, this is the first of their roots.
     pub root: Root,
@@ -68,11 +67,9 @@ pub struct CertState {
 /// An agent whose certificate a gateway has verified.
 #[derive(Debug, PartialEq)]
 pub struct VerifiedAgent {
-    /// The name of the agent's node.
     pub node: String,
     /// Whether the certificate is from a root that is about to be retired, so that the agent needs a new one.
     pub is_outdated: bool,
-    /// When the certificate expires.
     pub expires: SystemTime,
 }
 

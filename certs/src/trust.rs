@@ -24,7 +24,6 @@ pub struct Root {
 }
 
 impl Root {
-    /// The certificate as PEM.
     pub fn pem(&self) -> String {
         x509::to_pem(&self.der)
     }

@@ -259,7 +259,6 @@ impl KeyMaterial {
         }
     }
 
-    /// The roots to trust.
     pub(crate) fn trust(&self) -> TrustBundle {
         match self {
             Self::Authority(authority) => authority.trust(),

@@ -58,7 +58,6 @@ impl CaSecret {
         }
     }
 
-    /// Completes when the watch reports a change.
     pub(super) async fn changed(&mut self) {
         self.reflector.changed().await;
     }

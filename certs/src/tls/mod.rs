@@ -70,7 +70,7 @@ pub(crate) fn verify_gateway_identity(identity: &Identity, trust: &TrustBundle) 
     GatewayVerifier::new(trust)?.verify(identity.chain(), GATEWAY_NAME)
 }
 
-/// Builds the settings of an ordinary TLS server. With `clients`, it requires a client certificate that passes it.
+/// Builds the settings of an ordinary TLS server. With `clients`, each client must pass that verifier.
 pub(crate) fn server_config(
     identity: &Identity,
     clients: Option<&ClientVerifier>,

@@ -137,7 +137,6 @@ impl ServerCertVerifier for GatewayVerifier {
     }
 }
 
-/// The result of verifying a handshake's signature.
 pub(super) type SignatureResult = Result<HandshakeSignatureValid, Error>;
 
 /// Says why a peer's `leaf` was refused. If it is malformed or outside its validity period, that is the reason given.

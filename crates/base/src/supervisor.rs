@@ -14,7 +14,6 @@ use tokio::sync::watch;
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 pub enum TaskFailure {
-    /// The task or thread panicked.
     #[error("{0} panicked; this is a bug in Hookway, so please report it with the log")]
     Panicked(&'static str),
     /// A task that must run for ever returned, or a thread returned an error.

@@ -11,7 +11,8 @@ use crate::snapshot::store::Cluster;
 ///
 /// It is zero while every watch is working.
 pub fn data_age(cluster: Option<&Cluster>) -> Duration {
-    cluster.map(Cluster::age).unwrap_or_default().max(reflectors_age())
+    let oldest_reflector = lock(&STALE_SINCE).iter().filter_map(Weak::upgrade).map(|since| since.elapsed()).max();
+    cluster.map(Cluster::age).max(oldest_reflector).unwrap_or_default()
 }
 
 /// Marks one reflector as stale. Until the guard is dropped, the reflector's age counts in [`data_age`].
@@ -29,10 +30,6 @@ impl StaleGuard {
         stale.push(Arc::downgrade(&since));
         Self { _since: since }
     }
-}
-
-fn reflectors_age() -> Duration {
-    lock(&STALE_SINCE).iter().filter_map(Weak::upgrade).map(|since| since.elapsed()).max().unwrap_or_default()
 }
 
 /// When each stale reflector was last current. It is global because every role starts reflectors of its own.

@@ -48,7 +48,6 @@ impl Key {
         format!("{}.{}.svc", self.name(), self.namespace())
     }
 
-    /// The whole key as text.
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -94,7 +93,6 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// Every kind.
     pub const ALL: [Self; 7] = [
         Self::Service,
         Self::EndpointSlice,
@@ -191,7 +189,6 @@ impl Service {
         }
     }
 
-    /// The ports whose protocol is TCP.
     pub fn tcp_ports(&self) -> impl Iterator<Item = &Port> {
         self.ports.iter().filter(|port| port.protocol == Protocol::Tcp)
     }
@@ -238,7 +235,6 @@ pub struct Slice {
 }
 
 impl Slice {
-    /// The ports whose protocol is TCP.
     pub fn tcp_ports(&self) -> impl Iterator<Item = &Port> {
         self.ports.iter().filter(|port| port.protocol == Protocol::Tcp)
     }
@@ -260,7 +256,6 @@ pub struct Endpoint {
 /// An endpoint's `ready`, `serving` and `terminating` conditions as one value. The most usable state sorts first.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 pub enum Readiness {
-    /// The endpoint can take new connections.
     Ready,
     /// The endpoint is terminating but still serving. It is used only when no endpoint is ready.
     Draining,

@@ -23,7 +23,6 @@ impl ClusterDomain {
         Some(Key::namespaced(namespace, name))
     }
 
-    /// The domain as text.
     pub fn as_str(&self) -> &str {
         &self.0
     }

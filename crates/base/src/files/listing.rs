@@ -33,7 +33,6 @@ impl Listing {
         self.0.keys().map(PathBuf::as_path)
     }
 
-    /// Whether `path` is one of the files.
     pub fn contains(&self, path: &Path) -> bool {
         self.0.contains_key(path)
     }

@@ -39,15 +39,12 @@ pub fn create_private_dir(path: &Path) -> io::Result<()> {
 fn remove_abandoned_files(dir: &Path) -> io::Result<()> {
     for entry in fs::read_dir(dir)?.flatten() {
         let is_temporary = entry.file_name().as_encoded_bytes().starts_with(TEMPORARY_PREFIX.as_bytes());
-        if is_temporary && age(&entry).is_some_and(|age| age > ABANDONED_AFTER) {
+        let age = || entry.metadata().ok()?.modified().ok()?.elapsed().ok();
+        if is_temporary && age().is_some_and(|age| age > ABANDONED_AFTER) {
             let _ = fs::remove_file(entry.path());
         }
     }
     Ok(())
-}
-
-fn age(entry: &fs::DirEntry) -> Option<Duration> {
-    entry.metadata().ok()?.modified().ok()?.elapsed().ok()
 }
 
 const TEMPORARY_PREFIX: &str = ".hookway-new-";

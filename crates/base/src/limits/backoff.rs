@@ -22,7 +22,6 @@ impl Backoff {
         Self { builder, delays: builder.build() }
     }
 
-    /// Sleeps for the next delay.
     pub async fn wait(&mut self) {
         tokio::time::sleep(self.delays.next().unwrap_or_default()).await;
     }

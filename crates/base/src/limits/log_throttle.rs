@@ -1,4 +1,4 @@
-//! A rate limit for log lines and Events.
+//! Keeping peers from flooding the log.
 
 use std::collections::HashMap;
 use std::sync::Mutex;

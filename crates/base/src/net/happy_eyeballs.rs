@@ -61,7 +61,6 @@ impl RaceError {
 /// How one attempt of a [`race`] failed.
 #[derive(Debug)]
 pub enum AttemptFailure {
-    /// The attempt returned this error.
     Error(io::Error),
     /// The attempt was still running at the deadline.
     TimedOut,

@@ -133,7 +133,7 @@ pub(super) fn stopped_accepting(address: SocketAddr) {
     handover::stopped_accepting(store_name(&address.into(), Type::STREAM));
 }
 
-/// Takes a passed socket of any type. Each of listenfd's methods fails, and leaves the socket, if it is of another.
+/// Takes a passed socket of any type. A listenfd method for the wrong type fails, and leaves the socket for the next.
 fn take_passed_socket(passed: &mut ListenFd, index: usize) -> Option<Socket> {
     if let Ok(tcp) = passed.take_tcp_listener(index) {
         return tcp.map(Socket::from);
@@ -238,7 +238,7 @@ fn store_name(address: &SockAddr, kind: Type) -> String {
     format!("{kind}-{address}")
 }
 
-/// How often to retry a bind after another process has been seen to close the socket, which takes a moment.
+/// How many times to retry a bind after another process has closed the socket. The address is free a moment later.
 const BIND_RETRIES: usize = 20;
 const BIND_RETRY_INTERVAL: Duration = Duration::from_millis(50);
 

@@ -18,14 +18,12 @@ pub struct SourceMap {
 /// One step of the path from a document's root to a value. `containers[0].args` has three.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PathSegment<'a> {
-    /// A field of a mapping.
     Key(&'a str),
-    /// An item of a sequence.
     Index(usize),
 }
 
 impl SourceMap {
-    /// Indexes `text` up to its first YAML syntax error, after which lookups find nothing.
+    /// Indexes `text`. A document with a YAML syntax error is left out, and so are the documents after it.
     ///
     /// Of several JSON objects with no `---` between them, only the first is indexed.
     pub fn new(text: &str) -> Self {

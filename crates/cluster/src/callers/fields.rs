@@ -1,4 +1,4 @@
-//! The JSON shapes of webhook configurations, CRDs and APIServices, and the call sites that they amount to.
+//! The JSON shapes of webhook configurations, CRDs and APIServices, and their conversion to call sites.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 

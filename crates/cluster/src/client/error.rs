@@ -73,7 +73,6 @@ impl ApiError {
         Self { kind: ApiErrorKind::Unreadable, verb: "read", resource: resource.into(), cause: problem.into() }
     }
 
-    /// Why the call failed.
     pub fn kind(&self) -> ApiErrorKind {
         self.kind
     }
@@ -88,7 +87,6 @@ impl ApiError {
         &self.resource
     }
 
-    /// Whether the kind is [`ApiErrorKind::NotFound`].
     pub fn is_not_found(&self) -> bool {
         self.kind == ApiErrorKind::NotFound
     }

@@ -67,7 +67,7 @@ struct SnapshotStore {
     /// The readiness check, until the first list has finished. Later failures leave the process ready, because stale
     /// data serves better than none.
     first_list: Option<Check>,
-    /// The error that is not to be logged again until the data has been current.
+    /// The last error that was logged, so that repeats are not. It is cleared when the data is current again.
     last_logged_error: Option<ApiError>,
 }
 

@@ -75,7 +75,6 @@ impl Snapshot {
         self.services_by_external_name.get(host)
     }
 
-    /// Whether `namespace` has any Service.
     pub fn has_services_in(&self, namespace: &str) -> bool {
         self.service_counts_by_namespace.contains_key(namespace)
     }
@@ -124,7 +123,6 @@ impl Snapshot {
         self.slices_by_ip.get(&ip)
     }
 
-    /// The Node with this name.
     pub fn node(&self, name: &str) -> Option<&Arc<Node>> {
         match self.objects[Kind::Node as usize].get(name) {
             Some(Object::Node(node)) => Some(node),

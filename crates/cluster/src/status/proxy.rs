@@ -129,6 +129,6 @@ pub struct GatewayConnection {
     pub address: String,
     /// Whether a tunnel is open.
     pub connected: bool,
-    /// Why the latest try to connect failed.
+    /// Why the latest attempt to connect failed.
     pub problem: Option<String>,
 }

@@ -26,17 +26,22 @@ use crate::client::transport;
 pub(super) enum WatchEvent {
     /// An object was added or modified.
     Apply(ResourceVersion, RawObject),
-    /// An object was deleted.
     Delete(ResourceVersion, RawObject),
     /// There are no further changes up to this version.
     Bookmark(ResourceVersion),
-    /// No changes have been received `since` this time. There is no `error` if the watch is only slow to open.
-    Interrupted { since: Instant, error: Option<ApiError> },
+    /// The watch has stopped working, and last worked at `since`. There is no `error` if it is only slow to open.
+    Interrupted {
+        since: Instant,
+        error: Option<ApiError>,
+    },
     /// Changes are being received again after an interruption, and none was skipped.
     Resumed,
-    /// The watch cannot go on, because the changes `since` this time have expired or one of them cannot be decoded.
+    /// The watch cannot go on, because the changes after `since` have expired or one of them cannot be decoded.
     /// This is the last event.
-    Lost { since: Instant, error: ApiError },
+    Lost {
+        since: Instant,
+        error: ApiError,
+    },
 }
 
 /// Watches the objects of `spec` for the changes after `version`. Dropping the stream ends the watch.
