@@ -9,12 +9,11 @@ pub(crate) mod proxy_env;
 mod process;
 mod settings;
 mod static_pod;
-mod syntax;
 mod systemd_unit;
 
 use std::path::Path;
 
-use hookway_base::files::FileError;
+use hookway_base::files::{FileError, read_text};
 
 use self::egress::EgressSelections;
 pub use self::settings::ApiServer;
@@ -39,7 +38,7 @@ impl ApiServer {
 
     /// Reads an API server's settings from its static pod manifest or its systemd unit.
     pub fn from_file(path: &Path) -> Result<Self, FileError> {
-        let text = syntax::read_with_unix_line_ends(path)?;
+        let text = read_with_unix_line_ends(path)?;
         let is_unit = text.lines().any(|line| line.trim() == "[Service]");
         let parsed = if is_unit {
             systemd_unit::parse(&(text + &systemd_unit::read_drop_ins(path)))
@@ -56,6 +55,16 @@ impl ApiServer {
     pub fn uses_hookways_socket(&self) -> bool {
         EgressSelections::read(self).cluster.is_hookways_socket()
     }
+}
+
+/// Reads a file, and turns every line end into `\n`. Both systemd and YAML also end a line at a lone carriage return.
+fn read_with_unix_line_ends(path: &Path) -> Result<String, FileError> {
+    Ok(read_text(path)?.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+/// Splits a command line into words as a shell does. If its quotes do not match, it is split at white space.
+fn split_words(line: &str) -> Vec<String> {
+    shlex::split(line).unwrap_or_else(|| line.split_whitespace().map(Into::into).collect())
 }
 
 /// Where kubeadm, the hard way and distributions' packages define the API server, relative to the root directory.

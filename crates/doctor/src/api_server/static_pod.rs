@@ -4,7 +4,7 @@ use hookway_base::yaml;
 use serde_json::Value;
 
 use super::settings::{ApiServer, Mount};
-use super::syntax::split_words;
+use super::split_words;
 
 /// Reads the first kube-apiserver container in `text`, which holds Pods or objects with a pod template.
 pub(super) fn parse(text: &str) -> Result<ApiServer, String> {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use nix::unistd::User;
 
 use super::settings::ApiServer;
-use super::syntax::{read_with_unix_line_ends, split_words};
+use super::{read_with_unix_line_ends, split_words};
 
 /// Reads the text of a unit, followed by that of its drop-ins. Any `EnvironmentFile` that it names is read too.
 pub(super) fn parse(text: &str) -> Result<ApiServer, String> {

@@ -1,13 +1,15 @@
-//! Checking for hosts and nodes that Hookway's installation has missed.
+//! Checking for hosts, nodes and pods that Hookway's installation has missed.
 
 use std::time::Duration;
 
+use hookway_base::text::shell_word;
 use hookway_cluster::membership::Peer;
 use hookway_cluster::well_known::INJECTOR_REGISTRATION;
 
 use crate::finding::{Code, Finding, Severity};
 use crate::fixes::{INSTALL_AGENT, INSTALL_HOST};
 use crate::inventory::Inventory;
+use crate::inventory::pods::UninjectedPod;
 use crate::observations::Observations;
 use crate::text::short_list;
 
@@ -54,6 +56,25 @@ pub(super) fn check_agents(observations: &Observations<'_>) -> Option<Finding> {
         breaks: breaks.into(),
         fix: vec![format!("# On {names}:"), INSTALL_AGENT.into()],
     })
+}
+
+/// Reports a pod that asked for a sidecar and has none.
+pub(super) fn injection_missed(pod: &UninjectedPod) -> Finding {
+    let UninjectedPod { namespace, name, sidecar, has_owner } = pod;
+    let remedy = if *has_owner { "Delete it, so that its owner replaces it" } else { "Delete it, and create it again" };
+    Finding {
+        code: Code::InjectionMissed,
+        severity: Severity::Warning,
+        subject: format!("Pod/{namespace}/{name}"),
+        evidence: format!("it asks for the sidecar {sidecar:.100}, and was not injected"),
+        breaks: "It runs without that sidecar for as long as it lives".into(),
+        fix: vec![
+            format!(
+                "# It was created while the injector was not being called, or was skipped with a warning. {remedy}:"
+            ),
+            format!("kubectl -n {} delete pod {}", shell_word(namespace), shell_word(name)),
+        ],
+    }
 }
 
 /// Whether each API server calls the injector on its own host, by URL, and refuses pods if that call fails.

@@ -16,15 +16,14 @@ pub(crate) mod permissions;
 
 mod call;
 mod connection;
-mod injection;
 mod installation;
-mod review_version;
 
 use self::call::{CheckOutcome, check_call};
 use crate::dial_plan::DialPlan;
-use crate::finding::{Finding, Severity};
+use crate::finding::{Code, Finding, Severity};
 use crate::observations::Observations;
 use crate::probe::CallResult;
+use crate::problem::Problem;
 use crate::webhook::Webhook;
 
 /// Runs every check of one webhook. `call` is the result of calling the webhook, if it was called.
@@ -39,7 +38,7 @@ pub(crate) fn check_webhook(
         Some(problem) => CheckOutcome { passed: plan.passed.clone(), problems: vec![problem], untested: None },
         None => check_call(webhook, plan, call, observations),
     };
-    outcome.problems.extend(review_version::check(webhook));
+    outcome.problems.extend(check_review_version(webhook));
     outcome.problems.extend(flags::check_front_proxy(webhook, observations));
     outcome.problems.extend(deadlock::check(webhook, plan, observations.inventory));
     outcome
@@ -47,12 +46,21 @@ pub(crate) fn check_webhook(
 
 /// Runs every check that is not about one webhook.
 pub(crate) fn check_cluster(observations: &Observations<'_>) -> Vec<Finding> {
-    let mut findings = Vec::new();
-    findings.extend(installation::check_gateways(observations.inventory));
+    let mut findings = installation::check_gateways(observations.inventory);
     findings.extend(installation::check_agents(observations));
     findings.extend(permissions::check_hookway(observations));
     findings.extend(flags::check_proxy_env(observations));
-    findings.extend(injection::check(observations));
+    findings.extend(observations.uninjected_pods.iter().map(installation::injection_missed));
     findings.extend(permissions::check_doctor(&observations.inventory.failed_reads, Severity::Info));
     findings
+}
+
+/// Reports a webhook that lists neither `v1` nor `v1beta1`.
+fn check_review_version(webhook: &Webhook) -> Option<Problem> {
+    if webhook.review_version().is_some() {
+        return None;
+    }
+    let listed = webhook.listed_review_versions()?;
+    let evidence = format!("it takes reviews in {listed:?}, and the API server knows only v1 and v1beta1");
+    Some(Problem::new(Code::ReviewVersion, evidence))
 }

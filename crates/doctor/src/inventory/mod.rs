@@ -1,13 +1,108 @@
-//! What the doctor reads from the cluster.
+//! What the doctor reads from the cluster, in the form in which the checks use it.
 //!
-//! `model` holds the result, `objects` declares the fields that are decoded, and `read` makes the requests. `pods` is
-//! separate because listing every pod is slow, so it runs while the webhooks are being probed.
+//! `objects` declares the fields that are decoded, and `read` makes the requests. `pods` is separate because listing
+//! every pod is slow, so it runs while the webhooks are being probed.
 
 pub(crate) mod objects;
 pub(crate) mod pods;
 
-mod model;
 mod read;
 
-pub(crate) use self::model::{Inventory, Workload};
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use hookway_cluster::admission::Labels;
+use hookway_cluster::api::ApiError;
+use hookway_cluster::callers::CustomResource;
+use hookway_cluster::membership::{Peer, api_server_host};
+use hookway_cluster::well_known::{KUBERNETES_SERVICE, NAMESPACE_NAME_LABEL};
+use hookway_cluster::{Key, Snapshot};
+use k8s_openapi::api::coordination::v1::Lease;
+
+use self::objects::{PartialMetadata, PodController};
 pub(crate) use self::read::read_inventory;
+use crate::webhook::Webhook;
+
+/// Everything that the doctor reads from the cluster before it probes.
+#[derive(Default)]
+pub(crate) struct Inventory {
+    pub(crate) webhooks: Vec<Webhook>,
+    /// The resource of every CRD, whether or not it has a conversion webhook.
+    pub(crate) custom_resources: Vec<CustomResource>,
+    /// Every Node, and the Services that are called and `default/kubernetes`, with their endpoints.
+    pub(crate) snapshot: Snapshot,
+    /// The pods behind each of those Services that has any.
+    pub(crate) workloads: BTreeMap<Key, Workload>,
+    /// The `podCIDRs` of all Nodes.
+    pub(crate) pod_cidrs: BTreeSet<String>,
+    pub(crate) namespaces: Vec<PartialMetadata>,
+    pub(crate) daemon_sets: Vec<PodController>,
+    pub(crate) api_server_leases: Vec<Lease>,
+    /// The Leases of Hookway's own processes, in any role.
+    pub(crate) hookway_leases: Vec<Lease>,
+    /// The data of the ConfigMap in which the API server publishes its front-proxy settings for aggregated APIs.
+    pub(crate) authentication_config: Option<BTreeMap<String, String>>,
+    /// The errors of reads that only some checks need. Those checks see no objects of that kind.
+    pub(crate) failed_reads: Vec<ApiError>,
+}
+
+/// The pods behind a Service.
+#[derive(Default)]
+pub(crate) struct Workload {
+    /// The Service's selector. It is empty if something other than Kubernetes maintains the endpoints.
+    pub(crate) selector: Labels,
+    /// The pods' labels or, if those are unknown, the selector.
+    pub(crate) labels: Labels,
+    /// The names of the Deployments that create the pods.
+    pub(crate) deployments: Vec<String>,
+    pub(crate) uses_host_network: bool,
+    /// The names of the NetworkPolicies that limit what may connect to the pods.
+    pub(crate) ingress_policies: Vec<String>,
+}
+
+impl Inventory {
+    /// The labels of a namespace. If the namespace was not read, that is only the label with its name.
+    pub(crate) fn namespace_labels(&self, name: &str) -> Labels {
+        let namespace = self.namespaces.iter().find(|namespace| namespace.name == name);
+        let mut labels = namespace.map(|namespace| namespace.labels.clone()).unwrap_or_default();
+        labels.insert(NAMESPACE_NAME_LABEL.into(), name.into());
+        labels
+    }
+
+    /// Every IP address of every Node.
+    pub(crate) fn node_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        let nodes = self.snapshot.node_names().filter_map(|name| self.snapshot.node(name.as_str()));
+        nodes.flat_map(|node| node.ips.iter().copied())
+    }
+
+    /// The names of the API servers' hosts, each with the time since an API server there last renewed a Lease.
+    pub(crate) fn api_server_hosts(&self) -> BTreeMap<String, Duration> {
+        let mut hosts = BTreeMap::new();
+        for lease in &self.api_server_leases {
+            let Some(host) = api_server_host(lease) else { continue };
+            let age = Peer::of(lease).age;
+            let youngest = hosts.entry(host).or_insert(age);
+            *youngest = age.min(*youngest);
+        }
+        hosts
+    }
+
+    /// The addresses that the API servers advertise as the endpoints of `default/kubernetes`.
+    pub(crate) fn api_server_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        let slices = self.snapshot.slices_of(KUBERNETES_SERVICE);
+        slices.iter().flat_map(|slice| &slice.endpoints).map(|endpoint| endpoint.ip)
+    }
+}
+
+impl Workload {
+    /// Whether the Service selects pods that have these labels.
+    fn selects(&self, labels: &Labels) -> bool {
+        !self.selector.is_empty() && self.selector.iter().all(|(key, value)| labels.get(key) == Some(value))
+    }
+
+    /// The selector in the form that kubectl's `-l` takes.
+    pub(crate) fn selector_text(&self) -> String {
+        self.selector.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(",")
+    }
+}

@@ -24,10 +24,10 @@ use k8s_openapi::kube_aggregator::pkg::apis::apiregistration::v1::APIService;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::model::{Inventory, Workload};
 use super::objects::{
     PartialConfigMap, PartialNamespace, PartialNetworkPolicy, PartialNode, PodController, PodTemplate,
 };
+use super::{Inventory, Workload};
 use crate::source::{ListQuery, ObjectSource};
 use crate::webhook::Webhook;
 
