@@ -33,8 +33,7 @@ impl Problem {
     }
 
     /// Lowers the severity to a warning, for a problem that may not make real calls fail.
-    #[expect(clippy::wrong_self_convention, reason = "it is a step in building a problem, not a view of one")]
-    pub(crate) fn as_warning(self) -> Self {
+    pub(crate) fn into_warning(self) -> Self {
         Self { severity: Severity::Warning, ..self }
     }
 
@@ -73,7 +72,7 @@ mod tests {
     fn a_merged_problem_lists_its_most_serious_evidence_once() {
         let refused = |evidence: &str| Problem::new(Code::ConnectRefused, evidence.into());
         let expiring = Problem::new(Code::TlsExpiring, "soon".into());
-        let problems = vec![expiring.clone(), refused("c").as_warning(), refused("a"), refused("b"), refused("a")];
+        let problems = vec![expiring.clone(), refused("c").into_warning(), refused("a"), refused("b"), refused("a")];
         assert_eq!(merge_by_code(problems), [refused("a; b"), expiring]);
     }
 }

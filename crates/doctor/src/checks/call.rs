@@ -93,7 +93,7 @@ impl<'a> CallChecker<'a> {
             if let Some(problem) = self.check_connection(endpoint)
                 && (any_endpoint_answers || !problem.code.is_unreachable())
             {
-                self.outcome.problems.push(problem.as_warning());
+                self.outcome.problems.push(problem.into_warning());
             }
         }
     }
@@ -236,7 +236,7 @@ impl<'a> CallChecker<'a> {
         let problem = Problem::new(Code::OutsideNodeNetwork, evidence);
         // Without a dial from the API server's host this is a guess, unless the API server has said so itself.
         let is_certain = self.was_dialled || problems.iter().any(|problem| problem.code == Code::OutsideNodeNetwork);
-        self.outcome.problems.push(if is_certain { problem } else { problem.as_warning() });
+        self.outcome.problems.push(if is_certain { problem } else { problem.into_warning() });
     }
 
     /// Reports an APIService that an API server finds unavailable, if nothing else explains that.
@@ -245,7 +245,7 @@ impl<'a> CallChecker<'a> {
             && !self.has_error()
         {
             let evidence = format!("it can be reached from here, but an API server says: {message:.600}");
-            self.outcome.problems.push(Problem::new(Code::ApiUnavailable, evidence).as_warning());
+            self.outcome.problems.push(Problem::new(Code::ApiUnavailable, evidence).into_warning());
         }
     }
 

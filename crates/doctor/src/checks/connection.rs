@@ -22,7 +22,7 @@ pub(super) fn check(
         ProbeError::Lookup(reason) => lookup_failed(dial, reason, observations),
         ProbeError::NoRoute(_) => failed(Code::NoRoute),
         // The handshake completed, so the server may ignore only the doctor's own request.
-        ProbeError::NoResponse(_) if probe.has_certificate() => failed(Code::ConnectTimeout).as_warning(),
+        ProbeError::NoResponse(_) if probe.has_certificate() => failed(Code::ConnectTimeout).into_warning(),
         ProbeError::Timeout(_) | ProbeError::NoResponse(_) => failed(Code::ConnectTimeout),
         ProbeError::Refused => failed(Code::ConnectRefused),
         ProbeError::LargePacketsDropped => failed(Code::MtuBlackHole),
@@ -53,7 +53,7 @@ fn check_api_server_resolver(dial: &Dial, observations: &Observations<'_>) -> Op
         "this host resolves {}, but the API server has a resolv.conf of its own, and asks {nameserver}",
         dial.host
     );
-    Some(Problem::new(Code::HostDns, evidence).as_warning())
+    Some(Problem::new(Code::HostDns, evidence).into_warning())
 }
 
 fn lookup_failed(dial: &Dial, reason: &str, observations: &Observations<'_>) -> Problem {

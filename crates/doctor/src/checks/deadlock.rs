@@ -24,7 +24,7 @@ pub(super) fn check(webhook: &Webhook, plan: &DialPlan, inventory: &Inventory) -
     let pods = short_list(dependencies.iter().map(|dependency| &dependency.description), ", ");
     let problem = Problem::new(Code::SelfDeadlock, format!("it fails closed, and must approve the creation of {pods}"));
     let is_down = matches!(plan.problem, Some(Problem { code: Code::NoEndpoints | Code::NoneReady, .. }));
-    Some(if is_down { problem } else { problem.as_warning() })
+    Some(if is_down { problem } else { problem.into_warning() })
 }
 
 /// The namespaces that the webhook would have to leave alone for the deadlock to go away.

@@ -152,7 +152,7 @@ fn classify_dry_run_failure(message: &str) -> CallResult {
 
 /// Reports a failure as a warning, because the webhook may fail only on the sample object.
 fn sample_may_be_at_fault(message: &str) -> CallResult {
-    CallResult::Failed(Problem::new(Code::BadReply, quote_api_server(message)).as_warning())
+    CallResult::Failed(Problem::new(Code::BadReply, quote_api_server(message)).into_warning())
 }
 
 fn classify_service_proxy_failure(message: &str) -> CallResult {

@@ -57,11 +57,11 @@ pub(super) async fn send(
         Ok(Err(error)) if error.contains("CertificateRequired") => {
             CallResult::Inconclusive(NEEDS_CLIENT_CERTIFICATE.into())
         }
-        Ok(Err(error)) => CallResult::Failed(no_reply(format!(": {error}")).as_warning()),
+        Ok(Err(error)) => CallResult::Failed(no_reply(format!(": {error}")).into_warning()),
         Err(_) => {
             let problem = no_reply(format!(" in {} s", own_timeout.as_secs()));
             // If the API server waits longer than the doctor did, it may still get a reply.
-            CallResult::Failed(if api_server_timeout > own_timeout { problem.as_warning() } else { problem })
+            CallResult::Failed(if api_server_timeout > own_timeout { problem.into_warning() } else { problem })
         }
     })
 }
@@ -120,7 +120,7 @@ fn check_reply(webhook: &Webhook, review: &Value, status: StatusCode, body: &[u8
         200..=206 => {}
         404 | 405 => return Err(bad_reply(&status.to_string())),
         // The webhook may object only to the sample object, or to a client that is not the API server.
-        _ => return Err(bad_reply(&status.to_string()).as_warning()),
+        _ => return Err(bad_reply(&status.to_string()).into_warning()),
     }
     let reply: Value = serde_json::from_slice(body).map_err(|_| bad_reply("a reply that is not JSON"))?;
     let response = &reply["response"];

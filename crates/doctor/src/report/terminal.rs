@@ -38,7 +38,7 @@ impl ReportWriter {
     pub(super) fn write_cluster_findings(&mut self, findings: &[Finding]) {
         for finding in findings {
             self.start_paragraph();
-            self.write_line(0, Some(Label::for_severity(finding.severity)), &finding.subject);
+            self.write_line(0, Some(Prefix::for_severity(finding.severity)), &finding.subject);
             self.write_finding(finding);
         }
     }
@@ -57,18 +57,18 @@ impl ReportWriter {
     }
 
     fn write_healthy(&mut self, diagnosis: &Diagnosis) {
-        let (label, detail) = match &diagnosis.untested {
-            Some(reason) => (Label::UNTESTED, Some(reason)),
-            None => (Label::OK, diagnosis.passed.last().map(|passed| &passed.detail)),
+        let (prefix, detail) = match &diagnosis.untested {
+            Some(reason) => (Prefix::UNTESTED, Some(reason)),
+            None => (Prefix::OK, diagnosis.passed.last().map(|passed| &passed.detail)),
         };
         let detail = detail.map(|detail| format!(": {detail}")).unwrap_or_default();
-        self.write_line(0, Some(label), &format!("{}{detail}", heading(diagnosis)));
+        self.write_line(0, Some(prefix), &format!("{}{detail}", heading(diagnosis)));
     }
 
     fn write_unhealthy(&mut self, diagnosis: &Diagnosis) {
         let worst = diagnosis.findings.iter().map(|finding| finding.severity).min().unwrap_or(Severity::Info);
         self.start_paragraph();
-        self.write_line(0, Some(Label::for_severity(worst)), &heading(diagnosis));
+        self.write_line(0, Some(Prefix::for_severity(worst)), &heading(diagnosis));
 
         let first_failure = diagnosis
             .findings
@@ -78,11 +78,11 @@ impl ReportWriter {
             .min_by_key(|(stage, _)| *stage);
         for PassedStage { stage, detail } in &diagnosis.passed {
             if first_failure.is_none_or(|(failed, _)| *stage < failed) {
-                self.write_line(DETAIL_INDENT, Some(Label::PASSED), &format!("{:10} {detail}", stage.name()));
+                self.write_line(DETAIL_INDENT, Some(Prefix::PASSED), &format!("{:10} {detail}", stage.name()));
             }
         }
         if let Some((stage, code)) = first_failure {
-            self.write_line(DETAIL_INDENT, Some(Label::FAILED), &format!("{:10} {}", stage.name(), code.name()));
+            self.write_line(DETAIL_INDENT, Some(Prefix::FAILED), &format!("{:10} {}", stage.name(), code.name()));
         }
         for finding in &diagnosis.findings {
             self.write_finding(finding);
@@ -91,21 +91,21 @@ impl ReportWriter {
 
     fn write_finding(&mut self, finding: &Finding) {
         let text = format!("{} {}:", finding.severity.name(), finding.code.name());
-        let label = Label { text: &text, colour: Label::for_severity(finding.severity).colour };
-        self.write_line(DETAIL_INDENT, Some(label), &format!("{}.", finding.evidence));
+        let prefix = Prefix { text: &text, colour: Prefix::for_severity(finding.severity).colour };
+        self.write_line(DETAIL_INDENT, Some(prefix), &format!("{}.", finding.evidence));
         self.write_line(DETAIL_INDENT, None, &format!("{}.", finding.breaks));
         for line in &finding.fix {
             self.write_line(FIX_INDENT, None, line);
         }
     }
 
-    fn write_line(&mut self, indent: usize, label: Option<Label<'_>>, text: &str) {
-        let label = match label {
-            Some(Label { text, colour }) if self.use_colour => format!("\x1b[{colour}m{text}\x1b[0m "),
-            Some(Label { text, .. }) => format!("{text} "),
+    fn write_line(&mut self, indent: usize, prefix: Option<Prefix<'_>>, text: &str) {
+        let prefix = match prefix {
+            Some(Prefix { text, colour }) if self.use_colour => format!("\x1b[{colour}m{text}\x1b[0m "),
+            Some(Prefix { text, .. }) => format!("{text} "),
             None => String::new(),
         };
-        self.text += &format!("{:indent$}{label}{}\n", "", sanitize(text));
+        self.text += &format!("{:indent$}{prefix}{}\n", "", sanitize(text));
     }
 
     fn start_paragraph(&mut self) {
@@ -116,13 +116,13 @@ impl ReportWriter {
 }
 
 /// The coloured text at the start of a line.
-struct Label<'a> {
+struct Prefix<'a> {
     text: &'a str,
     /// An ANSI colour code.
     colour: u8,
 }
 
-impl Label<'static> {
+impl Prefix<'static> {
     const OK: Self = Self { text: "ok  ", colour: GREEN };
     const UNTESTED: Self = Self { text: "?   ", colour: YELLOW };
     const PASSED: Self = Self { text: "✓", colour: GREEN };
