@@ -46,7 +46,6 @@ impl CallStage {
         format!("{self:?}").to_lowercase()
     }
 
-    /// Records that this stage passed.
     pub(crate) fn passed(self, detail: String) -> PassedStage {
         PassedStage { stage: self, detail }
     }

@@ -77,7 +77,6 @@ impl DialSettings {
 }
 
 impl DialPlan {
-    /// Plans the dials for `webhook`.
     pub(crate) fn new(webhook: &Webhook, snapshot: &Snapshot, settings: &DialSettings) -> Self {
         let planner = DialPlanner { webhook, snapshot, settings };
         let mut plan = Self::default();

@@ -10,9 +10,7 @@ use crate::api_server::proxy_env::ProxyEnv;
 use crate::dial_plan::Dial;
 use crate::observations::Observations;
 
-/// The command that installs a gateway on a control-plane host.
 pub(crate) const INSTALL_HOST: &str = "sudo hookway install host";
-/// The command that installs an agent on a worker.
 pub(crate) const INSTALL_AGENT: &str = "sudo hookway install agent";
 
 /// The fix that extends `NO_PROXY`, so that Services, pods and `dials` bypass `HTTPS_PROXY`.

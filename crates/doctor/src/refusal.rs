@@ -4,7 +4,7 @@
 //! other gateway the doctor sees only the status line of its reply to a CONNECT, which is all that the API server
 //! quotes in its errors. [`RefusalCode::from_status_line`] decodes such a line.
 
-use hookway_cluster::status::{DialFailure, RecentRefusal, RefusalCode, STATUS_LINE_MARKER};
+use hookway_cluster::status::{DialFailure, RecentRefusal, RefusalCode};
 
 use crate::finding::Code;
 use crate::problem::{Problem, ProxyCause};
@@ -19,11 +19,6 @@ pub(crate) fn problem_from_status(refusal: &RecentRefusal, evidence: String) -> 
 /// Makes the problem for a message that quotes a gateway's status line. It returns `None` if the message quotes none.
 pub(crate) fn problem_from_status_line(message: &str, evidence: String) -> Option<Problem> {
     Some(problem(RefusalCode::from_status_line(message)?, dial_failure_in(message), evidence))
-}
-
-/// Whether `message` quotes the status line of a Hookway gateway, as opposed to that of another proxy.
-pub(crate) fn is_from_hookway(message: &str) -> bool {
-    message.contains(STATUS_LINE_MARKER)
 }
 
 fn problem(refusal: RefusalCode, failure: Option<DialFailure>, evidence: String) -> Problem {
@@ -56,12 +51,10 @@ fn most_telling(failures: &[DialFailure]) -> Option<DialFailure> {
 /// Recovers the most telling dial failure from the reason for an `unreachable` refusal, which lists the attempts.
 fn dial_failure_in(reason: &str) -> Option<DialFailure> {
     let reason = reason.to_lowercase();
-    let failures: Vec<_> =
-        DIAL_FAILURE_WORDS.iter().filter(|(words, _)| reason.contains(words)).map(|(_, failure)| *failure).collect();
-    most_telling(&failures)
+    DIAL_FAILURE_WORDS.iter().find(|(words, _)| reason.contains(words)).map(|(_, failure)| *failure)
 }
 
-/// The operating system's words for each failure, and a gateway's own for an attempt that ran out of time.
+/// The words of the operating system, or of a gateway, for each failure. The most telling comes first.
 const DIAL_FAILURE_WORDS: [(&str, DialFailure); 6] = [
     ("network is unreachable", DialFailure::NoRoute),
     ("no route to host", DialFailure::NoRoute),

@@ -45,7 +45,6 @@ impl KubectlCommands<'_> {
         }
     }
 
-    /// Restarts the webhook's pods.
     pub(super) fn restart(&self) -> String {
         match (self.webhook.service(), self.workload) {
             (Some(key), Some(workload)) if !workload.deployments.is_empty() => {

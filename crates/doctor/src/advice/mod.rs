@@ -16,7 +16,7 @@ use serde_json::json;
 
 use self::kubectl::KubectlCommands;
 use crate::checks::deadlock::namespaces_to_exempt;
-use crate::checks::flags::FRONT_PROXY_FLAGS;
+use crate::checks::flags::{OPTIONAL_FRONT_PROXY_FLAGS, REQUIRED_FRONT_PROXY_FLAGS};
 use crate::dial_plan::DialPlan;
 use crate::finding::{Code, Finding};
 use crate::fixes::{INSTALL_AGENT, INSTALL_HOST, api_server_definition, extend_no_proxy};
@@ -30,17 +30,25 @@ use crate::webhook::Webhook;
 pub(crate) fn advise(problem: Problem, webhook: &Webhook, plan: &DialPlan, observations: &Observations<'_>) -> Finding {
     let workload = webhook.service().and_then(|key| observations.inventory.workloads.get(key));
     let advisor = Advisor { webhook, plan, observations, kubectl: KubectlCommands { webhook, workload } };
-    let fix = advisor.fix(&problem);
+    let fix = match problem.proxy_cause {
+        Some(ProxyCause::Hookway(refusal)) => advisor.fix_for_refusal(refusal, problem.code),
+        Some(ProxyCause::NoKonnectivityAgent) => vec![
+            "# Konnectivity's server has no agent. Check that its agents run, and that they reach it:".into(),
+            "kubectl -n kube-system describe pods -l k8s-app=konnectivity-agent".into(),
+        ],
+        None => advisor.fix_for_code(problem.code),
+    };
     let breaks = consequence::describe(&problem, webhook);
 
-    let policies = workload.map_or(&[][..], |workload| &workload.ingress_policies);
-    let mentions_policies = !policies.is_empty() && could_be_network_policy(&problem);
-    let Problem { code, severity, mut evidence, .. } = problem;
-    if mentions_policies {
+    let mut evidence = problem.evidence.clone();
+    if let Some(workload) = workload
+        && !workload.ingress_policies.is_empty()
+        && could_be_network_policy(&problem)
+    {
         evidence += "; these NetworkPolicies limit who may connect to its pods: ";
-        evidence += &short_list(policies, ", ");
+        evidence += &short_list(&workload.ingress_policies, ", ");
     }
-    Finding { code, severity, subject: webhook.subject(), evidence, breaks, fix }
+    Finding { code: problem.code, severity: problem.severity, subject: webhook.subject(), evidence, breaks, fix }
 }
 
 fn could_be_network_policy(problem: &Problem) -> bool {
@@ -53,7 +61,6 @@ fn could_be_network_policy(problem: &Problem) -> bool {
     matches!(problem.code, Code::ConnectTimeout | Code::ConnectRefused | Code::AgentMissing)
 }
 
-/// Writes the fixes for one webhook.
 struct Advisor<'a> {
     webhook: &'a Webhook,
     plan: &'a DialPlan,
@@ -62,17 +69,6 @@ struct Advisor<'a> {
 }
 
 impl Advisor<'_> {
-    fn fix(&self, problem: &Problem) -> Vec<String> {
-        match problem.proxy_cause {
-            Some(ProxyCause::Hookway(refusal)) => self.fix_for_refusal(refusal, problem.code),
-            Some(ProxyCause::NoKonnectivityAgent) => vec![
-                "# Konnectivity's server has no agent. Check that its agents run, and that they reach it:".into(),
-                "kubectl -n kube-system describe pods -l k8s-app=konnectivity-agent".into(),
-            ],
-            None => self.fix_for_code(problem.code),
-        }
-    }
-
     fn fix_for_code(&self, code: Code) -> Vec<String> {
         let kubectl = &self.kubectl;
         match code {
@@ -350,7 +346,8 @@ impl Advisor<'_> {
             "# Make a CA and a client certificate for the front proxy (see docs/guides/hard-way.md), and add to {}:",
             api_server_definition(self.observations)
         )];
-        fix.extend(FRONT_PROXY_FLAGS.iter().map(|flag| format!("#   --{}={}", flag.name, flag.usual_value)));
+        let flags = REQUIRED_FRONT_PROXY_FLAGS.iter().chain(&OPTIONAL_FRONT_PROXY_FLAGS);
+        fix.extend(flags.map(|(name, value)| format!("#   --{name}={value}")));
         fix
     }
 

@@ -57,7 +57,6 @@ impl EgressSelections {
         Self { cluster: transport_for(&["cluster"]), control_plane: transport_for(&["controlplane", "master"]) }
     }
 
-    /// Makes selections by which the doctor can dial nothing, for the given reason.
     pub(crate) fn unsupported(reason: String) -> Self {
         let transport = EgressTransport::Unsupported(reason);
         Self { cluster: transport.clone(), control_plane: transport }

@@ -74,7 +74,6 @@ impl ApiServer {
         }
     }
 
-    /// Makes an API server with these space-separated arguments and these environment variables.
     #[cfg(test)]
     pub(crate) fn for_test(arguments: &str, variables: &[(&str, &str)]) -> Self {
         Self {

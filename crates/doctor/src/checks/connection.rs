@@ -1,5 +1,7 @@
 //! Turning the result of one dial into a problem.
 
+use hookway_cluster::status::STATUS_LINE_MARKER;
+
 use crate::api_server::egress::EgressTransport;
 use crate::dial_plan::{Dial, DialPlan};
 use crate::finding::Code;
@@ -73,7 +75,8 @@ fn proxy_unavailable(dial: &Dial, reason: &str, observations: &Observations<'_>)
 fn proxy_refused(dial: &Dial, status: &str, observations: &Observations<'_>) -> Problem {
     let evidence = format!("{} says: {status}", proxy_name(dial));
     match observations.recent_refusal(dial) {
-        Some(recent) if refusal::is_from_hookway(status) => refusal::problem_from_status(recent, evidence),
+        // Without the marker, the reply came from another proxy.
+        Some(recent) if status.contains(STATUS_LINE_MARKER) => refusal::problem_from_status(recent, evidence),
         _ => symptom::problem_from_message(status, Code::ConnectRefused, evidence),
     }
 }

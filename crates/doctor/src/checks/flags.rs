@@ -8,34 +8,19 @@ use crate::observations::Observations;
 use crate::problem::Problem;
 use crate::webhook::Webhook;
 
-/// One of the flags by which the API server tells an aggregated API who is calling.
-pub(crate) struct FrontProxyFlag {
-    pub(crate) name: &'static str,
-    /// The value that the advice suggests.
-    pub(crate) usual_value: &'static str,
-    is_required: bool,
-}
-
-/// All of the front-proxy flags.
-pub(crate) const FRONT_PROXY_FLAGS: [FrontProxyFlag; 7] = [
-    FrontProxyFlag::required("requestheader-client-ca-file", "/var/lib/kubernetes/front-proxy-ca.crt"),
-    FrontProxyFlag::required("proxy-client-cert-file", "/var/lib/kubernetes/front-proxy-client.crt"),
-    FrontProxyFlag::required("proxy-client-key-file", "/var/lib/kubernetes/front-proxy-client.key"),
-    FrontProxyFlag::required("requestheader-username-headers", "X-Remote-User"),
-    FrontProxyFlag::optional("requestheader-group-headers", "X-Remote-Group"),
-    FrontProxyFlag::optional("requestheader-extra-headers-prefix", "X-Remote-Extra-"),
-    FrontProxyFlag::optional("requestheader-allowed-names", "front-proxy-client"),
+/// The flags by which the API server tells an aggregated API who is calling, each with its usual value.
+pub(crate) const REQUIRED_FRONT_PROXY_FLAGS: [(&str, &str); 4] = [
+    ("requestheader-client-ca-file", "/var/lib/kubernetes/front-proxy-ca.crt"),
+    ("proxy-client-cert-file", "/var/lib/kubernetes/front-proxy-client.crt"),
+    ("proxy-client-key-file", "/var/lib/kubernetes/front-proxy-client.key"),
+    ("requestheader-username-headers", "X-Remote-User"),
 ];
-
-impl FrontProxyFlag {
-    const fn required(name: &'static str, usual_value: &'static str) -> Self {
-        Self { name, usual_value, is_required: true }
-    }
-
-    const fn optional(name: &'static str, usual_value: &'static str) -> Self {
-        Self { name, usual_value, is_required: false }
-    }
-}
+/// The front-proxy flags that the advice suggests too, but whose absence is no problem.
+pub(crate) const OPTIONAL_FRONT_PROXY_FLAGS: [(&str, &str); 3] = [
+    ("requestheader-group-headers", "X-Remote-Group"),
+    ("requestheader-extra-headers-prefix", "X-Remote-Extra-"),
+    ("requestheader-allowed-names", "front-proxy-client"),
+];
 
 /// Reports an admission webhook that is never called, because the admission plugin for its kind is off.
 pub(super) fn check_admission_plugin(webhook: &Webhook, observations: &Observations<'_>) -> Option<Problem> {
@@ -61,7 +46,7 @@ pub(super) fn check_front_proxy(webhook: &Webhook, observations: &Observations<'
     if !webhook.is_aggregated_api() {
         return None;
     }
-    let required = FRONT_PROXY_FLAGS.iter().filter(|flag| flag.is_required).map(|flag| flag.name);
+    let required = REQUIRED_FRONT_PROXY_FLAGS.iter().map(|(name, _)| *name);
     let missing: Vec<_> = match observations.api_server {
         Some(server) => required.filter(|name| server.flag(name).is_none()).collect(),
         None => {

@@ -13,7 +13,6 @@ pub(crate) struct ResolverConfig {
     nameservers: Vec<IpAddr>,
     /// These can differ from the host's, because a pod keeps the copy of `resolv.conf` that it started with.
     api_server_nameservers: Vec<IpAddr>,
-    /// The text of `/etc/nsswitch.conf`.
     nsswitch: String,
 }
 

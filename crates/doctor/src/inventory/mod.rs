@@ -25,7 +25,6 @@ pub(crate) use self::read::read_inventory;
 use crate::webhook::Webhook;
 
 /// Everything that the doctor reads from the cluster before it probes.
-#[derive(Default)]
 pub(crate) struct Inventory {
     pub(crate) webhooks: Vec<Webhook>,
     /// The resource of every CRD, whether or not it has a conversion webhook.
@@ -70,7 +69,6 @@ impl Inventory {
         labels
     }
 
-    /// Every IP address of every Node.
     pub(crate) fn node_addresses(&self) -> impl Iterator<Item = IpAddr> {
         let nodes = self.snapshot.node_names().filter_map(|name| self.snapshot.node(name.as_str()));
         nodes.flat_map(|node| node.ips.iter().copied())

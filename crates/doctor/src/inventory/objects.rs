@@ -9,7 +9,6 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use serde::Deserialize;
 use serde_json::Value;
 
-/// The `metadata` of any object.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct PartialMetadata {
@@ -20,14 +19,12 @@ pub(crate) struct PartialMetadata {
     pub(crate) deletion_timestamp: Option<String>,
 }
 
-/// A Namespace.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct PartialNamespace {
     pub(crate) metadata: PartialMetadata,
 }
 
-/// A ConfigMap.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct PartialConfigMap {
@@ -35,27 +32,24 @@ pub(crate) struct PartialConfigMap {
     pub(crate) data: Option<BTreeMap<String, String>>,
 }
 
-/// A Node.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct PartialNode {
     pub(crate) metadata: PartialMetadata,
-    pub(crate) spec: NodeRanges,
-    pub(crate) status: NodeAddresses,
+    pub(crate) spec: PartialNodeSpec,
+    pub(crate) status: PartialNodeStatus,
 }
 
-/// The `spec` of a Node.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub(crate) struct NodeRanges {
+pub(crate) struct PartialNodeSpec {
     #[serde(rename = "podCIDRs")]
     pub(crate) pod_cidrs: Vec<String>,
 }
 
-/// The `status` of a Node.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub(crate) struct NodeAddresses {
+pub(crate) struct PartialNodeStatus {
     /// This stays JSON, because it is only passed on to the snapshot's own decoder.
     pub(crate) addresses: Value,
 }
@@ -68,7 +62,6 @@ pub(crate) struct PodController {
     pub(crate) spec: PodControllerSpec,
 }
 
-/// The `spec` of a Deployment or a DaemonSet.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct PodControllerSpec {
@@ -80,43 +73,38 @@ pub(crate) struct PodControllerSpec {
 #[serde(default)]
 pub(crate) struct PodTemplate {
     pub(crate) metadata: PartialMetadata,
-    pub(crate) spec: PodTemplateHostAccess,
+    pub(crate) spec: PartialPodSpec,
 }
 
-/// The parts of a pod's `spec` that say what it uses of its host.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(crate) struct PodTemplateHostAccess {
+pub(crate) struct PartialPodSpec {
     pub(crate) host_network: bool,
     pub(crate) volumes: Vec<PartialVolume>,
 }
 
-/// A volume of a pod.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct PartialVolume {
     pub(crate) host_path: Option<HostPath>,
 }
 
-/// The source of a `hostPath` volume.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct HostPath {
     pub(crate) path: String,
 }
 
-/// A NetworkPolicy.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct PartialNetworkPolicy {
     pub(crate) metadata: PartialMetadata,
-    pub(crate) spec: Option<NetworkPolicyScope>,
+    pub(crate) spec: Option<PartialNetworkPolicySpec>,
 }
 
-/// The parts of a NetworkPolicy's `spec` that say which traffic it limits.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(crate) struct NetworkPolicyScope {
+pub(crate) struct PartialNetworkPolicySpec {
     pub(crate) pod_selector: Option<LabelSelector>,
     pub(crate) policy_types: Option<Vec<String>>,
 }

@@ -11,7 +11,6 @@ use tokio::time::timeout;
 use super::objects::PartialMetadata;
 use crate::source::{ListQuery, ObjectSource};
 
-/// The result of [`find_uninjected_pods`].
 pub(crate) struct PodSearch {
     pub(crate) pods: Vec<UninjectedPod>,
     /// A sentence for the report that says why the list may be incomplete, if it may.
@@ -22,7 +21,6 @@ pub(crate) struct PodSearch {
 pub(crate) struct UninjectedPod {
     pub(crate) namespace: String,
     pub(crate) name: String,
-    /// The name of the sidecar that it asked for.
     pub(crate) sidecar: String,
     /// Whether the pod has an owner, which will replace it if it is deleted.
     pub(crate) has_owner: bool,

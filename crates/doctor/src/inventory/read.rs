@@ -186,13 +186,10 @@ impl InventoryReader<'_> {
 
     /// Lists objects that the doctor can do without. An error is recorded, and gives an empty list.
     async fn list_optional<T: DeserializeOwned + Send>(&self, query: ListQuery) -> Vec<T> {
-        match self.source.list(query).await {
-            Ok(objects) => objects,
-            Err(error) => {
-                lock(&self.failed_reads).push(error);
-                Vec::new()
-            }
-        }
+        self.source.list(query).await.unwrap_or_else(|error| {
+            lock(&self.failed_reads).push(error);
+            Vec::new()
+        })
     }
 }
 

@@ -33,7 +33,6 @@ pub(super) struct Dialer<'a> {
     pub(super) proxy_env: Option<&'a ProxyEnv>,
 }
 
-/// A user and a group.
 #[derive(Clone, Copy)]
 pub(super) struct UserIds {
     pub(super) uid: u32,
@@ -43,7 +42,6 @@ pub(super) struct UserIds {
 /// A connection over TCP, TLS or a Unix socket.
 pub(super) type BoxedStream = Box<dyn ByteStream>;
 
-/// The traits that a [`BoxedStream`] has.
 pub(super) trait ByteStream: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> ByteStream for T {}

@@ -34,7 +34,6 @@ pub struct ProbeProgress {
     pub total: AtomicUsize,
 }
 
-/// Runs the probes for all webhooks.
 pub(crate) struct Prober<'a> {
     pub(crate) origin: &'a ProbeOrigin,
     pub(crate) inventory: &'a Inventory,
@@ -45,7 +44,6 @@ pub(crate) struct Prober<'a> {
     pub(crate) progress: &'a ProbeProgress,
 }
 
-/// What all the probes showed.
 pub(crate) struct ProbeResults {
     /// The result of each dial that was made from this host.
     pub(crate) dials: BTreeMap<Dial, ProbeResult>,
@@ -82,7 +80,6 @@ impl Prober<'_> {
         if self.sends_reviews { review::send(webhook, first_dial, dialer, self.inventory).await } else { None }
     }
 
-    /// Waits for `probe`, and then counts it as done.
     async fn counted<T>(&self, probe: impl Future<Output = T>) -> T {
         let result = probe.await;
         self.progress.done.fetch_add(1, Ordering::Relaxed);

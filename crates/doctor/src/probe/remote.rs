@@ -51,7 +51,6 @@ pub(super) async fn call_through_api_server(client: &Client, webhook: &Webhook, 
     })
 }
 
-/// The API server's reply to one request.
 enum ApiReply {
     Success { body: String },
     Failure { status: u16, message: String },

@@ -7,7 +7,6 @@ use crate::certificate::Certificates;
 use crate::problem::Problem;
 
 /// The result of testing one dial from this host.
-#[derive(Clone, Default)]
 pub(crate) struct ProbeResult {
     /// The server's certificate chain. It is empty unless the TLS handshake completed.
     pub(crate) chain: Certificates,
@@ -15,7 +14,7 @@ pub(crate) struct ProbeResult {
 }
 
 /// How the test of a dial failed.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone)]
 pub(crate) enum ProbeError {
     /// The host name was not resolved.
     Lookup(String),
@@ -35,7 +34,6 @@ pub(crate) enum ProbeError {
     NoResponse(Duration),
     /// A message that fits in one packet is answered, but a larger one is not.
     LargePacketsDropped,
-    /// The TLS handshake failed.
     Handshake(String),
     /// The doctor cannot connect as the API server does, for the given reason. That says nothing about the webhook.
     Untestable(String),

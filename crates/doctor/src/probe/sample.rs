@@ -19,7 +19,6 @@ pub(super) struct SampleObject {
 }
 
 impl SampleObject {
-    /// The name of every sample object.
     pub(super) const NAME: &str = "hookway-doctor";
 
     /// Finds an object whose creation matches the webhook's rules and selectors.

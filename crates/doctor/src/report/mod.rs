@@ -16,7 +16,6 @@ pub struct Report {
     pub failure: Option<String>,
     /// Sentences that say where the doctor tested from, and which checks it left out.
     pub(crate) notes: Vec<String>,
-    /// One diagnosis for each webhook.
     pub(crate) diagnoses: Vec<Diagnosis>,
     /// The findings that are not about any one webhook.
     pub(crate) cluster_findings: Vec<Finding>,
@@ -72,15 +71,7 @@ impl Report {
 
     /// The report as text for people, with ANSI colours if `colour` is set.
     pub fn text(&self, colour: bool) -> String {
-        let mut writer = terminal::ReportWriter::new(colour);
-        writer.write_notes(&self.notes);
-        writer.write_diagnoses(&self.diagnoses);
-        writer.write_cluster_findings(&self.cluster_findings);
-        if self.failure.is_none() {
-            let count = |severity| self.findings().filter(|finding| finding.severity == severity).count();
-            writer.write_summary(self.diagnoses.len(), count(Severity::Error), count(Severity::Warning));
-        }
-        writer.finish()
+        terminal::render(self, colour)
     }
 }
 

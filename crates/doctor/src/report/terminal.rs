@@ -1,61 +1,46 @@
 //! Formatting the report as text for people.
 
+use super::Report;
 use crate::call_stage::{CallStage, PassedStage};
 use crate::diagnose::Diagnosis;
 use crate::finding::{Finding, Severity};
 use crate::text::sanitize;
 
-/// Builds the text of a report, one section at a time.
-pub(super) struct ReportWriter {
+/// Writes the notes, a line for each healthy webhook, a paragraph for everything that has findings, and the totals.
+pub(super) fn render(report: &Report, use_colour: bool) -> String {
+    let mut writer = ReportWriter { text: String::new(), use_colour };
+    for note in &report.notes {
+        writer.write_line(0, None, note);
+    }
+    writer.start_paragraph();
+    for diagnosis in report.diagnoses.iter().filter(|diagnosis| diagnosis.findings.is_empty()) {
+        writer.write_healthy(diagnosis);
+    }
+    for diagnosis in report.diagnoses.iter().filter(|diagnosis| !diagnosis.findings.is_empty()) {
+        writer.write_unhealthy(diagnosis);
+    }
+    for finding in &report.cluster_findings {
+        writer.start_paragraph();
+        writer.write_line(0, Some(Prefix::for_severity(finding.severity)), &finding.subject);
+        writer.write_finding(finding);
+    }
+    if report.failure.is_none() {
+        let count = |severity| report.findings().filter(|finding| finding.severity == severity).count();
+        let webhooks = with_count(report.diagnoses.len(), "webhook");
+        let errors = with_count(count(Severity::Error), "error");
+        let warnings = with_count(count(Severity::Warning), "warning");
+        writer.start_paragraph();
+        writer.write_line(0, None, &format!("{webhooks} examined: {errors}, {warnings}."));
+    }
+    writer.text
+}
+
+struct ReportWriter {
     text: String,
     use_colour: bool,
 }
 
 impl ReportWriter {
-    pub(super) fn new(use_colour: bool) -> Self {
-        Self { text: String::new(), use_colour }
-    }
-
-    /// Writes each note on a line of its own.
-    pub(super) fn write_notes(&mut self, notes: &[String]) {
-        for note in notes {
-            self.write_line(0, None, note);
-        }
-    }
-
-    /// Writes a line for each healthy webhook, and then a paragraph for each that has findings.
-    pub(super) fn write_diagnoses(&mut self, diagnoses: &[Diagnosis]) {
-        self.start_paragraph();
-        for diagnosis in diagnoses.iter().filter(|diagnosis| diagnosis.findings.is_empty()) {
-            self.write_healthy(diagnosis);
-        }
-        for diagnosis in diagnoses.iter().filter(|diagnosis| !diagnosis.findings.is_empty()) {
-            self.write_unhealthy(diagnosis);
-        }
-    }
-
-    /// Writes a paragraph for each finding that is not about a webhook.
-    pub(super) fn write_cluster_findings(&mut self, findings: &[Finding]) {
-        for finding in findings {
-            self.start_paragraph();
-            self.write_line(0, Some(Prefix::for_severity(finding.severity)), &finding.subject);
-            self.write_finding(finding);
-        }
-    }
-
-    /// Writes the closing line, with the totals.
-    pub(super) fn write_summary(&mut self, webhooks: usize, errors: usize, warnings: usize) {
-        let webhooks = with_count(webhooks, "webhook");
-        let errors = with_count(errors, "error");
-        let warnings = with_count(warnings, "warning");
-        self.start_paragraph();
-        self.write_line(0, None, &format!("{webhooks} examined: {errors}, {warnings}."));
-    }
-
-    pub(super) fn finish(self) -> String {
-        self.text
-    }
-
     fn write_healthy(&mut self, diagnosis: &Diagnosis) {
         let (prefix, detail) = match &diagnosis.untested {
             Some(reason) => (Prefix::UNTESTED, Some(reason)),
