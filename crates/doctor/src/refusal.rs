@@ -11,7 +11,8 @@ use crate::problem::{Problem, ProxyCause};
 
 /// Makes the problem for a refusal that the gateway's `/status` lists.
 pub(crate) fn problem_from_status(refusal: &RecentRefusal, evidence: String) -> Problem {
-    // A gateway of the first release lists no failures, and those that an agent of that release reports are `Other`.
+    // The reason's text is the fallback for the first release, whose gateways list no failures, and whose agents'
+    // failures are all listed as `Other`.
     let failure = most_telling(&refusal.dial_failures).or_else(|| dial_failure_in(&refusal.reason));
     problem(refusal.code, failure, evidence)
 }

@@ -72,7 +72,7 @@ impl ObjectSource {
 
     /// Passes each object to `visit`. Only one page of a long list is in memory at a time.
     ///
-    /// This is not generic, and both sources give JSON text, so the paging is compiled once and so is each decoder.
+    /// To keep the binary small, this is not generic, and both sources give JSON text, so one decoder serves both.
     pub(crate) async fn for_each(&self, query: ListQuery, visit: ObjectVisitor<'_>) -> Result<(), ApiError> {
         match self {
             Self::Cluster(connection) => query.visit_pages(&connection.client, visit).await,

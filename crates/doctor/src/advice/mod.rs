@@ -52,7 +52,7 @@ pub(crate) fn advise(problem: Problem, webhook: &Webhook, plan: &DialPlan, obser
 }
 
 fn could_be_network_policy(problem: &Problem) -> bool {
-    // With any other refusal, the gateway did not try to reach the pods.
+    // A policy can keep a gateway or an agent from connecting, but explains none of the other refusals.
     if let Some(ProxyCause::Hookway(refusal)) = problem.proxy_cause
         && !matches!(refusal, RefusalCode::Unreachable | RefusalCode::AgentMissing)
     {

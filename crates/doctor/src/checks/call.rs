@@ -29,7 +29,7 @@ pub(crate) struct CheckOutcome {
     pub(crate) untested: Option<String>,
 }
 
-/// Checks the results of the dials in `plan`, and that of calling the webhook, as far as there are any.
+/// Checks the results of the dials in `plan`, if they were made, and the result of the call, if there was one.
 pub(super) fn check_call(
     webhook: &Webhook,
     plan: &DialPlan,
@@ -50,7 +50,7 @@ pub(super) fn check_call(
     if let Some(call) = call {
         checker.record_call(call);
     }
-    // These two infer a problem from settings, which a real call that worked disproves.
+    // These two checks only infer a problem from settings, so a real call that worked overrules them.
     if !works_through_api_server {
         checker.check_proxy_env();
         checker.check_empty_ca_bundle();
@@ -165,7 +165,7 @@ impl<'a> CallChecker<'a> {
         }
     }
 
-    /// Replaces all problems with `proxy-env` if the call should not have gone to `HTTPS_PROXY`, the real cause.
+    /// If the call should not have gone to `HTTPS_PROXY`, that is the real cause, and it replaces all other problems.
     fn check_proxy_env(&mut self) {
         let Some(proxy) = &self.observations.dial_settings.proxy_env else { return };
         let Some(dial) = self.plan.dials.iter().find(|dial| dial.uses_proxy_env) else { return };

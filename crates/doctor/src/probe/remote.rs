@@ -80,7 +80,8 @@ async fn create_dry_run(
     let is_mutating = webhook.object_kind == Kind::MutatingWebhookConfiguration;
     match send(client, request).await {
         ApiReply::Failure { message, .. } if message.contains(&format!("failed calling {title}")) => {
-            // Both a handler that panics and a pod that serves no TLS give an EOF. Only the first can be reached.
+            // An EOF comes from a handler that panics, or from a pod that serves no TLS. If `services/proxy` gets a
+            // reply from the pod, it serves TLS.
             let has_panicked = message.ends_with(": EOF")
                 && matches!(reach_pod(client, webhook).await, Some(CallResult::Inconclusive(_)));
             Some(if has_panicked { sample_may_be_at_fault(&message) } else { classify_dry_run_failure(&message) })

@@ -128,7 +128,7 @@ fn check_reply(webhook: &Webhook, review: &Value, status: StatusCode, body: &[u8
         return Err(bad_reply("a reply with no `response`"));
     }
 
-    // The API server applies the remaining rules only to v1.
+    // Of a v1beta1 reply, the API server checks neither the apiVersion, the kind, the uid nor the patchType.
     if review["apiVersion"].as_str().is_some_and(|version| version.ends_with("beta1")) {
         return Ok(());
     }

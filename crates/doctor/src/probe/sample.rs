@@ -87,7 +87,7 @@ impl SampleObject {
 
     /// The whole object. One of a built-in kind is valid, because validating webhooks are called only after validation.
     pub(super) fn to_json(&self) -> Value {
-        // Pod Security Admission runs before the webhooks, and this satisfies its strictest level.
+        // Pod Security Admission runs before validating webhooks, and this satisfies its strictest level.
         let security_context = json!({
             "runAsNonRoot": true,
             "allowPrivilegeEscalation": false,
