@@ -17,9 +17,8 @@ use super::error::CaptureError;
 
 /// Returns the `nft` program that capture runs in a process whose `PATH` is `search_path`, or `None` if there is none.
 pub fn find_nft(search_path: &OsStr) -> Option<PathBuf> {
-    // An ordinary user's PATH often lacks the sbin directories.
-    let dirs = env::split_paths(search_path).chain([PathBuf::from("/usr/sbin")]);
-    dirs.map(|dir| dir.join("nft")).find(|program| program.is_file() && access(program, AccessFlags::X_OK).is_ok())
+    let mut programs = env::split_paths(search_path).map(|dir| dir.join("nft")).chain([FALLBACK_PROGRAM.into()]);
+    programs.find(|program| program.is_file() && access(program, AccessFlags::X_OK).is_ok())
 }
 
 /// Runs `nft` with `input` on its standard input, and returns its standard output.
@@ -28,18 +27,12 @@ pub(super) async fn run(arguments: &[&str], input: &str) -> Result<String, Captu
         io::ErrorKind::NotFound => CaptureError::NftMissing,
         _ => CaptureError::Nft(format!("it could not be run: {error}")),
     };
-    let search_path = env::var_os("PATH").unwrap_or_else(|| DEFAULT_PATH.into());
-    let program = find_nft(&search_path).ok_or(CaptureError::NftMissing)?;
-    let mut child = Command::new(program)
-        .args(arguments)
-        .env("LC_ALL", "C")
-        .kill_on_drop(true)
-        .process_group(0)
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .spawn()
-        .map_err(run_error)?;
+    let spawn = |program| {
+        let mut command = Command::new(program);
+        command.args(arguments).env("LC_ALL", "C").kill_on_drop(true).process_group(0);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()
+    };
+    let mut child = spawn("nft").or_else(|_| spawn(FALLBACK_PROGRAM)).map_err(run_error)?;
     let stdin = child.stdin.take();
     let write_input = async move {
         if let Some(mut stdin) = stdin {
@@ -73,8 +66,8 @@ fn exit_error(status: ExitStatus, stderr: &str) -> CaptureError {
     CaptureError::Nft(message)
 }
 
-/// The directories that are searched if `PATH` is not set, as by `execvp`.
-const DEFAULT_PATH: &str = "/usr/local/bin:/bin:/usr/bin";
+/// The program to run if no `nft` on `PATH` can be started. An ordinary user's `PATH` often lacks the sbin directories.
+const FALLBACK_PROGRAM: &str = "/usr/sbin/nft";
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[cfg(test)]
