@@ -17,7 +17,6 @@ pub(super) struct AnswerCache {
 
 /// An answer that was found in the cache.
 pub(super) enum CachedAnswer {
-    /// Its TTL has not run out.
     Fresh(Message),
     /// It has expired, and may be served only when no upstream gives a better one.
     Stale(Message),
@@ -94,7 +93,6 @@ impl AnswerCache {
     }
 }
 
-/// Iterates over the records of the answer, authority and additional sections.
 fn records(message: &mut Message) -> impl Iterator<Item = &mut Record> {
     message.answers.iter_mut().chain(&mut message.authorities).chain(&mut message.additionals)
 }

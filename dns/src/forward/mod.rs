@@ -38,7 +38,7 @@ pub struct Forwarder {
 
 /// The result of [`Forwarder::look_up`].
 pub(crate) enum ForwardLookup {
-    /// The answer was in the cache.
+    /// The cache has a fresh answer, or it has a stale one and the zone's limits allow no exchange.
     Cached(Message),
     /// There is no answer and no upstream will be asked, so the client gets SERVFAIL.
     Failed,

@@ -35,7 +35,7 @@ pub(super) enum Handled {
     Reply,
     /// Pass the query to [`QueryHandler::finish`], which waits for an upstream.
     Forwarded(ForwardedQuery),
-    /// Send nothing.
+    /// Send nothing. Over TCP and TLS, close the connection.
     NoReply,
 }
 

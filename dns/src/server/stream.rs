@@ -53,7 +53,6 @@ pub(super) fn start(listener: TcpListener, certs: Option<Certs>, handler: Arc<Qu
     supervisor::spawn("the DNS listener", accept_loop);
 }
 
-/// Does the TLS handshake if there are `certs`, and then serves the connection's queries.
 async fn serve_connection(
     stream: TcpStream,
     client: SocketAddr,

@@ -56,7 +56,6 @@ pub(super) async fn run(
     shutdown.draining().await;
 }
 
-/// The state of the connection to one gateway.
 struct Connector<'a, D> {
     context: &'a Arc<AgentContext>,
     address: &'a str,
@@ -122,8 +121,8 @@ impl<D: GatewayDialer> Connector<'_, D> {
     }
 }
 
-/// The longest pause between two dials. A restarted gateway delays its connections for a few seconds until the agents
-/// are back, and this pause together with the dial must fit in that time.
+/// The longest pause between two dials. A restarted gateway makes its clients wait a few seconds for the agents to
+/// reconnect, and this pause together with the dial must fit in that time.
 const MAX_BACKOFF: Duration = Duration::from_secs(2);
 /// How often a connector with a working tunnel checks whether the certificate is due, or has been replaced.
 const RENEWAL_CHECK_INTERVAL: Duration = Duration::from_secs(1);

@@ -43,5 +43,5 @@ impl AgentContext {
     }
 }
 
-/// The most proxied connections. It is enough for a full tunnel to each of the most gateways that an agent dials.
+/// The most proxied connections. It is enough for a full tunnel to every gateway that an agent can dial.
 const MAX_CONNECTIONS: usize = MAX_GATEWAYS * MAX_STREAMS as usize;

@@ -33,7 +33,6 @@ pub(super) struct AgentCredentials {
 pub(super) enum BootstrapCredential {
     /// The kubelet's client certificate and key.
     Certificate(Identity),
-    /// A ServiceAccount token.
     Token(String),
 }
 
@@ -172,8 +171,8 @@ pub(super) fn node_of(identity: &Identity) -> Option<&str> {
     identity.subject.agent().map(|(_, node)| node)
 }
 
-/// Whether a stored certificate names the same node as the kubelet's certificate and `--node-name`, where there are
-/// those. A state directory that was copied from another machine must not make this agent pose as that machine's.
+/// Whether a stored certificate names the same node as the kubelet's certificate and `--node-name`, if the agent has
+/// them. A state directory that was copied from another machine must not make this agent pose as that machine.
 fn is_for_this_node(stored: &Identity, bootstrap: &BootstrapCredential, node_name: Option<&str>) -> bool {
     let node = node_of(stored);
     let matches_kubelet = match bootstrap {

@@ -89,6 +89,7 @@ impl TlsDialer {
     /// Makes a TCP connection to the gateway. If it is given by name, its addresses are raced.
     async fn connect(&self) -> Result<TcpStream, TunnelError> {
         let mark = self.context.options.mark;
+        // The error of a race would repeat the address, which the log line already has.
         if let Ok(address) = self.address.parse::<SocketAddr>() {
             return match timeout(CONNECT_TIMEOUT, dial::connect(address, mark)).await {
                 Ok(result) => result.map_err(TunnelError::Connect),
@@ -104,6 +105,6 @@ impl TlsDialer {
     }
 }
 
-/// The timeout for the TCP connection. A restarted gateway delays its connections for a few seconds until the agents
-/// are back, and this timeout together with the connector's backoff must fit in that time.
+/// A restarted gateway makes its clients wait a few seconds for the agents to reconnect, and this timeout together with
+/// the connector's backoff must fit in that time.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);

@@ -16,7 +16,6 @@ pub(super) const MAX_GATEWAYS: usize = 64;
 /// The status of the agent's connection to each gateway that it knows of.
 pub(super) struct GatewayTable {
     by_address: Mutex<BTreeMap<String, ConnectionStatus>>,
-    /// Whether any gateway is connected.
     is_connected: watch::Sender<bool>,
     /// The readiness check, which passes while any gateway is connected.
     check: Check,

@@ -23,7 +23,7 @@ pub struct AgentOptions {
     /// A file with roots by which to verify gateways. It is read again when it changes.
     pub ca_file: Option<PathBuf>,
     pub proof: Proof,
-    /// The node that the agent expects to be on. Enrolment fails if `proof` shows another. It never sets the name.
+    /// The node that the agent expects to be on. It is only a check: enrolment fails if `proof` shows another node.
     pub node_name: Option<String>,
     /// The directory in which the agent keeps `agent.json`.
     pub state_dir: PathBuf,

@@ -57,7 +57,7 @@ impl AgentSession {
         let retire_on_drop = retired.clone().drop_guard();
         let task = SessionTask {
             context: context.clone(),
-            address: address.into(),
+            gateway_address: address.into(),
             gateway_state: state_sender,
             retired,
             bytes_received: Arc::default(),
@@ -97,8 +97,7 @@ impl AgentSession {
 /// The task that serves a tunnel. It outlives the [`AgentSession`] for as long as connections are open.
 struct SessionTask {
     context: Arc<AgentContext>,
-    /// The gateway's address.
-    address: String,
+    gateway_address: String,
     gateway_state: watch::Sender<GatewayState>,
     /// Cancelled when the [`AgentSession`] is dropped.
     retired: CancellationToken,
@@ -171,7 +170,7 @@ impl SessionTask {
                 probe = control.recv::<Probe>() => {
                     let Some(probe) = probe? else { return control.finish().await };
                     if let Some(roots) = probe.trust {
-                        credentials.update_trust(TrustSource::Gateway(&self.address), roots);
+                        credentials.update_trust(TrustSource::Gateway(&self.gateway_address), roots);
                     }
                     let Probe { in_use, draining, renew: wants_renewal, .. } = probe;
                     let state = GatewayState { in_use, draining, wants_renewal };
@@ -199,10 +198,11 @@ impl SessionTask {
             return;
         }
         match (previous.in_use, state.in_use) {
-            (false, true) => self.context.gateways.add_tunnel(&self.address),
-            (true, false) => self.context.gateways.remove_tunnel(&self.address, reason_if_unused),
+            (false, true) => self.context.gateways.add_tunnel(&self.gateway_address),
+            (true, false) => self.context.gateways.remove_tunnel(&self.gateway_address, reason_if_unused),
             _ => {}
         }
+        // The connector is told last. It may then remove the gateway from the table, which this must not undo.
         self.gateway_state.send_replace(state);
     }
 }

@@ -42,9 +42,7 @@ pub(super) struct PersistedState {
 
 /// Where an agent got some roots from.
 pub(super) enum TrustSource<'a> {
-    /// The file `--ca-file`.
     File,
-    /// The ConfigMap that gateways publish.
     Cluster,
     /// The tunnel to the gateway at this address.
     Gateway(&'a str),

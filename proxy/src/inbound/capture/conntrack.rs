@@ -27,9 +27,7 @@ pub(super) async fn clear_unanswered_dials(added: watch::Sender<BTreeSet<SocketA
     while changes.wait_for(|destinations| !destinations.is_empty()).await.is_ok() {
         let destinations = added.send_replace(BTreeSet::new());
         match tokio::task::spawn_blocking(move || delete_unanswered(&destinations)).await {
-            Ok(Ok(count @ 1..)) => {
-                debug!("let {count} dials that began before their rules existed be captured")
-            }
+            Ok(Ok(count @ 1..)) => debug!("let {count} dials that began before their rules existed be captured"),
             Ok(Err(error)) if !has_warned => {
                 has_warned = true;
                 warn!(
@@ -103,9 +101,7 @@ fn delete_request(entry: NetfilterMessage, is_wanted: impl Fn(IpAddr, SocketAddr
     let mut dial = None;
     for attribute in &attributes {
         match attribute {
-            ConntrackAttribute::CtaStatus(status) if status.contains(Status::SeenReply) => {
-                return None;
-            }
+            ConntrackAttribute::CtaStatus(status) if status.contains(Status::SeenReply) => return None,
             ConntrackAttribute::CtaTupleOrig(tuple) => dial = tcp_addresses(tuple),
             _ => {}
         }

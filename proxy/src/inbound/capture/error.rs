@@ -8,7 +8,6 @@ use hookway_base::net::handover::StillRunning;
 /// Why capture cannot start, or cannot keep its rules in place.
 #[derive(Debug, thiserror::Error)]
 pub enum CaptureError {
-    /// The `nft` program was not found.
     #[error("capture needs the nft program; install the nftables package, or use --capture off")]
     NftMissing,
     /// The process may not bind the capture port, or may not change nftables.
@@ -43,9 +42,7 @@ impl CaptureError {
 fn describe_listen_error(address: &SocketAddr, error: &io::Error) -> String {
     const ONLY_ONE: &str = "only one process on a host can capture, so stop that one first, or use --capture off";
     match error.get_ref() {
-        Some(cause) if cause.is::<StillRunning>() => {
-            format!("cannot capture on {address}: {cause}; {ONLY_ONE}")
-        }
+        Some(cause) if cause.is::<StillRunning>() => format!("cannot capture on {address}: {cause}; {ONLY_ONE}"),
         Some(cause) if cause.is::<TableInUse>() => format!("cannot capture: {cause}; {ONLY_ONE}"),
         _ => format!(
             "cannot listen on {address} for capture: {error}; stop what holds it, or choose another --capture-port"

@@ -2,8 +2,8 @@
 //! listener accepts them and asks the kernel for their original destination. The API server needs no change.
 //!
 //! `plan` decides which destinations to capture, and `reconciler` keeps the kernel in step with that decision: the
-//! table through `nft`, and the routes through `routes`. `monitor` reports changes that others make to either, and
-//! `self_test` checks that connections really arrive.
+//! nftables rules through `table`, and the routes through `routes`. `monitor` reports changes that others make to
+//! either, and `self_test` checks that connections really arrive.
 
 mod conntrack;
 mod error;
@@ -60,12 +60,8 @@ impl Capture {
         let mut listeners = vec![socket_store::tcp(v4).map_err(|error| bind_error(v4, error))?];
         match socket_store::tcp(v6) {
             Ok(listener) => listeners.push(listener),
-            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
-                return Err(bind_error(v6, error));
-            }
-            Err(error) => {
-                info!("capturing IPv4 only, since this host has no IPv6 loopback: {error}")
-            }
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => return Err(bind_error(v6, error)),
+            Err(error) => info!("capturing IPv4 only, since this host has no IPv6 loopback: {error}"),
         }
         for listener in &listeners {
             // Loopback cannot be congested, so BBR's pacing would only cost timers. Every kernel has Reno.
@@ -112,7 +108,7 @@ impl Capture {
     }
 }
 
-/// Proxies one captured connection to its original destination.
+/// Proxies one captured connection to its original destination, unless it is a connection of the self-test.
 async fn serve_connection(gateway: &Gateway, self_test: &SelfTest, stream: TcpStream) -> io::Result<()> {
     let destination = original_destination(&stream)?;
     if self_test.note_arrival(&stream, destination) {

@@ -38,7 +38,6 @@ pub(super) struct TableMonitor {
 /// What has happened to the table since the last call of [`TableMonitor::take_changes`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum TableChanges {
-    /// This many transactions changed the table.
     Transactions(usize),
     /// Notifications were lost, because there were more than the socket could hold.
     Unknown,
@@ -186,7 +185,7 @@ fn is_own_route_change(message: &[u8], unrouted: &BTreeSet<IpAddr>) -> bool {
 
 /// The type of the notification that ends each nftables transaction.
 const NEW_GENERATION: u16 = (libc::NFNL_SUBSYS_NFTABLES << 8 | libc::NFT_MSG_NEWGEN) as u16;
-/// The size of each socket's buffer. The kernel uses this memory only while notifications are waiting.
+/// The kernel uses this memory only while notifications are waiting.
 const RECEIVE_BUFFER_SIZE: usize = 16 << 20;
 /// The most datagrams that one `drain` reads. It is more than the socket holds, and ends a read that cannot keep up.
 const MAX_DATAGRAMS: usize = 100_000;

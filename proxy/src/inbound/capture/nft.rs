@@ -50,7 +50,6 @@ pub(super) async fn run(arguments: &[&str], input: &str) -> Result<String, Captu
     Ok(String::from_utf8_lossy(&output.stdout).into())
 }
 
-/// Returns the error for a run of `nft` that failed with `status` and wrote `stderr`.
 fn exit_error(status: ExitStatus, stderr: &str) -> CaptureError {
     let first_line = stderr.lines().next().unwrap_or("it gave no reason");
     let message = match status.signal().map(Signal::try_from) {

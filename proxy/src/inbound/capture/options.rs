@@ -37,7 +37,6 @@ pub enum CaptureUsers {
     RootAndApiServer,
     /// The users with these UIDs.
     Only(BTreeSet<u32>),
-    /// Every user.
     Any,
 }
 

@@ -14,8 +14,8 @@ use super::error::{CaptureError, TableInUse};
 use super::routes;
 use super::table::{self, InstalledTable};
 
-/// Claims the table at start-up. If it redirects to another port than `own_port`, this returns that port, provided that
-/// its owner is stopping or gone, and fails otherwise.
+/// Claims the table at start-up, and returns the port that it redirects to, if that is not `own_port`. It fails if the
+/// process on that port is running and is not about to stop.
 pub(super) async fn claim(own_port: u16) -> Result<Option<u16>, CaptureError> {
     let Some(port) = other_port(own_port).await else { return Ok(None) };
     fail_if_in_use(port, socket_store::displace(loopback(port)))?;
@@ -62,7 +62,6 @@ pub(super) async fn remove_unless_in_use(own_port: Option<u16>) {
     }
 }
 
-/// Returns the port that the installed table redirects to, if it is not `own_port`.
 async fn other_port(own_port: u16) -> Option<u16> {
     match table::installed().await {
         InstalledTable::RedirectsTo(port) if port != own_port => Some(port),
@@ -76,9 +75,7 @@ fn fail_if_in_use(port: u16, bound: io::Result<()>) -> Result<(), CaptureError> 
         Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
             let owner = match error.get_ref() {
                 Some(other_hookway) => other_hookway.to_string(),
-                None => {
-                    format!("another process listens there, which `ss -ltnp sport = {port}` names")
-                }
+                None => format!("another process listens there, which `ss -ltnp sport = {port}` names"),
             };
             Err(CaptureError::Listen(loopback(port), io::Error::new(error.kind(), TableInUse { port, owner })))
         }

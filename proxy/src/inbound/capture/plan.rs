@@ -16,7 +16,7 @@ pub(super) struct CaptureHost {
     /// The host name, which is compared with the node names of endpoints.
     pub(super) name: String,
     pub(super) addresses: Vec<IpAddr>,
-    /// The address at which this process reaches the API server.
+    /// The address at which this process reaches the API server, which is never captured.
     pub(super) api_server: Option<SocketAddr>,
     /// Whether there is an IPv6 capture listener.
     pub(super) has_ipv6: bool,
@@ -158,7 +158,7 @@ fn webhook_addresses(snapshot: &Snapshot, host: &CaptureHost) -> BTreeSet<Socket
     let is_local_pod = |ip| snapshot.endpoints_at(ip).any(|endpoint| endpoint.node.as_ref().is_some_and(is_this_node));
 
     // Any tenant can annotate a Service and list any address as its endpoint. So an annotation alone never captures the
-    // control plane's own traffic: that to an API server's host, or to etcd's ports.
+    // control plane's own connections, which go to an API server's host or to etcd's ports.
     let api_server_ips: Vec<_> = match snapshot.service(KUBERNETES_SERVICE) {
         Some(service) => endpoints(snapshot, service).map(|(_, endpoint)| endpoint.ip).collect(),
         None => Vec::new(),

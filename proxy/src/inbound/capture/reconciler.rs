@@ -86,7 +86,7 @@ impl CaptureReconciler {
 
     /// Starts reconciling in the background, together with the self-test and the clearing of conntrack entries.
     ///
-    /// The returned token is cancelled during the drain, once the rules need this process to accept no more.
+    /// The returned token is cancelled during the drain, once the rules are withdrawn and the listeners may stop.
     pub(super) fn start(mut self, self_test: Arc<SelfTest>, health: &Health, shutdown: &Shutdown) -> CancellationToken {
         let rules_check = health.check("capture", "the cluster to be read");
         let self_test_check = health.check("capture test", "a test connection to be captured");
@@ -173,8 +173,7 @@ impl CaptureReconciler {
         let found = spawn_blocking(|| users::api_server_uids(Path::new("/proc"))).await.unwrap_or_default();
         for uid in found {
             let uids = self.uids.get_or_insert_default();
-            if uids.len() < MAX_UIDS && !uids.contains(&uid) {
-                uids.insert(uid);
+            if uids.len() < MAX_UIDS && uids.insert(uid) {
                 self.mark_outdated();
             }
         }
@@ -268,7 +267,7 @@ impl CaptureReconciler {
     }
 
     /// Reads the host's addresses again, and which destinations have a route. If either has changed, the table is
-    /// outdated. Otherwise our routes are restored, in case it was they that changed.
+    /// outdated. Otherwise our routes are restored, in case something has removed them.
     async fn scan_network(&mut self) -> Result<(), CaptureError> {
         let started = Instant::now();
         self.has_network_changed = false;
@@ -333,7 +332,6 @@ impl CaptureReconciler {
         Ok(CaptureHost { name: host::name(), addresses, ..*self.plan.host() })
     }
 
-    /// Asks the kernel which of the planned addresses have no route except Hookway's own.
     async fn find_unrouted(&self) -> Result<BTreeSet<IpAddr>, CaptureError> {
         let mut addresses: BTreeSet<_> = self.plan.destinations().iter().map(SocketAddr::ip).collect();
         let mark = self.options.mark;

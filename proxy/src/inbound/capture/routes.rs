@@ -131,9 +131,7 @@ async fn reconcile_policy_rules(
             _ => None,
         });
         match missing.iter().position(|range| *range == uid_range && has(RuleAttribute::FwMask(mark))) {
-            Some(index) => {
-                missing.remove(index);
-            }
+            Some(index) => _ = missing.remove(index),
             None => kernel.rule().del(rule).execute().await?,
         }
     }

@@ -25,7 +25,8 @@ pub(super) const PACKET_PRIORITY: u32 = 0x6877_0001;
 #[derive(Clone, PartialEq)]
 pub(super) struct SelfTestPlan {
     pub(super) destinations: BTreeSet<SocketAddr>,
-    /// The destinations that the API server calls. Any tenant can add others, so a failure of those counts for less.
+    /// The destinations that the API server calls. Any tenant can add others, so those fail the test only if
+    /// conntrack does not track them.
     pub(super) called: BTreeSet<SocketAddr>,
     /// Whether this process's user is captured, and can therefore use Hookway's routes.
     pub(super) is_own_user_captured: bool,
@@ -63,7 +64,7 @@ impl SelfTest {
         let mut passed_at = HashMap::new();
         loop {
             let plan = plans.borrow_and_update().clone();
-            let mut interval = INTERVAL;
+            let mut interval = TEST_INTERVAL;
             if let Some(plan) = plan {
                 let is_removed = |destination| {
                     plans.borrow().as_ref().is_some_and(|latest| !latest.destinations.contains(&destination))
@@ -186,9 +187,7 @@ impl TestSocket {
     }
 }
 
-/// The interval between rounds of tests while they pass.
-const INTERVAL: Duration = Duration::from_secs(5);
-/// The interval between rounds of tests after a failure.
+const TEST_INTERVAL: Duration = Duration::from_secs(5);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 const REDIAL_DELAY: Duration = Duration::from_millis(250);
 const DIAL_TIMEOUT: Duration = Duration::from_secs(2);

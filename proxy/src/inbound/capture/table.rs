@@ -31,7 +31,6 @@ pub(super) enum InstalledTable {
     Absent,
     /// The table exists, but its redirect rules have been flushed.
     Flushed,
-    /// The table redirects to this port.
     RedirectsTo(u16),
 }
 

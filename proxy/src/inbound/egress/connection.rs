@@ -59,7 +59,6 @@ async fn read_request(mut reader: impl StreamReader) -> io::Result<Result<Connec
     }
 }
 
-/// Sends an error response, and then FIN.
 async fn refuse(mut client: impl Stream, status: u16, reason: &str) -> io::Result<()> {
     let (_, mut writer) = client.split();
     writer.send(request::error_response(status, reason).into()).await?;

@@ -28,7 +28,6 @@ pub(super) async fn read(stream: &mut TcpStream) -> Result<ReceivedHello, &'stat
 #[derive(Default)]
 pub(crate) struct ClientHelloParser {
     acceptor: Acceptor,
-    /// Every byte that has been fed.
     received: Vec<u8>,
 }
 

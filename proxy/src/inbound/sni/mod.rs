@@ -2,8 +2,8 @@
 //!
 //! The relay's controller points webhooks at this listener, on a node's address. The listener reads the SNI in each
 //! connection's ClientHello, and proxies the connection to the Service that it names, without terminating TLS. There
-//! are two exceptions. A connection for this process's own canary goes straight to that, and one with no SNI is taken
-//! for the API server's availability check of an aggregated API.
+//! are two exceptions. A connection for this process's canary webhook goes straight to the canary's local port. One
+//! with no SNI is taken for the API server's availability check of an aggregated API.
 
 mod availability;
 mod client_hello;
@@ -39,7 +39,7 @@ pub struct SniListener {
     pub assignments: Option<Box<dyn SniAssignments>>,
 }
 
-/// What the SNI listener needs to know from the relay's controller. Both methods are called for each connection.
+/// What the SNI listener needs to know from the relay's controller. The methods are called for each connection.
 pub trait SniAssignments: Send + Sync {
     /// Returns the port of `service` that connections to this listener are for, if the controller has assigned one. The
     /// SNI names only the Service, so each listener can serve only one of its ports.
@@ -123,7 +123,7 @@ impl SniServer {
             () = permit.evicted() => return Err("its address has too many silent connections".into()),
         };
         if hello.server_name.is_empty() {
-            // This terminates TLS, which must not delay the data path. The permit is kept, since anyone can ask for it.
+            // The check terminates TLS, so it runs off the data path. Anyone can start one, so it keeps its permit.
             let check = availability::serve(stream, hello.bytes, self.availability_tls.clone(), self.gateway.clone());
             return tokio::select! {
                 served = AbortOnDropHandle::new(self.gateway.background().spawn(check)) => served.unwrap_or(Ok(())),
@@ -152,7 +152,7 @@ impl SniServer {
     /// Returns the port of `service` that a connection is for: the assigned one, or else the only possible one.
     ///
     /// An API server can see a new assignment a moment before this process does. So for a Service that the controller
-    /// has changed, this waits briefly before it fails.
+    /// has pointed at the relay, this waits briefly before it fails.
     async fn port_of(&self, service: &Key) -> Result<u16, String> {
         let assignments = self.settings.assignments.as_ref();
         let deadline = Instant::now() + ASSIGNMENT_TIMEOUT;
@@ -171,7 +171,7 @@ impl SniServer {
     }
 }
 
-/// Proxies `client` to this process's canary webhook. `client_hello` has already been read from the client.
+/// `client_hello` has already been read from the client.
 async fn proxy_to_canary(client: &mut TcpStream, client_hello: &[u8], canary: SocketAddr) -> std::io::Result<()> {
     let mut upstream = TcpStream::connect(canary).await?;
     upstream.write_all(client_hello).await?;
@@ -186,5 +186,4 @@ const MAX_PENDING_HANDSHAKES_PER_SOURCE: usize = 1024;
 const STOP_DELAY: Duration = Duration::from_secs(4);
 const ASSIGNMENT_TIMEOUT: Duration = Duration::from_millis(500);
 const ASSIGNMENT_POLL_INTERVAL: Duration = Duration::from_millis(25);
-/// The longest that a connection to the canary may last.
 const CANARY_TIMEOUT: Duration = Duration::from_secs(5);

@@ -1,4 +1,4 @@
-//! Chooses the port of a Service to which the controller has assigned none. The SNI does not carry a port.
+//! Chooses the port of a Service to which the controller has assigned none. The SNI does not name a port.
 
 use std::collections::BTreeSet;
 
