@@ -67,11 +67,11 @@ fn knot(lab: &Lab, host: &Host, services: u32) -> Process {
         }
     }
     let zone = lab.write("knot/zone", zone);
-    let folder = lab.path("knot");
+    let dir = lab.path("knot");
     let listen = KNOT.replace(':', "@");
     let config = format!(
-        "server:\n  rundir: {folder}\n  listen: {listen}\n  udp-workers: 1\n  tcp-workers: 1\n  background-workers: 1\n\
-         database:\n  storage: {folder}\nzone:\n  - domain: cluster.local\n    file: {zone}\n"
+        "server:\n  rundir: {dir}\n  listen: {listen}\n  udp-workers: 1\n  tcp-workers: 1\n  background-workers: 1\n\
+         database:\n  storage: {dir}\nzone:\n  - domain: cluster.local\n    file: {zone}\n"
     );
     let process = spawn(host, "knotd", &format!("-c {}", lab.write("knot/knot.conf", config)));
     wait_for_records(host, KNOT, services);

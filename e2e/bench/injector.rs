@@ -35,13 +35,12 @@ pub(crate) fn measure(lab: &Lab, run: &Run) {
     };
     let reply = eventually("the injector", || post(OURS));
     assert!(reply.contains("JSONPatch"), "{reply}");
-    let folder = host.folder();
+    let dir = host.dir();
     let certificate = &identity.certificate_file;
     let key = &identity.key_file;
-    let temporary =
-        ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path {folder};"));
+    let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path {dir};"));
     let config = format!(
-        "daemon off; master_process off; user root; pid {folder}/nginx.pid; events {{}}
+        "daemon off; master_process off; user root; pid {dir}/nginx.pid; events {{}}
          http {{ access_log off; keepalive_requests 1000000; default_type application/json; {}
            server {{ listen 127.0.0.1:9444 ssl; ssl_protocols TLSv1.3; ssl_certificate {certificate};
              ssl_certificate_key {key}; location / {{ return 200 '{reply}'; }} }} }}",

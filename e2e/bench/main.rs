@@ -42,7 +42,7 @@ struct Options {
     only: Vec<String>,
     #[arg(long, default_value_t = 9, value_parser = clap::value_parser!(u8).range(1..=25))]
     rounds: u8,
-    /// The folder for the table, the plot and each round's figures
+    /// The directory for the table, the plot and each round's figures
     #[arg(long, default_value = "target/bench")]
     out: PathBuf,
     /// Konnectivity's proxy-server

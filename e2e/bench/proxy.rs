@@ -81,7 +81,7 @@ pub(crate) fn hosts(lab: &Lab) -> (Host, Host) {
     (host, worker)
 }
 
-/// A gateway that captures the Services in `manifests`. Its CA is in the lab's folder `ca`.
+/// A gateway that captures the Services in `manifests`. Its CA is in the lab's directory `ca`.
 pub(crate) fn gateway(lab: &Lab, run: &Run, host: &Host, manifests: &str, route: &str) -> Hookway {
     let world = lab.write("world.yaml", manifests);
     let ca = lab.path("ca");

@@ -32,7 +32,7 @@ impl<'a> Run<'a> {
 
     pub(crate) fn hookway(&self, host: &Host, flags: &str) -> Hookway {
         let mut command = host.command(self.options.hookway.canonicalize().expect("--hookway is a file"));
-        command.env("HOOKWAY_STATE_DIR", format!("{}/state", host.folder())).args(flags.split_whitespace());
+        command.env("HOOKWAY_STATE_DIR", format!("{}/state", host.dir())).args(flags.split_whitespace());
         Hookway::spawn(host, &mut command)
     }
 

@@ -50,11 +50,11 @@ fn memory(lab: &Lab, run: &Run, server: &ApiServer) {
             .sum::<u32>()
     };
     for _ in 0..3 {
-        let _ = std::fs::remove_file(format!("{}/state/snapshot.json", host.folder()));
+        let _ = std::fs::remove_file(format!("{}/state/snapshot.json", host.dir()));
         let coredns = crate::dns::coredns(lab, server, SERVICES);
         let before = pages_listed();
         let hookway = run.hookway(host, &format!("{} --relist-interval 2s", all_roles(lab, host))).ready();
-        eventually("the stored snapshot", || std::fs::metadata(format!("{}/state/snapshot.json", host.folder())));
+        eventually("the stored snapshot", || std::fs::metadata(format!("{}/state/snapshot.json", host.dir())));
         let settled = resident_mb(&hookway);
         let listed_once = pages_listed();
         eventually("two relists", || {

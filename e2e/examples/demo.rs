@@ -16,7 +16,7 @@ fn demo(lab: &Lab) {
     worker.refuse_inbound();
     host.use_nameserver("127.0.0.153");
     let api = lab.api_server(&host, ApiServerOptions::default());
-    let shell = Shell { host: &host, kubeconfig: &api.kubectl.kubeconfig, folder: lab.path("") };
+    let shell = Shell { host: &host, kubeconfig: &api.kubectl.kubeconfig, dir: lab.path("") };
 
     say("Adding a healthy webhook: the Service demo/hook at 10.96.0.50, with one pod on a worker \
          that takes no connections.");
@@ -65,14 +65,14 @@ fn demo(lab: &Lab) {
 struct Shell<'a> {
     host: &'a Host,
     kubeconfig: &'a str,
-    folder: String,
+    dir: String,
 }
 
 impl Shell<'_> {
     /// Runs `command` for the audience. The demo fails if it does not do as was said.
     fn show(&self, command: &str, succeeds: bool) -> String {
         println!("$ {command}");
-        let result = self.host.try_sh(&format!("cd {}; export KUBECONFIG={}; {command}", self.folder, self.kubeconfig));
+        let result = self.host.try_sh(&format!("cd {}; export KUBECONFIG={}; {command}", self.dir, self.kubeconfig));
         let (Ok(printed) | Err(printed)) = &result;
         println!("{}", if printed.is_empty() { "(nothing)" } else { printed });
         assert_eq!(result.is_ok(), succeeds);

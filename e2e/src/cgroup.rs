@@ -9,7 +9,7 @@ use crate::process::Process;
 ///
 /// The kernel does not move a running process's charges, so its code and its idle memory do not count.
 pub struct MemoryLimit {
-    folder: PathBuf,
+    dir: PathBuf,
     /// The test's own cgroup, to which the process is moved back on drop.
     home: PathBuf,
     files: &'static Files,
@@ -37,20 +37,20 @@ impl MemoryLimit {
     pub fn on(process: &Process, mib: usize) -> Self {
         let (home, files) = own_cgroup();
         // In v2, a cgroup that has processes cannot give its children a controller.
-        let can_limit = |folder: &&Path| match fs::read_to_string(folder.join("cgroup.subtree_control")) {
+        let can_limit = |dir: &&Path| match fs::read_to_string(dir.join("cgroup.subtree_control")) {
             Ok(controllers) => controllers.split_whitespace().any(|name| name == "memory"),
-            Err(_) => folder.join(V1.limit).exists(),
+            Err(_) => dir.join(V1.limit).exists(),
         };
         let parent = home.ancestors().find(can_limit).expect("no cgroup here has the memory controller");
-        let folder = tempfile::Builder::new().prefix("hookway-test-").tempdir_in(parent);
-        let folder = folder.expect("making a cgroup needs root").keep();
-        let limit = Self { folder, home, files };
-        fs::write(limit.folder.join(files.limit), (mib << 20).to_string()).unwrap();
+        let dir = tempfile::Builder::new().prefix("hookway-test-").tempdir_in(parent);
+        let dir = dir.expect("making a cgroup needs root").keep();
+        let limit = Self { dir, home, files };
+        fs::write(limit.dir.join(files.limit), (mib << 20).to_string()).unwrap();
         // A kernel without swap has no such file.
-        if limit.folder.join(files.swap).exists() {
-            fs::write(limit.folder.join(files.swap), "0").unwrap();
+        if limit.dir.join(files.swap).exists() {
+            fs::write(limit.dir.join(files.swap), "0").unwrap();
         }
-        fs::write(limit.folder.join(PROCESSES), process.id().to_string()).unwrap();
+        fs::write(limit.dir.join(PROCESSES), process.id().to_string()).unwrap();
         limit
     }
 
@@ -67,7 +67,7 @@ impl MemoryLimit {
     }
 
     fn read(&self, name: &str) -> String {
-        fs::read_to_string(self.folder.join(name)).unwrap_or_default()
+        fs::read_to_string(self.dir.join(name)).unwrap_or_default()
     }
 }
 
@@ -78,10 +78,10 @@ impl Drop for MemoryLimit {
         println!("the process grew by {} MiB of the {} allowed", mib(self.files.peak), mib(self.files.limit));
         // A cgroup can be removed only when it is empty, and a process that is dying takes a moment to leave.
         crate::wait::eventually("the cgroup to be removed", || {
-            for process in fs::read_to_string(self.folder.join(PROCESSES))?.lines() {
+            for process in fs::read_to_string(self.dir.join(PROCESSES))?.lines() {
                 let _ = fs::write(self.home.join(PROCESSES), process);
             }
-            fs::remove_dir(&self.folder)
+            fs::remove_dir(&self.dir)
         });
     }
 }

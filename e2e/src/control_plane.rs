@@ -143,7 +143,7 @@ impl Lab {
         self.write(
             &format!(
                 "{}.{}.kubeconfig",
-                identity.key_file.trim_start_matches(lab::FOLDER).trim_start_matches('/'),
+                identity.key_file.trim_start_matches(lab::LAB_DIR).trim_start_matches('/'),
                 host.name
             ),
             config.to_string(),

@@ -51,7 +51,7 @@ impl Hookway {
     /// The binary that Cargo built beside the running test or demo.
     pub fn binary() -> PathBuf {
         let beside = std::env::current_exe().unwrap();
-        let found = beside.ancestors().skip(1).take(2).map(|folder| folder.join("hookway")).find(|path| path.is_file());
+        let found = beside.ancestors().skip(1).take(2).map(|dir| dir.join("hookway")).find(|path| path.is_file());
         found.expect("the hookway binary is missing; run `cargo build`")
     }
 
@@ -63,7 +63,7 @@ impl Hookway {
     /// A command that runs another binary, such as a release's, on `host`.
     pub fn command_of(binary: &Path, host: &Host, flags: &str) -> Command {
         let mut command = host.command(binary);
-        command.env("HOOKWAY_STATE_DIR", format!("{}/state", host.folder())).args(flags.split_whitespace());
+        command.env("HOOKWAY_STATE_DIR", format!("{}/state", host.dir())).args(flags.split_whitespace());
         command
     }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use nix::sched::{CloneFlags, setns};
 
-use crate::lab::{self, FOLDER};
+use crate::lab::{self, LAB_DIR};
 use crate::process::{Process, output};
 use crate::wait::eventually;
 
@@ -28,7 +28,7 @@ impl Host {
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new("nsenter");
         command.args(["--target", &self.holder.id().to_string(), "--net", "--uts", "--mount", "--"]).arg(program);
-        command.env("HOME", self.folder());
+        command.env("HOME", self.dir());
         command
     }
 
@@ -95,12 +95,12 @@ impl Host {
 
     /// Makes `address` the only nameserver in this host's resolv.conf.
     pub fn use_nameserver(&self, address: &str) {
-        self.sh(&format!("echo nameserver {address} > {}/resolv.conf", self.folder()));
+        self.sh(&format!("echo nameserver {address} > {}/resolv.conf", self.dir()));
     }
 
     /// The directory for files that belong to this host.
-    pub fn folder(&self) -> String {
-        format!("{FOLDER}/{}", self.name)
+    pub fn dir(&self) -> String {
+        format!("{LAB_DIR}/{}", self.name)
     }
 
     /// The path at which the test can open the file that this host sees at `path`.
@@ -129,7 +129,7 @@ impl Host {
             for file in resolv.conf nsswitch.conf hosts; do
                 target=$(readlink -m /etc/$file)
                 case $target in /run/*) mkdir -p "${{target%/*}}"; touch "$target";; esac
-                if [ -e "$target" ]; then mount --bind {folder}/$file "$target"; fi
+                if [ -e "$target" ]; then mount --bind {dir}/$file "$target"; fi
             done
             mount -t tmpfs -o mode=755 tmpfs /run/hookway
             echo 0 > /proc/sys/net/ipv6/conf/eth0/accept_dad
@@ -139,7 +139,7 @@ impl Host {
             ip address add fd00::{last}/64 dev eth0 nodad
             ip route add default via 10.0.0.1
             ip route add default via fd00::1"#,
-            folder = host.folder(),
+            dir = host.dir(),
             ip = host.ip,
         ));
         host

@@ -38,7 +38,7 @@ impl Kubectl {
 
     /// Runs `arguments` on the objects in `manifest`.
     pub fn run_on(&self, arguments: &str, manifest: &str) -> Result<String, String> {
-        let file = tempfile::NamedTempFile::new_in(self.host.folder()).unwrap();
+        let file = tempfile::NamedTempFile::new_in(self.host.dir()).unwrap();
         std::fs::write(&file, crate::objects::with_endpoints_if_needed(manifest)).unwrap();
         // Validating would fetch every schema, which takes longer than the rest of the call.
         self.run(&format!("{arguments} --validate=false -f {}", file.path().display()))

@@ -19,7 +19,7 @@ pub struct Lab {
 }
 
 /// The directory that every host of the lab sees. It is in memory.
-pub(crate) const FOLDER: &str = "/run/lab";
+pub(crate) const LAB_DIR: &str = "/run/lab";
 /// The directory that has one log file for each background process.
 pub(crate) const LOGS: &str = "/run/lab/logs";
 
@@ -47,7 +47,7 @@ impl Lab {
 
     /// The path of `name` in the lab's shared directory.
     pub fn path(&self, name: &str) -> String {
-        format!("{FOLDER}/{name}")
+        format!("{LAB_DIR}/{name}")
     }
 
     /// Writes a file in the lab's shared directory atomically, and returns its path.
@@ -87,9 +87,9 @@ pub fn repository_file(name: &str) -> String {
 }
 
 pub(crate) fn write(name: &str, content: impl AsRef<[u8]>) -> String {
-    let path = Path::new(FOLDER).join(name);
+    let path = Path::new(LAB_DIR).join(name);
     fs::create_dir_all(path.parent().unwrap()).unwrap();
-    let mut staged = tempfile::NamedTempFile::new_in(FOLDER).unwrap();
+    let mut staged = tempfile::NamedTempFile::new_in(LAB_DIR).unwrap();
     std::io::Write::write_all(&mut staged, content.as_ref()).unwrap();
     staged.persist(&path).unwrap();
     path.display().to_string()

@@ -8,7 +8,7 @@ use crate::{Hookway, Host, Kubectl, Lab, Process, eventually, guide_block, outpu
 pub struct Machine {
     pub host: Host,
     /// The working directory of commands. Every machine shares it, and it holds `./hookway`.
-    pub folder: String,
+    pub dir: String,
     init: Process,
     pid: String,
     cgroup: String,
@@ -18,8 +18,8 @@ impl Machine {
     /// Starts systemd on `host`, and waits until it answers.
     pub fn boot(lab: &Lab, host: Host) -> Self {
         let name = &host.name;
-        let own = host.folder();
-        let folder = lab.path("home");
+        let own = host.dir();
+        let dir = lab.path("home");
         let cgroup = host.sh(r#"own_cgroup=$(findmnt -nft cgroup2 -o TARGET)$(sed -n 's/^0:://p' /proc/self/cgroup)
             mktemp -d "$own_cgroup/hookway-lab-XXXXXX""#);
         // This systemd sees none of the real machine's units or generators, and cannot change the kernel's settings.
@@ -29,7 +29,7 @@ impl Machine {
                 mount -t overlay -o lowerdir=$path,upperdir={own}/upper$path,workdir={own}/work$path overlay $path
             done
             for path in /var/lib /var/log /etc/systemd/system; do mount -t tmpfs -o mode=755 tmpfs $path; done
-            mkdir -p {own}/run {folder}; mount -t tmpfs -o mode=755 tmpfs {own}/run; mkdir {own}/run/lab
+            mkdir -p {own}/run {dir}; mount -t tmpfs -o mode=755 tmpfs {own}/run; mkdir {own}/run/lab
             mount --bind /run/lab {own}/run/lab; mount --no-mtab --move {own}/run /run
             mount --bind -o ro /proc/sys /proc/sys; mount -o remount,bind,ro /sys
             mount -t cgroup2 cgroup2 /sys/fs/cgroup
@@ -37,7 +37,7 @@ impl Machine {
             cp {own}/hosts {own}/nsswitch.conf /etc/; echo {name} > /etc/hostname
             echo 'nameserver 10.0.0.21' > /etc/resolv.conf
             printf '#!/bin/sh\nexec "$@"\n' > /usr/local/bin/sudo; chmod +x /usr/local/bin/sudo
-            ln -sf "$1" {folder}/hookway
+            ln -sf "$1" {dir}/hookway
             cd /etc/systemd/system; mkdir service.d
             for target in multi-user sysinit basic; do printf '[Unit]\nDefaultDependencies=no\n' > $target.target; done
             printf '[Service]\nStandardOutput=append:{logs}/90-%%N-{name}\n' > service.d/log.conf
@@ -58,7 +58,7 @@ impl Machine {
             let pids = host.try_sh(&format!("cat {cgroup}/init.scope/cgroup.procs"))?;
             pids.lines().find(|pid| *pid != init.id().to_string()).map(String::from).ok_or(format!("only {pids:?}"))
         });
-        let machine = Self { host, folder, init, pid, cgroup };
+        let machine = Self { host, dir, init, pid, cgroup };
         eventually("systemd to answer", || machine.try_sh("systemctl is-active multi-user.target"));
         machine
     }
@@ -75,11 +75,9 @@ impl Machine {
             "--pid",
             "sh",
             "-ec",
-            &format!("cd {}\n{script}", self.folder),
+            &format!("cd {}\n{script}", self.dir),
         ]);
-        command
-            .env("HOME", self.host.folder())
-            .env("PATH", format!("/usr/local/bin:{}", std::env::var("PATH").unwrap()));
+        command.env("HOME", self.host.dir()).env("PATH", format!("/usr/local/bin:{}", std::env::var("PATH").unwrap()));
         command
     }
 

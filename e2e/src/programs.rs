@@ -21,14 +21,13 @@ pub(crate) enum Tier {
 
 /// The path of libfaketime, which gives a process a wall clock of its own.
 pub fn faketime_library() -> String {
-    let folders =
+    let dirs =
         [&format!("/usr/lib/{}-linux-gnu/faketime", env::consts::ARCH), "/usr/lib64/faketime", "/usr/lib/faketime"];
-    let found =
-        folders.map(|folder| format!("{folder}/libfaketimeMT.so.1")).into_iter().find(|path| Path::new(path).exists());
+    let found = dirs.map(|dir| format!("{dir}/libfaketimeMT.so.1")).into_iter().find(|path| Path::new(path).exists());
     found.expect("libfaketime is missing; install the package faketime, or run e2e/install-packages.sh")
 }
 
-pub(crate) fn cni_folder() -> Result<&'static str, String> {
+pub(crate) fn cni_dir() -> Result<&'static str, String> {
     let found = ["/usr/lib/cni", "/usr/libexec/cni", "/opt/cni/bin"]
         .into_iter()
         .find(|path| Path::new(path).join("bridge").exists());
@@ -37,7 +36,7 @@ pub(crate) fn cni_folder() -> Result<&'static str, String> {
 
 /// Returns a PATH on which every program of `tier` is found, after installing any that are missing.
 pub(crate) fn search_path(tier: Tier) -> Result<OsString, String> {
-    let cache = cache_folder()?;
+    let cache = cache_dir()?;
     let asked = env::var("LAB_KUBERNETES").ok().filter(|version| !version.is_empty());
     let version = asked.as_deref().map_or(KUBERNETES, |version| version.trim_start_matches('v').trim_end_matches(".x"));
     if !version.split('.').all(|number| number.parse::<u16>().is_ok()) {
@@ -45,18 +44,18 @@ pub(crate) fn search_path(tier: Tier) -> Result<OsString, String> {
     }
     let installed = cache.join(format!("kubernetes-{version}"));
     let helm = cache.join(format!("helm-{HELM}"));
-    let mut folders: Vec<_> = env::var_os("KUBEBUILDER_ASSETS").map(PathBuf::from).into_iter().collect();
-    folders.extend(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
-    folders.extend(["/usr/sbin".into(), "/sbin".into(), installed.join("bin"), helm.join("bin")]);
+    let mut dirs: Vec<_> = env::var_os("KUBEBUILDER_ASSETS").map(PathBuf::from).into_iter().collect();
+    dirs.extend(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
+    dirs.extend(["/usr/sbin".into(), "/sbin".into(), installed.join("bin"), helm.join("bin")]);
     if asked.is_some() {
-        folders.insert(0, installed.join("bin"));
+        dirs.insert(0, installed.join("bin"));
     }
-    let find = |name: &str| folders.iter().map(|folder| folder.join(name)).find(|path| path.is_file());
+    let find = |name: &str| dirs.iter().map(|dir| dir.join(name)).find(|path| path.is_file());
 
     let (cluster, containers) = match tier {
         Tier::Demo => (&CLUSTER[..3], &[][..]),
         Tier::Light => (&CLUSTER[..4], &[][..]),
-        Tier::Full => (&CLUSTER[..], cni_folder().map(|_| &CONTAINERS[..])?),
+        Tier::Full => (&CLUSTER[..], cni_dir().map(|_| &CONTAINERS[..])?),
     };
     if let Some((program, package)) = SYSTEM.iter().chain(containers).find(|(program, _)| find(program).is_none()) {
         return Err(format!(
@@ -90,10 +89,10 @@ pub(crate) fn search_path(tier: Tier) -> Result<OsString, String> {
             })
         },
     )?;
-    env::join_paths(&folders).map_err(|error| error.to_string())
+    env::join_paths(&dirs).map_err(|error| error.to_string())
 }
 
-fn cache_folder() -> Result<PathBuf, String> {
+fn cache_dir() -> Result<PathBuf, String> {
     let base = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cache")));
     Ok(base.ok_or("set HOME or XDG_CACHE_HOME")?.join("hookway"))
 }
@@ -118,17 +117,15 @@ fn if_missing(
 /// Installs `packages` into a staging directory and then renames it, so that an interrupted install is never taken for
 /// a complete one.
 fn install(
-    folder: &Path,
+    dir: &Path,
     conda: Option<&Path>,
     packages: &[String],
     without_conda: impl FnOnce(&Path) -> Result<(), String>,
 ) -> Result<(), String> {
     // Past the test harness's capture, since this takes a while.
-    let _ = io::Write::write_all(
-        &mut io::stderr(),
-        format!("Installing {} in {folder:?}\n", packages.join(", ")).as_bytes(),
-    );
-    let staging = folder.with_file_name("staging");
+    let _ =
+        io::Write::write_all(&mut io::stderr(), format!("Installing {} in {dir:?}\n", packages.join(", ")).as_bytes());
+    let staging = dir.with_file_name("staging");
     let _ = fs::remove_dir_all(&staging);
     let from_conda = conda.ok_or_else(|| "there is no conda".to_owned()).and_then(|conda| {
         let mut create = Command::new(conda);
@@ -140,8 +137,8 @@ fn install(
         fs::create_dir_all(&bin).map_err(|error| error.to_string())?;
         without_conda(&bin).map_err(|second| format!("{first}; {second}"))
     })?;
-    let _ = fs::remove_dir_all(folder);
-    fs::rename(&staging, folder).map_err(|error| error.to_string())
+    let _ = fs::remove_dir_all(dir);
+    fs::rename(&staging, dir).map_err(|error| error.to_string())
 }
 
 fn from_releases(bin: &Path, version: &str, kubernetes: &str, github: &str) -> Result<(), String> {
@@ -235,7 +232,7 @@ mod tests {
 
     #[test]
     fn releases_are_unpacked_only_if_their_checksums_match() {
-        let folder = tempfile::tempdir().unwrap();
+        let dir = tempfile::tempdir().unwrap();
         let script = format!(
             "k=v{KUBERNETES}/bin/linux/{ARCH} e=etcd-v{RELEASE_ETCD}-linux-{ARCH} c=coredns_{COREDNS}_linux_{ARCH}.tgz
              re=etcd-io/etcd/releases/download/v{RELEASE_ETCD} rc=coredns/coredns/releases/download/v{COREDNS}
@@ -245,15 +242,15 @@ mod tests {
              cd $re; echo etcd > $e/etcd; tar czf $e.tar.gz $e; sha256sum $e.tar.gz > SHA256SUMS",
             CLUSTER.join(" ")
         );
-        output(Command::new("sh").args(["-ec", &script]).current_dir(&folder)).unwrap();
-        let url = format!("file://{}", folder.path().display());
-        let bin = folder.path().join("bin");
+        output(Command::new("sh").args(["-ec", &script]).current_dir(&dir)).unwrap();
+        let url = format!("file://{}", dir.path().display());
+        let bin = dir.path().join("bin");
         from_releases(&bin, KUBERNETES, &url, &url).unwrap();
         for program in CLUSTER {
             assert_eq!(fs::read_to_string(bin.join(program)).unwrap().trim(), program);
         }
 
-        fs::write(folder.path().join(format!("v{KUBERNETES}/bin/linux/{ARCH}/kubectl")), "tampered").unwrap();
+        fs::write(dir.path().join(format!("v{KUBERNETES}/bin/linux/{ARCH}/kubectl")), "tampered").unwrap();
         assert!(
             from_releases(&bin, KUBERNETES, &url, &url)
                 .unwrap_err()

@@ -79,10 +79,10 @@ fn a_rotation_across_hosts_fails_no_call_and_ends_the_old_ca() {
 fn a_rotation_waits_for_a_host_that_has_not_caught_up() {
     test(|lab| {
         let api = lab.api_server(&lab.control_plane_host(0), ApiServerOptions::default());
-        let start = |host: &Host, folder: &str| {
+        let start = |host: &Host, dir: &str| {
             Hookway::start(
                 host,
-                &format!("--role proxy --kubeconfig {} --ca-dir {}", api.kubectl.kubeconfig, lab.path(folder)),
+                &format!("--role proxy --kubeconfig {} --ca-dir {}", api.kubectl.kubeconfig, lab.path(dir)),
             )
         };
         let first = start(&api.host, "first").ready();
@@ -154,7 +154,7 @@ fn short_lived_certificates_from_an_operators_intermediate_are_renewed_unnoticed
             || eventually("three renewals", || holds(agent.log().matches("enrolled;").count(), |count| *count > 3)),
         );
         assert!(!agent.log().contains("disconnected"));
-        let state = fs::metadata(format!("{}/state/agent.json", worker.folder())).unwrap();
+        let state = fs::metadata(format!("{}/state/agent.json", worker.dir())).unwrap();
         assert_eq!(state.permissions().mode() & 0o777, 0o600);
     });
 }
@@ -224,7 +224,7 @@ fn given_certificate_files_reload_and_a_bad_pair_keeps_the_last_good() {
         let host = lab.control_plane_host(0);
         let worker = closed_worker(lab, 1);
         serve_name(&worker, "10.244.1.7:9443", "pod");
-        // As a kubelet updates a mounted Secret: one link moves to a new folder.
+        // As a kubelet updates a mounted Secret: one link moves to a new directory.
         let mount = |version: &str, certificate: &Identity, key: &Identity| {
             lab.write(&format!("{version}/tls.crt"), fs::read(&certificate.certificate_file).unwrap());
             lab.write(&format!("{version}/tls.key"), fs::read(&key.key_file).unwrap());
@@ -317,7 +317,7 @@ fn the_egress_listener_serves_the_api_server_and_curl_but_no_agent() {
 /// A copy of the certificate and key that the agent on `worker` has now. It stores them in the background.
 fn stored_identity(lab: &Lab, worker: &Host) -> Identity {
     let state = eventually("the agent's stored identity", || {
-        let stored = fs::read(format!("{}/state/agent.json", worker.folder())).unwrap_or_default();
+        let stored = fs::read(format!("{}/state/agent.json", worker.dir())).unwrap_or_default();
         holds(serde_json::from_slice::<Value>(&stored).unwrap_or_default(), |state| state["identity"].is_array())
     });
     let save = |name: &str, index: usize| lab.write(name, state["identity"][index].as_str().unwrap());

@@ -56,7 +56,7 @@ fn it_starts_before_the_api_server_and_serves_after_it() {
         api.kubectl.apply(&objects::service("hook", &["10.96.0.50"]));
         hookway = hookway.ready();
         wait_for(&host, "hook", "NoError 10.96.0.50");
-        let cache = format!("{}/state/snapshot.json", host.folder());
+        let cache = format!("{}/state/snapshot.json", host.dir());
         eventually("the cache", || {
             holds(std::fs::read_to_string(&cache).unwrap_or_default(), |text| text.contains("demo/hook"))
         });

@@ -136,7 +136,7 @@ fn with_capabilities(host: &Host, capabilities: &str, flags: &str) -> Command {
     command
         .args([&format!("--bounding-set=-all{capabilities}"), "--inh-caps=-all", "--no-new-privs"])
         .arg(Hookway::binary());
-    command.args(["--state-dir", &host.folder()]).args(flags.split_whitespace());
+    command.args(["--state-dir", &host.dir()]).args(flags.split_whitespace());
     command
 }
 

@@ -101,7 +101,7 @@ fn a_thread_that_is_lost_to_a_lasting_error_ends_the_process_without_having_spun
             "strace -f -qq -o {reads} -e trace=recvmmsg -e inject=recvmmsg:error=ENOMEM {} \
              --role dns --dns-upstream off --state-dir {} --manifests {}",
             Hookway::binary().display(),
-            host.folder(),
+            host.dir(),
             lab.write("world.yaml", ""),
         ));
         let log = failure.unwrap_err();
@@ -130,7 +130,7 @@ impl LogPipe {
     /// Starts a Hookway that logs each connection into the pipe.
     pub(crate) fn hookway(&self, host: &Host, flags: &str) -> Hookway {
         let binary = Hookway::binary();
-        let state = format!("--state-dir {}/state", host.folder());
+        let state = format!("--state-dir {}/state", host.dir());
         let script = format!("exec {} --access-log {state} {flags} 2>{}", binary.display(), self.path);
         Hookway::spawn(host, host.command("sh").args(["-c", &script]))
     }

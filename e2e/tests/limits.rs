@@ -36,7 +36,7 @@ fn slow_and_oversized_clients_keep_nobody_else_from_any_listener() {
         capped
             .arg("--data=268435456")
             .arg(Hookway::binary())
-            .args(["--state-dir", &host.folder()])
+            .args(["--state-dir", &host.dir()])
             .args(flags.split_whitespace());
         let mut hookway = Hookway::spawn(&host, &mut capped);
         hookway.wait_for_log("egressSocket is listening");
@@ -121,12 +121,12 @@ fn a_kill_at_any_system_call_of_a_write_leaves_a_ca_that_opens() {
         let host = lab.control_plane_host(0);
         let binary = Hookway::binary();
         let certs =
-            |folder: &str, command: &str| format!("{} certs {command} --ca-dir {}", binary.display(), lab.path(folder));
+            |dir: &str, command: &str| format!("{} certs {command} --ca-dir {}", binary.display(), lab.path(dir));
         let world = lab.write("world.yaml", "");
         Hookway::start(&host, &format!("--role injector --manifests {world} --ca-dir {}", lab.path("original")))
             .ready()
             .stop();
-        let signing = |folder| host.sh(&format!("{} | grep '^ca '", certs(folder, "status")));
+        let signing = |dir| host.sh(&format!("{} | grep '^ca '", certs(dir, "status")));
         let original = signing("original");
         let mut kills = 0;
         for calls in ["write", "fsync", "fchmod", "/^rename", "/^unlink"] {

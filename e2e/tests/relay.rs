@@ -291,7 +291,7 @@ fn start_relay(api: &ApiServer, worker: &Host, flags: &str) -> Hookway {
     let mut kubeconfig: Value = serde_json::from_slice(&std::fs::read(&api.kubectl.kubeconfig).unwrap()).unwrap();
     kubeconfig["users"][0]["user"] =
         json!({"token": api.kubectl.must("-n hookway-system create token hookway-chart-relay")});
-    let path = format!("{}/relay.kubeconfig", worker.folder());
+    let path = format!("{}/relay.kubeconfig", worker.dir());
     std::fs::write(&path, kubeconfig.to_string()).unwrap();
     Hookway::start(worker, &format!("--role proxy --route direct --relay-listen :15444 --kubeconfig {path} {flags}"))
 }

@@ -55,7 +55,7 @@ fn a_local_user_gets_no_way_into_the_cluster_and_no_key() {
         let as_user = |uid: u32, command: &str| {
             api.host.try_sh(&format!("setpriv --reuid {uid} --regid {uid} --clear-groups {command}"))
         };
-        let key = format!("{}/state/ca-copy/ca.key", api.host.folder());
+        let key = format!("{}/state/ca-copy/ca.key", api.host.dir());
         let webhook = "curl -sSk --max-time 2 https://10.96.0.50/";
         for command in [&format!("cat {key}"), webhook, "curl -sS --unix-socket /run/hookway/egress.sock http://none/"]
         {

@@ -111,7 +111,7 @@ fn an_external_name_is_reached_only_where_it_is_safe() {
         );
 
         start_webhook(lab, &worker, "away", "10.0.0.21:443");
-        api.host.sh(&format!("echo 10.0.0.21 hooks.lab.test >> {}/hosts", api.host.folder()));
+        api.host.sh(&format!("echo 10.0.0.21 hooks.lab.test >> {}/hosts", api.host.dir()));
         api.kubectl.apply(&objects::external_name("away", "hooks.lab.test"));
         assert_eq!(eventually("the call", || api.kubectl.run(CREATE)), "away");
     });

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use crate::hookway::Hookway;
-use crate::lab::FOLDER;
+use crate::lab::LAB_DIR;
 use crate::process::output;
 
 pub(super) const NAME: &str = "lab.test/tools:1";
@@ -18,7 +18,7 @@ pub(super) fn build_once() {
     let programs = Hookway::binary().with_file_name("");
     assert!(programs.join("examples/webhook").exists(), "examples/webhook is not built; run `cargo test --workspace`");
     let script = format!(
-        r#"cd {FOLDER}; mkdir -p bin image/root/bin image/root/tmp
+        r#"cd {LAB_DIR}; mkdir -p bin image/root/bin image/root/tmp
         cd image; busybox=$(command -v busybox)
         cp "$busybox" root/bin/busybox
         for applet in $("$busybox" --list); do [ "$applet" = busybox ] || ln -s busybox "root/bin/$applet"; done

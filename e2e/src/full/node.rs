@@ -10,7 +10,7 @@ use crate::hookway::Hookway;
 use crate::host::Host;
 use crate::lab::Lab;
 use crate::process::{Process, output};
-use crate::programs::cni_folder;
+use crate::programs::cni_dir;
 use crate::wait::{eventually, holds};
 
 /// containerd, kubelet and kube-proxy on a host, in PID and mount namespaces of their own.
@@ -25,7 +25,7 @@ impl Lab {
     pub fn kube_node(&self, host: &Host, number: u8, api: &ApiServer, proxy_mode: &str) -> KubeNode {
         image::build_once();
         let name = &host.name;
-        let folder = host.folder();
+        let dir = host.dir();
         let network = json!({"cniVersion": "0.4.0", "name": "pods", "plugins": [{
             "type": "bridge",
             "bridge": "cni0",
@@ -33,18 +33,18 @@ impl Lab {
             "ipam": {"type": "host-local", "subnet": format!("10.244.{number}.0/24"), "routes": [{"dst": "0.0.0.0/0"}]},
         }]});
         self.write(&format!("{name}/cni/pods.conflist"), network.to_string());
-        let containerd = self.write(&format!("{name}/containerd.toml"), containerd_config(&folder));
-        let kubelet = self.write(&format!("{name}/kubelet.json"), self.kubelet_config(&folder));
+        let containerd = self.write(&format!("{name}/containerd.toml"), containerd_config(&dir));
+        let kubelet = self.write(&format!("{name}/kubelet.json"), self.kubelet_config(&dir));
         let credentials = self.kubelet_kubeconfig(api, name);
         let admin = &api.kubectl.kubeconfig;
 
         // kubelet sets three sysctls that belong to the whole machine, so here it is shown files that already agree.
         let script = format!(
-            "mkdir -p {folder}/lib /run/containerd /run/netns
+            "mkdir -p {dir}/lib /run/containerd /run/netns
             mount --bind \"$1\" /run/lab/bin
-            mount --bind {folder}/lib /var/lib
-            for folder in /var/log /run/containerd /run/netns; do mount -t tmpfs tmpfs $folder; done
-            for folder in kernel vm; do mount --bind -o ro /proc/sys/$folder /proc/sys/$folder; done
+            mount --bind {dir}/lib /var/lib
+            for dir in /var/log /run/containerd /run/netns; do mount -t tmpfs tmpfs $dir; done
+            for dir in kernel vm; do mount --bind -o ro /proc/sys/$dir /proc/sys/$dir; done
             for setting in kernel/panic:10 kernel/panic_on_oops:1 vm/overcommit_memory:1; do
                 file=$(mktemp -p /var/log); echo ${{setting#*:}} > $file; mount --bind $file /proc/sys/${{setting%:*}}
             done
@@ -68,7 +68,7 @@ impl Lab {
         KubeNode { host: host.clone(), process: Process::spawn(&format!("kubelet-{name}"), &mut command), command }
     }
 
-    fn kubelet_config(&self, folder: &str) -> String {
+    fn kubelet_config(&self, dir: &str) -> String {
         json!({
             "apiVersion": "kubelet.config.k8s.io/v1beta1",
             "kind": "KubeletConfiguration",
@@ -81,7 +81,7 @@ impl Lab {
             "clusterDNS": ["10.0.0.10"],
             "clusterDomain": "cluster.local",
             "oomScoreAdj": 0,
-            "volumePluginDir": format!("{folder}/volume-plugins"),
+            "volumePluginDir": format!("{dir}/volume-plugins"),
             "evictionHard": {"memory.available": "0%"},
             "imageGCHighThresholdPercent": 100,
             "nodeStatusUpdateFrequency": "2s",
@@ -123,7 +123,7 @@ impl KubeNode {
                 done
             done
             ! ss -Hltn | grep :10250",
-            self.host.folder()
+            self.host.dir()
         );
         eventually("the node's processes to be gone", || self.host.try_sh(&script));
     }
@@ -139,7 +139,7 @@ impl Drop for KubeNode {
     }
 }
 
-fn containerd_config(folder: &str) -> String {
+fn containerd_config(dir: &str) -> String {
     format!(
         r#"version = 2
         disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.snapshotter.v1.aufs"]
@@ -148,8 +148,8 @@ fn containerd_config(folder: &str) -> String {
         restrict_oom_score_adj = true
         disable_apparmor = true
         disable_hugetlb_controller = true
-        cni = {{ bin_dir = "{cni}", conf_dir = "{folder}/cni" }}"#,
+        cni = {{ bin_dir = "{cni}", conf_dir = "{dir}/cni" }}"#,
         image = image::NAME,
-        cni = cni_folder().unwrap(),
+        cni = cni_dir().unwrap(),
     )
 }

@@ -46,23 +46,23 @@ impl Fixtures {
         self.save(name, format!("{value:#}\n"));
     }
 
-    /// Saves the files under `folder`. What Git does not keep goes to `NAME.listing`: modes, links and empty folders.
-    pub(super) fn save_folder(&self, name: &str, folder: &str) {
+    /// Saves the files under `dir`. What Git does not keep goes to `NAME.listing`: modes, links and empty directories.
+    pub(super) fn save_dir(&self, name: &str, dir: &str) {
         if self.0.join(name).exists() {
             fs::remove_dir_all(self.0.join(name)).unwrap();
         }
-        let listing = listing(folder);
+        let listing = listing(dir);
         for entry in listing.lines().map(Entry::parse).filter(|entry| entry.kind == "f") {
-            self.save(&format!("{name}/{}", entry.path), fs::read(Path::new(folder).join(entry.path)).unwrap());
+            self.save(&format!("{name}/{}", entry.path), fs::read(Path::new(dir).join(entry.path)).unwrap());
         }
         self.save(&format!("{name}.listing"), listing);
     }
 
-    /// Makes `folder` again as [`Self::save_folder`] found it.
-    pub(super) fn restore_folder(&self, name: &str, folder: &str) {
-        fs::create_dir_all(folder).unwrap();
+    /// Makes `dir` again as [`Self::save_dir`] found it.
+    pub(super) fn restore_dir(&self, name: &str, dir: &str) {
+        fs::create_dir_all(dir).unwrap();
         for entry in self.text(&format!("{name}.listing")).lines().map(Entry::parse) {
-            let path = Path::new(folder).join(entry.path);
+            let path = Path::new(dir).join(entry.path);
             match entry.kind {
                 "d" => fs::create_dir_all(&path).unwrap(),
                 "f" => fs::write(&path, self.text(&format!("{name}/{}", entry.path))).unwrap(),
@@ -97,9 +97,9 @@ impl<'a> Entry<'a> {
     }
 }
 
-/// A line for everything under `folder`, with each folder before what it holds.
-pub(super) fn listing(folder: &str) -> String {
-    let found = output(Command::new("find").args([".", "-printf", "%p %y %m %l\\n"]).current_dir(folder)).unwrap();
+/// A line for everything under `dir`, with each directory before what it holds.
+pub(super) fn listing(dir: &str) -> String {
+    let found = output(Command::new("find").args([".", "-printf", "%p %y %m %l\\n"]).current_dir(dir)).unwrap();
     let mut lines: Vec<_> = found.lines().map(|line| format!("{}\n", line.trim_end())).collect();
     lines.sort();
     lines.concat()

@@ -70,9 +70,9 @@ fn a_gateway_and_its_agent() {
 
         fixtures.save_json("gateway/answers.json", &setups::snapshot_answers(&gateway));
         fixtures.save_json("gateway/status.json", &gateway.status());
-        fixtures.save_folder("gateway/state", &state_dir(&api.host));
+        fixtures.save_dir("gateway/state", &state_dir(&api.host));
         fixtures.save_json("agent/status.json", &agent.status());
-        fixtures.save_folder("agent/state", &state_dir(&worker));
+        fixtures.save_dir("agent/state", &state_dir(&worker));
         fixtures.save_json("cluster/secrets.json", &export(&api.kubectl, "-n hookway-system secrets"));
         fixtures.save_json("cluster/roots.json", &export(&api.kubectl, "-n hookway-system configmap hookway-roots"));
         fixtures.save_json("cluster/leases.json", &export(&api.kubectl, "-n hookway-system leases"));
@@ -129,7 +129,7 @@ fn a_ca_dir_that_has_been_rotated() {
             holds(gateway.status(), |status| status["certificates"]["rotation"] == "steady")
         });
         fixtures.save_json("ca-dir/status.json", &status);
-        fixtures.save_folder("ca-dir/files", &lab.path("ca"));
+        fixtures.save_dir("ca-dir/files", &lab.path("ca"));
     });
 }
 
@@ -142,14 +142,14 @@ fn an_installed_host_and_agent() {
         let root = lab.path("root");
         lab.write("root/etc/resolv.conf", "search lab.test\nnameserver 10.0.0.2\n");
         lab.write("root/etc/systemd/system/hookway.service", "# A unit that was here before.\n");
-        fixtures.save_folder("install/before", &root);
+        fixtures.save_dir("install/before", &root);
 
         let admin = &api.kubectl.kubeconfig;
         version.run(&api.host, &format!("install host --capture webhooks --egress --kubeconfig {admin} --root {root}"));
         let kubelet = lab.kubelet_kubeconfig(&api, "node-1");
         version.run(&api.host, &format!("install agent --kubeconfig {kubelet} --root {root}"));
         fs::write(format!("{root}/usr/local/bin/hookway"), "The release's binary was here.\n").unwrap();
-        fixtures.save_folder("install/after", &root);
+        fixtures.save_dir("install/after", &root);
     });
 }
 

@@ -69,7 +69,7 @@ pub(super) fn agent_flags(lab: &Lab, api_host: &Host) -> String {
 
 /// Where [`Version::command`] has Hookway keep its state.
 pub(super) fn state_dir(host: &Host) -> String {
-    format!("{}/state", host.folder())
+    format!("{}/state", host.dir())
 }
 
 /// Objects of every kind that a snapshot holds, and every form of Service.
@@ -183,7 +183,7 @@ pub(super) fn active_relay(version: &Version, api: &ApiServer, worker: &Host) ->
     relay
 }
 
-/// What `hookway inject` makes of the file `input`, by the definitions in `folder`.
-pub(super) fn inject(version: &Version, host: &Host, folder: &str, input: &str) -> String {
-    version.run(host, &format!("inject --sidecar-dir {folder} -n demo -f {input} -o json")) + "\n"
+/// What `hookway inject` makes of the file `input`, by the definitions in `dir`.
+pub(super) fn inject(version: &Version, host: &Host, dir: &str, input: &str) -> String {
+    version.run(host, &format!("inject --sidecar-dir {dir} -n demo -f {input} -o json")) + "\n"
 }

@@ -15,8 +15,8 @@ use crate::support::{SERVICE, closed_worker, reach, serve_name, wait_for_mutatio
 
 /// Makes a module of tests for the fixtures of one release, with a test for each function that is listed here.
 macro_rules! release {
-    ($module:ident, $folder:literal) => {
-        release!($module, $folder:
+    ($module:ident, $dir:literal) => {
+        release!($module, $dir:
             a_ca_dir_serves_as_it_did,
             the_secrets_and_the_roots_are_taken_up_unchanged,
             a_rotation_that_was_trusting_the_new_ca_is_finished,
@@ -35,12 +35,12 @@ macro_rules! release {
             injected_pods_are_not_injected_again,
         );
     };
-    ($module:ident, $folder:literal: $($check:ident,)+) => {
+    ($module:ident, $dir:literal: $($check:ident,)+) => {
         mod $module {
             $(
                 #[test]
                 fn $check() {
-                    hookway_e2e::test(|lab| super::$check(lab, &super::Fixtures::of($folder)));
+                    hookway_e2e::test(|lab| super::$check(lab, &super::Fixtures::of($dir)));
                 }
             )+
         }
@@ -50,13 +50,13 @@ macro_rules! release {
 release!(b101926, "b101926");
 
 fn a_ca_dir_serves_as_it_did(lab: &Lab, fixtures: &Fixtures) {
-    let folder = lab.path("ca");
-    fixtures.restore_folder("ca-dir/files", &folder);
-    let flags = format!("--manifests {} --ca-dir {folder} --egress-listen 127.0.0.1:8131", lab.write("empty.yaml", ""));
+    let dir = lab.path("ca");
+    fixtures.restore_dir("ca-dir/files", &dir);
+    let flags = format!("--manifests {} --ca-dir {dir} --egress-listen 127.0.0.1:8131", lab.write("empty.yaml", ""));
     let gateway = current().start(&lab.control_plane_host(0), &flags).ready();
 
     assert_eq!(authorities(&gateway.status()), authorities(&fixtures.json("ca-dir/status.json")));
-    assert_same_files(&fixtures.path("ca-dir/files"), &folder);
+    assert_same_files(&fixtures.path("ca-dir/files"), &dir);
 }
 
 fn the_secrets_and_the_roots_are_taken_up_unchanged(lab: &Lab, fixtures: &Fixtures) {
@@ -153,7 +153,7 @@ fn the_registration_is_taken_over(lab: &Lab, fixtures: &Fixtures) {
 fn the_snapshot_gives_the_same_answers_with_no_api_server(lab: &Lab, fixtures: &Fixtures) {
     let host = lab.control_plane_host(0);
     let _worker = setups::snapshot_worker(lab, &host);
-    fixtures.restore_folder("gateway/state", &state_dir(&host));
+    fixtures.restore_dir("gateway/state", &state_dir(&host));
     let gateway = current().start(&host, &format!("--capture webhooks {}", gateway_flags(lab, &host)));
     eventually("the gateway", || gateway.get("/healthz"));
 
@@ -165,7 +165,7 @@ fn the_snapshot_gives_the_same_answers_with_no_api_server(lab: &Lab, fixtures: &
 
 fn the_copy_of_the_ca_serves_with_no_api_server(lab: &Lab, fixtures: &Fixtures) {
     let host = lab.control_plane_host(0);
-    fixtures.restore_folder("gateway/state", &state_dir(&host));
+    fixtures.restore_dir("gateway/state", &state_dir(&host));
     let flags = format!("--role proxy --egress-listen 127.0.0.1:8131 {}", gateway_flags(lab, &host));
     let gateway = current().start(&host, &flags);
     eventually("the gateway", || gateway.get("/healthz"));
@@ -178,7 +178,7 @@ fn an_agent_rejoins_by_its_stored_certificate_with_no_api_server(lab: &Lab, fixt
     let host = lab.control_plane_host(0);
     let worker = closed_worker(lab, 1);
     let gateway = gateway_outside_the_cluster(lab, fixtures, &host, &worker);
-    fixtures.restore_folder("agent/state", &state_dir(&worker));
+    fixtures.restore_dir("agent/state", &state_dir(&worker));
 
     let agent = current().start(&worker, &agent_flags(lab, &host)).ready();
     assert_eq!(eventually("a call", || reach(&gateway, EgressSocket, SERVICE)), "pod");
@@ -188,7 +188,7 @@ fn an_agent_rejoins_by_its_stored_certificate_with_no_api_server(lab: &Lab, fixt
 
 fn an_uninstall_undoes_all_that_the_journal_holds(lab: &Lab, fixtures: &Fixtures) {
     let root = lab.path("root");
-    fixtures.restore_folder("install/after", &root);
+    fixtures.restore_dir("install/after", &root);
     Version::current().run(&lab.control_plane_host(0), &format!("uninstall --host-only --root {root}"));
 
     assert_eq!(listing(&root), fixtures.text("install/before.listing"));
@@ -264,14 +264,14 @@ fn authorities(status: &Value) -> Value {
 fn assert_same_files(released: &str, current: &str) {
     let files = output(Command::new("find").args([released, "-type", "f", "-printf", "%P\\n"])).unwrap();
     for file in files.lines() {
-        let read = |folder: &str| fs::read_to_string(format!("{folder}/{file}")).ok();
+        let read = |dir: &str| fs::read_to_string(format!("{dir}/{file}")).ok();
         assert_eq!(read(current), read(released), "{file}");
     }
 }
 
 /// A gateway with the recorded CA that reads manifests, and so tells the cluster nothing of itself.
 fn gateway_outside_the_cluster(lab: &Lab, fixtures: &Fixtures, host: &Host, worker: &Host) -> Hookway {
-    fixtures.restore_folder("gateway/state", &lab.path("recorded"));
+    fixtures.restore_dir("gateway/state", &lab.path("recorded"));
     serve_name(worker, "10.244.1.7:9443", "pod");
     let world = objects::node(worker) + &objects::service_with_pod("hook", "10.96.0.50", "10.244.1.7");
     let flags = format!(

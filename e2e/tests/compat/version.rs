@@ -68,7 +68,7 @@ impl Version {
     }
 }
 
-/// The folder that the scripts in `e2e/compat` fill.
+/// The directory that the scripts in `e2e/compat` fill.
 pub(super) fn cache() -> PathBuf {
     setting("LAB_COMPAT_CACHE").expect("LAB_COMPAT_CACHE is not set; run `make compat` or `make fixtures`")
 }

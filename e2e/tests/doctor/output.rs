@@ -68,7 +68,7 @@ fn text_from_the_cluster_stays_text() {
             assert!(!shown.contains('\x1b') && !shown.contains("s3cret"), "{shown:?}");
         }
         let fix = run.findings[0]["fix"].as_str().unwrap();
-        host.sh(&format!("cd {}; kubectl() {{ :; }}\n{fix}\ntest ! -e pasted", host.folder()));
+        host.sh(&format!("cd {}; kubectl() {{ :; }}\n{fix}\ntest ! -e pasted", host.dir()));
     });
 }
 

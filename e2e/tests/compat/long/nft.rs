@@ -18,8 +18,8 @@ const OLDER: Nft = Nft { suite: "bullseye", version: "v0.9.8" };
 const NEWER: Nft = Nft { suite: "trixie", version: "v1.1.3" };
 
 impl Nft {
-    /// The folder that `e2e/compat/nft.sh` has put it in.
-    fn folder(&self) -> PathBuf {
+    /// The directory that `e2e/compat/nft.sh` has put it in.
+    fn dir(&self) -> PathBuf {
         cache().join(format!("nft-{}/bin", self.suite))
     }
 }
@@ -59,7 +59,7 @@ fn capture_two_services(lab: &Lab, nft: &Nft) -> Hookway {
         + &objects::slice("hook", &[objects::endpoint("10.244.1.7")]);
     let manifests = lab.write("world.yaml", &first);
 
-    let path = format!("{}:{}", nft.folder().display(), std::env::var("PATH").unwrap());
+    let path = format!("{}:{}", nft.dir().display(), std::env::var("PATH").unwrap());
     assert_has(&output(host.command("nft").arg("--version").env("PATH", &path)).unwrap(), nft.version);
     let mut command = Hookway::command(&host, &format!("--role proxy --capture all --manifests {manifests}"));
     let hookway = Hookway::spawn(&host, command.env("PATH", &path)).ready();
@@ -73,7 +73,7 @@ fn capture_two_services(lab: &Lab, nft: &Nft) -> Hookway {
 
 fn assert_every_nft_lists_the_rules(hookway: &Hookway) {
     let mut failures = Vec::new();
-    for program in [OLDER.folder().join("nft"), NEWER.folder().join("nft"), "nft".into()] {
+    for program in [OLDER.dir().join("nft"), NEWER.dir().join("nft"), "nft".into()] {
         let listed = hookway.host.command(&program).args(["list", "ruleset"]).output().unwrap();
         if !listed.status.success() || !String::from_utf8_lossy(&listed.stdout).contains("10.96.0.51 . 443") {
             let complaint = String::from_utf8_lossy(&listed.stderr);
