@@ -4,7 +4,7 @@ use std::io::{self, Read, Write};
 use std::process::ExitCode;
 use std::sync::{Arc, LazyLock};
 
-use hookway_base::accept::Limited;
+use hookway_base::net::accept::LimitedListener;
 use hookway_e2e::{Host, Process, eventually, holds};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -39,9 +39,9 @@ pub(crate) fn wait_for_floods_to_end() {
 }
 
 pub(crate) async fn serve() -> ExitCode {
-    let listener = Limited::new("pod", TcpListener::bind("0.0.0.0:9443").await.unwrap(), 20_000);
+    let listener = LimitedListener::new("pod", TcpListener::bind("0.0.0.0:9443").await.unwrap(), 20_000);
     listener
-        .serve(std::future::pending(), |stream, slot| drop(tokio::spawn(async { (answer(stream).await, slot) })))
+        .serve(std::future::pending(), |stream, permit| drop(tokio::spawn(async { (answer(stream).await, permit) })))
         .await;
     ExitCode::SUCCESS
 }

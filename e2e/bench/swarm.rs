@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use hookway_base::{Health, Shutdown};
 use hookway_cluster::api::Connection;
-use hookway_proxy::{Agent, AgentOptions, Budget, Guard, MAX_STREAMS, Proof};
+use hookway_proxy::{Agent, AgentOptions, DenyList, MAX_STREAMS, Proof, TunnelBudget};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -18,7 +18,7 @@ pub(crate) struct Options {
 }
 
 pub(crate) async fn run(options: Options) -> ExitCode {
-    let budget = Budget::of_bytes(64 << 20);
+    let budget = TunnelBudget::of_bytes(64 << 20);
     let mut starting = VecDeque::new();
     for kubeconfig in std::fs::read_to_string(options.kubeconfigs).unwrap().lines().map(PathBuf::from) {
         let agent = AgentOptions {
@@ -31,7 +31,7 @@ pub(crate) async fn run(options: Options) -> ExitCode {
             state_dir: kubeconfig.with_extension("state"),
             kubelet_port: 10250,
             streams: MAX_STREAMS,
-            guard: Guard::default(),
+            guard: DenyList::default(),
             mark: "0x40".parse().unwrap(),
             half_close_timeout: Duration::from_secs(300),
             budget: budget.clone(),
@@ -39,8 +39,10 @@ pub(crate) async fn run(options: Options) -> ExitCode {
         };
         starting.push_back(Agent::start(agent, &Health::default()).await.unwrap());
         // One thread cannot enrol them all within a handshake's time, and would only start them over and over.
-        if let Some(oldest) = (starting.len() > AT_ONCE).then(|| starting.pop_front()).flatten() {
-            while oldest.status()["gateways"][0]["connected"] != true {
+        if starting.len() > AT_ONCE
+            && let Some(oldest) = starting.pop_front()
+        {
+            while !oldest.agent_status().gateways.iter().any(|gateway| gateway.connected) {
                 tokio::time::sleep(Duration::from_millis(5)).await;
             }
         }
