@@ -23,7 +23,8 @@ pub(crate) async fn is_responsive(data_path: &Handle) -> bool {
     matches!(timeout(RESPONSE_TIMEOUT, data_path.spawn(async {})).await, Ok(Ok(())))
 }
 
-/// This is shorter than the 5 s timeout of the chart's liveness probe, so that the probe gets a reply with the reason.
+/// How long the data path has to respond. This is shorter than the 5 s timeout of the chart's liveness probe, so that
+/// the probe gets a reply with the reason.
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(4);
 
 #[cfg(test)]

@@ -13,10 +13,12 @@ use crate::support::{flags, options};
 pub(crate) const BLUE: &str = "10.244.1.7";
 pub(crate) const GREEN: &str = "10.244.1.8";
 
-/// A writer for each way in which a webhook answers, with small reviews and with ones the size of a real pod.
+/// The load on the API server, with one entry for each client that keeps writing ConfigMaps. The entries cover each way
+/// in which the test webhook answers, with small reviews and with ones the size of a real pod.
 ///
-/// Each writer of large reviews has a webhook's path, and so a pool of connections, to itself. In a shared pool, Go's
-/// client now and then loses such a call to a race that `soak::close_race` measures.
+/// Each client that causes large reviews has a URL path of the webhook, and so one of the API server's connection
+/// pools, to itself. In a shared pool, Go's client now and then loses such a call to a race that `soak::close_race`
+/// measures.
 pub(crate) const WRITES: [Write; 9] = [
     write("quick", 0),
     write("quick", 0),

@@ -99,7 +99,9 @@ fn an_address_that_passes_to_another_pod_takes_no_old_traffic(lab: &Lab, path: P
     assert_eq!(reach(&hookway, Inbound::EgressSocket, "10.96.0.51:443").unwrap(), "pod");
 }
 
-/// Conntrack forgets a half-closed flow after 60 s of silence. This host's forgets after 15.
+/// Checks that data still passes in the open direction of a half-closed connection after conntrack has forgotten it.
+///
+/// Conntrack normally forgets such a flow after 60 s of silence. The test lowers that to 15 s, and is silent for 25 s.
 fn a_half_closed_connection_carries_a_late_reply_either_way(lab: &Lab, path: Path) {
     const SILENCE: Duration = Duration::from_secs(25);
     const LENGTH: usize = 20 << 20;

@@ -10,8 +10,8 @@ use crate::inbound::sni::ClientHelloParser;
 use crate::io::destination::Destination;
 use crate::tunnel::protocol::{self, Echo, Enrolment, Probe};
 
-/// Checks that a parsed CONNECT request names a destination that reads back the same, and that no reason for a refusal
-/// can end its status line early.
+/// Checks that the destination of a parsed CONNECT request can be printed and parsed again with the same port, and that
+/// no reason for a refusal can end its status line early.
 pub fn connect(bytes: &[u8]) {
     if let Ok(Some(request)) = request::parse(bytes) {
         assert!(bytes.ends_with(&request.pipelined));

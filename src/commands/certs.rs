@@ -110,7 +110,7 @@ async fn may_hold_a_ca(dir: &Path) -> bool {
 /// The cluster's CA, and the Leases of the hosts that use it.
 struct ClusterCa {
     store: CertStore,
-    /// This is `None` if there is no cluster.
+    /// The hosts' Leases, or `None` if there is no cluster.
     leases: Option<Reflector<Lease>>,
 }
 

@@ -144,7 +144,8 @@ impl BoundAddresses {
         Ok(Some(listeners))
     }
 
-    /// Without the privilege for its default path, the socket moves to the state directory, or else stays off.
+    /// Binds the egress socket, unless it is off. Without the privilege for its default path, the socket moves to the
+    /// state directory, or else stays off.
     fn bind_egress_socket(&mut self, settings: &Settings) -> Result<Option<EgressSocket>> {
         let mut path = match &settings.egress_socket {
             Some(OrOff::Off) => return Ok(None),

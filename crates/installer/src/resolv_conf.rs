@@ -21,7 +21,8 @@ pub(crate) fn without_hookway(resolv_conf: &[u8]) -> Vec<u8> {
     kept
 }
 
-/// An uninstall finds the lines of any earlier release by this text, so it must not change.
+/// The comment that marks what an install adds to resolv.conf. An uninstall finds the lines of any earlier release by
+/// this text, so it must not change.
 const MARKER: &str = "# Hookway answers for the cluster's names. The nameservers after it take over if it stops.";
 
 #[cfg(test)]

@@ -35,7 +35,7 @@ use crate::writer::{ObjectWriter, PROPAGATION_DELAY};
 /// Which Services the controller relays. It restores all the others.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum RelayScope {
-    /// Those that are annotated `hookway.dev/relay: "true"`.
+    /// The Services that are annotated `hookway.dev/relay: "true"`.
     Annotated,
     /// Every Service that the API server calls, unless it is annotated `hookway.dev/relay: "false"`.
     All,

@@ -33,7 +33,7 @@ pub(crate) struct PartialServiceSpec {
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct PartialServicePort {
-    /// It is empty for an unnamed port, which Kubernetes allows only if it is the Service's only port.
+    /// The port's name. It is empty for an unnamed port, which Kubernetes allows only if it is the Service's only port.
     pub(crate) name: String,
     pub(crate) port: u16,
     pub(crate) protocol: String,

@@ -110,8 +110,8 @@ impl<'a> Cluster<'a> {
 }
 
 impl Usage {
-    /// Whether no process has grown by more than `slack` descriptors and tasks, or 16 MiB. Memory also grows with the
-    /// code that has been run, which is no leak.
+    /// Whether every process is within `slack` descriptors, `slack` tasks and 16 MiB of memory above its baseline.
+    /// Memory has that allowance because it also grows with the code that has been run, which is no leak.
     pub(super) fn is_near(now: &[Self], baseline: &[Self], slack: u64) -> bool {
         now.iter().zip(baseline).all(|(now, then)| {
             now.resident_mib <= then.resident_mib + 16

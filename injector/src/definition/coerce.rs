@@ -124,9 +124,10 @@ impl<'de> Coercer<'de, '_> {
 impl<'de> Deserializer<'de> for Coercer<'de, '_> {
     type Error = Error;
 
-    /// A field that takes several types, such as an `IntOrString`, keeps the one that it has.
+    /// Reads a field that takes several types, such as an `IntOrString`. Its value keeps the type that it has.
     ///
-    /// No such field takes a boolean, but `true` is a valid name for a port, and an expression can yield it.
+    /// The exception is a boolean in a value that has no `source`, which becomes a string. No such field takes a
+    /// boolean, but `true` is a valid name for a port, and an expression can yield it.
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
         if self.value.is_boolean() && self.cursor.source.is_none() {
             return self.deserialize_str(visitor);

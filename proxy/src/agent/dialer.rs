@@ -105,6 +105,6 @@ impl TlsDialer {
     }
 }
 
-/// A restarted gateway makes its clients wait a few seconds for the agents to reconnect, and this timeout together with
-/// the connector's backoff must fit in that time.
+/// How long the TCP connection to a gateway may take. A restarted gateway makes its clients wait a few seconds for the
+/// agents to reconnect, and this timeout together with the connector's backoff must fit in that time.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);

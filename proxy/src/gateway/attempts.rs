@@ -154,7 +154,7 @@ impl AvailableAgents for AgentView<'_> {
     }
 }
 
-/// A node's newest tunnel is tried and, for the sake of a rollout, the one before it.
+/// How many of one node's tunnels a dial tries: the newest and, for the sake of a rollout, the one before it.
 const MAX_TUNNELS_TRIED: usize = 2;
 
 #[cfg(test)]

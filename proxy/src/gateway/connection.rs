@@ -20,7 +20,8 @@ use crate::io::stream::Stream;
 pub(crate) struct ProxiedConnection {
     upstream: UpstreamStream,
     resolved: ResolvedDestination,
-    /// It is `None` unless the upstream is an endpoint of a Service.
+    /// Tells when the pod leaves its Service or loses its address. It is `None` unless the upstream is an endpoint of a
+    /// Service.
     endpoint: Option<EndpointWatch>,
     record: AccessRecord,
     _permit: FairPermit,

@@ -29,7 +29,7 @@ pub(super) struct UpstreamDialer {
     options: Arc<GatewayOptions>,
     tunnels: Arc<TunnelRegistry>,
     connection_limiter: Arc<FairLimiter>,
-    /// It is `None` when there is no API server.
+    /// Finds the pod that has an address. It is `None` when there is no API server.
     pod_lookup: Option<Arc<PodLookup>>,
     /// The runtime on which pods are looked up.
     background: Handle,

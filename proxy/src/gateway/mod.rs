@@ -72,7 +72,7 @@ pub struct Gateway {
     metrics: GatewayMetrics,
     direct_dials: DirectDials,
     refusals: RecentRefusals,
-    /// It is `None` when there is no API server.
+    /// Reports refusals as Events on their Services. It is `None` when there is no API server.
     events: Option<RefusalEvents>,
 }
 

@@ -117,7 +117,7 @@ pub(super) enum HandoverOutcome {
 /// A listening socket and its request socket, which are handed over together.
 pub(super) struct ListenerSockets {
     pub(super) socket: Socket,
-    /// This is `None` unless the listener came from a predecessor. [`offer`] then creates the request socket.
+    /// The request socket, if the listener came from a predecessor. Otherwise [`offer`] creates one.
     requests: Option<UnixListener>,
 }
 

@@ -86,5 +86,6 @@ fn injector_on_hosts_fails_closed(inventory: &Inventory) -> bool {
     })
 }
 
-/// An API server renews its Lease every ten seconds, but the Lease of one that has stopped stays for an hour.
+/// The age of its Lease at which an API server is taken to have stopped. An API server renews its Lease every ten
+/// seconds, but the Lease of one that has stopped stays for an hour.
 const MAX_API_SERVER_LEASE_AGE: Duration = Duration::from_secs(180);

@@ -8,7 +8,7 @@
 //!   [`check_cluster`]. See `installation.rs` for examples.
 //!
 //! The codes are in `finding.rs`. If the check needs objects that are not read yet, add them in `inventory/`.
-//! `diagnose/tests.rs` shows how to test a check without a cluster.
+//! `diagnose/tests.rs` shows how to test a check without a cluster. CONTRIBUTING.md lists every step.
 
 pub(crate) mod deadlock;
 pub(crate) mod flags;

@@ -11,7 +11,8 @@ use crate::api_server::ApiServer;
 #[derive(Default)]
 pub(crate) struct ResolverConfig {
     nameservers: Vec<IpAddr>,
-    /// These can differ from the host's, because a pod keeps the copy of `resolv.conf` that it started with.
+    /// The API server's nameservers. They can differ from the host's, because a pod keeps the copy of `resolv.conf`
+    /// that it started with.
     api_server_nameservers: Vec<IpAddr>,
     nsswitch: String,
 }

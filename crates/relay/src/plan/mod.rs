@@ -15,7 +15,7 @@ use crate::slices::RelaySlice;
 
 /// Everything that the plan for one Service depends on.
 pub(crate) struct ServiceState<'a> {
-    /// It is `None` if the Service does not exist.
+    /// The Service, or `None` if it does not exist.
     pub(crate) service: Option<&'a PartialService>,
     /// Whether the Service should be relayed. If not, the plan restores it.
     pub(crate) is_selected: bool,
@@ -34,7 +34,7 @@ pub(crate) struct CheckedCall<'a> {
 
 /// What to do next about one Service.
 pub(crate) struct RelayPlan<'a> {
-    /// It is `None` if the Service is as close to the desired state as it can get.
+    /// The next change to make. It is `None` if the Service is as close to the desired state as it can get.
     pub(crate) step: Option<RelayStep<'a>>,
     /// The reasons why the Service cannot be relayed in full. Each becomes an Event.
     pub(crate) obstacles: Vec<String>,

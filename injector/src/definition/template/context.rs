@@ -14,7 +14,7 @@ pub(crate) struct TemplateContext<'a> {
     pod: &'a Value,
     namespace: &'a str,
     values: &'a minijinja::Value,
-    /// This is built on first use, because most definitions are not templates.
+    /// The state that rendering needs. It is built on first use, because most definitions are not templates.
     rendering: OnceCell<Rendering>,
     charged_bytes: Cell<usize>,
 }

@@ -102,5 +102,6 @@ fn error_in(source: &str, problem: &str) -> String {
 
 /// MiniJinja's limit on the work of one evaluation. It allows about this many instructions, or 3 MB of data.
 const FUEL: u64 = 50_000;
-/// This is ample for the longest chain of terms in [`MAX_SOURCE_BYTES`]. Only the pages that are used take memory.
+/// The size of the stack for MiniJinja's recursion. It is ample for the longest chain of terms in [`MAX_SOURCE_BYTES`].
+/// Only the pages that are used take memory.
 const DEEP_STACK_BYTES: usize = 128 << 20;

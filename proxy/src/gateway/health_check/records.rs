@@ -142,7 +142,7 @@ struct WebhookRecord {
     upstream: Option<UpstreamInfo>,
     certificate: Option<Validity>,
     last_check: Option<LastCheck>,
-    /// It is kept after a recovery, for whoever investigates later.
+    /// The latest failure. It is kept after a recovery, for whoever investigates later.
     last_failure: Option<FailureRecord>,
 }
 

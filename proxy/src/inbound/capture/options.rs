@@ -26,7 +26,7 @@ pub struct CaptureOptions {
 pub enum CaptureScope {
     /// The Services that the API server calls or that are annotated for capture, and their endpoints.
     Webhooks,
-    /// Those of `Webhooks`, and every other ClusterIP.
+    /// The destinations that `Webhooks` captures, and every other ClusterIP.
     All,
 }
 

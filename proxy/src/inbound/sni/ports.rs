@@ -8,9 +8,9 @@ use hookway_cluster::{Key, Snapshot};
 /// Which ports of an annotated Service the SNI listener may proxy to.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum PortRule {
-    /// Only those that a webhook or an APIService calls. This is the rule in a real cluster.
+    /// Only the ports that a webhook or an APIService calls. This is the rule in a real cluster.
     CalledOnly,
-    /// Those that are called, or else the Service's own TCP ports. This is the rule when there is no API server.
+    /// The ports that are called, or else the Service's own TCP ports. This is the rule when there is no API server.
     CalledOrDeclared,
 }
 

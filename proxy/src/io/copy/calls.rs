@@ -183,7 +183,8 @@ const UNUSED_CONNECTION_TIME: Duration = Duration::from_secs(10);
 const MAX_RETRIED_REQUEST_BYTES: usize = 4096;
 /// The longest that the API server waits for a webhook.
 const MAX_WEBHOOK_TIMEOUT: Duration = Duration::from_secs(30);
-/// Allows for the time that a call spends before its request gets here, and after its reply has left.
+/// The margin that is left between the end of a held reply's delay and the call's possible timeout. It allows for the
+/// time that a call spends before its request gets here, and after its reply has left.
 const TIMEOUT_MARGIN: Duration = Duration::from_millis(150);
 /// The client's flights that say nothing about calls: the ClientHello, the Finished, and a first request, which can
 /// cross with a session ticket.

@@ -224,5 +224,6 @@ async fn discard(mut reader: impl StreamReader) {
 /// How long an idle upstream is waited for after an HTTPS client's FIN. A webhook that has hung never sends its own.
 const DEPARTED_CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
 const LINGER_TIMEOUT: Duration = Duration::from_millis(500);
-/// Without this limit, a download whose client has left would use a whole core until [`LINGER_TIMEOUT`].
+/// The most that [`discard`] reads. Without this limit, a download whose client has left would use a whole core until
+/// [`LINGER_TIMEOUT`].
 const MAX_DISCARDED_BYTES: usize = 8 << 20;

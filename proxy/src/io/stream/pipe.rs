@@ -20,7 +20,7 @@ use super::socket::has_event;
 ///
 /// A connection borrows a pipe from a pool for only one chunk, so a few pipes serve all connections.
 pub(crate) struct Pipe {
-    /// It is `None` only after `drop` has returned the ends to the pool.
+    /// The pipe's two ends. This is `None` only after `drop` has returned them to the pool.
     ends: Option<PipeEnds>,
     length: usize,
     _permit: SemaphorePermit<'static>,

@@ -17,7 +17,7 @@ use super::{ResetOutcome, Stream, StreamReader, StreamWriter, socket};
 
 /// A TLS connection from a client. Only a `close_notify` counts as EOF, and a FIN without one is an error.
 pub(crate) struct TlsConnection {
-    /// The reader and the writer both use it, always from one task, so the lock is never contended.
+    /// The TLS stream. The reader and the writer both use it, always from one task, so the lock is never contended.
     stream: Box<Mutex<TlsStream<TcpStream>>>,
 }
 

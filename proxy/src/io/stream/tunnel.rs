@@ -17,10 +17,12 @@ use super::{RESET_GRACE, ResetOutcome, Stream, StreamReader, StreamWriter};
 
 /// One HTTP/2 stream of a tunnel.
 pub(crate) struct TunnelStream {
-    /// The reader and the writer both use it, always from one task, so the lock is never contended.
+    /// The sending half of the HTTP/2 stream. The reader and the writer both use it, always from one task, so the lock
+    /// is never contended.
     send: Mutex<SendStream<Bytes>>,
     incoming: IncomingData,
-    /// It is `Some` while the bytes last received are waiting to be written to the other stream.
+    /// This stream's reservation in the budget for stalled readers. It is `Some` while the bytes last received are
+    /// waiting to be written to the other stream.
     reservation: Option<StallReservation>,
 }
 

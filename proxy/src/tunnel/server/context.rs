@@ -19,7 +19,7 @@ pub(crate) struct ServerContext {
     /// Where the server puts the tunnels that take new connections.
     pub(crate) tunnels: Arc<TunnelRegistry>,
     pub(crate) cluster: Cluster,
-    /// It is `None` when there is no API server.
+    /// The API client. It is `None` when there is no API server.
     pub(crate) client: Option<kube::Client>,
     /// The cluster domain, which is also the trust domain of the agents' SPIFFE IDs.
     pub(crate) domain: ClusterDomain,

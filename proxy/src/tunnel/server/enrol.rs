@@ -16,9 +16,10 @@ use crate::tunnel::protocol::Enrolment;
 
 /// Checks an enrolling agent's proof, which is its pod's ServiceAccount token or its kubelet's client certificate.
 pub(super) struct Enroller {
-    /// It is `None` when there is neither `--client-ca-file` nor an API server.
+    /// The CA that verifies a kubelet's client certificate. It is `None` when there is neither `--client-ca-file` nor
+    /// an API server.
     kubelet_ca: Option<KubeletCa>,
-    /// It is `None` when there is no API server.
+    /// Verifies a pod's ServiceAccount token. It is `None` when there is no API server.
     tokens: Option<TokenVerifier>,
 }
 

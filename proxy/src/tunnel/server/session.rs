@@ -48,7 +48,7 @@ pub(super) struct ServerSession {
     sent_trust: Option<TrustBundle>,
     /// Since when the agent has lacked a root or has needed a new certificate.
     behind_since: Option<Instant>,
-    /// It is `Some` while the tunnel takes new connections.
+    /// The tunnel's entry in the registry. It is `Some` while the tunnel takes new connections.
     registration: Option<RegistryEntry>,
     /// Asks the tunnel's connections to close. The channel closes once the tunnel is unregistered and has none left.
     urgency: watch::Sender<Urgency>,

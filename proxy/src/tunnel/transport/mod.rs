@@ -96,10 +96,12 @@ pub(crate) fn padding(stream: &TcpStream) -> String {
     " ".repeat(mss.clamp(1500, 9000) as usize)
 }
 
-/// Each frame costs a system call at both ends, but its size is also how long one stream can keep the others waiting.
+/// The largest HTTP/2 frame. Each frame costs a system call at both ends, but its size is also how long one stream can
+/// keep the others waiting.
 const MAX_FRAME_BYTES: u32 = 256 << 10;
 const STREAM_WINDOW: u32 = MAX_FRAME_BYTES * 2;
-/// It is more than all the streams together can fill, so that stalled streams never hold up another.
+/// The HTTP/2 flow-control window of a whole tunnel. It is more than all the streams together can fill, so that stalled
+/// streams never hold up another.
 const CONNECTION_WINDOW: u32 = STREAM_WINDOW * MAX_STREAMS * 3;
 /// The size of rustls's send buffer, which is enough for a whole frame to leave in one write.
 const TLS_BUFFER_BYTES: usize = MAX_FRAME_BYTES as usize + (16 << 10);
