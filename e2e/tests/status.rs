@@ -108,6 +108,21 @@ fn checks_follow_a_webhook_through_faults_and_its_series_end_with_it() {
 }
 
 #[test]
+fn a_webhook_url_is_checked_as_a_service_only_in_the_cluster_domain() {
+    test(|lab| {
+        let (host, _worker) = hosts(lab);
+        let by_url = |resource, url| objects::admission_webhook("Validating", resource, &json!({"url": url}));
+        let manifests = by_url("secrets", "https://policy.prod.svc.corp.example/")
+            + &by_url("pods", "https://hook.demo.svc.lab.example/");
+        let gateway = proxy(lab, &host, &manifests, "--cluster-domain lab.example --webhook-check-interval 1s");
+        wait_for_status(&host, &["demo/hook:443: DOWN"]);
+        assert_eq!(gateway.status()["proxy"]["webhooks"].as_array().unwrap().len(), 1);
+        let metrics = gateway.get("/metrics").unwrap().body;
+        assert!(!metrics.contains("prod/policy"), "{metrics}");
+    });
+}
+
+#[test]
 fn with_checks_off_nothing_is_dialled_and_real_calls_give_the_path_and_the_error() {
     test(|lab| {
         let (host, worker) = hosts(lab);

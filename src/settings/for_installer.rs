@@ -76,7 +76,7 @@ mod tests {
     fn the_hosts_admin_server_follows_the_file_and_the_environment() {
         let unit = include_str!("../../deploy/hookway.service");
         let tcp = |config, variables| admin_addresses(unit, config, variables).tcp.map(|address| address.to_string());
-        assert_eq!(tcp("", &[]).unwrap(), "127.0.0.1:15020");
+        assert_eq!(tcp("", &[]).unwrap(), format!("127.0.0.1:{}", hookway_cluster::well_known::DEFAULT_ADMIN_PORT));
         assert_eq!(tcp("adminListen: 192.0.2.10:16000", &[]).unwrap(), "192.0.2.10:16000");
         assert_eq!(tcp("admin-listen: off", &[]), None);
         assert_eq!(tcp("admin-listen: off", &[("HOOKWAY_ADMIN_LISTEN", "0.0.0.0:1")]).unwrap(), "0.0.0.0:1");
