@@ -14,7 +14,7 @@ for arch in "$@"; do
     name=hookway-${version##* }-linux-$arch
     mkdir -p "$work/$name/completions"
     cp -R "$binaries/$arch/hookway" "$repository/LICENSE" "$repository/README.md" "$repository/deploy" \
-        "$repository/docs" "$work/$name"
+        "$repository/CONTRIBUTING.md" "$repository/docs" "$work/$name"
     rm -r "$work/$name/deploy/packaging"
     for completion in bash:hookway.bash zsh:_hookway fish:hookway.fish; do
         "$native" completions "${completion%:*}" >"$work/$name/completions/${completion#*:}"
