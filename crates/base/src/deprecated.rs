@@ -125,7 +125,7 @@ pub mod http {
     ) where
         F: Future<Output = Response> + Send + 'static,
     {
-        http::serve(stream, idle, stop, handle).await
+        http::serve_generic(stream, idle, stop, handle).await
     }
 
     pub fn text(status: StatusCode, body: impl Into<String>) -> Response {

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use http_body_util::Full;
 use hyper::StatusCode;
 use hyper::body::Incoming;
@@ -30,6 +31,18 @@ pub type Response = hyper::Response<Full<Bytes>>;
 /// After `idle_timeout` without a new request, or once `stop` completes, it finishes the requests in flight and closes
 /// the connection.
 pub async fn serve<F>(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    idle_timeout: Duration,
+    stop: impl Future<Output = ()> + Send,
+    handle: impl Fn(Request) -> F + Send + Sync,
+) where
+    F: Future<Output = Response> + Send + 'static,
+{
+    serve_boxed(Box::new(stream), idle_timeout, stop.boxed(), &|request| handle(request).boxed()).await;
+}
+
+/// Does the work of [`serve`] for any types. Every set of types compiles another copy of hyper's server and of h2.
+pub(crate) async fn serve_generic<F>(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     idle_timeout: Duration,
     stop: impl Future<Output = ()>,
@@ -100,6 +113,20 @@ pub fn respond(status: StatusCode, content_type: &'static str, body: Vec<u8>) ->
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     response
 }
+
+/// The one copy of [`serve_generic`] that all callers share. Returning a boxed future has it compiled in this crate.
+fn serve_boxed<'a>(
+    stream: Box<dyn AsyncStream>,
+    idle_timeout: Duration,
+    stop: BoxFuture<'a, ()>,
+    handle: &'a (dyn Fn(Request) -> BoxFuture<'static, Response> + Sync),
+) -> BoxFuture<'a, ()> {
+    serve_generic(stream, idle_timeout, stop, handle).boxed()
+}
+
+trait AsyncStream: AsyncRead + AsyncWrite + Unpin + Send {}
+
+impl<S: AsyncRead + AsyncWrite + Unpin + Send> AsyncStream for S {}
 
 /// The HTTP/2 flow-control window of each stream. At most this many bytes are buffered for a body that is not read.
 pub const STREAM_WINDOW: u32 = 64 * 1024;
