@@ -1,48 +1,8 @@
-//! The `hookway` binary. The work of each role is done by the other crates, and this one puts them together.
+//! The entry point. The program itself is in `lib.rs`.
 //!
-//! - `settings` reads the flags, the environment and the configuration file.
-//! - `startup` binds the listeners, starts the chosen roles, and drains them at a signal.
-//! - `admin` serves health, readiness, metrics and status.
-//! - `commands` has the subcommands, which run in place of `startup`.
+//! Link-time optimisation runs at the optimisation level of the last crate. With nothing else in this one,
+//! `make static` can link for speed while the code for start-up and the subcommands is compiled for size.
 
-mod admin;
-mod commands;
-mod data_path;
-mod exit;
-mod logging;
-mod settings;
-mod startup;
-
-use std::process::ExitCode;
-
-use hookway_base::net::socket_store;
-use tokio::runtime::Runtime;
-
-use crate::commands::Cli;
-
-fn main() -> ExitCode {
-    // This changes the environment, so it must come before any thread starts.
-    socket_store::inherit();
-    let Cli { command, settings } = match Cli::load() {
-        Ok(cli) => cli,
-        Err(message) => {
-            socket_store::release_all();
-            return exit::fail(&message, exit::CANNOT_RUN);
-        }
-    };
-    logging::init(settings.log_format, settings.log_level, settings.access_log);
-    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-
-    let runtime = match Runtime::new() {
-        Ok(runtime) => runtime,
-        Err(error) => return exit::fail(&format!("cannot start threads: {error}"), exit::FAILED),
-    };
-    let code = match command {
-        Some(command) => runtime.block_on(command.run(&settings)),
-        None => exit::from_result(runtime.block_on(startup::run(&settings))),
-    };
-    logging::flush();
-    // Dropping the runtime would wait for any name lookup that hangs, and other threads may still use its timers.
-    std::mem::forget(runtime);
-    code
+fn main() -> std::process::ExitCode {
+    hookway::main()
 }

@@ -23,6 +23,8 @@ if [ "$profile" = dev ]; then
     # An output of its own spares the binary that tests are running, though Cargo then links it every time.
     cargo rustc --locked --profile dev --bin hookway "$@" --emit "link=$out"
 else
+    # This sets the level of link-time optimisation. Functions that were compiled for size stay that way.
+    set -- "$@" -C opt-level=3
     made=$(cargo rustc --locked --profile "$profile" --bin hookway --message-format json-render-diagnostics "$@")
     install "$(printf '%s\n' "$made" | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p')" "$out"
 fi

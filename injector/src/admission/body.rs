@@ -180,9 +180,8 @@ fn too_large() -> HttpError {
 ///
 /// The length alone is no bound on memory, because two bytes of JSON can take a hundred times that once parsed.
 fn max_values_in(json: &[u8]) -> usize {
-    // The sum for one chunk fits in a byte, which lets the compiler vectorize the loop.
-    let count = |chunk: &[u8]| chunk.iter().map(|byte| u8::from(matches!(byte, b',' | b'[' | b'{'))).sum::<u8>();
-    json.chunks(128).map(|chunk| usize::from(count(chunk))).sum()
+    // memchr counts a single byte with SIMD, which is faster than one pass for all three.
+    b",[{".iter().map(|byte| memchr::memchr_iter(*byte, json).count()).sum()
 }
 
 /// The API server accepts objects of up to 3 MiB, and a review can hold two of them.
