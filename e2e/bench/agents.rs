@@ -1,4 +1,4 @@
-//! Measures one gateway with an agent on each of 5,000 nodes, and with 10,000 open connections.
+//! Measures one gateway with an agent on each of 5,000 nodes, and with 5,000 open connections.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -41,7 +41,7 @@ pub(crate) fn measure(lab: &Lab, run: &Run) {
     let open = host.on(|| (0..CONNECTIONS).map(|_| dialer.call().unwrap()).collect::<Vec<_>>());
     let each = (settled_mb(&gateway) - with_agents) * 1e3 / f64::from(CONNECTIONS);
     assert_eq!(gateway.metric("hookway_proxy_open_connections", &[]), f64::from(CONNECTIONS));
-    run.record(Row::new("Gateway memory for each of 10000 idle connections", "KB", &[each], AtMost(32.0)));
+    run.record(Row::new("Gateway memory for each of 5000 idle connections", "KB", &[each], AtMost(32.0)));
     drop(open);
 
     let times = [(); 3].map(|()| {
@@ -77,4 +77,5 @@ fn settled_mb(gateway: &Hookway) -> f64 {
 }
 
 const AGENTS: u32 = 5000;
-const CONNECTIONS: u32 = 10_000;
+/// With 20,000 open files, a gateway allows one Service about 6,500 connections.
+const CONNECTIONS: u32 = 5000;
