@@ -180,7 +180,7 @@ fn too_large() -> HttpError {
 ///
 /// The length alone is no bound on memory, because two bytes of JSON can take a hundred times that once parsed.
 fn max_values_in(json: &[u8]) -> usize {
-    // memchr counts a single byte with SIMD, which is faster than one pass for all three.
+    // memchr counts a single byte with SIMD, whether or not the compiler would vectorize a plain loop.
     b",[{".iter().map(|byte| memchr::memchr_iter(*byte, json).count()).sum()
 }
 
