@@ -2,3 +2,4 @@
 
 mod files;
 mod guides;
+mod hard_way;

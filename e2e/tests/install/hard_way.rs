@@ -1,0 +1,168 @@
+//! Runs the commands of the hard-way guide, on machines that boot a real systemd.
+
+use std::io::{BufRead, BufReader, Write};
+use std::sync::Arc;
+
+use hookway_e2e::objects::{self, by_service, service_with_pod};
+use hookway_e2e::{Kubectl, Lab, Machine, Process, eventually, full_test, guide_block, holds, under_load};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use serde_json::json;
+
+use super::guides::{wait_until_ready, worker_with_webhook};
+use crate::support::{assert_has, serve};
+
+const HARD_WAY: &str = "docs/guides/hard-way.md";
+
+#[test]
+#[ignore = "needs root, for systemd"]
+fn three_hard_way_hosts_install_under_a_webhook_that_refuses_every_write() {
+    full_test(|lab| {
+        let hosts = [0, 1, 2].map(|number| Machine::boot(lab, lab.control_plane_host(number)));
+        let apis = hosts.each_ref().map(|host| wait_until_ready(host.start_api_server(lab, &[])));
+        let worker = worker_with_webhook(lab, &hosts[0], &apis[0], "/var/lib/kubelet/kubeconfig");
+        apis[0].apply(&objects::webhook_on_everything("*/*", &by_service(&lab.pki, "hook", "/validate")));
+        let write = |api: &Kubectl| api.run("-n demo create secret generic probe --dry-run=server").map(drop);
+        std::thread::scope(|scope| {
+            for api in &apis {
+                scope.spawn(move || eventually("writes to fail", || holds(write(api), Result::is_err)));
+            }
+        });
+        let before = hosts.each_ref().map(Machine::files);
+        let copy_admin_kubeconfig =
+            |number: usize| hosts[number].sh(&format!("cp {} admin.kubeconfig", apis[number].kubeconfig));
+
+        // The first install waits, because writes fail until the worker has run the command that it prints.
+        copy_admin_kubeconfig(0);
+        let mut first =
+            Process::spawn("hookway-install", &mut hosts[0].command(&guide_block(HARD_WAY, "Control-plane hosts", 0)));
+        first.wait_for_log("\nEOF\n");
+        assert_has(&hosts[0].sh("stat -c %a /etc/hookway/kubeconfig; cat /etc/hookway/kubeconfig"), "600\n{");
+        let printed = first.log();
+        assert_has(
+            &worker.sh(&printed[printed.find("sudo ./hookway install agent").unwrap()..]),
+            "hookway-agent is ready",
+        );
+        assert!(first.wait().success(), "{}", first.log());
+        for number in [1, 2] {
+            copy_admin_kubeconfig(number);
+            assert_has(&hosts[number].follow(HARD_WAY, "Control-plane hosts", 0), "0 errors");
+        }
+        let ca_fingerprint =
+            |host: &Machine| host.sh("hookway status -o json | grep -o '\"ca\": *\"[0-9a-f]*\"' | head -1");
+        for (host, api) in hosts.iter().zip(&apis) {
+            write(api).unwrap();
+            assert_eq!(ca_fingerprint(host), ca_fingerprint(&hosts[0]));
+            host.sh(&format!(
+                "! grep -r client-key /etc/hookway; test ! -e /var/lib/hookway/first-ca; \
+                 grep -q {}:6443 /etc/hookway/kubeconfig",
+                host.host.ip
+            ));
+        }
+        assert!(!worker.follow(HARD_WAY, "Workers", 0).contains("start"), "a repeat changes nothing");
+        eventually("a clean verdict", || hosts[2].try_sh(&guide_block(HARD_WAY, "Workers", 1)));
+
+        let old_ca = ca_fingerprint(&hosts[0]);
+        under_load(
+            || apis.iter().try_for_each(write),
+            || hosts[2].sh("hookway certs rotate --kubeconfig admin.kubeconfig"),
+        );
+        eventually("one new CA", || {
+            holds(hosts.each_ref().map(ca_fingerprint), |all| all.iter().all(|one| *one == all[0] && *one != old_ca))
+        });
+
+        // Only the last uninstall removes the injector's registration.
+        for number in [2, 1, 0] {
+            let is_registered = || apis[0].run("get mutatingwebhookconfiguration hookway-injector").is_ok();
+            assert!(is_registered());
+            copy_admin_kubeconfig(number);
+            hosts[number].sh("hookway uninstall --kubeconfig admin.kubeconfig");
+            assert_eq!((is_registered(), hosts[number].files()), (number > 0, before[number].clone()));
+        }
+        assert_eq!(apis[0].must("-n hookway-system get secrets,roles -o name"), "secret/hookway-ca");
+    });
+}
+
+#[test]
+#[ignore = "needs root, for systemd"]
+fn the_hard_way_guide_goes_on_to_ingress_and_an_aggregated_api() {
+    full_test(|lab| {
+        let host = Machine::boot(lab, lab.control_plane_host(0));
+        let api = wait_until_ready(host.start_api_server(lab, &[]));
+        let worker = worker_with_webhook(lab, &host, &api, "/var/lib/kubelet/kubeconfig");
+        host.sh(&format!("cp {} admin.kubeconfig", api.kubeconfig));
+        host.follow(HARD_WAY, "Control-plane hosts", 0);
+
+        // The installer refuses a kubeconfig that the agent could not read, and prints the command that fixes it.
+        worker.sh("chmod 600 /var/lib/kubelet/kubeconfig; chown 1000 /var/lib/kubelet/kubeconfig");
+        let refusal = worker.try_sh(&guide_block(HARD_WAY, "Workers", 0)).unwrap_err();
+        worker.sh(refusal.split_once("; run: ").unwrap().1.lines().next().unwrap());
+        worker.follow(HARD_WAY, "Workers", 0);
+
+        // ingress-nginx registers with no caBundle, and a Job patches one in later.
+        let unbundled = json!({"service": {"namespace": "demo", "name": "hook", "path": "/validate"}});
+        api.apply(
+            &objects::admission_webhook("Validating", "ingresses", &unbundled)
+                .replace(r#""apiGroups":[""]"#, r#""apiGroups":["networking.k8s.io"]"#),
+        );
+        let ingress =
+            |name: &str| api.run(&format!("-n demo create ingress {name} --rule=a.test/=web:80 --dry-run=server"));
+        let fails_with = |text: &'static str| {
+            move |result: &Result<String, String>| result.as_ref().is_err_and(|error| error.contains(text))
+        };
+        eventually("the call to reach the webhook", || holds(ingress("web"), fails_with("unknown authority")))
+            .unwrap_err();
+        let patch = json!([{"op": "add", "path": "/webhooks/0/clientConfig/caBundle", "value": lab.pki.bundle()}]);
+        api.must(&format!("patch validatingwebhookconfiguration ingresses --type json -p {patch}"));
+        eventually("an Ingress", || ingress("web"));
+        assert_has(&ingress("forbidden").unwrap_err(), "hook says no");
+
+        let metrics =
+            objects::api_service(&lab.pki, "metrics").replace("v1.metrics.lab.test", "v1beta1.metrics.k8s.io");
+        let metrics = metrics
+            .replace("metrics.lab.test", "metrics.k8s.io")
+            .replace(r#""version":"v1""#, r#""version":"v1beta1""#);
+        api.apply(&(service_with_pod("metrics", "10.32.0.51", "10.244.1.8") + &metrics));
+        assert_has(&host.try_sh(&guide_block(HARD_WAY, "Workers", 1)).unwrap_err(), "aggregation-flags");
+        host.follow(HARD_WAY, "Aggregated APIs", 0);
+        host.follow(HARD_WAY, "Aggregated APIs", 1);
+        let get_ca = "-n kube-system get configmap extension-apiserver-authentication \
+                      -o jsonpath={.data.requestheader-client-ca-file}";
+        let ca =
+            eventually("the front proxy's CA", || holds(api.run(get_ca).unwrap_or_default(), |pem| !pem.is_empty()));
+        serve_authenticated(lab, &worker, &ca);
+        assert_eq!(
+            eventually("the aggregated API", || host.try_sh(&guide_block(HARD_WAY, "Aggregated APIs", 2))),
+            r#"{"caller":"admin"}"#
+        );
+    });
+}
+
+/// Starts an aggregated API that replies with the name of its caller.
+///
+/// Like metrics-server, it trusts the header `X-Remote-User` only from a client whose certificate was issued by `ca`,
+/// the front proxy's CA.
+fn serve_authenticated(lab: &Lab, worker: &Machine, ca: &str) {
+    let identity = lab.pki.issue("metrics", None, &["metrics.demo.svc"]);
+    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add(CertificateDer::from_pem_slice(ca.as_bytes()).unwrap()).unwrap();
+    let clients =
+        rustls::server::WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build().unwrap();
+    let builder = rustls::ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions().unwrap();
+    let certificate = CertificateDer::from_pem_file(identity.certificate_file).unwrap();
+    let key = PrivateKeyDer::from_pem_file(identity.key_file).unwrap();
+    let config = Arc::new(builder.with_client_cert_verifier(clients).with_single_cert(vec![certificate], key).unwrap());
+    serve(&worker.host, "10.244.1.8:9443", move |stream| {
+        let mut stream = rustls::StreamOwned::new(rustls::ServerConnection::new(config.clone()).unwrap(), stream);
+        let lines = BufReader::new(&mut stream).lines().map_while(Result::ok);
+        let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
+        let body = json!({"caller": head.iter().find_map(|line| line.strip_prefix("X-Remote-User: "))}).to_string();
+        write!(
+            stream,
+            "HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Type: application/json\r\n\
+             Content-Length: {}\r\n\r\n{body}",
+            body.len()
+        )
+    });
+}
