@@ -61,7 +61,8 @@ impl Lab {
             self.write("pki/tokens.pub", tokens.public_key_pem());
             self.restart_etcd();
         }
-        let serving = self.pki.issue("kube-apiserver", Some("system:masters"), &[&host.ip.to_string(), "10.96.0.1"]);
+        let names = [&host.ip.to_string(), "10.96.0.1", "kubernetes.default.svc"];
+        let serving = self.pki.issue("kube-apiserver", Some("system:masters"), &names);
         let mut command = host.command("kube-apiserver");
         command.args([
             format!("--etcd-servers={ETCD}"),

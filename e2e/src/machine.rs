@@ -110,7 +110,7 @@ impl Machine {
             self.sh(&format!("openssl genrsa -out {} 2048", lab.path("accounts.key")));
             lab.restart_etcd();
         }
-        let serving = lab.pki.issue("kubernetes", None, &[&ip, "127.0.0.1", "10.32.0.1"]);
+        let serving = lab.pki.issue("kubernetes", None, &[&ip, "127.0.0.1", "kubernetes.default.svc"]);
         let ca = &lab.pki.ca_file;
         let key = lab.path("accounts.key");
         let flags = format!(

@@ -47,7 +47,7 @@ impl ApiEndpoints {
         let slices = api::call("list", "endpointslices.discovery.k8s.io", slices.list(&params)).await?;
         let addresses: Vec<_> = slices.iter().flat_map(|slice| endpoint_addresses(&slice.data)).collect();
 
-        let fallbacks = addresses.iter().filter_map(|address| ApiEndpoint::at(*address, cluster_ip?, admin));
+        let fallbacks = addresses.iter().filter_map(|address| ApiEndpoint::at(*address, admin));
         let fallbacks = fallbacks.take(MAX_FALLBACKS).collect();
         let primary = ApiEndpoint { client: admin.client.clone(), config: admin.config.clone() };
         Ok(Self { primary, fallbacks, cluster_ip, addresses })
@@ -70,11 +70,10 @@ impl ApiEndpoint {
         is_authorized(reply)
     }
 
-    fn at(address: SocketAddr, cluster_ip: IpAddr, admin: &Connection) -> Option<Self> {
+    fn at(address: SocketAddr, admin: &Connection) -> Option<Self> {
         let mut config = admin.config.clone();
         config.cluster_url = format!("https://{address}").parse().ok()?;
-        // Every API server's certificate has the ClusterIP as a SAN, but it need not have the server's own address.
-        config.tls_server_name = Some(cluster_ip.to_string());
+        config.tls_server_name = Some(SERVER_NAME.into());
         Some(Self { client: config.clone().try_into().ok()?, config })
     }
 }
@@ -97,6 +96,9 @@ fn is_authorized<T>(reply: kube::Result<T>) -> Option<bool> {
     }
 }
 
+/// The name against which an individual API server is verified. Its certificate need not have its own address, and
+/// that of Kubernetes the Hard Way lacks the ClusterIP too.
+const SERVER_NAME: &str = "kubernetes.default.svc";
 const MAX_FALLBACKS: usize = 16;
 
 #[cfg(test)]
