@@ -5,6 +5,7 @@ mod doctor;
 mod inject;
 mod install;
 mod kubeconfig;
+mod man;
 mod output;
 mod probe;
 mod status;
@@ -52,6 +53,8 @@ pub(crate) enum Command {
         /// The shell to print it for
         shell: Shell,
     },
+    /// Write the manual pages of all commands
+    Man(man::ManCommand),
 }
 
 impl Cli {
@@ -76,6 +79,7 @@ impl Command {
             Self::Certs(command) => command.run(settings).await,
             Self::Inject(command) => command.run(settings),
             Self::Completions { shell } => print_completions(*shell),
+            Self::Man(command) => command.run(Cli::command()),
         };
         exit::from_result(result)
     }

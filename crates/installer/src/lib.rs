@@ -9,6 +9,7 @@
 
 mod agent;
 mod api_endpoints;
+mod binary;
 mod deprecated;
 mod host;
 mod journal;

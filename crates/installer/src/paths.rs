@@ -1,7 +1,5 @@
 //! Where an install puts its files. Paths are as the host sees them, so `--root` is not part of them.
 
-/// The copy of the binary that the units run.
-pub(crate) const BINARY: &str = "/usr/local/bin/hookway";
 /// The settings of the host's unit.
 pub(crate) const CONFIG: &str = "/etc/hookway/config.yaml";
 /// The credentials with which the host's unit calls the API server.

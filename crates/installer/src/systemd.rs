@@ -8,9 +8,9 @@ use hookway_cluster::well_known::DEFAULT_STATE_DIR;
 use tokio::process::Command;
 use tokio::time::timeout;
 
+use crate::binary::Binary;
 use crate::journal::Undo;
 use crate::machine::Machine;
-use crate::paths::BINARY;
 
 /// One of Hookway's systemd service units.
 pub(crate) struct Unit {
@@ -50,14 +50,11 @@ impl Unit {
         machine.journal.services.insert(self.name.into());
         let was_restart_due = machine.mark_restart_due(self.name)?;
 
-        let binary = std::fs::read("/proc/self/exe").context("cannot read this program's own file")?;
-        // If a binary is there already, an uninstall neither removes nor restores it. One that the operator put there
-        // is theirs to remove, and an older version is of no use.
-        let undo = if machine.locate(BINARY).exists() { None } else { Some(Undo::Remove) };
-        let binary_changed = machine.write_with_undo(Path::new(BINARY), &binary, 0o755, undo)?;
+        let binary = Binary::running(machine);
+        let binary_changed = binary.install(machine)?;
 
-        let unit_file = format!("{UNIT_DIR}/{}.service", self.name);
-        let unit_changed = machine.write_managed(&unit_file, self.text)?;
+        let unit_file = self.file();
+        let unit_changed = machine.write_managed(&unit_file, &binary.in_unit(self.text))?;
         let wanted_by = format!("{UNIT_DIR}/multi-user.target.wants/{}.service", self.name);
         machine.create_symlink(Path::new(&wanted_by), &unit_file)?;
         machine.create_dir(self.state_dir, 0o700, Undo::RemoveState)?;
@@ -86,18 +83,19 @@ impl Unit {
     /// Starts the unit. If it is running already, it is restarted if `files_changed`, or if its binary was replaced.
     pub(crate) async fn ensure_running(&self, machine: &mut Machine, files_changed: bool) -> Result<()> {
         if machine.has_alternate_root() {
-            return machine.clear_restart_due(self.name);
+            return self.finish_start(machine);
         }
         let pid = self.main_pid().await.unwrap_or_default();
         // Once the binary has been replaced, the kernel adds " (deleted)" to this link.
-        let is_up_to_date = std::fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|exe| exe == Path::new(BINARY));
+        let exe = std::fs::read_link(format!("/proc/{pid}/exe"));
+        let is_up_to_date = exe.is_ok_and(|exe| exe == Path::new(Binary::running(machine).path()));
         let verb = if pid == "0" { "start" } else { "restart" };
         if (files_changed || !is_up_to_date) && machine.announce_step(format_args!("{verb} {}", self.name)) {
             systemctl(&["daemon-reload"]).await?;
             let restarted = systemctl(&["restart", self.name]).await;
             restarted.with_context(|| format!("{0} did not start; see `journalctl -u {0}`", self.name))?;
         }
-        machine.clear_restart_due(self.name)
+        self.finish_start(machine)
     }
 
     /// Stops the unit, if systemd knows it.
@@ -114,6 +112,18 @@ impl Unit {
     /// The id of the unit's process, as systemd prints it. It is "0" if the unit is not running.
     pub(crate) async fn main_pid(&self) -> Result<String> {
         systemctl(&["show", "--property=MainPID", "--value", self.name]).await
+    }
+
+    /// Clears up after the unit has started with its current files. Until then, systemd may need the former binary.
+    fn finish_start(&self, machine: &mut Machine) -> Result<()> {
+        let other = if self.name == HOST_UNIT.name { AGENT_UNIT } else { HOST_UNIT };
+        let other_text = machine.read(other.file());
+        Binary::running(machine).remove_unused_copy(machine, other_text.as_deref())?;
+        machine.clear_restart_due(self.name)
+    }
+
+    fn file(&self) -> String {
+        format!("{UNIT_DIR}/{}.service", self.name)
     }
 
     fn set_drop_in(&self, machine: &mut Machine, name: &str, line: Option<String>) -> Result<bool> {

@@ -18,6 +18,7 @@ use tokio::time::{Instant, sleep};
 use super::instructions;
 use super::options::HostInstall;
 use crate::api_endpoints::{ApiEndpoint, ApiEndpoints};
+use crate::binary::Binary;
 use crate::kubeconfig::{self, InstalledKubeconfig};
 use crate::machine::Machine;
 use crate::paths::{FIRST_CA_DIR, KUBECONFIG};
@@ -82,7 +83,8 @@ impl<'a> Bootstrap<'a> {
                 // Hookway is running and writes still fail, so it may need agents to reach the webhook.
                 let gateway = host_ip.map(|ip| SocketAddr::new(ip, self.install.tunnel_port));
                 let roots = self.local_trust_bundle().await;
-                self.machine.say(instructions::while_writes_fail(&self.settings.namespace, gateway, roots));
+                let binary = Binary::running(self.machine);
+                self.machine.say(instructions::while_writes_fail(&self.settings.namespace, gateway, roots, binary));
             }
             // Under `--root` nothing has been started, so waiting would not help.
             if self.machine.has_alternate_root() || (failures > 1 && Instant::now() > deadline) {

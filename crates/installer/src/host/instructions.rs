@@ -7,6 +7,7 @@ use hookway_cluster::ClusterDomain;
 use hookway_cluster::well_known::{DEFAULT_NAMESPACE, RUNTIME_DIR};
 
 use super::options::{HostInstall, LocalApiServer};
+use crate::binary::Binary;
 use crate::paths::EGRESS_FILE;
 use crate::settings::HostSettings;
 
@@ -18,7 +19,12 @@ one host at a time:
   sudo crictl stopp $(sudo crictl pods --quiet --state ready --name kube-apiserver)";
 
 /// How to install the other control-plane hosts like this one, and the workers.
-pub(super) fn for_other_hosts(install: &HostInstall, settings: &HostSettings, ca_dir: Option<&str>) -> String {
+pub(super) fn for_other_hosts(
+    install: &HostInstall,
+    settings: &HostSettings,
+    ca_dir: Option<&str>,
+    binary: Binary,
+) -> String {
     let mut host_flags = String::new();
     if let Some(kubeconfig) = &install.kubeconfig {
         host_flags += &flag("kubeconfig", &kubeconfig.to_string_lossy());
@@ -36,16 +42,18 @@ pub(super) fn for_other_hosts(install: &HostInstall, settings: &HostSettings, ca
         host_flags += " --egress";
     }
     let namespace_flag = namespace_flag(&settings.namespace);
-    let and_the_ca = if settings.has_own_ca { " and the CA" } else { "" };
+    let and_the_ca = if settings.has_own_ca { ", copy the CA there" } else { "" };
+    let bring = binary.how_to_bring();
+    let hookway = binary.command();
     format!(
         "
-Copy this binary{and_the_ca} to each other control-plane host, and run there:
+Next, {bring} each other control-plane host{and_the_ca}, and run there:
 
-  sudo ./hookway install host{namespace_flag}{host_flags}
+  sudo {hookway} install host{namespace_flag}{host_flags}
 
-If these hosts have no route to pods, copy it to each worker too, and run there:
+If these hosts have no route to pods, {bring} each worker too, and run there:
 
-  sudo ./hookway install agent{namespace_flag}
+  sudo {hookway} install agent{namespace_flag}
 "
     )
 }
@@ -53,7 +61,14 @@ If these hosts have no route to pods, copy it to each worker too, and run there:
 /// How to install agents while the cluster refuses writes.
 ///
 /// `roots` is the trust bundle in PEM, if agents cannot find the gateway and its CA in the cluster.
-pub(super) fn while_writes_fail(namespace: &str, gateway: Option<SocketAddr>, roots: Option<String>) -> String {
+pub(super) fn while_writes_fail(
+    namespace: &str,
+    gateway: Option<SocketAddr>,
+    roots: Option<String>,
+    binary: Binary,
+) -> String {
+    let bring = binary.how_to_bring();
+    let hookway = binary.command();
     let namespace_flag = namespace_flag(namespace);
     let gateway = gateway.map_or("THIS-HOST".into(), |address| address.to_string());
     let gateway_flags = match roots {
@@ -62,10 +77,10 @@ pub(super) fn while_writes_fail(namespace: &str, gateway: Option<SocketAddr>, ro
     };
     format!(
         "
-Waiting for writes to work. If this host has no route to the webhook's pods, leave this running, copy this binary
-to each worker, and run there:
+Waiting for writes to work. If this host has no route to the webhook's pods, leave this running,
+{bring} each worker, and run there:
 
-sudo ./hookway install agent{namespace_flag}{gateway_flags}
+sudo {hookway} install agent{namespace_flag}{gateway_flags}
 "
     )
 }

@@ -14,6 +14,7 @@ use hookway_base::host;
 use self::bootstrap::Bootstrap;
 pub use self::options::{HostInstall, LocalApiServer};
 use crate::api_endpoints::ApiEndpoints;
+use crate::binary::Binary;
 use crate::journal::Undo;
 use crate::kubeconfig::InstalledKubeconfig;
 use crate::machine::Machine;
@@ -69,7 +70,7 @@ impl HostInstall {
         if self.egress {
             machine.say(instructions::for_egress(self.api_server.as_ref()));
         }
-        machine.say(instructions::for_other_hosts(self, &settings, ca_dir));
+        machine.say(instructions::for_other_hosts(self, &settings, ca_dir, Binary::running(machine)));
         Ok(())
     }
 
