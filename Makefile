@@ -1,4 +1,5 @@
 .PHONY: demo test compat compat-release fixtures lint soak fuzz flags bench static image dist manifests
+.PHONY: test-cargo-install pack check-tag push github-release
 
 # Most tests wait on a real API server, so more run at once than there are cores.
 TEST_THREADS ?= 4
@@ -14,17 +15,22 @@ NOT_COMPAT = --skip compat::long:: --skip compat::record::
 
 ifeq ($(shell id -u),0)
 test:
-	@e2e/install-packages.sh faketime musl openssl prometheus strace systemd containers
+	@e2e/install-packages.sh faketime musl openssl prometheus strace systemd containers packaging
 	$(TEST) --include-ignored --skip soak:: $(NOT_COMPAT)
 	@# One at a time, because each keeps both cores busy and has deadlines.
 	cargo test --locked --workspace -- --test-threads 1 --ignored --skip soak::close_race:: soak::
 else
 test:
-	@e2e/install-packages.sh faketime musl openssl prometheus strace systemd
+	@e2e/install-packages.sh faketime musl openssl prometheus strace systemd packaging
 	$(TEST)
 	@echo "Left out, because the full tier runs real containers and so needs root:"
 	@$(TEST) --list --ignored $(NOT_COMPAT) 2>/dev/null | sed -n 's/\(.*\): test$$/  \1/p'
 endif
+
+# This builds all of Hookway's own crates again, so it is not part of `make test`.
+test-cargo-install:
+	@e2e/install-packages.sh git
+	e2e/cargo-install.sh
 
 # docs/reference/compatibility.md says what these check and record.
 RELEASE = b101926
@@ -47,7 +53,8 @@ compat-release:
 lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
-	shellcheck .ci/run e2e/*.sh e2e/compat/*.sh deploy/packaging/*.sh
+	shellcheck .ci/run e2e/*.sh e2e/compat/*.sh deploy/packaging/*.sh deploy/packaging/package/*.sh
+	actionlint .github/workflows/*.yaml
 	cargo deny --locked check licenses bans sources
 
 SECONDS = 600
@@ -76,7 +83,8 @@ PROFILE = release
 DIST = dist
 NATIVE := $(if $(filter aarch64,$(shell uname -m)),arm64,amd64)
 ARCH = $(NATIVE)
-IMAGE = localhost/hookway:$(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+IMAGE = localhost/hookway:$(VERSION)
 STATIC = target/static/$(PROFILE)
 # arm64 needs `rustup target add aarch64-unknown-linux-gnu`, and the package gcc-aarch64-linux-gnu.
 CROSS := $(if $(shell command -v aarch64-linux-gnu-gcc >/dev/null && \
@@ -93,8 +101,26 @@ image: static-$(ARCH)
 	deploy/packaging/image.sh $(STATIC)/$(ARCH)/hookway $(ARCH) "$(IMAGE)" "$(DIST)/hookway-image.tar"
 
 dist: $(addprefix static-,$(ARCHES))
-	deploy/packaging/dist.sh $(STATIC) "$(DIST)" $(ARCHES)
+	@$(MAKE) --no-print-directory pack
 	$(if $(filter arm64,$(ARCHES)),,@echo "Left out arm64, whose toolchain is not installed.")
+
+# These are the steps of a release, which CONTRIBUTING.md describes. They take the binaries that are in $(STATIC).
+TAG =
+REGISTRY =
+
+check-tag:
+	@[ "$(TAG)" = "v$(VERSION)" ] || { echo "TAG must be v$(VERSION), the version in Cargo.toml." >&2; exit 1; }
+
+pack:
+	@e2e/install-packages.sh dpkg-deb rpmbuild
+	deploy/packaging/dist.sh $(STATIC) "$(DIST)" $(ARCHES)
+
+push:
+	@e2e/install-packages.sh skopeo
+	deploy/packaging/push.sh $(STATIC) "$(DIST)" "$(REGISTRY)" $(ARCHES)
+
+github-release: check-tag
+	deploy/packaging/github-release.sh "$(DIST)" "$(TAG)"
 
 # docs/reference/performance.md has the choices: ONLY, ROUNDS, HOOKWAY, KONNECTIVITY_SERVER and KONNECTIVITY_AGENT.
 ONLY =

@@ -1,6 +1,7 @@
 #!/bin/sh
 # Installs the system programs that the build and the lab need, if any are missing.
-# Arguments name further programs, each from the package of the same name, or `containers` for the full tier.
+# Arguments name further programs, each from the package of the same name, or `containers` for the full tier, or
+# `packaging` for the tests of the packages.
 set -eu
 PATH=$PATH:/usr/sbin:/sbin:/usr/lib/cni:/usr/libexec/cni:/opt/cni/bin
 
@@ -13,6 +14,12 @@ for program in "$@"; do
         needed="$needed iptables:iptables:iptables-nft"
         needed="$needed host-local:containernetworking-plugins:containernetworking-plugins"
         ;;
+    packaging)
+        needed="$needed dpkg-deb:dpkg:dpkg rpmbuild:rpm:rpm-build man:man-db:man-db skopeo:skopeo:skopeo"
+        command -v registry >/dev/null || needed="$needed docker-registry:docker-registry:docker-distribution"
+        ;;
+    dpkg-deb) needed="$needed dpkg-deb:dpkg:dpkg" ;;
+    rpmbuild) needed="$needed rpmbuild:rpm:rpm-build" ;;
     musl) needed="$needed musl-gcc:musl-tools:musl-gcc" ;;
     systemd) needed="$needed systemd-analyze:systemd:systemd" ;;
     faketime) needed="$needed faketime:faketime:libfaketime" ;;
@@ -47,7 +54,7 @@ fi
 disable=''
 for package in $debian; do
     case $package in
-    haproxy | knot | nginx-light | prometheus)
+    docker-registry | haproxy | knot | nginx-light | prometheus)
         service=${package%-light}
         disable="$disable && { [ ! -e /etc/init.d/$service ] || update-rc.d $service disable; }"
         disable="$disable && rm -f /etc/systemd/system/*.wants/$service.service"

@@ -2,6 +2,7 @@
 # Packs a hookway as a Debian package: deb.sh BINARY VERSION OUT.
 # ARCH is the binary's architecture if it is not this machine's, and then NATIVE is needed too, as in files.sh.
 # COMPRESSION is xz, which every supported dpkg reads, or none, which is quick.
+# MAINTAINER is the name and address of whoever hands the package out.
 set -eu
 [ $# = 3 ] || { echo "usage: $0 BINARY VERSION OUT" >&2; exit 2; }
 binary=$1 out=$3 here=$(dirname "$0")

@@ -213,7 +213,7 @@ fn a_tarball_matches_its_checksum_and_its_binary_needs_no_other_file() {
         let binaries = repository_file("target/static/dev");
         let arch = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
         let printed = lab.control_plane_host(0).sh(&format!(
-            "{} {binaries} {WORK} {arch} >/dev/null; cd {WORK}
+            "COMPRESSION=none {} {binaries} {WORK} {arch} >/dev/null; cd {WORK}
              sha256sum --quiet --check SHA256SUMS; tar -xf hookway-{version}-linux-{arch}.tar.gz --strip-components 1
              grep -q doctor completions/hookway.bash; test -s LICENSE; test -s deploy/helm/hookway/Chart.yaml
              chroot . /hookway --version",
