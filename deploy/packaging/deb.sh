@@ -8,7 +8,8 @@ set -eu
 binary=$1 out=$3 here=$(dirname "$0")
 # A tilde makes 1.0.0-rc.1 sort before 1.0.0.
 version=$(echo "$2" | tr - '~')
-maintainer=${MAINTAINER:-Hookway maintainers <maintainers@hookway.invalid>}
+maintainer=${MAINTAINER:-$(cat "$here/package/maintainer.txt")}
+now=@${SOURCE_DATE_EPOCH:-$(date +%s)}
 root=$(mktemp -d)
 trap 'rm -rf "$root"' EXIT
 umask 022
@@ -18,17 +19,19 @@ chmod 755 "$root"
 # Debian's zsh does not look in site-functions under /usr/share.
 mv "$root/usr/share/zsh/site-functions" "$root/usr/share/zsh/vendor-completions"
 cat >"$root/usr/share/doc/hookway/copyright" <<TEXT
-Copyright the Hookway maintainers.
+Copyright $(date --utc --date "$now" +%Y) the Hookway maintainers.
 
 Hookway is licensed under the Apache License, Version 2.0, which is in
-/usr/share/common-licenses/Apache-2.0.
+/usr/share/common-licenses/Apache-2.0. The binary also contains the Rust crates
+that the repository's Cargo.lock lists, and the GNU C Library, each under its
+own licence.
 TEXT
 gzip -9 --no-name >"$root/usr/share/doc/hookway/changelog.gz" <<TEXT
 hookway ($version) unstable; urgency=medium
 
   * Hookway $version. The repository's history lists the changes.
 
- -- $maintainer  $(date --utc --rfc-email --date "@${SOURCE_DATE_EPOCH:-$(date +%s)}")
+ -- $maintainer  $(date --utc --rfc-email --date "$now")
 TEXT
 
 mkdir "$root/DEBIAN"

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Packs a hookway as an RPM package: rpm.sh BINARY VERSION OUT. ARCH, NATIVE and COMPRESSION are as in deb.sh.
+# Packs a hookway as an RPM package: rpm.sh BINARY VERSION OUT. It takes the variables that deb.sh does.
 set -eu
 [ $# = 3 ] || { echo "usage: $0 BINARY VERSION OUT" >&2; exit 2; }
 binary=$(realpath "$1") out=$3 here=$(realpath "$(dirname "$0")")
@@ -26,6 +26,8 @@ rpmbuild -bb --quiet --target "$cpu-linux" \
     --define "_topdir $work" --define "_dbpath $work/db" --define "_binary_payload $payload" \
     --define "_buildhost localhost" --define "hookway_version $(echo "$2" | tr - '~')" \
     --define "hookway_binary $binary" --define "hookway_sources $here" --define "hookway_scripts $work" \
-    "$here/package/hookway.spec" >&2
+    --define "packager ${MAINTAINER:-$(cat "$here/package/maintainer.txt")}" \
+    --define "hookway_date $(LC_ALL=C date --utc --date "@${SOURCE_DATE_EPOCH:-$(date +%s)}" '+%a %b %d %Y')" \
+    "$here/package/hookway.spec" >/dev/null
 install -D -m 644 "$work/RPMS/$cpu"/*.rpm "$out"
 echo "Wrote $out"

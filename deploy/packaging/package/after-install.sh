@@ -7,10 +7,10 @@ configure | [1-9]) ;;
 *) exit 0 ;;
 esac
 
-for pair in hookway:host hookway-agent:agent; do
-    unit=$(echo "$pair" | cut -d: -f1).service
+for kind in host agent; do
+    if [ $kind = host ]; then unit=hookway.service; else unit=hookway-agent.service; fi
     if [ -e "$DPKG_ROOT/etc/systemd/system/$unit" ]; then
         # The full path, because a copy in /usr/local/bin comes first in PATH.
-        echo "$unit was not restarted. To run this version in it: sudo /usr/bin/hookway install ${pair#*:}"
+        echo "$unit was not restarted. To run this version in it: sudo /usr/bin/hookway install $kind"
     fi
 done

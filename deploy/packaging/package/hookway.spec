@@ -1,4 +1,4 @@
-# rpm.sh defines the macros that start with hookway_.
+# rpm.sh defines packager, and the macros that start with hookway_.
 
 # The binary is static and finished, so nothing is stripped, split off or searched for libraries.
 %global debug_package %{nil}
@@ -10,6 +10,7 @@ Version: %{hookway_version}
 Release: 1
 Summary: %(head -n 1 '%{hookway_sources}/package/description.txt')
 License: Apache-2.0
+Group: System/Management
 AutoReqProv: no
 # Only capture needs nft, so a worker or a laptop can do without it.
 Recommends: nftables
@@ -34,3 +35,7 @@ install -D -m 644 '%{hookway_sources}/../../LICENSE' '%{buildroot}/usr/share/lic
 %doc /usr/share/doc/hookway
 %doc /usr/share/man/man1/*
 %license /usr/share/licenses/hookway
+
+%changelog
+* %{hookway_date} %{packager} - %{version}-%{release}
+- Hookway %{version}. The repository's history lists the changes.
