@@ -33,6 +33,7 @@ mod package;
 mod pki;
 mod process;
 mod programs;
+mod resolved;
 mod sandbox;
 mod wait;
 mod webhook;

@@ -9,7 +9,7 @@ use std::{env, io};
 
 use aws_lc_rs::digest::{SHA256, digest};
 
-use crate::output;
+use crate::{output, resolved};
 
 /// How much of a cluster a lab runs, which decides the programs that it needs.
 #[derive(Clone, Copy, PartialEq)]
@@ -89,6 +89,14 @@ pub(crate) fn search_path(tier: Tier) -> Result<OsString, String> {
             })
         },
     )?;
+    let resolved_dir = cache.join(resolved::DIR_NAME);
+    let can_unpack = tier == Tier::Full && find("apt-get").is_some();
+    if_missing(
+        &cache,
+        || (can_unpack && !resolved_dir.exists()).then_some("systemd-resolved"),
+        || resolved::unpack_packages(&resolved_dir),
+    )?;
+    dirs.push(resolved_dir);
     env::join_paths(&dirs).map_err(|error| error.to_string())
 }
 

@@ -3,3 +3,4 @@
 mod files;
 mod guides;
 mod hard_way;
+mod resolved;
