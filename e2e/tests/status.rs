@@ -35,7 +35,7 @@ fn it_shows_gateways_agents_paths_and_hosts_whose_definitions_differ() {
         wait_for_status(
             &first.host,
             &[
-                "on cp-0: dns, proxy, injector\nready     yes\ndata      current;",
+                "on cp-0: dns, proxy, injector\nready     yes, but A WEBHOOK IS DOWN\ndata      current;",
                 "CA expires in",
                 "cp-0 at 10.0.0.10:15443: seen",
                 "cp-1 at 10.0.0.11:15443: seen",

@@ -26,7 +26,7 @@ pub(crate) struct Components {
 }
 
 impl Components {
-    /// The document for `/status`. The caller fills in the roles, the listeners and the readiness.
+    /// The document for `/status`. The caller fills in what belongs to the process as a whole.
     pub(super) fn status(&self) -> Status {
         let injector = self.definitions.as_ref().map(Definitions::status);
         let own_fingerprint = injector.as_ref().and_then(|injector| injector.fingerprint.as_deref());

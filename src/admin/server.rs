@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::future::pending;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use hookway_base::net::http::{self, Request, Response};
 use hookway_base::net::{handover, socket_store};
 use hookway_base::text::one_line;
 use hookway_base::{Health, Shutdown, supervisor};
-use hookway_cluster::status::Status;
+use hookway_cluster::status::{RefusedWrite, Status};
 use hookway_injector::TumblrMetrics;
 use hyper::{Method, StatusCode};
 use serde_json::json;
@@ -32,6 +33,10 @@ pub(crate) struct AdminServer {
     pub(crate) roles: Vec<String>,
     /// The address or the path of each of the process's listeners, by the listener's name.
     pub(crate) listeners: BTreeMap<String, String>,
+    /// Whether capture is on.
+    pub(crate) captures: bool,
+    /// The directory in which an unfinished install leaves the write that it is waiting for.
+    pub(crate) state_dir: PathBuf,
     pub(crate) components: Components,
     pub(crate) health: Health,
     pub(crate) shutdown: Shutdown,
@@ -133,6 +138,8 @@ impl AdminServer {
             roles: self.roles.clone(),
             ready: missing.is_empty(),
             missing,
+            refused_writes: RefusedWrite::current(&self.state_dir),
+            captures: Some(self.captures),
             listeners: self.listeners.clone(),
             ..self.components.status()
         }

@@ -6,6 +6,7 @@ use anyhow::{Error, Result};
 use clap::CommandFactory;
 use hookway_base::config::DEFAULT_DNS;
 use hookway_installer::{AdminAddresses, HostSettings, ProcessCommand, SettingsParser};
+use hookway_proxy::RouteMode;
 
 use super::flags::Settings;
 use super::layers::{self, MergedArguments};
@@ -18,20 +19,41 @@ impl SettingsParser for FlagParser {
     fn parse_config(&self, path: &Path, text: &str) -> Result<HostSettings> {
         // The other keys are left for the unit to check. Some can only be checked there: under `--root`, the users that
         // `capture-uid` names are not those of this host.
-        let flags = ["role", "namespace", "cluster-domain", "dns-listen", "capture", "ca-dir", "tls-cert-file"];
+        let flags = [
+            "role",
+            "namespace",
+            "cluster-domain",
+            "dns-listen",
+            "capture",
+            "ca-dir",
+            "tls-cert-file",
+            "ca-file",
+            "route",
+            "tunnel-listen",
+            "injector-registration",
+        ];
         let settings: Settings = layers::parse_some_keys(path, text, &flags).map_err(Error::msg)?;
         let dns_address = match &settings.dns_listen {
             _ if !settings.runs(Role::Dns) => None,
             Some(dns_listen) => dns_listen.address(),
             None => Some(DEFAULT_DNS),
         };
+        let runs_proxy = settings.runs(Role::Proxy);
+        let has_tunnel_listener = match &settings.tunnel_listen {
+            Some(tunnel_listen) => tunnel_listen.address().is_some(),
+            None => !matches!(settings.route(), RouteMode::Direct),
+        };
         Ok(HostSettings {
             dns_address,
-            captures: settings.capture_scope().is_some(),
+            runs_proxy,
+            accepts_agents: runs_proxy && has_tunnel_listener,
+            registers_injector: settings.runs(Role::Injector) && settings.injector_registration,
+            captures: runs_proxy && settings.capture_scope().is_some(),
             has_own_ca: settings.ca_dir.is_some() || settings.tls_cert_file.is_some(),
             cluster_domain: settings.cluster_domain.to_string(),
             namespace: settings.namespace,
             ca_dir: settings.ca_dir,
+            ca_file: settings.tls_cert_file.and(settings.ca_file),
         })
     }
 

@@ -118,6 +118,8 @@ async fn start(settings: &Settings, shutdown: &Shutdown) -> Result<StopMode> {
     let admin = AdminServer {
         roles,
         listeners: addresses.by_name().collect(),
+        captures: components.gateway.is_some() && settings.capture_scope().is_some(),
+        state_dir: settings.state_dir(),
         components,
         health,
         shutdown: shutdown.clone(),

@@ -1,13 +1,17 @@
 //! `hookway install agent`: setting up the agent on a worker.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use hookway_base::text::one_line;
 use hookway_certs::{Identity, TrustBundle};
 use hookway_cluster::api::Connection;
+use hookway_cluster::status::Status;
 use hookway_cluster::well_known::DEFAULT_NAMESPACE;
 
 use crate::machine::Machine;
+use crate::readiness::{READY_TIMEOUT, UnitState, connected_gateways};
 use crate::settings::SettingsParser;
 use crate::systemd::AGENT_UNIT;
 use crate::{readiness, sandbox};
@@ -22,9 +26,18 @@ pub struct AgentInstall {
     pub first_gateways: Option<(Vec<String>, TrustBundle)>,
 }
 
+/// The further choices for [`AgentInstall::run`].
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct AgentOptions {
+    /// How long to wait for a tunnel before the install fails. With `None` it succeeds without one, because agents may
+    /// be installed before any gateway.
+    pub wait: Option<Duration>,
+}
+
 impl AgentInstall {
-    /// Installs and starts the agent's unit, and reports whether it becomes ready.
-    pub async fn run(self, machine: &mut Machine, parser: &dyn SettingsParser) -> Result<()> {
+    /// Installs and starts the agent's unit, and reports whether it gets a tunnel.
+    pub async fn run(self, machine: &mut Machine, parser: &dyn SettingsParser, options: &AgentOptions) -> Result<()> {
         let kubeconfig = self.new_kubeconfig(machine)?;
         if let Some(kubeconfig) = &kubeconfig {
             ensure_usable(kubeconfig, machine).await?;
@@ -47,7 +60,9 @@ impl AgentInstall {
             }
         }
         AGENT_UNIT.ensure_running(machine, files_changed).await?;
-        readiness::report(&AGENT_UNIT, machine, parser).await;
+        if machine.is_live() {
+            report_tunnel(machine, parser, options.wait).await?;
+        }
         Ok(())
     }
 
@@ -64,6 +79,37 @@ impl AgentInstall {
             None => bail!("there is no {}; give the kubelet's own with --kubeconfig", KUBELET_KUBECONFIGS.join(" or ")),
         }
     }
+}
+
+/// Waits for the agent's first tunnel, and says in one line how that ended. Without one, it fails if `wait` was given.
+async fn report_tunnel(machine: &Machine, parser: &dyn SettingsParser, wait: Option<Duration>) -> Result<()> {
+    let name = AGENT_UNIT.name;
+    let has_tunnel = |status: &Status| status.ready && !connected_gateways(status).is_empty();
+    let problem = match readiness::wait_until(&AGENT_UNIT, parser, wait.unwrap_or(READY_TIMEOUT), has_tunnel).await {
+        UnitState::Answered(status) if has_tunnel(&status) => {
+            machine.say(format_args!("{name} is ready, with a tunnel to {}", connected_gateways(&status).join(", ")));
+            return Ok(());
+        }
+        UnitState::Answered(status) => {
+            format!("{name} has no tunnel yet, and keeps trying: {}", why_no_tunnel(&status))
+        }
+        state @ UnitState::NotRunning => format!("there is no tunnel yet: {name} {state}"),
+        state => format!("no tunnel could be confirmed: {name} {state}"),
+    };
+    ensure!(wait.is_none(), problem);
+    machine.say(one_line(&problem));
+    Ok(())
+}
+
+/// The agent's own account of what it lacks, and the remedy.
+fn why_no_tunnel(status: &Status) -> String {
+    let cause = status.missing.join("; ");
+    let remedy = if status.agent.as_ref().is_some_and(|agent| !agent.gateways.is_empty()) {
+        "Check that this worker reaches the gateway, and run `hookway status` on its host"
+    } else {
+        "Run `hookway install host` on the control-plane hosts"
+    };
+    format!("{cause}. {remedy}. If `hookway install host` is waiting there, run the command that it has printed")
 }
 
 /// Fails unless the unit can read `kubeconfig`, and it holds the client certificate of a kubelet.

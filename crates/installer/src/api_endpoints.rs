@@ -47,9 +47,9 @@ impl ApiEndpoints {
         let slices = api::call("list", "endpointslices.discovery.k8s.io", slices.list(&params)).await?;
         let addresses: Vec<_> = slices.iter().flat_map(|slice| endpoint_addresses(&slice.data)).collect();
 
-        let fallbacks = addresses.iter().filter_map(|address| ApiEndpoint::at(*address, admin));
-        let fallbacks = fallbacks.take(MAX_FALLBACKS).collect();
         let primary = ApiEndpoint { client: admin.client.clone(), config: admin.config.clone() };
+        let fallbacks = addresses.iter().filter_map(|address| ApiEndpoint::at(*address, admin));
+        let fallbacks = fallbacks.filter(|fallback| fallback.url() != primary.url()).take(MAX_FALLBACKS).collect();
         Ok(Self { primary, fallbacks, cluster_ip, addresses })
     }
 }
@@ -63,11 +63,16 @@ impl ApiEndpoint {
     /// Whether `token` may list Services, which is the first thing that Hookway does. Returns `None` if the API server
     /// gave no clear answer.
     pub(crate) async fn accepts_token(&self, token: &str) -> Option<bool> {
-        let mut config = self.config.clone();
-        config.auth_info = AuthInfo { token: Some(token.into()), ..AuthInfo::default() };
-        let services = objects::api::<Service>(&Client::try_from(config).ok()?, None);
+        let services = objects::api::<Service>(&self.client_with_token(token).ok()?, None);
         let reply = timeout(SHORT_TIMEOUT, services.list(&ListParams::default().limit(1))).await.ok()?;
         is_authorized(reply)
+    }
+
+    /// A client for this endpoint that has `token` in place of the administrator's credentials.
+    pub(crate) fn client_with_token(&self, token: &str) -> anyhow::Result<Client> {
+        let mut config = self.config.clone();
+        config.auth_info = AuthInfo { token: Some(token.into()), ..AuthInfo::default() };
+        Ok(Client::try_from(config)?)
     }
 
     fn at(address: SocketAddr, admin: &Connection) -> Option<Self> {

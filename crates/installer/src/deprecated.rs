@@ -8,7 +8,10 @@ use hookway_base::yaml;
 use hookway_cluster::{ClusterDomain, well_known};
 use serde_json::Value;
 
-use crate::{AdminAddresses, AgentInstall, HostInstall, HostSettings, Machine, ProcessCommand, SettingsParser};
+use crate::{
+    AdminAddresses, AgentInstall, AgentOptions, HostInstall, HostOptions, HostSettings, Machine, ProcessCommand,
+    SettingsParser,
+};
 
 #[deprecated(note = "moved to `hookway_cluster::well_known`")]
 pub const DEFAULT_NAMESPACE: &str = well_known::DEFAULT_NAMESPACE;
@@ -22,14 +25,15 @@ pub type Host = HostInstall;
 impl AgentInstall {
     #[deprecated(note = "use `run`, which reads the settings as Hookway itself does")]
     pub async fn install(self, machine: &mut Machine) -> Result<()> {
-        self.run(machine, &ApproximateParser { admin_port: 15021 }).await
+        self.run(machine, &ApproximateParser { admin_port: 15021 }, &AgentOptions::default()).await
     }
 }
 
 impl HostInstall {
     #[deprecated(note = "use `run`, which reads the settings as Hookway itself does")]
     pub async fn install(&self, machine: &mut Machine) -> Result<()> {
-        self.run(machine, &ApproximateParser { admin_port: well_known::DEFAULT_ADMIN_PORT }).await
+        self.run(machine, &ApproximateParser { admin_port: well_known::DEFAULT_ADMIN_PORT }, &HostOptions::default())
+            .await
     }
 }
 
@@ -56,9 +60,9 @@ impl SettingsParser for ApproximateParser {
             }
         };
         let roles = get("role").unwrap_or("all".into());
-        let has_dns_role = roles.split(|c: char| !c.is_alphabetic()).any(|role| role == "all" || role == "dns");
+        let runs = |wanted| roles.split(|c: char| !c.is_alphabetic()).any(|role| role == "all" || role == wanted);
         let dns_address = match get("dns-listen") {
-            _ if !has_dns_role => None,
+            _ if !runs("dns") => None,
             Some(address) if is_off(&address) => None,
             // The only valid form that this cannot parse is `:PORT`, which stands for every address.
             Some(address) => address.replace("localhost", "127.0.0.1").parse().ok().or(Some(([0; 4], 53).into())),
@@ -71,6 +75,10 @@ impl SettingsParser for ApproximateParser {
             captures: get("capture").is_some_and(|capture| !is_off(&capture)),
             ca_dir: get("ca-dir").map(PathBuf::from),
             has_own_ca: get("ca-dir").or(get("tls-cert-file")).is_some(),
+            ca_file: get("tls-cert-file").and(get("ca-file")).map(PathBuf::from),
+            runs_proxy: runs("proxy"),
+            accepts_agents: runs("proxy"),
+            registers_injector: runs("injector"),
         })
     }
 }

@@ -27,9 +27,9 @@ mod settings;
 mod systemd;
 mod uninstall;
 
-pub use agent::AgentInstall;
+pub use agent::{AgentInstall, AgentOptions};
 pub use deprecated::*;
-pub use host::{HostInstall, LocalApiServer};
+pub use host::{HostInstall, HostOptions, LocalApiServer};
 pub use machine::Machine;
 pub use settings::{AdminAddresses, HostSettings, ProcessCommand, SettingsParser};
 pub use uninstall::Uninstall;

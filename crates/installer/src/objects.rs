@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use hookway_cluster::api::{self, ApiError};
 use hookway_cluster::well_known::MANAGER;
-use kube::api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams};
+use kube::api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams};
 use kube::{Api, Client, Resource};
 use serde_json::{Value, json};
 
@@ -34,7 +34,24 @@ pub(crate) async fn delete(client: &Client, object: &Value) -> Result<(), ApiErr
     api::unless_gone(call_with_short_timeout("delete", &resource.plural, request).await)
 }
 
-/// Just enough of an object for [`delete`].
+/// Whether there is an object with the kind, namespace and name of `object`.
+pub(crate) async fn exists(client: &Client, object: &Value) -> Result<bool, ApiError> {
+    let resource = resource_of(object);
+    let objects = api_for(client, object["metadata"]["namespace"].as_str(), &resource);
+    Ok(call_with_short_timeout("get", &resource.plural, objects.get_opt(name_of(object))).await?.is_some())
+}
+
+/// Has the API server admit the creation of `object`, webhooks included, and store nothing.
+pub(crate) async fn create_in_dry_run(client: &Client, object: &Value) -> Result<(), ApiError> {
+    let resource = resource_of(object);
+    let path = DynamicObject::url_path(&resource, object["metadata"]["namespace"].as_str());
+    let params = PostParams { dry_run: true, field_manager: None };
+    let request = kube::core::Request::new(path).create(&params, object.to_string().into());
+    let send = async { client.request_text(request.map_err(kube::Error::BuildRequest)?).await };
+    call_with_short_timeout("create", &resource.plural, send).await.map(drop)
+}
+
+/// Just enough of an object to name it.
 pub(crate) fn reference(api_version: &str, kind: &str, namespace: &str, name: &str) -> Value {
     json!({"apiVersion": api_version, "kind": kind, "metadata": {"namespace": namespace, "name": name}})
 }

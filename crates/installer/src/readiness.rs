@@ -1,4 +1,4 @@
-//! Telling the operator whether a unit that has just been started is ready.
+//! Asking a unit for its status, and telling the operator whether it is ready.
 //!
 //! The operator can move the admin server in the configuration file or in a drop-in. So its address is worked out from
 //! the command line and the environment of the unit's running process.
@@ -26,28 +26,48 @@ use crate::systemd::Unit;
 
 /// Waits a while for `unit` to become ready, and prints the result. A unit that is not ready does not fail the install.
 pub(crate) async fn report(unit: &Unit, machine: &Machine, parser: &dyn SettingsParser) {
-    if !machine.is_live() {
-        return;
-    }
-    let deadline = Instant::now() + READY_TIMEOUT;
-    loop {
-        // The id is asked for each time, because systemd may have restarted the unit.
-        let state = match unit.main_pid().await {
-            Ok(pid) => check(&pid, parser).await,
-            Err(error) => UnitState::Unknown(error),
-        };
-        if matches!(state, UnitState::Ready | UnitState::AdminServerOff) || Instant::now() >= deadline {
-            return machine.say(format_args!("{} {state}", unit.name));
-        }
-        sleep(POLL_INTERVAL).await;
+    if machine.is_live() {
+        let state = wait_until(unit, parser, READY_TIMEOUT, |status| status.ready).await;
+        machine.say(format_args!("{} {state}", unit.name));
     }
 }
 
+/// Waits for at most `limit` until the status of `unit` meets `condition`. Returns the last state that it saw.
+pub(crate) async fn wait_until(
+    unit: &Unit,
+    parser: &dyn SettingsParser,
+    limit: Duration,
+    condition: impl Fn(&Status) -> bool,
+) -> UnitState {
+    let start = Instant::now();
+    loop {
+        match state(unit, parser).await {
+            UnitState::Answered(status) if condition(&status) => return UnitState::Answered(status),
+            UnitState::AdminServerOff => return UnitState::AdminServerOff,
+            state if start.elapsed() >= limit => return state,
+            _ => sleep(POLL_INTERVAL).await,
+        }
+    }
+}
+
+/// Asks `unit` for its status once.
+pub(crate) async fn state(unit: &Unit, parser: &dyn SettingsParser) -> UnitState {
+    // The id is asked for each time, because systemd may have restarted the unit.
+    match unit.main_pid().await {
+        Ok(pid) => check(&pid, parser).await,
+        Err(error) => UnitState::Unknown(error),
+    }
+}
+
+/// The addresses of the gateways to which an agent has a tunnel.
+pub(crate) fn connected_gateways(status: &Status) -> Vec<&str> {
+    let gateways = status.agent.iter().flat_map(|agent| &agent.gateways);
+    gateways.filter(|gateway| gateway.connected).map(|gateway| gateway.address.as_str()).collect()
+}
+
 /// The result of one check of a unit. It is displayed as the rest of a sentence that begins with the unit's name.
-enum UnitState {
-    Ready,
-    /// The unit has answered, with the conditions that it does not meet yet.
-    NotReady(Vec<String>),
+pub(crate) enum UnitState {
+    Answered(Box<Status>),
     NotRunning,
     AdminServerOff,
     NoAnswer(AdminEndpoint, Error),
@@ -57,12 +77,12 @@ enum UnitState {
 
 /// Where the installer connects to a unit's admin server.
 #[derive(Debug, PartialEq)]
-enum AdminEndpoint {
+pub(crate) enum AdminEndpoint {
     Tcp(SocketAddr),
     Unix(PathBuf),
 }
 
-/// Asks the Hookway with the process id `pid` whether it is ready.
+/// Asks the Hookway with the process id `pid` for its status.
 async fn check(pid: &str, parser: &dyn SettingsParser) -> UnitState {
     if pid == "0" {
         return UnitState::NotRunning;
@@ -73,8 +93,7 @@ async fn check(pid: &str, parser: &dyn SettingsParser) -> UnitState {
         Err(error) => return UnitState::Unknown(error),
     };
     match endpoint.fetch_status().await {
-        Ok(status) if status.ready => UnitState::Ready,
-        Ok(status) => UnitState::NotReady(status.missing),
+        Ok(status) => UnitState::Answered(Box::new(status)),
         Err(error) => UnitState::NoAnswer(endpoint, error),
     }
 }
@@ -133,10 +152,10 @@ async fn get_status_by_socket(path: &Path) -> Result<serde_json::Value> {
 impl fmt::Display for UnitState {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Ready => write!(f, "is ready"),
-            Self::NotReady(missing) => {
+            Self::Answered(status) if status.ready => write!(f, "is ready"),
+            Self::Answered(status) => {
                 write!(f, "is running, and keeps trying, but is not ready:")?;
-                missing.iter().try_for_each(|line| write!(f, "\n  {line}"))
+                status.missing.iter().try_for_each(|line| write!(f, "\n  {line}"))
             }
             Self::NotRunning => write!(f, "was started, but has stopped again; its journal says why"),
             Self::AdminServerOff => write!(f, "is running. Its readiness is unknown, because admin-listen is off"),
@@ -159,7 +178,8 @@ impl fmt::Display for AdminEndpoint {
     }
 }
 
-const READY_TIMEOUT: Duration = Duration::from_secs(15);
+/// How long an install waits for its unit by default.
+pub(crate) const READY_TIMEOUT: Duration = Duration::from_secs(15);
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const SOCKET_TIMEOUT: Duration = Duration::from_secs(3);
 

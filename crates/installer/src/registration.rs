@@ -1,8 +1,10 @@
 //! The injector's MutatingWebhookConfiguration. All hosts share one, but it may belong to the Helm chart instead.
 
+use hookway_base::host;
 use hookway_cluster::api::{self, ApiError};
+use hookway_cluster::membership::{self, Peer};
 use hookway_cluster::well_known::{
-    INJECTOR_REGISTRATION, INSTALLED_BY_ANNOTATION, INSTALLED_BY_HOST, MUTATING_WEBHOOKS_RESOURCE,
+    INJECTOR_REGISTRATION, INJECTOR_ROLE, INSTALLED_BY_ANNOTATION, INSTALLED_BY_HOST, MUTATING_WEBHOOKS_RESOURCE,
 };
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use kube::api::{DeleteParams, DynamicObject};
@@ -38,6 +40,24 @@ pub(crate) async fn remove(machine: &Machine, client: &Client) -> Result<(), Api
         let params = DeleteParams::default();
         api::delete(&configurations(client), MUTATING_WEBHOOKS_RESOURCE, INJECTOR_REGISTRATION, &params).await?;
     }
+    Ok(())
+}
+
+/// Deals with the registration once this host's injector is gone. It is deleted unless another host's injector runs.
+pub(crate) async fn withdraw(machine: &Machine, client: &Client, namespace: &str) -> Result<(), ApiError> {
+    if owner(client).await? != Some(RegistrationOwner::Hosts) {
+        return Ok(());
+    }
+    let leases = membership::watch_peers(client, namespace, INJECTOR_ROLE).objects().await?;
+    let others = leases.values().map(Peer::of).filter(|peer| peer.is_live() && peer.host != host::name());
+    let hosts: Vec<_> = others.map(|peer| peer.host).collect();
+    if hosts.is_empty() {
+        return remove(machine, client).await;
+    }
+    machine.say(format_args!(
+        "warning: the injector stays registered for {}. This host runs none, so its API server cannot add sidecars.",
+        hosts.join(", ")
+    ));
     Ok(())
 }
 

@@ -20,7 +20,7 @@ pub trait SettingsParser: Sync {
 }
 
 /// The settings in the host's configuration file that affect an install.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct HostSettings {
     pub namespace: String,
     pub cluster_domain: String,
@@ -32,6 +32,14 @@ pub struct HostSettings {
     pub ca_dir: Option<PathBuf>,
     /// Whether the operator supplies the CA or the certificates, so that no CA is kept in a Secret.
     pub has_own_ca: bool,
+    /// The roots of the certificate that the operator supplies, if there is one. The path may be relative too.
+    pub ca_file: Option<PathBuf>,
+    /// Whether the host runs the proxy role.
+    pub runs_proxy: bool,
+    /// Whether the host's gateway listens for tunnels.
+    pub accepts_agents: bool,
+    /// Whether the host runs an injector that registers itself.
+    pub registers_injector: bool,
 }
 
 /// How a running process was started.

@@ -100,7 +100,7 @@ impl Canary {
         let config_map = ConfigMap { metadata, ..ConfigMap::default() };
         let config_maps = Api::namespaced(client.clone(), self.service.namespace());
         let params = PostParams { dry_run: true, field_manager: None };
-        api::call("create", "configmaps", config_maps.create(&params, &config_map)).await
+        api::call_expecting_refusal("create", "configmaps", config_maps.create(&params, &config_map)).await
     }
 
     /// Explains a failed probe. `rejection` is the API server's error, or `None` if it admitted the dry run.

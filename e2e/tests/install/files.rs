@@ -4,7 +4,7 @@ use hookway_e2e::{
     ApiServer, ApiServerOptions, Hookway, Kubectl, Lab, Pki, eventually, holds, objects, output, repository_file, test,
 };
 
-use crate::support::{assert_has, cluster_with_webhook, mutating, two_api_servers};
+use crate::support::{assert_has, cluster_with_webhook, mutating, two_api_servers, wait_for_failure};
 
 /// A directory that stands for a host's root filesystem, and the API server that an install there uses.
 struct Root<'a> {
@@ -220,6 +220,65 @@ fn an_install_whose_writes_are_refused_says_so_and_is_finished_by_a_repeat() {
         let get_ca = r"-n hookway-system get secret hookway-ca -o 'jsonpath={.data.ca\.crt}'";
         let stored = api.host.sh(&format!("kubectl --kubeconfig {} {get_ca} | base64 -d", api.kubectl.kubeconfig));
         assert_eq!(stored, first_ca.trim());
+    });
+}
+
+#[test]
+fn another_api_server_is_verified_by_name_and_each_one_that_was_tried_is_named() {
+    test(|lab| {
+        let (api, worker) = cluster_with_webhook(lab, ApiServerOptions::default());
+        api.host.remove_default_routes();
+        // Only the second API server reaches the webhook. Like the hard way's, its certificate lacks the ClusterIP.
+        let other_host = lab.control_plane_host(1);
+        other_host.route_to_pods_of(&worker);
+        let serving = lab.pki.issue("hard-way", None, &["10.0.0.11", "kubernetes.default.svc"]);
+        let options = ApiServerOptions { aggregator_routing: true, ..Default::default() };
+        let other = lab.api_server_with(&other_host, options, |command| {
+            command.args(["--tls-cert-file", &serving.certificate_file, "--tls-private-key-file", &serving.key_file])
+        });
+        let endpoints = || api.kubectl.must("get endpointslice kubernetes -o jsonpath={.endpoints}");
+        eventually("its endpoint", || holds(endpoints(), |found| found.contains("10.0.0.11")));
+        api.kubectl
+            .apply(&objects::webhook_on_everything("secrets", &objects::by_service(&lab.pki, "hook", "/validate")));
+        let write = "create secret generic probe --dry-run=server";
+        wait_for_failure(&api, write, "failed calling webhook");
+        eventually("the other API server to write", || other.kubectl.run(write));
+
+        let root = Root::with(lab, &api, "root", &[RESOLV_CONF]);
+        let printed = root.run("install host --capture webhooks").unwrap_err();
+        assert_has(&printed, "were tried:\n  https://10.0.0.10: cannot patch secrets: ");
+        assert_has(&printed, "\n  https://10.0.0.11:443: accepts the writes");
+        let own = Kubectl::new(&api.host, format!("{}/etc/hookway/kubeconfig", root.path));
+        assert_has(&root.read("/etc/hookway/kubeconfig"), "https://10.0.0.11:443");
+        assert_has(&own.must("auth whoami"), "hookway-system:hookway-host");
+    });
+}
+
+#[test]
+fn an_install_lists_its_changes_for_the_chosen_roles_and_warns_on_a_host_with_no_api_server() {
+    test(|lab| {
+        let (api, worker) = cluster_with_webhook(lab, ApiServerOptions::default());
+        let root = Root::with(lab, &api, "root", &[RESOLV_CONF]);
+        let injector = "would have Hookway maintain MutatingWebhookConfiguration hookway-injector";
+        let roots = "would have Hookway maintain ConfigMap hookway-system/hookway-roots";
+        let all_roles = root.run("install host --capture off --dry-run").unwrap();
+        assert!(all_roles.contains(injector) && all_roles.contains(roots), "{all_roles}");
+        assert!(!all_roles.contains("no API server"), "{all_roles}");
+        let proxy = root.run("install host --capture off --dry-run --role proxy").unwrap();
+        assert!(!proxy.contains(injector) && proxy.contains(roots), "{proxy}");
+        assert_has(&root.run("install host --capture off --role dns --egress").unwrap_err(), "needs the proxy role");
+
+        let printed = root.run("install host --capture off --role proxy").unwrap();
+        assert_has(&printed, "\napply ClusterRole hookway\n");
+        assert_has(&printed, " --role proxy --capture off\n");
+        assert_has(&root.read("/etc/hookway/config.yaml"), "\nrole: proxy\n");
+        assert_eq!(root.read(RESOLV_CONF_PATH), RESOLV_CONF_TEXT);
+        root.run("install host --capture off --role proxy --role dns").unwrap();
+        assert_has(&root.read(RESOLV_CONF_PATH), "nameserver 127.0.0.153");
+
+        let flags = format!("--kubeconfig {} install host --capture off --root {}", api.kubectl.kubeconfig, root.path);
+        let on_worker = output(&mut Hookway::command(&worker, &format!("{flags} --dry-run"))).unwrap();
+        assert_has(&on_worker, "warning: no API server was found on this host");
     });
 }
 

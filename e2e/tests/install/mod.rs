@@ -3,4 +3,5 @@
 mod files;
 mod guides;
 mod hard_way;
+mod outage;
 mod resolved;

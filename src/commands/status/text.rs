@@ -1,7 +1,9 @@
 //! The text form of `hookway status`: titled sections of lines, with faults in capitals.
 
 use hookway_base::text::one_line;
-use hookway_cluster::status::{GatewayConnection, GatewayMember, LimitStatus, PathKind, Status, WebhookStatus};
+use hookway_cluster::status::{
+    GatewayConnection, GatewayMember, LimitStatus, PathKind, RefusedWrite, Status, WebhookStatus,
+};
 use k8s_openapi::jiff::Timestamp;
 
 /// Renders `status`. A section with no lines is left out, as for a role that does not run.
@@ -13,6 +15,7 @@ pub(super) fn render(status: &Status, now: Timestamp) -> String {
     let sections = [
         ("hookway", vec![overview_line(status)]),
         ("ready", readiness_lines(status)),
+        ("writes", status.refused_writes.iter().map(|write| refused_write_line(write, now)).collect()),
         ("data", data_line(status).into_iter().collect()),
         ("certs", certificate_lines(status, now)),
         ("gateways", status.gateways.iter().flatten().map(gateway_line).collect()),
@@ -44,10 +47,27 @@ fn overview_line(status: &Status) -> String {
     line
 }
 
+/// A process can be ready while the cluster is down, so a plain "yes" is kept for when nothing is known to fail.
 fn readiness_lines(status: &Status) -> Vec<String> {
-    let mut lines = vec![if status.ready { "yes" } else { "NO" }.to_owned()];
-    lines.extend_from_slice(&status.missing);
-    lines
+    let webhooks = || status.proxy.iter().flat_map(|proxy| &proxy.webhooks);
+    let caveats = [
+        (!status.refused_writes.is_empty(), "WRITES ARE REFUSED"),
+        (webhooks().any(|webhook| webhook.up == Some(false)), "A WEBHOOK IS DOWN"),
+        (webhooks().any(|webhook| webhook.up.is_none()), "a webhook has not been checked"),
+    ];
+    let caveats: Vec<_> = caveats.into_iter().filter_map(|(applies, text)| applies.then_some(text)).collect();
+    let verdict = match (status.ready, caveats.is_empty()) {
+        (false, _) => "NO".into(),
+        (true, true) => "yes".into(),
+        (true, false) => format!("yes, but {}", caveats.join(" and ")),
+    };
+    [&[verdict], &status.missing[..]].concat()
+}
+
+fn refused_write_line(write: &RefusedWrite, now: Timestamp) -> String {
+    let age = format_seconds(seconds_until(&write.at, now).unwrap_or_default().unsigned_abs());
+    let consequence = if write.by_installer { ", so `hookway install host` IS NOT FINISHED" } else { "" };
+    format!("REFUSED {age} ago{consequence}: {}", write.reason)
 }
 
 fn data_line(status: &Status) -> Option<String> {
@@ -196,6 +216,14 @@ mod tests {
             |age: u64| render_in_2030(json!({"roles": ["injector"], "cluster": null, "dataAgeSeconds": age}));
         assert!(injector(300).ends_with("data      STALE for 5 min\n"), "{}", injector(300));
         assert!(!injector(0).contains("data"));
+    }
+
+    #[test]
+    fn a_ready_process_whose_writes_are_refused_does_not_just_say_yes() {
+        let write = json!({"reason": "cannot create configmaps", "at": "2029-12-31T23:59:55Z"});
+        let text = render_in_2030(json!({"ready": true, "refusedWrites": [write]}));
+        let expected = "yes, but WRITES ARE REFUSED\nwrites    REFUSED 5 s ago: cannot create configmaps\n";
+        assert!(text.ends_with(expected), "{text}");
     }
 
     #[test]

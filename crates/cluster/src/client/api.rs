@@ -10,11 +10,12 @@ use tracing::info;
 
 pub use super::connection::{ConnectError, Connection};
 pub use super::error::{ApiError, ApiErrorKind};
+use crate::status;
 use crate::well_known::{MANAGED_BY_LABEL, MANAGER};
 
 /// Awaits a call made with kube, for at most 15 seconds.
 ///
-/// `verb` and `resource` describe the call as an RBAC rule would, and are used only in the error.
+/// `verb` and `resource` describe the call as an RBAC rule would, for the error and for `/status`.
 pub async fn call<T>(
     verb: &'static str,
     resource: &str,
@@ -30,10 +31,18 @@ pub async fn call_within<T>(
     resource: &str,
     request: impl Future<Output = kube::Result<T>>,
 ) -> Result<T, ApiError> {
-    match tokio::time::timeout(timeout, request).await {
-        Ok(result) => result.map_err(|error| ApiError::new(verb, resource, &error)),
-        Err(_) => Err(ApiError::unanswered(verb, resource, "timed out")),
-    }
+    let result = await_reply(timeout, verb, resource, request).await;
+    status::record_call(verb, resource, result.as_ref().err());
+    result
+}
+
+/// Like [`call`], for a write that is meant to be refused, and that `/status` should therefore not report.
+pub async fn call_expecting_refusal<T>(
+    verb: &'static str,
+    resource: &str,
+    request: impl Future<Output = kube::Result<T>>,
+) -> Result<T, ApiError> {
+    await_reply(CALL_TIMEOUT, verb, resource, request).await
 }
 
 /// Deletes the object `name`. It is not an error if the object does not exist.
@@ -83,6 +92,18 @@ pub(crate) async fn send_write(
 ) -> kube::Result<()> {
     client.request_text(request.map_err(kube::Error::BuildRequest)?).await?;
     Ok(())
+}
+
+async fn await_reply<T>(
+    timeout: Duration,
+    verb: &'static str,
+    resource: &str,
+    request: impl Future<Output = kube::Result<T>>,
+) -> Result<T, ApiError> {
+    match tokio::time::timeout(timeout, request).await {
+        Ok(result) => result.map_err(|error| ApiError::new(verb, resource, &error)),
+        Err(_) => Err(ApiError::unanswered(verb, resource, "timed out")),
+    }
 }
 
 /// Creates a namespace unless it exists. The future is boxed so that each use of [`create_in`] does not embed a copy.

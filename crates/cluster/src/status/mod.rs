@@ -9,6 +9,7 @@
 mod codes;
 mod proxy;
 mod status_line;
+mod writes;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -21,6 +22,8 @@ pub use self::proxy::{
     WebhookStatus,
 };
 pub use self::status_line::STATUS_LINE_MARKER;
+pub use self::writes::RefusedWrite;
+pub(crate) use self::writes::record_call;
 
 /// The state of one Hookway process. A part is `None` if the process has no role that uses it.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
@@ -34,6 +37,10 @@ pub struct Status {
     pub ready: bool,
     /// What keeps the process from being ready, in the lines that `/readyz` gives.
     pub missing: Vec<String>,
+    /// The writes to the cluster that are failing. They do not affect `ready`.
+    pub refused_writes: Vec<RefusedWrite>,
+    /// Whether capture is on. The first release does not send this key.
+    pub captures: Option<bool>,
     /// The address or socket path of each listener, by the listener's name.
     pub listeners: BTreeMap<String, String>,
     /// How long any watch of this process has been out of touch with the API server, or 0 while all are working.

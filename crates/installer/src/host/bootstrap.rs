@@ -1,20 +1,21 @@
-//! Starting the host's unit, also on a cluster where an unreachable webhook blocks every write.
+//! Starting the host's unit, also on a cluster where an unreachable webhook blocks some or all writes.
 //!
 //! The unit should run with a token of its own and the CA in the cluster's Secret. Both take writes, and on a broken
 //! cluster those work only once Hookway is running. So the unit starts with what is at hand, which may be a copy of the
 //! administrator's credentials and a CA on disk, and is restarted with the proper ones as soon as a write succeeds.
 
 use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Error, Result, bail};
-use futures_util::future::select_ok;
-use hookway_certs::{CaKind, CertStore, published};
-use hookway_cluster::api::ApiError;
-use kube::api::DynamicObject;
+use anyhow::{Context, Error, Result, bail};
+use hookway_base::files::write_atomically;
+use hookway_certs::{CaKind, CertStore, TrustBundle, published};
+use hookway_cluster::status::RefusedWrite;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
+use super::cluster_writes::{ClusterWrites, Refusal};
 use super::instructions;
 use super::options::HostInstall;
 use crate::api_endpoints::{ApiEndpoint, ApiEndpoints};
@@ -22,7 +23,6 @@ use crate::binary::Binary;
 use crate::kubeconfig::{self, InstalledKubeconfig};
 use crate::machine::Machine;
 use crate::paths::{FIRST_CA_DIR, KUBECONFIG};
-use crate::rbac::RbacObjects;
 use crate::resolver;
 use crate::settings::HostSettings;
 use crate::systemd::HOST_UNIT;
@@ -39,21 +39,6 @@ pub(super) struct Bootstrap<'a> {
     pub(super) files_changed: bool,
 }
 
-/// The result of one [`Bootstrap::reconcile`]. The unit is running in either case.
-enum Reconciled {
-    Finished,
-    /// The administrator's own endpoint refused a write, with this error.
-    WritesRefused(ApiError),
-}
-
-/// RBAC objects that have been written.
-struct AppliedRbac<'a> {
-    /// The endpoint that accepted the writes.
-    endpoint: &'a ApiEndpoint,
-    /// The Secret to which this host's token is bound.
-    token_secret: DynamicObject,
-}
-
 /// Which CA the unit runs with.
 #[derive(PartialEq)]
 enum CaChoice {
@@ -64,30 +49,33 @@ enum CaChoice {
 }
 
 impl<'a> Bootstrap<'a> {
-    /// Starts the unit, and keeps trying until the cluster accepts writes or `--wait` has passed.
+    /// Starts the unit, and keeps trying until the cluster accepts its writes or `--wait` has passed.
     pub(super) async fn run(mut self, host_ip: Option<IpAddr>) -> Result<()> {
+        for step in self.writes().describe() {
+            self.machine.announce_step(step);
+        }
         if self.machine.is_dry_run {
-            for object in self.rbac().describe() {
-                self.machine.announce_step(format_args!("apply {object}"));
-            }
             self.machine.announce_step(format_args!("write {KUBECONFIG}"));
             return HOST_UNIT.ensure_running(self.machine, self.files_changed).await;
         }
-        let deadline = Instant::now() + self.install.wait;
+        let start = Instant::now();
         let mut failures = 0;
-        while let Reconciled::WritesRefused(error) = self.reconcile().await? {
+        while let Some(Refusal { error, servers }) = self.reconcile().await? {
             failures += 1;
             if failures == 1 {
-                self.machine.say(format_args!("Writes are refused, so Hookway starts without them: {error}"));
+                self.machine.say(format_args!(
+                    "Writes are refused, so Hookway starts without them. These API servers were tried:\n  {}",
+                    servers.join("\n  ")
+                ));
             } else if failures == 2 {
                 // Hookway is running and writes still fail, so it may need agents to reach the webhook.
                 let gateway = host_ip.map(|ip| SocketAddr::new(ip, self.install.tunnel_port));
-                let roots = self.local_trust_bundle().await;
+                let roots = self.trust_bundle().await;
                 let binary = Binary::running(self.machine);
-                self.machine.say(instructions::while_writes_fail(&self.settings.namespace, gateway, roots, binary));
+                self.machine.say(instructions::while_writes_fail(self.settings, gateway, roots, binary));
             }
             // Under `--root` nothing has been started, so waiting would not help.
-            if self.machine.has_alternate_root() || (failures > 1 && Instant::now() > deadline) {
+            if self.machine.has_alternate_root() || (failures > 1 && start.elapsed() > self.install.wait) {
                 bail!(
                     "writes are still refused ({error}). Hookway is installed, but the install is not finished, and \
                      {KUBECONFIG} may hold the administrator's credentials; run this again once writes work"
@@ -98,64 +86,56 @@ impl<'a> Bootstrap<'a> {
         Ok(())
     }
 
-    /// Writes what the cluster accepts, and runs the unit with the best credentials and CA that this yields.
-    async fn reconcile(&mut self) -> Result<Reconciled> {
+    /// Writes what the cluster accepts, and runs the unit with the best credentials and CA that this yields. The unit
+    /// is running even if the result is a refusal.
+    async fn reconcile(&mut self) -> Result<Option<Refusal>> {
         let endpoints = self.endpoints;
+        let primary = &endpoints.primary;
         let installed = InstalledKubeconfig::read(self.machine);
         let own_token = installed.token().filter(|token| !self.is_admin_token(token));
         let fallback_in_use = endpoints.fallbacks.iter().find(|endpoint| installed.server() == Some(&endpoint.url()));
 
-        let (applied, outcome) = match self.apply_rbac(&endpoints.primary).await {
-            Ok(applied) => (Some(applied), Reconciled::Finished),
-            Err(error) if error.is_forbidden() => bail!("{error}; give an administrator's --kubeconfig"),
-            Err(error) => (self.apply_rbac_by_fallback(fallback_in_use).await, Reconciled::WritesRefused(error)),
-        };
-        let endpoint = match (&applied, fallback_in_use, own_token) {
-            (Some(applied), _, _) => applied.endpoint,
-            (None, Some(endpoint), Some(token)) if endpoint.accepts_token(token).await == Some(true) => endpoint,
-            (None, _, _) => &endpoints.primary,
-        };
-        let user = match (own_token, &applied) {
-            (Some(token), _) if endpoint.accepts_token(token).await != Some(false) => json!({"token": token}),
-            (_, Some(applied)) => {
-                json!({"token": self.rbac().issue_token(&endpoint.client, &applied.token_secret).await?})
+        let (best, refusal) = self.writes().attempt_anywhere(endpoints, fallback_in_use, own_token).await?;
+        let (endpoint, token) = match (best.token.as_deref(), fallback_in_use, own_token) {
+            (Some(token), _, _) => (best.endpoint, Some(token)),
+            (None, Some(fallback), Some(token)) if fallback.accepts_token(token).await == Some(true) => {
+                (fallback, Some(token))
             }
-            (_, None) => kubeconfig::admin_user(&self.install.admin)?,
+            (None, _, Some(token)) if primary.accepts_token(token).await != Some(false) => (primary, Some(token)),
+            (None, _, _) => (primary, None),
         };
-        let can_write = applied.is_some();
-        let ca = self.reconcile_ca(endpoint, can_write).await?;
+        let user = match token {
+            Some(token) => json!({"token": token}),
+            None => kubeconfig::admin_user(&self.install.admin)?,
+        };
+        let ca = self.reconcile_ca(endpoint, best.can_store_ca()).await?;
+
+        // If only the unit's own writes are left, it reports them itself, and needs no second install to make them.
+        let is_left_to_unit = best.token.is_some() && endpoint.url() == primary.url() && ca == CaChoice::Configured;
+        self.record_for_status(refusal.as_ref().filter(|_| !is_left_to_unit))?;
         self.run_unit(&kubeconfig::render(endpoint, &user), ca).await?;
-        Ok(outcome)
+        Ok(refusal)
     }
 
-    async fn apply_rbac(&self, endpoint: &'a ApiEndpoint) -> Result<AppliedRbac<'a>, ApiError> {
-        let token_secret = self.rbac().apply(&endpoint.client).await?;
-        Ok(AppliedRbac { endpoint, token_secret })
-    }
-
-    /// Tries the individual API servers, all at once. A change of endpoint restarts the unit, so the one that it uses
-    /// already is first tried alone.
-    async fn apply_rbac_by_fallback(&self, in_use: Option<&'a ApiEndpoint>) -> Option<AppliedRbac<'a>> {
-        if let Some(endpoint) = in_use
-            && let Ok(applied) = self.apply_rbac(endpoint).await
-        {
-            return Some(applied);
-        }
-        if self.endpoints.fallbacks.is_empty() {
-            return None;
-        }
-        let attempts = self.endpoints.fallbacks.iter().map(|endpoint| Box::pin(self.apply_rbac(endpoint)));
-        let (applied, _unfinished) = select_ok(attempts).await.ok()?;
-        Some(applied)
+    /// Leaves `refusal` where the unit finds it for `/status`, or removes an earlier one.
+    fn record_for_status(&self, refusal: Option<&Refusal>) -> Result<()> {
+        let path = RefusedWrite::installer_file(&self.machine.locate(HOST_UNIT.state_dir));
+        let result = match refusal {
+            Some(refusal) => {
+                write_atomically(&path, &serde_json::to_vec(&RefusedWrite::of_installer(&refusal.error))?, 0o600)
+            }
+            None if path.exists() => std::fs::remove_file(&path),
+            None => Ok(()),
+        };
+        result.with_context(|| format!("cannot change {}", path.display()))
     }
 
     /// Chooses the unit's CA. If the cluster has none, this creates one on disk while writes fail, and publishes that
     /// one once they work, so that the agents which already trust it stay connected.
     async fn reconcile_ca(&self, endpoint: &ApiEndpoint, can_write: bool) -> Result<CaChoice> {
         let namespace = &self.settings.namespace;
-        let state_dir = self.machine.locate(HOST_UNIT.state_dir);
         let mut on_disk = CertStore::dir(&self.machine.locate(FIRST_CA_DIR), CaKind::Cluster);
-        let mut in_cluster = CertStore::secret(&endpoint.client, namespace, &state_dir, CaKind::Cluster);
+        let mut in_cluster = self.ca_secret(endpoint);
         if self.settings.has_own_ca || in_cluster.read_authority().await.map_err(Error::msg)?.is_some() {
             return Ok(CaChoice::Configured);
         }
@@ -209,11 +189,28 @@ impl<'a> Bootstrap<'a> {
         Ok(())
     }
 
-    /// The roots of the CA on this host's disk, in PEM. Agents must be given them while the cluster does not have them.
-    async fn local_trust_bundle(&self) -> Option<String> {
+    /// The roots of the unit's CA, in PEM. Agents must be given them while they cannot read them from the cluster.
+    async fn trust_bundle(&self) -> Option<String> {
+        if let Some(ca_file) = &self.settings.ca_file {
+            let pem = std::fs::read(self.machine.locate(Path::new("/").join(ca_file))).ok()?;
+            return Some(TrustBundle::parse("ca-file", &pem).ok()?.pem());
+        }
         let dir = self.machine.locate(self.ca_dir.unwrap_or(FIRST_CA_DIR));
-        let ca = CertStore::dir(&dir, CaKind::Cluster).read_authority().await.ok()??;
-        Some(ca.trust().pem())
+        let mut store =
+            if dir.exists() { CertStore::dir(&dir, CaKind::Cluster) } else { self.ca_secret(&self.endpoints.primary) };
+        // A unit that has just started may not have created its CA yet.
+        for _ in 0..20 {
+            if let Some(ca) = store.read_authority().await.ok()? {
+                return Some(ca.trust().pem());
+            }
+            sleep(Duration::from_millis(500)).await;
+        }
+        None
+    }
+
+    fn ca_secret(&self, endpoint: &ApiEndpoint) -> CertStore {
+        let state_dir = self.machine.locate(HOST_UNIT.state_dir);
+        CertStore::secret(&endpoint.client, &self.settings.namespace, &state_dir, CaKind::Cluster)
     }
 
     /// Whether `token` is the administrator's, which an earlier try borrowed.
@@ -221,7 +218,7 @@ impl<'a> Bootstrap<'a> {
         kubeconfig::admin_user(&self.install.admin).is_ok_and(|user| user["token"] == token)
     }
 
-    fn rbac(&self) -> RbacObjects<'a> {
-        RbacObjects { namespace: &self.settings.namespace }
+    fn writes(&self) -> ClusterWrites<'a> {
+        ClusterWrites { settings: self.settings }
     }
 }

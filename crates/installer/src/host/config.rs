@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::options::HostInstall;
+use super::options::{HostInstall, HostOptions};
 use crate::api_endpoints::ApiEndpoints;
 use crate::machine::Machine;
 use crate::paths::{CONFIG, KUBECONFIG, SIDECAR_DIR};
@@ -19,20 +19,23 @@ use crate::resolver::{self, HostResolver};
 use crate::systemd::HOST_UNIT;
 
 /// The text that the configuration file should have. An existing file belongs to the operator, so only `--capture`
-/// changes it.
+/// and `--role` change it.
 pub(super) async fn text_to_install(
     install: &HostInstall,
+    options: &HostOptions,
     machine: &Machine,
     endpoints: &ApiEndpoints,
     resolver: &HostResolver,
     host_ip: Option<IpAddr>,
 ) -> Result<String> {
     if machine.locate(CONFIG).exists() {
-        let existing = files::read_text(&machine.locate(CONFIG))?;
-        return match &install.capture {
-            Some(capture) => with_capture(&existing, capture),
-            None => Ok(existing),
-        };
+        let mut text = files::read_text(&machine.locate(CONFIG))?;
+        for (key, value) in [("role", &options.roles), ("capture", &install.capture)] {
+            if let Some(value) = value {
+                text = with_setting(&text, key, value)?;
+            }
+        }
+        return Ok(text);
     }
 
     let capture = match &install.capture {
@@ -47,8 +50,8 @@ pub(super) async fn text_to_install(
         }
     };
     let dns_listen = choose_dns_listen(machine, resolver, host_ip);
-    let mut role = None;
-    if registration::owner(&endpoints.primary.client).await? == Some(RegistrationOwner::Other) {
+    let mut role = options.roles.as_deref();
+    if role.is_none() && registration::owner(&endpoints.primary.client).await? == Some(RegistrationOwner::Other) {
         machine.say("The cluster has an injector already, so this host runs none.");
         role = Some("dns,proxy");
     }
@@ -108,24 +111,28 @@ fn choose_dns_listen(machine: &Machine, resolver: &HostResolver, host_ip: Option
     None
 }
 
-/// Returns `config` with its `capture` key replaced.
+/// Returns `config` with the key of `flag` set to `value`.
 ///
 /// The edit works on lines, to keep the operator's comments. YAML has forms for which that goes wrong, so the result is
 /// parsed and compared with what it should be.
-fn with_capture(config: &str, capture: &str) -> Result<String> {
-    let sets_capture = |line: &str| {
-        line.split_once(':').is_some_and(|(key, _)| is_key_for(key.trim_end().trim_matches(['"', '\'']), "capture"))
+fn with_setting(config: &str, flag: &str, value: &str) -> Result<String> {
+    let mut expected = entries(config)?;
+    let setting = format!("{flag}: {value}");
+    let wanted = entries(&setting)?;
+    if wanted.iter().all(|entry| expected.contains(entry)) {
+        return Ok(config.into());
+    }
+    let sets_flag = |line: &str| {
+        line.split_once(':').is_some_and(|(key, _)| is_key_for(key.trim_end().trim_matches(['"', '\'']), flag))
     };
-    let setting = format!("capture: {capture}");
-    let lines = config.lines().filter(|line| !sets_capture(line)).chain([setting.as_str()]);
+    let lines = config.lines().filter(|line| !sets_flag(line)).chain([setting.as_str()]);
     let edited: String = lines.map(|line| format!("{line}\n")).collect();
 
-    let mut expected = entries(config)?;
-    expected.retain(|(key, _)| !is_key_for(key, "capture"));
-    expected.extend(entries(&setting)?);
+    expected.retain(|(key, _)| !is_key_for(key, flag));
+    expected.extend(wanted);
     ensure!(
         entries(&edited).is_ok_and(|found| found == expected),
-        "{CONFIG} is in a form that --capture cannot edit; \
+        "{CONFIG} is in a form that --{flag} cannot edit; \
          set `{setting}` there yourself, and run this again without the flag"
     );
     Ok(edited)
@@ -146,11 +153,14 @@ mod tests {
     #[test]
     fn capture_is_replaced_however_it_is_spelled_and_nothing_else_changes() {
         for line in ["capture: off", "Capture: off", "\"capture\" : off # mine", ""] {
-            let edited = with_capture(&format!("# note\n{line}\ncapture-uid: any"), "all").unwrap();
+            let edited = with_setting(&format!("# note\n{line}\ncapture-uid: any"), "capture", "all").unwrap();
             assert_eq!(edited.replace("\n\n", "\n"), "# note\ncapture-uid: any\ncapture: all\n");
         }
         for config in ["namespace: a\ncapture:\n  webhooks\n", "{\"capture\": \"off\"}"] {
-            assert!(with_capture(config, "all").unwrap_err().to_string().contains("cannot edit"), "{config}");
+            assert!(
+                with_setting(config, "capture", "all").unwrap_err().to_string().contains("cannot edit"),
+                "{config}"
+            );
         }
     }
 }

@@ -6,7 +6,7 @@ use hookway_base::text::shell_word;
 use hookway_cluster::ClusterDomain;
 use hookway_cluster::well_known::{DEFAULT_NAMESPACE, RUNTIME_DIR};
 
-use super::options::{HostInstall, LocalApiServer};
+use super::options::{HostInstall, HostOptions, LocalApiServer};
 use crate::binary::Binary;
 use crate::paths::EGRESS_FILE;
 use crate::settings::HostSettings;
@@ -18,9 +18,15 @@ one host at a time:
 
   sudo crictl stopp $(sudo crictl pods --quiet --state ready --name kube-apiserver)";
 
+/// The warning for a machine that is not a control-plane host.
+pub(super) const NO_API_SERVER: &str = "\
+warning: no API server was found on this host, and Hookway helps only an API server on its own host. \
+On a worker, use `hookway install agent`. For a managed control plane, see docs/guides/relay.md.";
+
 /// How to install the other control-plane hosts like this one, and the workers.
 pub(super) fn for_other_hosts(
     install: &HostInstall,
+    options: &HostOptions,
     settings: &HostSettings,
     ca_dir: Option<&str>,
     binary: Binary,
@@ -35,6 +41,9 @@ pub(super) fn for_other_hosts(
     if let Some(ca_dir) = ca_dir {
         host_flags += &flag("ca-dir", ca_dir);
     }
+    if let Some(roles) = &options.roles {
+        host_flags += &flag("role", roles);
+    }
     if let Some(capture) = &install.capture {
         host_flags += &flag("capture", capture);
     }
@@ -45,31 +54,42 @@ pub(super) fn for_other_hosts(
     let and_the_ca = if settings.has_own_ca { ", copy the CA there" } else { "" };
     let bring = binary.how_to_bring();
     let hookway = binary.command();
-    format!(
+    let for_hosts = format!(
         "
 Next, {bring} each other control-plane host{and_the_ca}, and run there:
 
   sudo {hookway} install host{namespace_flag}{host_flags}
-
+"
+    );
+    if !settings.accepts_agents {
+        return for_hosts;
+    }
+    format!(
+        "{for_hosts}
 If these hosts have no route to pods, {bring} each worker too, and run there:
 
-  sudo {hookway} install agent{namespace_flag}
+  sudo {hookway} install agent{namespace_flag} --wait 1m
 "
     )
 }
 
 /// How to install agents while the cluster refuses writes.
 ///
-/// `roots` is the trust bundle in PEM, if agents cannot find the gateway and its CA in the cluster.
+/// `roots` is the trust bundle in PEM, if it could be read. Agents may be unable to find it in the cluster.
 pub(super) fn while_writes_fail(
-    namespace: &str,
+    settings: &HostSettings,
     gateway: Option<SocketAddr>,
     roots: Option<String>,
     binary: Binary,
 ) -> String {
+    if !settings.accepts_agents {
+        return "Waiting for writes to work. This host accepts no agents, so they cannot help. \
+                `hookway doctor` names the webhook and the remedy."
+            .into();
+    }
     let bring = binary.how_to_bring();
     let hookway = binary.command();
-    let namespace_flag = namespace_flag(namespace);
+    let namespace_flag = namespace_flag(&settings.namespace);
     let gateway = gateway.map_or("THIS-HOST".into(), |address| address.to_string());
     let gateway_flags = match roots {
         Some(roots) => format!(" --server {gateway} --ca-file /dev/stdin <<EOF\n{roots}EOF"),
@@ -80,7 +100,7 @@ pub(super) fn while_writes_fail(
 Waiting for writes to work. If this host has no route to the webhook's pods, leave this running,
 {bring} each worker, and run there:
 
-sudo {hookway} install agent{namespace_flag}{gateway_flags}
+sudo {hookway} install agent{namespace_flag} --wait 1m{gateway_flags}
 "
     )
 }

@@ -1,6 +1,7 @@
 //! `hookway install host`: setting Hookway up on a control-plane host.
 
 mod bootstrap;
+mod cluster_writes;
 mod config;
 mod instructions;
 mod options;
@@ -12,7 +13,7 @@ use anyhow::{Result, bail, ensure};
 use hookway_base::host;
 
 use self::bootstrap::Bootstrap;
-pub use self::options::{HostInstall, LocalApiServer};
+pub use self::options::{HostInstall, HostOptions, LocalApiServer};
 use crate::api_endpoints::ApiEndpoints;
 use crate::binary::Binary;
 use crate::journal::Undo;
@@ -23,11 +24,11 @@ use crate::rbac::RbacObjects;
 use crate::resolver::{self, HostResolver, ResolverConflict};
 use crate::settings::{HostSettings, SettingsParser};
 use crate::systemd::{HOST_UNIT, REGISTRATION_VARIABLE, SYSTEMD_PATH};
-use crate::{readiness, sandbox};
+use crate::{readiness, registration, sandbox};
 
 impl HostInstall {
     /// Installs or upgrades Hookway on `machine`, starts it, and prints what the operator has to do next.
-    pub async fn run(&self, machine: &mut Machine, parser: &dyn SettingsParser) -> Result<()> {
+    pub async fn run(&self, machine: &mut Machine, parser: &dyn SettingsParser, options: &HostOptions) -> Result<()> {
         // First look and check, so that a mistake is reported before anything has changed.
         ensure!(
             !self.egress || self.api_server.as_ref().is_none_or(|server| server.uid == 0),
@@ -39,9 +40,10 @@ impl HostInstall {
         InstalledKubeconfig::read(machine).ensure_same_cluster(&endpoints.primary)?;
         let resolver = HostResolver::detect(machine);
         let host_ip = host_ip(&endpoints)?;
-        let config = config::text_to_install(self, machine, &endpoints, &resolver, host_ip).await?;
+        let config = config::text_to_install(self, options, machine, &endpoints, &resolver, host_ip).await?;
         let settings = parser.parse_config(Path::new(CONFIG), &config)?;
         let ca_dir = visible_ca_dir(&settings)?;
+        ensure!(!self.egress || settings.runs_proxy, "--egress needs the proxy role; add it with --role");
         if machine.is_live() && settings.captures {
             ensure!(
                 find_nft(machine).is_some(),
@@ -52,6 +54,9 @@ impl HostInstall {
             && !machine.has_alternate_root()
         {
             ensure_ca_readable(Path::new(ca_dir))?;
+        }
+        if self.api_server.is_none() && advertised_ip(&endpoints)?.is_none() {
+            machine.say(instructions::NO_API_SERVER);
         }
 
         machine.journal.namespace = Some(settings.namespace.clone());
@@ -64,13 +69,16 @@ impl HostInstall {
         let bootstrap =
             Bootstrap { install: self, machine, endpoints: &endpoints, settings: &settings, ca_dir, files_changed };
         bootstrap.run(host_ip).await?;
+        if options.leaves_out("injector") {
+            registration::withdraw(machine, &self.admin.client, &settings.namespace).await?;
+        }
         readiness::report(&HOST_UNIT, machine, parser).await;
         self.configure_resolver(machine, &resolver, &settings).await?;
 
         if self.egress {
             machine.say(instructions::for_egress(self.api_server.as_ref()));
         }
-        machine.say(instructions::for_other_hosts(self, &settings, ca_dir, Binary::running(machine)));
+        machine.say(instructions::for_other_hosts(self, options, &settings, ca_dir, Binary::running(machine)));
         Ok(())
     }
 
@@ -122,9 +130,13 @@ impl HostInstall {
 
 /// The address by which other hosts reach this one. It is the one that this host's API server advertises, if any.
 fn host_ip(endpoints: &ApiEndpoints) -> Result<Option<IpAddr>> {
+    Ok(advertised_ip(endpoints)?.or_else(|| host::reachable_address(endpoints.addresses.first().copied(), true)))
+}
+
+/// The address of this host that an API server advertises, if one does.
+fn advertised_ip(endpoints: &ApiEndpoints) -> Result<Option<IpAddr>> {
     let own_addresses = host::addresses()?;
-    let advertised = endpoints.addresses.iter().map(SocketAddr::ip).find(|ip| own_addresses.contains(ip));
-    Ok(advertised.or_else(|| host::reachable_address(endpoints.addresses.first().copied(), true)))
+    Ok(endpoints.addresses.iter().map(SocketAddr::ip).find(|ip| own_addresses.contains(ip)))
 }
 
 /// The absolute path of the configured `ca-dir`. Fails if the unit's sandbox hides that directory.
@@ -161,14 +173,7 @@ mod tests {
     use super::*;
 
     fn with_ca_dir(ca_dir: Option<&str>) -> HostSettings {
-        HostSettings {
-            namespace: String::new(),
-            cluster_domain: String::new(),
-            dns_address: None,
-            captures: false,
-            ca_dir: ca_dir.map(Into::into),
-            has_own_ca: ca_dir.is_some(),
-        }
+        HostSettings { ca_dir: ca_dir.map(Into::into), ..HostSettings::default() }
     }
 
     #[test]

@@ -34,6 +34,21 @@ pub struct HostInstall {
     pub tunnel_port: u16,
 }
 
+/// The further choices for [`HostInstall::run`].
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct HostOptions {
+    /// The value of `--role`, with commas. `None` keeps the configured roles, or on a first install takes all of them.
+    pub roles: Option<String>,
+}
+
+impl HostOptions {
+    /// Whether `--role` was given, and does not include `role`.
+    pub(super) fn leaves_out(&self, role: &str) -> bool {
+        self.roles.as_ref().is_some_and(|roles| !roles.split(',').any(|given| given == role || given == "all"))
+    }
+}
+
 /// The kube-apiserver process that runs on the host which is being changed.
 pub struct LocalApiServer {
     /// The static pod manifest or the systemd unit that starts it.

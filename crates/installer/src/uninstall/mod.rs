@@ -1,6 +1,7 @@
 //! `hookway uninstall`: removing Hookway from a host, and the host from the cluster.
 
 mod cluster;
+mod dependence;
 
 use std::fmt::Display;
 use std::path::Path;
