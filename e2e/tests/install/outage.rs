@@ -136,6 +136,15 @@ fn an_uninstall_that_would_break_calls_asks_on_a_terminal_and_warns_in_a_script(
         assert!(!is_installed());
         wait_until_refused(api, CREATE);
 
+        // The API server resolves a `url` through Hookway, which matters even where nothing is captured.
+        let by_url = json!({"url": "https://hook.demo.svc/validate", "caBundle": lab.pki.bundle()});
+        api.apply(&objects::admission_webhook("Validating", "podtemplates", &by_url));
+        host.sh("./hookway install host --capture off");
+        let printed = on_terminal(host, "", r"n\n").unwrap_err();
+        assert_has(&printed, "The webhooks of podtemplates have a url of *.svc");
+        assert!(!printed.contains(loss), "{printed}");
+        api.must("delete validatingwebhookconfiguration podtemplates");
+
         let with_yes = || on_terminal(host, "--yes", "").unwrap();
         let in_a_script = || host.sh("./hookway uninstall </dev/null");
         for uninstall in [&with_yes as &dyn Fn() -> String, &in_a_script] {
@@ -156,10 +165,9 @@ impl Cluster {
         // With these, a call fails and a unit stops at once, where each would take seconds.
         host.host.remove_default_routes();
         worker.sh("nft delete table inet firewall");
+        let drop_in = lab.write("drain.conf", "[Service]\nEnvironment=HOOKWAY_DRAIN_TIMEOUT=100ms\n");
         for machine in [&host, &worker] {
-            machine.sh(
-                r"printf '[Service]\nEnvironment=HOOKWAY_DRAIN_TIMEOUT=100ms\n' > /etc/systemd/system/service.d/drain.conf",
-            );
+            machine.sh(&format!("cp {drop_in} /etc/systemd/system/service.d/"));
         }
         Self { host, worker, api }
     }

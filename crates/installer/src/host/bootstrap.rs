@@ -11,6 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Error, Result, bail};
 use hookway_base::files::write_atomically;
 use hookway_certs::{CaKind, CertStore, TrustBundle, published};
+use hookway_cluster::api::ApiErrorKind;
 use hookway_cluster::status::RefusedWrite;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
@@ -67,6 +68,9 @@ impl<'a> Bootstrap<'a> {
                     "Writes are refused, so Hookway starts without them. These API servers were tried:\n  {}",
                     servers.join("\n  ")
                 ));
+                if error.kind() == ApiErrorKind::Unanswered {
+                    self.machine.say(instructions::WRITE_TIMED_OUT);
+                }
             } else if failures == 2 {
                 // Hookway is running and writes still fail, so it may need agents to reach the webhook.
                 let gateway = host_ip.map(|ip| SocketAddr::new(ip, self.install.tunnel_port));

@@ -23,6 +23,10 @@ pub(super) const NO_API_SERVER: &str = "\
 warning: no API server was found on this host, and Hookway helps only an API server on its own host. \
 On a worker, use `hookway install agent`. For a managed control plane, see docs/guides/relay.md.";
 
+/// The explanation of a write that got no answer. The installer gives up before the API server would name the webhook.
+pub(super) const WRITE_TIMED_OUT: &str =
+    "A write that times out is usually waiting for a webhook that cannot be reached. `hookway doctor` names it.";
+
 /// How to install the other control-plane hosts like this one, and the workers.
 pub(super) fn for_other_hosts(
     install: &HostInstall,

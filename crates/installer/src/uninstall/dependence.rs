@@ -51,7 +51,8 @@ impl Uninstall {
         let admin = self.admin.as_ref()?.as_ref().ok()?;
         let names = configurations_with_service_urls(&admin.client).await.ok().filter(|names| !names.is_empty())?;
         Some(format!(
-            "The webhooks of {} have a url of *.svc, which this host no longer resolves unless another nameserver does.",
+            "The webhooks of {} have a url of *.svc, which this host no longer resolves unless another nameserver \
+             does.",
             names.join(", ")
         ))
     }
