@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use hookway_base::text::shell_word;
 use ipnet::IpNet;
 
+use crate::api_server::distributions::settings_location;
 use crate::api_server::proxy_env::ProxyEnv;
 use crate::dial_plan::Dial;
 use crate::observations::Observations;
@@ -52,6 +53,9 @@ pub(crate) fn extend_no_proxy(observations: &Observations<'_>, dials: &[Dial]) -
 
 /// Names the file in which an operator changes the API server's settings.
 pub(crate) fn api_server_definition(observations: &Observations<'_>) -> String {
+    if let Some(location) = observations.api_server.and_then(settings_location) {
+        return location.into();
+    }
     match observations.api_server.and_then(|server| server.definition.as_ref()) {
         Some(path) => path.display().to_string(),
         None => "the API server's unit or manifest".into(),

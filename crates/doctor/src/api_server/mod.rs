@@ -1,8 +1,10 @@
 //! Finding the API server on this host, and reading the settings that decide how it dials.
 //!
 //! The settings come from its running process (`process`), its static pod manifest (`static_pod`) or its systemd unit
-//! (`systemd_unit`). `egress` and `proxy_env` interpret those that send its calls through a proxy.
+//! (`systemd_unit`). `egress` and `proxy_env` interpret those that send its calls through a proxy. `distributions`
+//! knows the API servers that a distribution starts in a way of its own.
 
+pub(crate) mod distributions;
 pub(crate) mod egress;
 pub(crate) mod proxy_env;
 
@@ -67,9 +69,10 @@ fn split_words(line: &str) -> Vec<String> {
     shlex::split(line).unwrap_or_else(|| line.split_whitespace().map(Into::into).collect())
 }
 
-/// Where kubeadm, the hard way and distributions' packages define the API server, relative to the root directory.
-const USUAL_DEFINITIONS: [&str; 4] = [
+/// Where kubeadm, RKE2, the hard way and Linux packages define the API server, relative to the root directory.
+const USUAL_DEFINITIONS: [&str; 5] = [
     "etc/kubernetes/manifests/kube-apiserver.yaml",
+    "var/lib/rancher/rke2/agent/pod-manifests/kube-apiserver.yaml",
     "etc/systemd/system/kube-apiserver.service",
     "usr/lib/systemd/system/kube-apiserver.service",
     "lib/systemd/system/kube-apiserver.service",

@@ -6,14 +6,19 @@ use std::{fs, io};
 
 use hookway_base::host;
 
+use super::distributions::within_kubelite;
 use super::settings::{ApiServer, Mount};
 
-/// Finds the kube-apiserver process that shares this process's network namespace.
+/// Finds the API server whose process shares this process's network namespace.
 ///
 /// One in a container with its own network namespace, such as kind's, does not dial from this host, and is ignored.
 pub(super) fn find(proc_dir: &Path) -> Option<ApiServer> {
+    find_named(proc_dir, "kube-apiserver").or_else(|| within_kubelite(find_named(proc_dir, "kubelite")?))
+}
+
+fn find_named(proc_dir: &Path, name: &str) -> Option<ApiServer> {
     let own_namespace = network_namespace(&proc_dir.join("self"))?;
-    let process = host::processes_named(proc_dir, "kube-apiserver")
+    let process = host::processes_named(proc_dir, name)
         .find(|process| network_namespace(&process.folder) == Some(own_namespace))?;
     let dir = &process.folder;
 

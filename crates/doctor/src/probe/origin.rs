@@ -8,6 +8,7 @@ use nix::unistd::geteuid;
 
 use super::connect::UserIds;
 use crate::api_server::ApiServer;
+use crate::api_server::distributions::is_k3s_server;
 use crate::api_server::egress::{EgressSelections, EgressTransport};
 use crate::dial_plan::{DialPlan, DialSettings};
 use crate::inventory::Inventory;
@@ -49,6 +50,9 @@ impl ProbeOrigin {
                 format!("Dialling from {host_name} as its API server does ({}, user {}).", server.origin, server.uid)
             }
             None if is_local => format!("Dialling from {host_name}, where no API server was found."),
+            _ if is_control_plane_host && is_k3s_server(Path::new("/")) => {
+                format!("k3s on {host_name} hides its API server's flags, so testing through it, with dry runs.")
+            }
             _ if is_control_plane_host => format!(
                 "The settings of the API server on {host_name} cannot be read (see --apiserver-manifest), \
                  so testing through it, with dry runs."
