@@ -98,7 +98,8 @@ impl Machine {
 
     /// Lists every file that an install could touch, with its mode and checksum, and the nftables and routing rules.
     pub fn files(&self) -> String {
-        self.sh("cd /; for path in etc/resolv.conf etc/hookway etc/systemd usr/local/bin/hookway var/lib; do \
+        self.sh("cd /; for path in etc/resolv.conf etc/dnssec-trust-anchors.d etc/hookway etc/systemd \
+                 usr/local/bin/hookway var/lib; do \
                  [ ! -e $path ] || find $path -printf '%p %m %l\\n' -type f -exec cksum {} \\; ; \
                  done | sort; nft list ruleset; ip rule")
     }

@@ -32,7 +32,7 @@ impl Machine {
                     "$(find $root -type f -name $unit)" > /etc/systemd/system/$unit
             done
             # The real machine's settings could name servers outside the lab.
-            rm -rf /etc/systemd/resolved.conf.d
+            rm -rf /etc/systemd/resolved.conf.d /etc/dnssec-trust-anchors.d
             printf '[Resolve]\nFallbackDNS=\nLLMNR=no\nMulticastDNS=no\n' > /etc/systemd/resolved.conf
             systemctl daemon-reload; systemctl start dbus.service; systemctl start systemd-resolved.service
             ln -sf ../run/systemd/resolve/stub-resolv.conf /etc/resolv.conf"#,

@@ -1,7 +1,5 @@
 //! Finding an administrator's kubeconfig, for the subcommands that need one.
 
-use std::path::Path;
-
 use hookway_cluster::api::{ConnectError, Connection};
 
 use crate::settings::Settings;
@@ -11,12 +9,9 @@ use crate::settings::Settings;
 pub(super) async fn connect_as_administrator(settings: &Settings) -> Result<Connection, ConnectError> {
     let result = Connection::open(settings.kubeconfig.as_deref()).await;
     if matches!(result, Err(ConnectError::NoCluster))
-        && let Some(path) = ADMIN_KUBECONFIGS.iter().map(Path::new).find(|path| path.exists())
+        && let Some(path) = hookway_installer::find_admin_kubeconfig()
     {
         return Connection::open(Some(path)).await;
     }
     result
 }
-
-/// Where kubeadm and Kubernetes the Hard Way put the administrator's kubeconfig.
-const ADMIN_KUBECONFIGS: [&str; 2] = ["/etc/kubernetes/admin.conf", "/root/admin.kubeconfig"];

@@ -10,6 +10,7 @@ use hookway_cluster::api::Connection;
 use hookway_cluster::status::Status;
 use hookway_cluster::well_known::DEFAULT_NAMESPACE;
 
+use crate::distributions::{KUBELET_KUBECONFIGS, find_kubelet_kubeconfig};
 use crate::machine::Machine;
 use crate::readiness::{READY_TIMEOUT, UnitState, connected_gateways};
 use crate::settings::SettingsParser;
@@ -74,7 +75,7 @@ impl AgentInstall {
         if AGENT_UNIT.has_variable(machine, KUBECONFIG_VARIABLE) {
             return Ok(None);
         }
-        match KUBELET_KUBECONFIGS.iter().find(|path| machine.locate(path).exists()) {
+        match find_kubelet_kubeconfig(machine) {
             Some(path) => Ok(Some(path.into())),
             None => bail!("there is no {}; give the kubelet's own with --kubeconfig", KUBELET_KUBECONFIGS.join(" or ")),
         }
@@ -146,5 +147,3 @@ async fn ensure_usable(kubeconfig: &Path, machine: &Machine) -> Result<()> {
 }
 
 const KUBECONFIG_VARIABLE: &str = "HOOKWAY_KUBECONFIG";
-/// Where kubeadm and Kubernetes the Hard Way put the kubelet's kubeconfig.
-const KUBELET_KUBECONFIGS: [&str; 2] = ["/etc/kubernetes/kubelet.conf", "/var/lib/kubelet/kubeconfig"];

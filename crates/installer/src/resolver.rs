@@ -5,21 +5,21 @@
 
 use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
-use std::path::Path;
 
 use anyhow::Result;
 use hookway_base::host;
 
 use crate::journal::Undo;
-use crate::machine::{Machine, file_mode};
+use crate::machine::Machine;
 use crate::resolv_conf::{with_hookway, without_hookway};
-use crate::systemd::systemctl;
+use crate::{distributions, resolved};
 
 /// How a host resolves names, leaving out the lines that an earlier install added to resolv.conf.
 pub(crate) struct HostResolver {
     kind: ResolverKind,
-    /// The host's own nameservers, which go on answering for names outside the cluster.
-    pub(crate) nameservers: Vec<IpAddr>,
+    /// The host's own nameservers, which go on answering for names outside the cluster. They are kept as written,
+    /// because one such as `fe80::1%eth0` is no `IpAddr`.
+    nameservers: Vec<String>,
     /// Whether the host has a kubelet. It hands the host's nameservers to pods, where loopback is not this host.
     pub(crate) has_kubelet: bool,
 }
@@ -59,16 +59,15 @@ impl HostResolver {
         let mut nameservers = read_nameservers(machine, RESOLV_CONF);
         let link = std::fs::read_link(machine.locate(RESOLV_CONF)).ok();
         let links_to_stub = link.as_ref().is_some_and(|target| target.ends_with("systemd/resolve/stub-resolv.conf"));
-        let kind = if links_to_stub || nameservers.contains(&IpAddr::from([127, 0, 0, 53])) {
-            nameservers = read_nameservers(machine, "/run/systemd/resolve/resolv.conf");
-            ResolverKind::SystemdResolved { has_global_servers: has_global_servers(machine) }
+        let kind = if links_to_stub || nameservers.iter().any(|server| server == "127.0.0.53") {
+            nameservers = read_nameservers(machine, RESOLVED_UPLINKS);
+            ResolverKind::SystemdResolved { has_global_servers: resolved::has_global_servers(machine) }
         } else if link.is_some() {
             ResolverKind::ManagedFile
         } else {
             ResolverKind::PlainFile
         };
-        let has_kubelet = KUBELET_FILES.iter().any(|path| machine.locate(path).exists());
-        Self { kind, nameservers, has_kubelet }
+        Self { kind, nameservers, has_kubelet: distributions::has_kubelet(machine) }
     }
 
     /// Checks that Hookway's DNS address can be a nameserver of this host, whatever its kind of resolver.
@@ -92,34 +91,61 @@ impl HostResolver {
                 Err(ResolverConflict::NoUplink)
             }
             ResolverKind::ManagedFile => Err(ResolverConflict::ManagedFile),
-            ResolverKind::PlainFile if self.nameservers.is_empty() => Err(ResolverConflict::NoFallback),
+            ResolverKind::PlainFile if !self.has_nameserver_besides(dns) => Err(ResolverConflict::NoFallback),
             _ => Ok(dns),
         }
     }
 
     /// Points the resolver at `dns`, which [`Self::check_can_use`] has returned. Returns whether anything changed.
     pub(crate) async fn use_hookway(&self, machine: &mut Machine, dns: IpAddr, domain: &str) -> Result<bool> {
-        if self.kind == ResolverKind::PlainFile {
+        if !self.check_nameserver_limit(machine, dns) {
+            Ok(false)
+        } else if self.kind == ResolverKind::PlainFile {
             edit_resolv_conf(machine, dns)
         } else {
             configure_resolved(machine, dns, domain).await
         }
     }
 
+    /// Warns if adding `dns` pushes one of the host's nameservers past the limit. Returns whether to add it.
+    fn check_nameserver_limit(&self, machine: &Machine, dns: IpAddr) -> bool {
+        let Some(displaced) = self.nameservers_besides(dns).nth(MAX_NAMESERVERS - 1) else { return true };
+        let file = if self.kind == ResolverKind::PlainFile { RESOLV_CONF } else { RESOLVED_UPLINKS };
+        let cause = format!("only the first {MAX_NAMESERVERS} nameservers in {file} count");
+        let remedy = format!("Give this host at most {} of its own", MAX_NAMESERVERS - 1);
+        if !self.has_kubelet {
+            // systemd-resolved has no limit, and Hookway forwards to every nameserver.
+            if self.kind == ResolverKind::PlainFile {
+                machine.say(format_args!("warning: {cause}, so {displaced} is not asked while Hookway is stopped."));
+            }
+            return true;
+        }
+        // Once an install has added Hookway, webhooks may depend on it.
+        let is_added = host::nameservers(&machine.read(file).unwrap_or_default()).any(|server| server == dns);
+        if is_added {
+            machine.say(format_args!("warning: {cause}, so the kubelet keeps {displaced} from pods. {remedy}."));
+        } else {
+            machine.say(format_args!(
+                "The resolver is left alone, since {cause}, and the kubelet would keep {displaced} from pods. \
+                 Only webhooks with a url of *.svc need it. {remedy}, and run this again."
+            ));
+        }
+        is_added
+    }
+
     fn has_nameserver_besides(&self, dns: IpAddr) -> bool {
-        self.nameservers.iter().any(|server| *server != dns)
+        self.nameservers_besides(dns).next().is_some()
+    }
+
+    fn nameservers_besides(&self, dns: IpAddr) -> impl Iterator<Item = &String> {
+        self.nameservers.iter().filter(move |server| server.parse() != Ok(dns))
     }
 }
 
 /// Takes Hookway out of the host's resolver. Call it before Hookway stops, so that no lookup waits for it.
 pub(crate) async fn restore(machine: &mut Machine) -> Result<()> {
     machine.restore(RESOLV_CONF)?;
-    if machine.restore(RESOLVED_DROP_IN)?
-        && let Err(error) = restart_resolved(machine).await
-    {
-        machine.say(format_args!("warning: {RESOLVED} asks Hookway until it is restarted: {error}"));
-    }
-    Ok(())
+    resolved::restore(machine).await
 }
 
 /// The address on which a host with a kubelet can serve DNS, which is port 53 of `host_ip` if that is free. Pods must
@@ -141,10 +167,8 @@ pub(crate) fn is_in_use(address: SocketAddr) -> bool {
 }
 
 fn edit_resolv_conf(machine: &mut Machine, dns: IpAddr) -> Result<bool> {
-    let real_path = machine.locate(RESOLV_CONF);
-    let content = with_hookway(&std::fs::read(&real_path)?, dns);
-    let mode = file_mode(&real_path)?;
-    match machine.write_with_undo(Path::new(RESOLV_CONF), &content, mode, Some(Undo::RemoveNameserver)) {
+    let content = with_hookway(&std::fs::read(machine.locate(RESOLV_CONF))?, dns);
+    match machine.edit(RESOLV_CONF, &content, Undo::RemoveNameserver) {
         Ok(changed) => Ok(changed),
         // Operators often make this file immutable, to stop DHCP from changing it. That must not fail the install.
         Err(error) => {
@@ -155,12 +179,7 @@ fn edit_resolv_conf(machine: &mut Machine, dns: IpAddr) -> Result<bool> {
 }
 
 async fn configure_resolved(machine: &mut Machine, dns: IpAddr, domain: &str) -> Result<bool> {
-    let was_restart_due = machine.mark_restart_due(RESOLVED)?;
-    let changed = machine.write(RESOLVED_DROP_IN, format!("[Resolve]\nDNS={dns}\nDomains=~svc ~{domain}\n"), 0o644)?;
-    if changed || was_restart_due {
-        restart_resolved(machine).await?;
-    }
-    machine.clear_restart_due(RESOLVED)?;
+    let changed = resolved::use_hookway(machine, dns, domain).await?;
     // The FallbackDNS= servers look like those of an uplink until a DNS= setting turns them off, so check again.
     if machine.is_live() && !HostResolver::detect(machine).has_nameserver_besides(dns) {
         machine.say(format_args!(
@@ -171,38 +190,17 @@ async fn configure_resolved(machine: &mut Machine, dns: IpAddr, domain: &str) ->
     Ok(changed)
 }
 
-async fn restart_resolved(machine: &Machine) -> Result<()> {
-    if !machine.has_alternate_root() && machine.announce_step("restart systemd-resolved") {
-        systemctl(&["try-restart", RESOLVED]).await?;
-    }
-    Ok(())
+/// The value of each `nameserver` line of a resolv.conf, except the one that an install added.
+fn read_nameservers(machine: &Machine, path: &str) -> Vec<String> {
+    let content = without_hookway(&std::fs::read(machine.locate(path)).unwrap_or_default());
+    host::nameserver_words(&String::from_utf8_lossy(&content)).map(String::from).collect()
 }
 
-fn read_nameservers(machine: &Machine, path: &str) -> Vec<IpAddr> {
-    let content = without_hookway(machine.read(path).unwrap_or_default().as_bytes());
-    host::nameservers(&String::from_utf8_lossy(&content)).collect()
-}
-
-/// Whether any configuration file of systemd-resolved, other than Hookway's drop-in, has a `DNS=` setting.
-fn has_global_servers(machine: &Machine) -> bool {
-    let mut files = vec![machine.locate("/etc/systemd/resolved.conf")];
-    for base in ["/etc", "/run", "/usr/lib"] {
-        if let Ok(entries) = machine.locate(format!("{base}/systemd/resolved.conf.d")).read_dir() {
-            files.extend(entries.flatten().map(|entry| entry.path()));
-        }
-    }
-    files.retain(|path| *path != machine.locate(RESOLVED_DROP_IN));
-    files.iter().filter_map(|path| std::fs::read_to_string(path).ok()).any(|text| {
-        let mut settings = text.lines().filter_map(|line| line.split_once('='));
-        settings.any(|(key, value)| key.trim() == "DNS" && !value.trim().is_empty())
-    })
-}
-
-const RESOLVED: &str = "systemd-resolved";
 const RESOLV_CONF: &str = "/etc/resolv.conf";
-const RESOLVED_DROP_IN: &str = "/etc/systemd/resolved.conf.d/hookway.conf";
-/// A host on which any of these exists is taken to have a kubelet.
-const KUBELET_FILES: [&str; 3] = ["/var/lib/kubelet", "/etc/kubernetes/kubelet.conf", "/etc/kubernetes/manifests"];
+/// The file in which systemd-resolved lists its nameservers. A kubelet hands it to pods in place of the stub's file.
+const RESOLVED_UPLINKS: &str = "/run/systemd/resolve/resolv.conf";
+/// How many of the nameservers in a resolv.conf are used by libc, by Go and by the kubelet.
+const MAX_NAMESERVERS: usize = 3;
 
 #[cfg(test)]
 mod tests {
@@ -212,7 +210,7 @@ mod tests {
     const DEFAULT: &str = "127.0.0.153:53";
 
     fn resolver(kind: ResolverKind, nameservers: &[&str]) -> HostResolver {
-        let nameservers = nameservers.iter().map(|server| server.parse().unwrap()).collect();
+        let nameservers = nameservers.iter().map(ToString::to_string).collect();
         HostResolver { kind, nameservers, has_kubelet: false }
     }
 

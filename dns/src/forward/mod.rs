@@ -75,7 +75,7 @@ impl Forwarder {
         });
         let updated = forwarder.clone();
         let runtime = Handle::current();
-        upstreams.watch(move |list| {
+        upstreams.watch(own_listeners.clone(), move |list| {
             let table = Arc::new(UpstreamTable::new(list, &own_listeners));
             updated.table.store(table.clone());
             table.probe_for_loops(&runtime);

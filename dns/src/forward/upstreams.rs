@@ -1,12 +1,13 @@
-//! The configured upstream resolvers, from the settings and from resolv.conf.
+//! The configured upstream resolvers, from the settings and from the host's resolver.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::sync::{Arc, Mutex};
 
 use hickory_proto::rr::Name;
 use hookway_base::files::{self, Listing};
-use hookway_base::host;
+use hookway_base::{host, lock};
 use tracing::warn;
 
 /// An upstream resolver and the zone that it serves, written as `[ZONE=]IP[:PORT]`. The default zone is the root.
@@ -41,24 +42,59 @@ impl FromStr for Upstream {
 }
 
 impl Upstreams {
-    /// Calls `on_change` with the whole list now, and again whenever resolv.conf changes.
-    pub(super) fn watch(self, on_change: impl Fn(Vec<Upstream>) + Send + 'static) {
+    /// Calls `on_change` with the whole list now, and again whenever the host's name servers change. `own_listeners`
+    /// are this process's DNS listeners, which the host may list among those.
+    pub(super) fn watch(self, own_listeners: Vec<SocketAddr>, on_change: impl Fn(Vec<Upstream>) + Send + 'static) {
         let Self { given, resolv_conf } = self;
         let has_root_upstream = given.iter().any(|upstream| upstream.zone.is_root());
         let path = match resolv_conf {
             Some(path) if !has_root_upstream => path,
             _ => return on_change(given),
         };
-        let watched = vec![path.clone()];
-        let listing = Listing::of(&watched).unwrap_or_default();
-        on_change([given.clone(), read_nameservers(&path).unwrap_or_default()].concat());
-        files::follow(watched, listing, move |_| {
-            // A file that cannot be read must not take away the upstreams in use.
-            if let Some(nameservers) = read_nameservers(&path) {
-                on_change([given.clone(), nameservers].concat());
-            }
+        // Each file is followed by itself, because a listing fails as a whole while one of its files is missing.
+        let watched = [path.clone(), RESOLVED_UPLINKS.into()].map(|path| {
+            let paths = vec![path];
+            (Listing::of(&paths).unwrap_or_default(), paths)
         });
+        let mut in_use = None;
+        let mut refresh = move || {
+            let latest = host_nameservers(&path, Path::new(RESOLVED_UPLINKS), &own_listeners);
+            // A file that cannot be read must not take away the upstreams in use.
+            let latest = latest.or_else(|| in_use.clone()).unwrap_or_default();
+            if in_use.as_ref() != Some(&latest) {
+                on_change([given.as_slice(), &latest].concat());
+                in_use = Some(latest);
+            }
+        };
+        refresh();
+        let refresh = Arc::new(Mutex::new(refresh));
+        for (listing, paths) in watched {
+            let refresh = refresh.clone();
+            files::follow(paths, listing, move |_| lock(&refresh)());
+        }
     }
+}
+
+/// Returns the name servers that the host uses besides Hookway, or `None` if a file that lists them cannot be read.
+///
+/// The stub of systemd-resolved is the best upstream, since it knows which link serves which names. But if
+/// systemd-resolved asks Hookway too, that would be a loop, so the servers in the file `uplinks` take the stub's place.
+fn host_nameservers(resolv_conf: &Path, uplinks: &Path, own_listeners: &[SocketAddr]) -> Option<Vec<Upstream>> {
+    let is_own = |server: &Upstream| host::is_served_by(own_listeners, server.address);
+    let mut servers = read_nameservers(resolv_conf)?;
+    if let Some(stub) = servers.iter().position(|server| server.address == RESOLVED_STUB)
+        && uplinks.exists()
+    {
+        let uplinks = read_nameservers(uplinks)?;
+        if uplinks.iter().any(is_own) {
+            servers.splice(stub..=stub, uplinks);
+        }
+    }
+    // Hookway among others is the usual setup. By itself it is a mistake, which the table of upstreams reports.
+    if !servers.iter().all(is_own) {
+        servers.retain(|server| !is_own(server));
+    }
+    Some(servers)
 }
 
 /// Returns the name servers in a resolv.conf, or `None` if the file cannot be read.
@@ -74,9 +110,41 @@ fn read_nameservers(path: &Path) -> Option<Vec<Upstream>> {
     Some(nameservers)
 }
 
+const RESOLVED_STUB: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(127, 0, 0, 53)), 53);
+/// The file in which systemd-resolved lists the name servers that it asks.
+const RESOLVED_UPLINKS: &str = "/run/systemd/resolve/resolv.conf";
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// The upstreams of a Hookway at 127.0.0.153, on a host whose two files list these name servers.
+    fn upstreams_with(resolv_conf: &str, uplinks: Option<&str>) -> String {
+        let dir = tempfile::tempdir().unwrap();
+        let [resolv_conf, uplinks] = [("resolv.conf", Some(resolv_conf)), ("uplinks", uplinks)].map(|(name, ips)| {
+            let path = dir.path().join(name);
+            if let Some(ips) = ips {
+                std::fs::write(&path, format!("nameserver {}", ips.replace(' ', "\nnameserver "))).unwrap();
+            }
+            path
+        });
+        let servers = host_nameservers(&resolv_conf, &uplinks, &["127.0.0.153:53".parse().unwrap()]).unwrap();
+        servers.iter().map(|server| server.address.ip().to_string()).collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn the_stub_is_bypassed_only_if_resolved_asks_hookway() {
+        assert_eq!(upstreams_with("127.0.0.53 192.0.2.9", Some("127.0.0.153 192.0.2.1")), "192.0.2.1 192.0.2.9");
+        assert_eq!(upstreams_with("127.0.0.53", Some("192.0.2.1")), "127.0.0.53");
+        assert_eq!(upstreams_with("127.0.0.53", None), "127.0.0.53");
+        assert_eq!(upstreams_with("192.0.2.9", Some("127.0.0.153 192.0.2.1")), "192.0.2.9");
+    }
+
+    #[test]
+    fn every_name_server_after_hookway_is_used_however_many_there_are() {
+        let others = "192.0.2.1 192.0.2.2 192.0.2.3";
+        assert_eq!(upstreams_with(&format!("127.0.0.153 {others}"), None), others);
+    }
 
     #[test]
     fn resolv_conf_may_have_a_bom_comments_and_invalid_lines() {

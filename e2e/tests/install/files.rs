@@ -58,7 +58,6 @@ fn an_install_is_safe_to_repeat_and_an_uninstall_leaves_the_files_as_they_were()
         assert_has(&printed, "--egress-selector-config-file=/etc/hookway/egress-selector.yaml");
         assert_has(&printed, "hostPath");
         assert_has(&root.read("/etc/hookway/config.yaml"), "capture: webhooks\nadvertise: \"10.0.0.10\"");
-        assert_has(&root.read("/etc/hookway/config.yaml"), "- \"10.0.0.2\"\n- \"10.0.0.3\"");
         assert!(root.read(RESOLV_CONF_PATH).ends_with(&format!("\nnameserver 127.0.0.153\n{}", RESOLV_CONF_TEXT)));
         let own = Kubectl::new(&api.host, format!("{}/etc/hookway/kubeconfig", root.path));
         eventually("its permissions", || own.run("get services -A"));
@@ -90,7 +89,6 @@ fn a_host_that_reaches_its_webhooks_is_not_captured_and_each_resolver_is_treated
             resolved.read("/etc/systemd/resolved.conf.d/hookway.conf"),
             "[Resolve]\nDNS=127.0.0.153\nDomains=~svc ~lab.test\n"
         );
-        assert_has(&resolved.read("/etc/hookway/config.yaml"), "10.0.0.2");
 
         let global_dns =
             Root::with(lab, &api, "global_dns", &[stub, ("/etc/systemd/resolved.conf", "[Resolve]\nDNS=10.0.0.2\n")]);

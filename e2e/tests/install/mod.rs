@@ -4,4 +4,5 @@ mod files;
 mod guides;
 mod hard_way;
 mod outage;
+mod real_hosts;
 mod resolved;

@@ -12,6 +12,7 @@ use tokio::time::timeout;
 
 use super::options::{HostInstall, HostOptions};
 use crate::api_endpoints::ApiEndpoints;
+use crate::dns_upstream::without_copied_nameservers;
 use crate::machine::Machine;
 use crate::paths::{CONFIG, KUBECONFIG, SIDECAR_DIR};
 use crate::registration::{self, RegistrationOwner};
@@ -19,7 +20,7 @@ use crate::resolver::{self, HostResolver};
 use crate::systemd::HOST_UNIT;
 
 /// The text that the configuration file should have. An existing file belongs to the operator, so only `--capture`
-/// and `--role` change it.
+/// and `--role` change what they have set.
 pub(super) async fn text_to_install(
     install: &HostInstall,
     options: &HostOptions,
@@ -29,7 +30,7 @@ pub(super) async fn text_to_install(
     host_ip: Option<IpAddr>,
 ) -> Result<String> {
     if machine.locate(CONFIG).exists() {
-        let mut text = files::read_text(&machine.locate(CONFIG))?;
+        let mut text = without_copied_nameservers(machine, files::read_text(&machine.locate(CONFIG))?);
         for (key, value) in [("role", &options.roles), ("capture", &install.capture)] {
             if let Some(value) = value {
                 text = with_setting(&text, key, value)?;
@@ -58,7 +59,6 @@ pub(super) async fn text_to_install(
     // Left to itself, Hookway guesses its address at each start. That could happen before the network is up, or pick a
     // virtual address that later moves to another host.
     let advertise = host_ip.filter(|ip| endpoints.addresses.iter().any(|server| server.ip() == *ip));
-    let dns_upstream = if resolver.nameservers.is_empty() { None } else { Some(&resolver.nameservers) };
     let ca_dir = install.ca_dir.as_ref().map(std::path::absolute).transpose()?;
 
     let settings = [
@@ -71,7 +71,6 @@ pub(super) async fn text_to_install(
         ("cluster-domain", json!(install.domain.as_str())),
         ("ca-dir", json!(ca_dir)),
         ("dns-listen", json!(dns_listen)),
-        ("dns-upstream", json!(dns_upstream)),
     ];
     let settings: Map<_, _> =
         settings.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.into(), value)).collect();

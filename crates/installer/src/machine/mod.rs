@@ -13,8 +13,7 @@ use hookway_base::files::write_atomically;
 use hookway_base::text::one_line;
 use hookway_certs::fingerprint;
 
-use self::disk::change_error;
-pub(crate) use self::disk::file_mode;
+use self::disk::{change_error, file_mode};
 use crate::journal::{Journal, Undo};
 use crate::paths::JOURNAL;
 
@@ -123,15 +122,12 @@ impl Machine {
         mode: u32,
         undo: Option<Undo>,
     ) -> Result<bool> {
-        let real_path = self.locate(path);
-        if fs::read(&real_path).is_ok_and(|existing| existing == content) {
-            return Ok(false);
-        }
-        if self.announce_step(format_args!("write {}", path.display())) {
-            self.prepare_change(path, undo)?;
-            disk::replace_file(&real_path, content, mode).map_err(|error| change_error(&real_path, &error))?;
-        }
-        Ok(true)
+        self.write_by(path, content, undo, |real_path| disk::replace_file(real_path, content, mode))
+    }
+
+    /// Changes the content of one of the host's own files, and nothing else about it. Returns whether it changed.
+    pub(crate) fn edit(&mut self, path: &str, content: &[u8], undo: Undo) -> Result<bool> {
+        self.write_by(Path::new(path), content, Some(undo), |real_path| disk::replace_content(real_path, content))
     }
 
     /// Creates a symbolic link, unless `path` is one already.
@@ -193,6 +189,25 @@ impl Machine {
         let real_path = self.locate(JOURNAL);
         let content = serde_json::to_vec_pretty(&self.journal)?;
         write_atomically(&real_path, &content, 0o600).map_err(|error| change_error(&real_path, &error))
+    }
+
+    /// Calls `write` with the real path, unless the file holds `content` already. Returns whether it did not.
+    fn write_by(
+        &mut self,
+        path: &Path,
+        content: &[u8],
+        undo: Option<Undo>,
+        write: impl FnOnce(&Path) -> io::Result<()>,
+    ) -> Result<bool> {
+        let real_path = self.locate(path);
+        if fs::read(&real_path).is_ok_and(|existing| existing == content) {
+            return Ok(false);
+        }
+        if self.announce_step(format_args!("write {}", path.display())) {
+            self.prepare_change(path, undo)?;
+            write(&real_path).map_err(|error| change_error(&real_path, &error))?;
+        }
+        Ok(true)
     }
 
     fn record_content(&mut self, path: &str, content: &str) -> Result<()> {

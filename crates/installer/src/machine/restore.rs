@@ -7,7 +7,7 @@ use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::Machine;
-use super::disk::{change_error, file_mode, replace_file};
+use super::disk::{change_error, replace_content, replace_file};
 use crate::journal::Undo;
 use crate::paths::JOURNAL;
 use crate::resolv_conf;
@@ -104,7 +104,7 @@ fn remove_nameserver(path: &Path) -> io::Result<()> {
     if restored == content {
         return Ok(());
     }
-    replace_file(path, &restored, file_mode(path)?)
+    replace_content(path, &restored)
 }
 
 /// Removes a state directory. Unless `purge` is set, a CA in it stays, because that CA is kept nowhere else. The
@@ -136,6 +136,7 @@ fn remove_dir_if_empty(dir: &Path) {
 mod tests {
     use hookway_base::files::write_atomically;
 
+    use super::super::disk::file_mode;
     use super::*;
 
     #[test]

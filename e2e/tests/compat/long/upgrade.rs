@@ -36,13 +36,14 @@ fn upgrading_the_agent_first_fails_no_call() {
 #[test]
 #[ignore = "run by `make compat`"]
 fn an_upgrade_keeps_the_ca_the_settings_and_both_identities() {
+    const COPIED_NAMESERVERS: &str = "dns-upstream:\n- \"10.0.0.21\"\n";
     full_test(|lab| {
         let cluster = Cluster::with_the_release(lab);
         cluster.host.sh("echo 'log-format: json' >> /etc/hookway/config.yaml");
         let kept = || {
             [
                 status(&cluster.host, 15020)["certificates"]["ca"].to_string(),
-                cluster.host.sh("cat /etc/hookway/config.yaml /etc/hookway/kubeconfig"),
+                cluster.host.sh("cat /etc/hookway/config.yaml /etc/hookway/kubeconfig").replace(COPIED_NAMESERVERS, ""),
                 status(&cluster.worker, 15021)["agent"]["certificateExpires"].to_string(),
             ]
         };
@@ -50,6 +51,7 @@ fn an_upgrade_keeps_the_ca_the_settings_and_both_identities() {
         assert!(!before.contains(&"null".into()), "{before:?}");
         cluster.upgrade();
         assert_eq!(kept(), before);
+        assert!(!cluster.host.sh("cat /etc/hookway/config.yaml").contains("dns-upstream"));
     });
 }
 
