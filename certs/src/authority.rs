@@ -5,15 +5,17 @@ use std::time::{Duration, SystemTime};
 
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateSigningRequestParams, DistinguishedName, DnType,
-    ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose, PublicKeyData, SanType,
+    ExtendedKeyUsagePurpose, IsCa, KeyPair, KeyUsagePurpose, PublicKeyData, SanType,
 };
 use rustls::ServerConfig;
+use rustls::pki_types::CertificateDer;
 use tracing::warn;
 
 use crate::ca_files::{CURRENT, CaFiles, FORMAT_VERSION, KeyPairNames, NEXT, PREVIOUS, RETIRED, TLS_SECRET, VERSION};
 use crate::crypto::fingerprint;
 use crate::identity::{Identity, Subject};
-use crate::tls;
+use crate::signer::Signer;
+use crate::tls::{self, ClientVerifier};
 use crate::trust::{Root, TrustBundle};
 use crate::x509::{self, Validity};
 
@@ -28,7 +30,7 @@ pub struct Authority {
     /// Whether Hookway generated this CA. It generates a successor only for a CA of its own.
     pub is_own: bool,
     retired: Vec<String>,
-    issuer: Issuer<'static, KeyPair>,
+    signer: Signer,
 }
 
 /// Creates TLS settings for an HTTP/1.1 server called `host`, under a new CA whose key is then discarded.
@@ -57,13 +59,16 @@ impl Authority {
 
     /// Issues a certificate for a client of the egress listener. It expires no later than the CA does.
     ///
-    /// Returns the certificate and its new key, in that order, as PEM.
+    /// Returns the certificate and its new key, in that order, as PEM. It is an error if the listener would refuse them.
     pub fn issue_client(&self, name: &str, lifetime: Duration) -> Result<(String, String), String> {
         let mut validity = Validity::starting(SystemTime::now(), lifetime);
         validity.not_after = validity.not_after.min(self.root.validity.not_after);
         let key = KeyPair::generate().map_err(cannot_issue)?;
         let certificate = self.sign_leaf(new_params(name, validity), ExtendedKeyUsagePurpose::ClientAuth, &key)?;
-        Ok((certificate, key.serialize_pem()))
+        ClientVerifier::new(&self.trust())?
+            .verify(std::slice::from_ref(&certificate), SystemTime::now())
+            .map_err(|problem| format!("the egress listener would refuse a client from this CA, since {problem}"))?;
+        Ok((x509::to_pem(&certificate), key.serialize_pem()))
     }
 
     /// Issues an agent's certificate, as PEM, for the key in `csr`. Its only SAN is `uri`.
@@ -72,9 +77,19 @@ impl Authority {
     pub fn issue_agent(&self, csr: &str, uri: &str, validity: Validity) -> Result<String, String> {
         let csr = CertificateSigningRequestParams::from_pem(csr)
             .map_err(|error| format!("its certificate request is not valid ({error})"))?;
+        self.sign_agent(&csr.public_key, uri, validity).map(|certificate| x509::to_pem(&certificate))
+    }
+
+    /// Signs an agent's certificate for `key`. Its only SAN is `uri`.
+    pub(crate) fn sign_agent(
+        &self,
+        key: &impl PublicKeyData,
+        uri: &str,
+        validity: Validity,
+    ) -> Result<CertificateDer<'static>, String> {
         let mut params = new_params("hookway agent", validity);
         params.subject_alt_names = vec![SanType::URI(uri.try_into().map_err(cannot_issue)?)];
-        self.sign_leaf(params, ExtendedKeyUsagePurpose::ClientAuth, &csr.public_key)
+        self.sign_leaf(params, ExtendedKeyUsagePurpose::ClientAuth, key)
     }
 
     /// Issues a server certificate with a new key. `hosts` are the DNS names and IP addresses for its SANs.
@@ -83,8 +98,13 @@ impl Authority {
         let mut params = new_params("hookway", validity);
         params.subject_alt_names = CertificateParams::new(hosts).map_err(cannot_issue)?.subject_alt_names;
         let key = KeyPair::generate().map_err(cannot_issue)?;
-        let certificate = self.sign_leaf(params, ExtendedKeyUsagePurpose::ServerAuth, &key)?;
-        Identity::from_pem(certificate.as_bytes(), key.serialize_pem().as_bytes())
+        let mut chain = x509::to_pem(&self.sign_leaf(params, ExtendedKeyUsagePurpose::ServerAuth, &key)?);
+        // An intermediate CA is sent too, for the clients that trust only the root above it.
+        let ca = x509::parse("the CA", &self.root.der)?;
+        if ca.issuer().as_raw() != ca.subject().as_raw() {
+            chain += &self.root.pem();
+        }
+        Identity::from_pem(chain.as_bytes(), key.serialize_pem().as_bytes())
     }
 
     /// Generates the files of a new self-signed CA, with its certificate and key under `names`.
@@ -111,11 +131,12 @@ impl Authority {
             return Err(format!("its {VERSION} is not {FORMAT_VERSION}, so a newer Hookway wrote it"));
         }
         let is_from_cert_manager = !files.contains_key(CURRENT.key) && files.contains_key(TLS_SECRET.key);
-        let (root, issuer) = load_signer(files, if is_from_cert_manager { TLS_SECRET } else { CURRENT })?;
+        let now = SystemTime::now();
+        let (root, signer) = Signer::load(files, if is_from_cert_manager { TLS_SECRET } else { CURRENT }, now)?;
 
         let mut next = None;
         if files.contains_key(NEXT.certificate) || files.contains_key(NEXT.key) {
-            let (next_root, _issuer) = load_signer(files, NEXT)?;
+            let (next_root, _signer) = Signer::load(files, NEXT, now)?;
             next = Some(next_root);
         }
 
@@ -134,44 +155,21 @@ impl Authority {
             None => None,
         };
         let is_own = Subject::of(&root.der)?.common_name.starts_with(OWN_NAME_PREFIX);
-        Ok(Self { root, next, previous, is_own, retired, issuer })
+        Ok(Self { root, next, previous, is_own, retired, signer })
     }
 
-    /// Signs a leaf certificate that is good only for `usage`, and returns it as PEM.
+    /// Signs a leaf certificate that is good only for `usage`.
     fn sign_leaf(
         &self,
         mut params: CertificateParams,
         usage: ExtendedKeyUsagePurpose,
         key: &impl PublicKeyData,
-    ) -> Result<String, String> {
+    ) -> Result<CertificateDer<'static>, String> {
         params.is_ca = IsCa::ExplicitNoCa;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![usage];
-        params.use_authority_key_identifier_extension = true;
-        Ok(params.signed_by(key, &self.issuer).map_err(cannot_issue)?.pem())
+        self.signer.sign(params, key).map_err(cannot_issue)
     }
-}
-
-/// Loads a CA's key and its certificate. The certificate file may be a chain, from which the key's own is picked.
-fn load_signer(files: &CaFiles, names: KeyPairNames) -> Result<(Root, Issuer<'static, KeyPair>), String> {
-    let KeyPairNames { certificate, key } = names;
-    let file = |name: &str| files.get(name).ok_or_else(|| format!("{name} is missing"));
-    let key_pair = x509::private_key(file(key)?)
-        .and_then(|der| KeyPair::try_from(&der).ok())
-        .ok_or_else(|| format!("{key} is not an unencrypted PEM key of type RSA, ECDSA or Ed25519"))?;
-    for root in Root::parse_all(certificate, file(certificate)?)? {
-        let parsed = x509::parse(certificate, &root.der)?;
-        if *parsed.public_key().subject_public_key.data != *key_pair.der_bytes() {
-            continue;
-        }
-        if !parsed.is_ca() {
-            return Err(format!("{certificate} is not a CA certificate"));
-        }
-        let issuer = Issuer::from_ca_cert_der(&root.der, key_pair)
-            .map_err(|error| format!("{certificate} cannot be used to sign ({error})"))?;
-        return Ok((root, issuer));
-    }
-    Err(format!("{certificate} does not match {key}"))
 }
 
 fn new_params(common_name: &str, validity: Validity) -> CertificateParams {
@@ -194,7 +192,6 @@ const CA_LIFETIME: Duration = Duration::from_hours(10 * 365 * 24);
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::tls::ClientVerifier;
 
     fn new_files() -> CaFiles {
         Authority::generate(CURRENT, SystemTime::now()).unwrap()

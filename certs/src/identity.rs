@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use hookway_base::files::FileError;
+use hookway_x509::{VerifyError, attribute_text};
 use rcgen::{CertificateParams, KeyPair};
 use rustls::pki_types::CertificateDer;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use x509_parser::extensions::GeneralName;
 use x509_parser::x509::AttributeTypeAndValue;
 
-use crate::crypto;
 use crate::x509::{self, Validity};
 
 /// What a TLS client or server authenticates with: a certificate chain, and the private key of its leaf.
@@ -33,9 +33,9 @@ impl Identity {
         let validity = Validity::parse("the leaf", &chain[0])?;
         let subject = Subject::of(&chain[0])?;
         let key = x509::private_key(key).ok_or("the key file is not an unencrypted PEM key")?;
-        let certified_key = CertifiedKey::from_der(chain, key, &crypto::provider()).map_err(|error| match error {
+        let certified_key = hookway_x509::certified_key(chain, key).map_err(|error| match error {
             rustls::Error::InconsistentKeys(_) => "the certificate does not match the key".into(),
-            other => other.to_string(),
+            other => VerifyError::find(&other).map_or_else(|| other.to_string(), ToString::to_string),
         })?;
         Ok(Self { validity, subject, certified_key: Arc::new(certified_key) })
     }
@@ -120,7 +120,7 @@ impl Subject {
                 }
             }
         }
-        let text = |attribute: &AttributeTypeAndValue<'_>| attribute.as_str().unwrap_or_default().to_owned();
+        let text = |attribute: &AttributeTypeAndValue<'_>| attribute_text(attribute).unwrap_or_default();
         Ok(Self {
             // If there are several common names, Kubernetes reads the last.
             common_name: parsed.subject().iter_common_name().last().map(text).unwrap_or_default(),

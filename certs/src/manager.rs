@@ -101,6 +101,11 @@ impl CertManager {
         let should_step = self.coordinator.should_step(authority, &self.store, &self.certs).await;
         if should_step.map_err(|error| format!("cannot rotate the CA: {error}"))? {
             let stepped = rotation::step(&files, authority, SystemTime::now())?;
+            let successor =
+                CertState::new(&self.store.parse(&stepped, SystemTime::now())?, &self.options, SystemTime::now())?;
+            if let Some(fault) = self.new_fault(&successor) {
+                return Err(format!("cannot rotate {}, because with its next.crt {fault}", self.store));
+            }
             self.store.compare_and_replace(&files, stepped).await?;
         }
         Ok(())
@@ -114,6 +119,9 @@ impl CertManager {
         let material = self.store.parse(&files, now)?;
         let state =
             CertState::new(&material, &self.options, now).map_err(|problem| format!("{}: {problem}", self.store))?;
+        if let Some(fault) = self.new_fault(&state) {
+            return Err(format!("{}: {fault}", self.store));
+        }
         let phase = state.authority.as_deref().map_or(Phase::Steady, Phase::of);
         info!(ca = state.root.fingerprint, rotation = phase.name(), "using {}", self.store);
         self.certs.set_state(state);
@@ -122,6 +130,13 @@ impl CertManager {
         self.disk_copy = DiskCopy::Outdated;
         self.update_disk_copy();
         Ok(())
+    }
+
+    /// The fault of `candidate`, if it would replace a state that has none.
+    ///
+    /// With nothing better to keep, a faulty state is used. The listeners whose certificates do verify then serve.
+    fn new_fault<'a>(&self, candidate: &'a CertState) -> Option<&'a String> {
+        candidate.fault.as_ref().filter(|_| self.certs.state().is_some_and(|in_use| in_use.fault.is_none()))
     }
 
     fn update_disk_copy(&mut self) {
@@ -142,17 +157,22 @@ impl CertManager {
 
     /// Issues new leaves if the current ones are due for renewal.
     ///
-    /// It also fails if the CA, or a leaf that the operator provided, is not valid at `now`.
+    /// It also fails if the CA, or a leaf that the operator provided, is not valid at `now`, or if peers would
+    /// refuse a leaf.
     fn renew_if_due(&self, now: SystemTime) -> Result<(), String> {
         let Some(LoadedFiles { material, .. }) = &self.in_use else { return Ok(()) };
         match material {
-            KeyMaterial::Provided { identity, .. } => identity.validity.ensure_current(&self.store, now),
+            KeyMaterial::Provided { identity, .. } => identity.validity.ensure_current(&self.store, now)?,
             KeyMaterial::Authority(authority) => {
                 if self.certs.state().is_none_or(|state| state.leaf_validity.is_due(now)) {
                     self.certs.set_state(CertState::new(material, &self.options, now)?);
                 }
-                authority.root.validity.ensure_current(&self.store, now)
+                authority.root.validity.ensure_current(&self.store, now)?;
             }
+        }
+        match self.certs.state().and_then(|state| state.fault.clone()) {
+            Some(fault) => Err(format!("{}: {fault}", self.store)),
+            None => Ok(()),
         }
     }
 }

@@ -14,11 +14,12 @@ use tokio::sync::watch;
 
 use crate::authority::Authority;
 use crate::identity::Identity;
+use crate::leaves::Leaves;
 use crate::rotation::{Phase, RotationProgress};
 use crate::store::KeyMaterial;
-use crate::tls::{self, ClientVerifier, GATEWAY_NAME};
+use crate::tls::{self, AgentVerifier, ClientVerifier, GATEWAY_NAME};
 use crate::trust::{Root, TrustBundle};
-use crate::x509::{Validity, rfc3339};
+use crate::x509::{self, Validity, rfc3339};
 
 /// Which leaf certificates this process needs. A listener whose list of hosts is empty gets none.
 #[derive(Clone, Default)]
@@ -53,15 +54,17 @@ pub struct CertState {
     /// The settings of the listener for DNS over TLS.
     pub dns: Option<Arc<ServerConfig>>,
     /// The settings of the tunnel listener. The handshake does not verify the client's chain, so the caller must pass
-    /// the chain to [`Self::verify_agent`] or to another [`ClientVerifier`].
+    /// the chain to [`Self::verify_agent`] or to a [`ClientVerifier`].
     pub gateway: Option<Arc<ServerConfig>>,
     /// The CA. It is `None` if the operator provides the leaf.
     pub(crate) authority: Option<Arc<Authority>>,
+    /// Why peers would refuse one of this process's certificates, if they would. The process is then not ready.
+    pub(crate) fault: Option<String>,
     leaf_lifetime: Duration,
-    /// Accepts the clients of every trusted root.
-    client_verifier: ClientVerifier,
-    /// During a rotation, accepts only the clients of the root that no longer signs.
-    previous_root_verifier: Option<ClientVerifier>,
+    /// Accepts the agents of every trusted root.
+    agent_verifier: AgentVerifier,
+    /// During a rotation, accepts only the agents of the root that no longer signs.
+    previous_root_verifier: Option<AgentVerifier>,
 }
 
 /// An agent whose certificate a gateway has verified.
@@ -81,7 +84,7 @@ impl CertState {
         trust_domain: &str,
         now: SystemTime,
     ) -> Result<VerifiedAgent, String> {
-        let subject = self.client_verifier.verify(chain, now)?;
+        let subject = self.agent_verifier.verify(chain, now)?;
         let Some((_, node)) = subject.agent().filter(|(domain, _)| *domain == trust_domain) else {
             return Err(format!("its certificate is not for spiffe://{trust_domain}/node/NAME"));
         };
@@ -95,7 +98,10 @@ impl CertState {
     pub fn issue_agent(&self, csr: &str, trust_domain: &str, node: &str) -> Result<String, String> {
         let authority = self.authority.as_ref().ok_or("this gateway has no CA key; give the agent --tls-cert-file")?;
         let validity = Validity::starting(SystemTime::now(), self.leaf_lifetime);
-        authority.issue_agent(csr, &format!("spiffe://{trust_domain}/node/{node}"), validity)
+        let pem = authority.issue_agent(csr, &format!("spiffe://{trust_domain}/node/{node}"), validity)?;
+        self.verify_agent(&x509::certificates("the new certificate", pem.as_bytes())?, trust_domain, SystemTime::now())
+            .map_err(|problem| format!("this gateway's CA cannot issue an agent's certificate: {problem}"))?;
+        Ok(pem)
     }
 
     /// The public facts about the CA and this process's leaf certificates, for `/status`.
@@ -123,36 +129,37 @@ impl CertState {
                 .map_err(|problem| format!("agents would refuse it, since {problem}"))?;
         }
 
-        let client_verifier = ClientVerifier::new(&trust)?;
+        let agent_verifier = AgentVerifier::new(&trust)?;
         let injector_clients = match &options.injector_client_ca {
-            Some(path) => Some(ClientVerifier::new(&TrustBundle::from_file("--injector-client-ca", path)?)?),
+            Some(path) => Some(ClientVerifier::from_file("--injector-client-ca", path)?),
             None => None,
         };
         let authority = material.authority();
         let previous_root_verifier = match authority.and_then(|authority| authority.previous.clone()) {
-            Some(previous) => Some(ClientVerifier::new(&TrustBundle::new(vec![previous], Vec::new()))?),
+            Some(previous) => Some(AgentVerifier::new(&TrustBundle::new(vec![previous], Vec::new()))?),
             None => None,
         };
 
-        let identity_for = |hosts: &[String]| -> Result<Identity, String> {
-            match material {
-                KeyMaterial::Authority(authority) => authority.issue_server(hosts, leaf_validity),
-                KeyMaterial::Provided { identity, .. } => Ok(identity.clone()),
-            }
+        let identity_for = |hosts: &[String]| match material {
+            _ if hosts.is_empty() => Ok(None),
+            KeyMaterial::Authority(authority) => authority.issue_server(hosts, leaf_validity).map(Some),
+            KeyMaterial::Provided { identity, .. } => Ok(Some(identity.clone())),
         };
-        let server_config = |hosts: &[String], clients: Option<&ClientVerifier>, alpn: &[&[u8]]| {
-            if hosts.is_empty() {
-                return Ok(None);
-            }
-            tls::server_config(&identity_for(hosts)?, clients, alpn).map(Some)
+        let leaves = Leaves {
+            injector: identity_for(&options.injector_hosts)?,
+            egress: identity_for(&options.egress_hosts)?,
+            dns: identity_for(&options.dns_hosts)?,
+            gateway: if options.gateway { identity_for(&[GATEWAY_NAME.into()])? } else { None },
         };
-        let injector = server_config(&options.injector_hosts, injector_clients.as_ref(), &[b"h2", b"http/1.1"])?;
-        let egress = server_config(&options.egress_hosts, Some(&client_verifier), &[b"http/1.1"])?;
-        let dns = server_config(&options.dns_hosts, None, &[b"dot"])?;
-        let mut gateway = None;
-        if options.gateway {
-            gateway = Some(tls::gateway_config(&identity_for(&[GATEWAY_NAME.into()])?)?);
-        }
+        let fault = leaves.verify(material, now).err();
+
+        let server_config = |identity: Option<Identity>, clients: Option<ClientVerifier>, alpn: &[&[u8]]| {
+            identity.map(|identity| tls::server_config(&identity, clients, alpn)).transpose()
+        };
+        let injector = server_config(leaves.injector, injector_clients, &[b"h2", b"http/1.1"])?;
+        let egress = server_config(leaves.egress, Some(ClientVerifier::trusting(&material.roots())), &[b"http/1.1"])?;
+        let dns = server_config(leaves.dns, None, &[b"dot"])?;
+        let gateway = leaves.gateway.as_ref().map(tls::gateway_config).transpose()?;
 
         Ok(Self {
             trust,
@@ -163,8 +170,9 @@ impl CertState {
             dns,
             gateway,
             authority: authority.cloned(),
+            fault,
             leaf_lifetime: options.lifetime,
-            client_verifier,
+            agent_verifier,
             previous_root_verifier,
         })
     }

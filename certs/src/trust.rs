@@ -109,6 +109,10 @@ impl TrustBundle {
         expiries.clone().any(Ordering::is_gt) && expiries.all(Ordering::is_ge)
     }
 
+    pub(crate) fn roots(&self) -> &[Root] {
+        &self.roots
+    }
+
     /// The fingerprints of the retired roots, oldest first.
     pub(crate) fn retired(&self) -> &[String] {
         &self.retired

@@ -1,4 +1,4 @@
-//! Parsing PEM files and X.509 certificates. Verifying chains is left to rustls.
+//! Parsing PEM files and X.509 certificates. Nothing here verifies a chain.
 //!
 //! A function that takes a `name` starts its error with it, as in "ca.crt is not valid PEM".
 

@@ -8,6 +8,7 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedN
 use rustls::client::WantsClientCert;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, ConfigBuilder, RootCertStore, ServerConfig};
 
 use crate::lab;
@@ -116,11 +117,13 @@ impl Identity {
         Arc::new(trusting(ca_file).with_client_auth_cert(chain, key).unwrap())
     }
 
-    pub(crate) fn server_config(&self) -> Arc<ServerConfig> {
-        let chain = vec![CertificateDer::from_pem_file(&self.certificate_file).unwrap()];
-        let key = PrivateKeyDer::from_pem_file(&self.key_file).unwrap();
+    /// TLS settings for a server that presents this chain, whatever is wrong with it.
+    pub fn server_config(&self) -> Arc<ServerConfig> {
+        let chain = CertificateDer::pem_file_iter(&self.certificate_file).unwrap().map(Result::unwrap).collect();
+        let key = provider().key_provider.load_private_key(PrivateKeyDer::from_pem_file(&self.key_file).unwrap());
+        let resolver = SingleCertAndKey::from(CertifiedKey::new(chain, key.unwrap()));
         let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions().unwrap();
-        Arc::new(builder.with_no_client_auth().with_single_cert(chain, key).unwrap())
+        Arc::new(builder.with_no_client_auth().with_cert_resolver(Arc::new(resolver)))
     }
 }
 

@@ -23,6 +23,7 @@ mod limits;
 mod loaded;
 mod memory;
 mod monitoring;
+mod own_ca;
 mod packages;
 mod relay;
 mod release;

@@ -259,6 +259,14 @@ impl KeyMaterial {
         }
     }
 
+    /// Every trusted root, including any that [`Self::trust`] drops because it has the same key as another.
+    pub(crate) fn roots(&self) -> Vec<Root> {
+        match self {
+            Self::Authority(authority) => authority.trust().roots().to_vec(),
+            Self::Provided { roots, .. } => roots.clone(),
+        }
+    }
+
     pub(crate) fn trust(&self) -> TrustBundle {
         match self {
             Self::Authority(authority) => authority.trust(),

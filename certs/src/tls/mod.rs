@@ -4,16 +4,21 @@
 //! one from an earlier session, which may have expired or been replaced since.
 
 pub(crate) mod unverified;
+
+mod client_verifier;
 mod verify;
 
 use std::sync::Arc;
 
+use hookway_x509::VerifyError;
 use rustls::client::{Resumption, WantsClientCert};
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::version::TLS13;
 use rustls::{ClientConfig, ConfigBuilder, Error, ServerConfig};
 
-pub use self::verify::ClientVerifier;
+pub use self::client_verifier::ClientVerifier;
+use self::client_verifier::RequireClient;
+pub(crate) use self::verify::AgentVerifier;
 use self::verify::{GatewayVerifier, KeyPossessionVerifier};
 use crate::crypto::provider;
 pub use crate::deprecated::in_tls::*;
@@ -41,21 +46,21 @@ pub fn agent_config(
     Ok(finish_client(builder, identity, protocol))
 }
 
-/// Describes why a handshake with the settings from [`agent_config`] failed.
+/// Describes why a handshake with any of this crate's settings failed.
 ///
-/// If the gateway's certificate was refused, this is the reason alone, without the prefix that rustls would add.
+/// If the peer's certificate was refused, this is the reason alone, without the prefix that rustls would add.
 pub fn handshake_failure(error: &std::io::Error) -> String {
     match error.get_ref().and_then(|inner| inner.downcast_ref()) {
         Some(Error::General(reason)) => reason.clone(),
-        _ => error.to_string(),
+        inner => inner.and_then(VerifyError::find).map_or_else(|| error.to_string(), ToString::to_string),
     }
 }
 
 /// Builds the settings of a gateway's tunnel listener.
 ///
 /// The handshake proves only that a client has the key of the certificate that it sent, if it sent one. Which CA must
-/// have signed that certificate depends on the ALPN protocol, so the caller must pass the chain to a
-/// [`ClientVerifier`]. Verifying after the handshake also lets the gateway tell a refused agent why.
+/// have signed that certificate depends on the ALPN protocol, so the caller must pass the chain to the
+/// right verifier. Verifying after the handshake also lets the gateway tell a refused agent why.
 pub(crate) fn gateway_config(identity: &Identity) -> Result<Arc<ServerConfig>, String> {
     let config = ServerConfig::builder_with_provider(provider())
         .with_protocol_versions(&[&TLS13])
@@ -73,10 +78,11 @@ pub(crate) fn verify_gateway_identity(identity: &Identity, trust: &TrustBundle) 
 /// Builds the settings of an ordinary TLS server. With `clients`, each client must pass that verifier.
 pub(crate) fn server_config(
     identity: &Identity,
-    clients: Option<&ClientVerifier>,
+    clients: Option<ClientVerifier>,
     alpn: &[&[u8]],
 ) -> Result<Arc<ServerConfig>, String> {
-    let verifier = clients.map_or_else(WebPkiClientVerifier::no_client_auth, |clients| clients.webpki.clone());
+    let verifier =
+        clients.map_or_else(WebPkiClientVerifier::no_client_auth, |clients| Arc::new(RequireClient(clients)));
     let config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .map_err(|error| error.to_string())?

@@ -1,11 +1,13 @@
-//! Verifying the certificates of clients and gateways, with errors that an operator can act on.
+//! Verifying the two ends of a tunnel, with errors that an operator can act on.
+//!
+//! Both ends are Hookway, so they use rustls's own rules and not the API server's. Those ignore the expiry of a root,
+//! which lets the tunnels stay up while an expired CA is replaced.
 
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::verify_tls13_signature;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
@@ -16,20 +18,20 @@ use crate::identity::Subject;
 use crate::trust::TrustBundle;
 use crate::x509::Validity;
 
-/// Verifies the certificate chains of TLS clients against a trust bundle.
-pub struct ClientVerifier {
-    pub(super) webpki: Arc<dyn ClientCertVerifier>,
+/// A gateway's verifier of the certificate chains of agents.
+pub(crate) struct AgentVerifier {
+    webpki: Arc<dyn ClientCertVerifier>,
 }
 
-impl ClientVerifier {
+impl AgentVerifier {
     /// Creates a verifier. It is an error if `trust` has no usable root.
-    pub fn new(trust: &TrustBundle) -> Result<Self, String> {
+    pub(crate) fn new(trust: &TrustBundle) -> Result<Self, String> {
         let builder = WebPkiClientVerifier::builder_with_provider(Arc::new(trust.to_root_store()), provider());
         Ok(Self { webpki: builder.build().map_err(|error| error.to_string())? })
     }
 
     /// Verifies `chain`, which starts with the leaf, and returns the leaf's names. An error says why it is refused.
-    pub fn verify(&self, chain: &[CertificateDer<'_>], now: SystemTime) -> Result<Subject, String> {
+    pub(crate) fn verify(&self, chain: &[CertificateDer<'_>], now: SystemTime) -> Result<Subject, String> {
         let (leaf, intermediates) = chain.split_first().ok_or("it sent no certificate")?;
         let time = UnixTime::since_unix_epoch(now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default());
         self.webpki.verify_client_cert(leaf, intermediates, time).map_err(|error| describe_error(&error, leaf, now))?;
@@ -69,11 +71,11 @@ impl ClientCertVerifier for KeyPossessionVerifier {
         leaf: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> SignatureResult {
-        verify_tls13_signature(message, leaf, signed, &provider().signature_verification_algorithms)
+        hookway_x509::verify_tls13_signature(message, leaf, signed)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        provider().signature_verification_algorithms.supported_schemes()
+        hookway_x509::signature_schemes()
     }
 }
 
@@ -148,6 +150,9 @@ fn describe_error(error: &Error, leaf: &CertificateDer<'_>, now: SystemTime) -> 
     match error {
         Error::InvalidCertificate(CertificateError::UnknownIssuer | CertificateError::BadSignature) => {
             "its certificate is from a CA that is not trusted here".into()
+        }
+        Error::InvalidCertificate(CertificateError::Other(cause)) if cause.to_string() == "NameConstraintViolation" => {
+            "the CA's name constraints do not allow its certificate".into()
         }
         other => other.to_string(),
     }

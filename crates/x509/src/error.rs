@@ -66,6 +66,11 @@ pub enum InChain {
 }
 
 impl VerifyError {
+    /// Whether the chain is refused only by one of the rules that are stricter here, so that Go may accept it.
+    pub fn may_pass_in_go(&self) -> bool {
+        matches!(self, Self::ExplicitPolicy { .. } | Self::WeakKey { bits: 1024.., .. })
+    }
+
     /// Returns the reason inside the error of a handshake that this crate has failed.
     pub fn find(error: &rustls::Error) -> Option<&Self> {
         match error {

@@ -113,7 +113,9 @@ impl AgentCredentials {
                     "an agent must prove which node it is; give it the kubelet's --kubeconfig, which has a client \
                      certificate, or a --token-file",
                 )?;
-                Ok(Some(BootstrapCredential::Certificate(Identity::from_pem(&certificate, &key)?)))
+                let identity = Identity::from_pem(&certificate, &key)
+                    .map_err(|problem| format!("the user in the kubeconfig cannot enrol: {problem}"))?;
+                Ok(Some(BootstrapCredential::Certificate(identity)))
             }
         }
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hookway_base::limits::LogThrottle;
-use hookway_certs::Certs;
+use hookway_certs::{Certs, tls};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
@@ -43,5 +43,5 @@ async fn accept_tls(stream: TcpStream, certs: Certs) -> Result<TlsConnection, St
     let config = certs.state().and_then(|state| state.egress.clone()).ok_or("the listener has no CA yet")?;
     let handshake = TlsAcceptor::from(config).accept(stream);
     let accepted = timeout(REQUEST_TIMEOUT, handshake).await.map_err(|_| "it was too slow")?;
-    accepted.and_then(TlsConnection::new).map_err(|error| error.to_string())
+    accepted.and_then(TlsConnection::new).map_err(|error| tls::handshake_failure(&error))
 }

@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use hookway_certs::TrustBundle;
 use hookway_certs::tls::ClientVerifier;
 use hookway_cluster::well_known::{AUTHENTICATION_CONFIG_MAP, SYSTEM_NAMESPACE};
 use hookway_cluster::{Reflector, WatchSpec};
@@ -62,8 +61,7 @@ impl Enroller {
     }
 
     async fn node_of_kubelet(&self, chain: &[CertificateDer<'_>]) -> Result<String, String> {
-        let roots = self.kubelet_roots().await?;
-        let subject = ClientVerifier::new(&roots)?.verify(chain, SystemTime::now())?;
+        let subject = self.kubelet_verifier().await?.verify(chain, SystemTime::now())?;
         match subject.kubelet() {
             Some(node) => Ok(node.into()),
             None => Err(format!("its certificate is for {:?}, which is not a kubelet", subject.common_name)),
@@ -71,14 +69,14 @@ impl Enroller {
     }
 
     /// Reads the kubelets' CA. That is done for each enrolment, so that a change of the CA needs no restart.
-    async fn kubelet_roots(&self) -> Result<TrustBundle, String> {
+    async fn kubelet_verifier(&self) -> Result<ClientVerifier, String> {
         match &self.kubelet_ca {
             Some(KubeletCa::File(path)) => read_client_ca_file(path),
             Some(KubeletCa::Published(reflector)) => {
                 let config_map =
                     reflector.clone().object().await.map_err(|error| format!("in {SYSTEM_NAMESPACE}, {error}"))?;
                 let pem = config_map.and_then(|map| map.data?.remove("client-ca-file")).unwrap_or_default();
-                TrustBundle::parse(&format!("{SYSTEM_NAMESPACE}/{AUTHENTICATION_CONFIG_MAP}"), pem.as_bytes())
+                ClientVerifier::parse(&format!("{SYSTEM_NAMESPACE}/{AUTHENTICATION_CONFIG_MAP}"), pem.as_bytes())
                     .map_err(|problem| format!("{problem}; give the gateway --client-ca-file"))
             }
             None => Err("this gateway needs --client-ca-file to check a kubelet".into()),
@@ -93,6 +91,6 @@ enum KubeletCa {
     Published(Reflector<ConfigMap>),
 }
 
-fn read_client_ca_file(path: &Path) -> Result<TrustBundle, String> {
-    TrustBundle::from_file("--client-ca-file", path)
+fn read_client_ca_file(path: &Path) -> Result<ClientVerifier, String> {
+    ClientVerifier::from_file("--client-ca-file", path)
 }
