@@ -1,15 +1,13 @@
-//! Verifying a server's certificate chain by Go's rules, which are those of the API server.
-//!
-//! rustls cannot do this, because it refuses some chains that Go accepts, such as a self-signed CA as the leaf.
+//! Naming everything for which the API server would refuse a server's certificate chain, now or soon.
 
 use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
 use hookway_certs::{Validity, rfc3339};
+use hookway_x509::{InChain, Verifier, VerifyError};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
-use x509_parser::prelude::{FromDer, GeneralName, X509Certificate, X509Error};
-use x509_parser::public_key::PublicKey;
+use x509_parser::prelude::{FromDer, GeneralName, X509Certificate};
 
 use crate::finding::Code;
 use crate::problem::Problem;
@@ -38,26 +36,20 @@ pub(crate) fn verify(chain: &[CertificateDer<'_>], options: &VerifyOptions<'_>) 
     let Some(leaf) = chain.first().and_then(parse) else {
         return vec![Problem::new(Code::TlsHandshake, "its certificate cannot be read".into())];
     };
-    let intermediates: Vec<_> = chain.iter().skip(1).take(MAX_INTERMEDIATES).filter_map(parse).collect();
-    let mut roots: Vec<_> = options.roots.iter().filter_map(parse).collect();
-    // A bundle can hold a CA's expired certificate beside its renewed one, so the valid roots are tried first.
-    roots.sort_by_key(|root| Validity::of(root).ensure_current("a root", options.now).is_err());
-
     let mut problems = Vec::new();
     problems.extend(check_validity("its certificate", &leaf, options));
     problems.extend(check_name(&leaf, options.name));
-    problems.extend(check_usage(&leaf));
-    let Some(issuers) = path_to_root(&leaf, &intermediates, &roots) else {
-        problems.push(unknown_ca(intermediates.last().unwrap_or(&leaf), &roots));
-        return problems;
-    };
-    for ca in &issuers {
-        problems.extend(check_validity(&format!("its CA {:?}", ca.subject().to_string()), ca, options));
-    }
-    // Go never looks at the signature on the root itself.
-    if let Some((_root, below_root)) = issuers.split_last() {
-        problems.extend(check_signature_algorithm(&leaf));
-        problems.extend(below_root.iter().filter_map(|ca| check_signature_algorithm(ca)));
+    match Verifier::new(options.roots.to_vec()).issuers_of_server(&chain[0], &chain[1..], options.now) {
+        Ok(issuers) => {
+            for ca in issuers.iter().filter_map(parse) {
+                problems.extend(check_validity(&format!("its CA {:?}", ca.subject().to_string()), &ca, options));
+            }
+        }
+        Err(VerifyError::UnknownIssuer) => {
+            let last = chain.last().and_then(parse).unwrap_or(leaf);
+            problems.push(unknown_ca(&last, &options.roots.iter().filter_map(parse).collect::<Vec<_>>()));
+        }
+        Err(error) => problems.extend(refused_chain(&error, options.now)),
     }
     problems
 }
@@ -66,47 +58,25 @@ fn parse<'a>(der: &'a CertificateDer<'_>) -> Option<X509Certificate<'a>> {
     X509Certificate::from_der(der).ok().map(|(_, parsed)| parsed)
 }
 
-/// Finds the CAs from the issuer of `leaf` up to a root. The path is empty if the leaf is itself a root.
-fn path_to_root<'a, 'b>(
-    leaf: &'a X509Certificate<'b>,
-    intermediates: &'a [X509Certificate<'b>],
-    roots: &'a [X509Certificate<'b>],
-) -> Option<Vec<&'a X509Certificate<'b>>> {
-    if roots.iter().any(|root| root.as_raw() == leaf.as_raw()) {
-        return Some(Vec::new());
-    }
-    let mut path = Vec::new();
-    // The bound ends the search if the intermediates sign each other in a loop.
-    for _ in 0..=intermediates.len() {
-        let child = path.last().copied().unwrap_or(leaf);
-        if let Some(root) = roots.iter().find(|root| is_issued_by(child, root)) {
-            path.push(root);
-            return Some(path);
+/// Describes why the verifier refused a chain, unless the API server accepts it or the reason is reported elsewhere.
+fn refused_chain(error: &VerifyError, now: SystemTime) -> Option<Problem> {
+    let problem = |code| Problem::new(code, error.to_string());
+    match error {
+        VerifyError::NotCurrent { certificate: InChain::Leaf, .. } => None,
+        VerifyError::NotCurrent { not_before, .. } if now < *not_before => Some(problem(Code::TlsNotYetValid)),
+        VerifyError::NotCurrent { .. } => Some(problem(Code::TlsExpired)),
+        // The signature of such a key cannot be verified here, and is taken to be good.
+        VerifyError::WeakKey { .. } if error.may_pass_in_go() => None,
+        VerifyError::ExplicitPolicy { .. } => {
+            let evidence = "its chain demands a certificate policy, and the doctor cannot tell whether that is met";
+            Some(Problem::new(Code::TlsHandshake, evidence.into()).into_warning())
         }
-        path.push(intermediates.iter().find(|ca| is_issued_by(child, ca))?);
+        VerifyError::NotCa { .. } => Some(problem(Code::TlsUnknownCa)),
+        VerifyError::NameNotAllowed { .. } | VerifyError::PathTooLong { .. } | VerifyError::WrongUsage { .. } => {
+            Some(Problem::new(Code::TlsHandshake, format!("{error}; issue it again without that limit")))
+        }
+        _ => Some(problem(Code::TlsHandshake)),
     }
-    None
-}
-
-fn is_issued_by(child: &X509Certificate<'_>, ca: &X509Certificate<'_>) -> bool {
-    // Certificates before X.509 version 3, which is encoded as 2, have no extension to say that they are CAs.
-    let may_sign = ca.is_ca() || ca.version().0 < 2;
-    if ca.subject() != child.issuer() || !may_sign {
-        return false;
-    }
-    // A signature that cannot be verified here is taken to be good. That includes RSA keys under 2048 bits.
-    let has_small_key =
-        matches!(ca.public_key().parsed(), Ok(PublicKey::RSA(key)) if (1024..2048).contains(&bit_length(key.modulus)));
-    has_small_key
-        || matches!(
-            child.verify_signature(Some(ca.public_key())),
-            Ok(()) | Err(X509Error::SignatureUnsupportedAlgorithm)
-        )
-}
-
-/// The length of a big-endian number, rounded up to whole bytes.
-fn bit_length(number: &[u8]) -> usize {
-    number.iter().skip_while(|byte| **byte == 0).count() * 8
 }
 
 /// Describes a chain that leads to no root. `last` is the last certificate that the server sent.
@@ -182,28 +152,7 @@ fn san_text(san: &GeneralName<'_>) -> Option<String> {
     }
 }
 
-fn check_usage(leaf: &X509Certificate<'_>) -> Option<Problem> {
-    let usage = leaf.extended_key_usage().ok()??.value;
-    if usage.server_auth || usage.any {
-        return None;
-    }
-    Some(Problem::new(Code::TlsHandshake, "its certificate is not for servers: it lacks the usage serverAuth".into()))
-}
-
-fn check_signature_algorithm(certificate: &X509Certificate<'_>) -> Option<Problem> {
-    if !WEAK_SIGNATURE_OIDS.contains(&certificate.signature_algorithm.algorithm.to_id_string().as_str()) {
-        return None;
-    }
-    let subject = certificate.subject().to_string();
-    let evidence =
-        format!("{subject:?} is signed with SHA-1 or MD5, which the API server refuses; issue it again with SHA-256");
-    Some(Problem::new(Code::TlsHandshake, evidence))
-}
-
 const DAY: Duration = Duration::from_hours(24);
-/// MD5 with RSA, SHA-1 with RSA, and SHA-1 with ECDSA.
-const WEAK_SIGNATURE_OIDS: [&str; 3] = ["1.2.840.113549.1.1.4", "1.2.840.113549.1.1.5", "1.2.840.10045.4.1"];
-const MAX_INTERMEDIATES: usize = 10;
 
 #[cfg(test)]
 mod tests {

@@ -1,7 +1,7 @@
 //! Faults in a webhook's certificate or in its `caBundle`.
 
 use hookway_e2e::objects::{endpoint, service_with_pod, slice};
-use hookway_e2e::{Identity, Pki, Webhook, eventually, test};
+use hookway_e2e::{CertificateSpec, Pki, Webhook, eventually, test};
 use serde_json::json;
 
 use super::{DIALS_ENDPOINTS, assert_fails, call, doctor, paste, service_webhook, webhook};
@@ -66,27 +66,59 @@ fn faults_in_certificates_are_told_apart_at_every_endpoint() {
 }
 
 #[test]
-fn signatures_are_judged_as_the_api_server_judges_them() {
+fn chains_are_judged_as_the_api_server_judges_them() {
     test(|lab| {
         let (api, worker) = cluster_with_webhook(lab, DIALS_ENDPOINTS);
-        for (number, name, bits, digest) in [(20, "small", 1024, "sha256"), (21, "sha1", 2048, "sha1")] {
-            let ca = lab.path(&format!("{name}-ca"));
-            let leaf = lab.path(name);
-            let bundle = worker.sh(&format!(
-                "new='openssl req -x509 -noenc -days 400'
-                 $new -newkey rsa:{bits} -sha1 -subj /CN=ca -keyout {ca}.key -out {ca}.crt
-                 $new -newkey rsa:2048 -{digest} -subj /CN={name} -keyout {leaf}.key -out {leaf}.crt \\
-                   -CA {ca}.crt -CAkey {ca}.key \\
-                   -addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:{name}.demo.svc
-                 base64 -w0 {ca}.crt"
-            ));
-            let identity = Identity { certificate_file: format!("{leaf}.crt"), key_file: format!("{leaf}.key") };
-            Webhook::start(name, worker.listen(&format!("10.244.1.{number}:9443")), &identity);
+        let ca = CertificateSpec::new("/CN=ca", "basicConstraints=CA:TRUE");
+        let leaf = CertificateSpec::new("/CN=webhook", "subjectAltName=DNS:*.demo.svc");
+        let under = |root: CertificateSpec, leaf: CertificateSpec| {
+            let root = root.self_signed();
+            (leaf.signed_by(&root), root.pem())
+        };
+        let limited =
+            |limit: &str| under(CertificateSpec { extensions: &format!("{}\n{limit}", ca.extensions), ..ca }, leaf);
+        let small = CertificateSpec { key: "-newkey rsa:1024", flags: "-sha1", ..ca };
+        let pinned = leaf.self_signed();
+        let pin = pinned.pem();
+
+        // The server sends its intermediate's expired certificate before the renewed one.
+        let root = ca.self_signed();
+        let old = CertificateSpec { subject: "/CN=middle", issued: "-2y", ..ca }.signed_by(&root);
+        let new =
+            CertificateSpec { subject: "/CN=middle", key: &format!("-key {}", old.key_file), ..ca }.signed_by(&root);
+        let renewed = leaf.signed_by(&new).followed_by(&old).followed_by(&new);
+
+        let cases = [
+            ("pinned", (pinned, pin), None),
+            ("renewed", (renewed, root.pem()), None),
+            ("small", under(small, leaf), None),
+            ("small-old", under(CertificateSpec { issued: "-2y", ..small }, leaf), Some("is after")),
+            ("sha1", under(ca, CertificateSpec { flags: "-sha1", ..leaf }), Some("insecure algorithm")),
+            ("constrained", limited("nameConstraints=permitted;DNS:example.com"), Some("not permitted")),
+            ("for-clients", limited("extendedKeyUsage=clientAuth"), Some("incompatible key usage")),
+            ("no-signing", limited("keyUsage=cRLSign"), Some("cannot sign")),
+        ];
+        for (number, (name, (identity, roots), symptom)) in (20..).zip(&cases) {
+            Webhook::start(name, worker.listen(&format!("10.244.1.{number}:9443")), identity);
             let service = service_with_pod(name, &format!("10.96.0.{number}"), &format!("10.244.1.{number}"));
+            let bundle = worker.sh(&format!("base64 -w0 {}", lab.write("roots.crt", roots)));
             api.kubectl.apply(&(service + &service_webhook(lab, name).replace(&lab.pki.bundle(), &bundle)));
+            if let Some(symptom) = symptom {
+                assert_fails(&api, name, symptom);
+            }
         }
-        assert_fails(&api, "sha1", "insecure algorithm");
-        call(&api, "small").unwrap();
-        assert_has(doctor(&api.host, &api, "").assert(&["sha1 tls-handshake"]).message("sha1"), "SHA-1");
+        for (name, ..) in cases.iter().filter(|(.., symptom)| symptom.is_none()) {
+            call(&api, name).unwrap();
+        }
+        let run = doctor(&api.host, &api, "");
+        run.assert(&[
+            "constrained tls-handshake",
+            "for-clients tls-handshake",
+            "no-signing tls-unknown-ca",
+            "sha1 tls-handshake",
+            "small-old tls-expired",
+        ]);
+        assert_has(run.message("sha1"), "SHA-1");
+        assert_has(run.message("constrained"), r#"name constraints that do not allow "*.demo.svc""#);
     });
 }
