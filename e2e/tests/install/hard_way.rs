@@ -1,16 +1,17 @@
-//! Runs the commands of the hard-way guide, on machines that boot a real systemd.
+//! Runs the commands of the hard-way guide, on machines that boot a real systemd and are set up as [`HardWay`] describes.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::TcpStream;
 use std::sync::Arc;
 
 use hookway_e2e::objects::{self, by_service, service_with_pod};
-use hookway_e2e::{Kubectl, Lab, Machine, Process, eventually, full_test, guide_block, holds, under_load};
+use hookway_e2e::{HardWay, Kubectl, Lab, Machine, Process, eventually, full_test, guide_block, holds, under_load};
+use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use serde_json::json;
 
-use super::guides::{wait_until_ready, worker_with_webhook};
-use crate::support::{assert_has, serve};
+use crate::support::{assert_has, serve, start_webhook};
 
 const HARD_WAY: &str = "docs/guides/hard-way.md";
 
@@ -18,9 +19,10 @@ const HARD_WAY: &str = "docs/guides/hard-way.md";
 #[ignore = "needs root, for systemd"]
 fn three_hard_way_hosts_install_under_a_webhook_that_refuses_every_write() {
     full_test(|lab| {
-        let hosts = [0, 1, 2].map(|number| Machine::boot(lab, lab.control_plane_host(number)));
-        let apis = hosts.each_ref().map(|host| wait_until_ready(host.start_api_server(lab, &[])));
-        let worker = worker_with_webhook(lab, &hosts[0], &apis[0], "/var/lib/kubelet/kubeconfig");
+        let cluster = HardWay::new(lab);
+        let hosts = [0, 1, 2].map(|number| cluster.start_server(number));
+        let apis = hosts.each_ref().map(|host| cluster.kubectl(host));
+        let worker = worker_with_webhook(lab, &cluster, &apis[0]);
         apis[0].apply(&objects::webhook_on_everything("*/*", &by_service(&lab.pki, "hook", "/validate")));
         let write = |api: &Kubectl| api.run("-n demo create secret generic probe --dry-run=server").map(drop);
         std::thread::scope(|scope| {
@@ -29,11 +31,8 @@ fn three_hard_way_hosts_install_under_a_webhook_that_refuses_every_write() {
             }
         });
         let before = hosts.each_ref().map(Machine::files);
-        let copy_admin_kubeconfig =
-            |number: usize| hosts[number].sh(&format!("cp {} admin.kubeconfig", apis[number].kubeconfig));
 
         // The first install waits, because writes fail until the worker has run the command that it prints.
-        copy_admin_kubeconfig(0);
         let mut first =
             Process::spawn("hookway-install", &mut hosts[0].command(&guide_block(HARD_WAY, "Control-plane hosts", 0)));
         first.wait_for_log("\nEOF\n");
@@ -45,7 +44,6 @@ fn three_hard_way_hosts_install_under_a_webhook_that_refuses_every_write() {
         );
         assert!(first.wait().success(), "{}", first.log());
         for number in [1, 2] {
-            copy_admin_kubeconfig(number);
             assert_has(&hosts[number].follow(HARD_WAY, "Control-plane hosts", 0), "0 errors");
         }
         let ca_fingerprint =
@@ -53,11 +51,8 @@ fn three_hard_way_hosts_install_under_a_webhook_that_refuses_every_write() {
         for (host, api) in hosts.iter().zip(&apis) {
             write(api).unwrap();
             assert_eq!(ca_fingerprint(host), ca_fingerprint(&hosts[0]));
-            host.sh(&format!(
-                "! grep -r client-key /etc/hookway; test ! -e /var/lib/hookway/first-ca; \
-                 grep -q {}:6443 /etc/hookway/kubeconfig",
-                host.host.ip
-            ));
+            host.sh("if grep -r client-key /etc/hookway; then exit 1; fi; test ! -e /var/lib/hookway/first-ca");
+            host.sh("grep -q https://127.0.0.1:6443 /etc/hookway/kubeconfig");
         }
         assert!(!worker.follow(HARD_WAY, "Workers", 0).contains("start"), "a repeat changes nothing");
         eventually("a clean verdict", || hosts[2].try_sh(&guide_block(HARD_WAY, "Workers", 1)));
@@ -75,7 +70,6 @@ fn three_hard_way_hosts_install_under_a_webhook_that_refuses_every_write() {
         for number in [2, 1, 0] {
             let is_registered = || apis[0].run("get mutatingwebhookconfiguration hookway-injector").is_ok();
             assert!(is_registered());
-            copy_admin_kubeconfig(number);
             hosts[number].sh("hookway uninstall --kubeconfig admin.kubeconfig");
             assert_eq!((is_registered(), hosts[number].files()), (number > 0, before[number].clone()));
         }
@@ -85,12 +79,12 @@ fn three_hard_way_hosts_install_under_a_webhook_that_refuses_every_write() {
 
 #[test]
 #[ignore = "needs root, for systemd"]
-fn the_hard_way_guide_goes_on_to_ingress_and_an_aggregated_api() {
+fn the_hard_way_guide_goes_on_to_ingress_an_aggregated_api_and_logs() {
     full_test(|lab| {
-        let host = Machine::boot(lab, lab.control_plane_host(0));
-        let api = wait_until_ready(host.start_api_server(lab, &[]));
-        let worker = worker_with_webhook(lab, &host, &api, "/var/lib/kubelet/kubeconfig");
-        host.sh(&format!("cp {} admin.kubeconfig", api.kubeconfig));
+        let cluster = HardWay::new(lab);
+        let host = cluster.start_server(0);
+        let api = cluster.kubectl(&host);
+        let worker = worker_with_webhook(lab, &cluster, &api);
         host.follow(HARD_WAY, "Control-plane hosts", 0);
 
         // The installer refuses a kubeconfig that the agent could not read, and prints the command that fixes it.
@@ -122,7 +116,7 @@ fn the_hard_way_guide_goes_on_to_ingress_and_an_aggregated_api() {
         let metrics = metrics
             .replace("metrics.lab.test", "metrics.k8s.io")
             .replace(r#""version":"v1""#, r#""version":"v1beta1""#);
-        api.apply(&(service_with_pod("metrics", "10.32.0.51", "10.244.1.8") + &metrics));
+        api.apply(&(service_with_pod("metrics", "10.0.0.51", "10.244.1.8") + &metrics));
         assert_has(&host.try_sh(&guide_block(HARD_WAY, "Workers", 1)).unwrap_err(), "aggregation-flags");
         host.follow(HARD_WAY, "Aggregated APIs", 0);
         host.follow(HARD_WAY, "Aggregated APIs", 1);
@@ -135,7 +129,34 @@ fn the_hard_way_guide_goes_on_to_ingress_and_an_aggregated_api() {
             eventually("the aggregated API", || host.try_sh(&guide_block(HARD_WAY, "Aggregated APIs", 2))),
             r#"{"caller":"admin"}"#
         );
+
+        serve_logs(&cluster, &worker, &api);
+        let logs = || api.run("-n demo logs web --request-timeout=3s");
+        logs().unwrap_err();
+        host.follow(HARD_WAY, "If `kubectl logs` times out", 0);
+        host.follow(HARD_WAY, "If `kubectl logs` times out", 1);
+        assert_eq!(eventually("the pod's log", logs), "a line of the log");
+        eventually("an Ingress through the egress socket", || ingress("web"));
     });
+}
+
+/// Boots the worker, which runs the pod of the Service `demo/hook`.
+fn worker_with_webhook(lab: &Lab, cluster: &HardWay, api: &Kubectl) -> Machine {
+    let worker = cluster.start_worker();
+    start_webhook(lab, &worker.host, "hook", "10.244.1.7:9443");
+    // The kubelet reports its host name too. The API server prefers that, and its certificate has no address.
+    let node = objects::node(&worker.host)
+        .replace(r#""addresses":["#, r#""addresses":[{"type":"Hostname","address":"node-1"},"#);
+    let service = service_with_pod("hook", "10.0.0.50", "10.244.1.7");
+    api.run_on("create", &(objects::namespace("demo") + &node + &service)).unwrap();
+    worker
+}
+
+/// Creates the pod `demo/web` on the worker, and serves its log on the kubelet's port with the kubelet's certificate.
+fn serve_logs(cluster: &HardWay, worker: &Machine, api: &Kubectl) {
+    api.must(r#"-n demo run web --image=web --overrides={"spec":{"nodeName":"node-1"}}"#);
+    let config = cluster.kubelet.server_config();
+    serve(&worker.host, "10.0.0.21:10250", move |stream| reply(&config, stream, |_| "a line of the log".into()));
 }
 
 /// Starts an aggregated API that replies with the name of its caller.
@@ -149,20 +170,25 @@ fn serve_authenticated(lab: &Lab, worker: &Machine, ca: &str) {
     roots.add(CertificateDer::from_pem_slice(ca.as_bytes()).unwrap()).unwrap();
     let clients =
         rustls::server::WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).build().unwrap();
-    let builder = rustls::ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions().unwrap();
+    let builder = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions().unwrap();
     let certificate = CertificateDer::from_pem_file(identity.certificate_file).unwrap();
     let key = PrivateKeyDer::from_pem_file(identity.key_file).unwrap();
     let config = Arc::new(builder.with_client_cert_verifier(clients).with_single_cert(vec![certificate], key).unwrap());
     serve(&worker.host, "10.244.1.8:9443", move |stream| {
-        let mut stream = rustls::StreamOwned::new(rustls::ServerConnection::new(config.clone()).unwrap(), stream);
-        let lines = BufReader::new(&mut stream).lines().map_while(Result::ok);
-        let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
-        let body = json!({"caller": head.iter().find_map(|line| line.strip_prefix("X-Remote-User: "))}).to_string();
-        write!(
-            stream,
-            "HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Type: application/json\r\n\
-             Content-Length: {}\r\n\r\n{body}",
-            body.len()
-        )
+        reply(&config, stream, |head| {
+            json!({"caller": head.iter().find_map(|line| line.strip_prefix("X-Remote-User: "))}).to_string()
+        })
     });
+}
+
+/// Answers one HTTPS request. `body` makes the reply from the lines of the request's head.
+fn reply(config: &Arc<ServerConfig>, stream: TcpStream, body: impl Fn(&[String]) -> String) -> io::Result<()> {
+    let mut stream = rustls::StreamOwned::new(rustls::ServerConnection::new(config.clone()).unwrap(), stream);
+    let lines = BufReader::new(&mut stream).lines().map_while(Result::ok);
+    let body = body(&lines.take_while(|line| !line.is_empty()).collect::<Vec<_>>());
+    write!(
+        stream,
+        "HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Type: application/json\r\nContent-Length: {}\r\n\r\n{body}",
+        body.len()
+    )
 }
