@@ -59,7 +59,7 @@ impl Authority {
 
     /// Issues a certificate for a client of the egress listener. It expires no later than the CA does.
     ///
-    /// Returns the certificate and its new key, in that order, as PEM. It is an error if the listener would refuse them.
+    /// Returns the certificate and its new key, in that order, as PEM. It fails if the listener would refuse them.
     pub fn issue_client(&self, name: &str, lifetime: Duration) -> Result<(String, String), String> {
         let mut validity = Validity::starting(SystemTime::now(), lifetime);
         validity.not_after = validity.not_after.min(self.root.validity.not_after);

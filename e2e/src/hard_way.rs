@@ -81,7 +81,8 @@ impl<'a> HardWay<'a> {
         let unit =
             self.lab.write("unit", format!("[Service]\nExecStart={command}\nRestart=on-failure\nTimeoutStopSec=1\n"));
         machine.sh(&format!(
-            "cp {unit} /etc/systemd/system/kube-apiserver.service; systemctl daemon-reload; systemctl start kube-apiserver"
+            "cp {unit} /etc/systemd/system/kube-apiserver.service
+             systemctl daemon-reload; systemctl start kube-apiserver"
         ));
         machine
     }

@@ -104,8 +104,9 @@ fn a_ca_that_rules_out_the_tunnel_replaces_no_good_one() {
         store(lab, "ca/next", &limited("DNS:example.com"));
         gateway.wait_for_log("because with its next.crt agents would refuse the gateway");
         assert_eq!(in_use(), good);
-        gateway.ready();
-        agent.ready();
+        for process in [&gateway, &agent] {
+            assert_eq!(process.get("/readyz").unwrap().status, 200);
+        }
     });
 }
 

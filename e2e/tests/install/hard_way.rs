@@ -1,4 +1,4 @@
-//! Runs the commands of the hard-way guide, on machines that boot a real systemd and are set up as [`HardWay`] describes.
+//! Runs the commands of the hard-way guide, on the machines of [`HardWay`], which boot a real systemd.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::TcpStream;
