@@ -11,7 +11,7 @@ for program in "$@"; do
     case $program in
     containers)
         needed="$needed containerd:containerd:containerd runc:runc:runc busybox:busybox-static:busybox"
-        needed="$needed iptables:iptables:iptables-nft"
+        needed="$needed iptables:iptables:iptables-nft openssl:openssl:openssl"
         needed="$needed host-local:containernetworking-plugins:containernetworking-plugins"
         ;;
     packaging)

@@ -185,4 +185,4 @@ impl ApiServer {
     }
 }
 
-const ETCD: &str = "http://10.0.0.1:2379";
+pub(crate) const ETCD: &str = "http://10.0.0.1:2379";

@@ -24,8 +24,8 @@ impl Machine {
             mktemp -d "$own_cgroup/hookway-lab-XXXXXX""#);
         // This systemd sees none of the real machine's units or generators, and cannot change the kernel's settings.
         let script = format!(
-            r#"for path in /etc /usr/local/bin; do
-                mkdir -p {own}/upper$path {own}/work$path
+            r#"for path in /etc /usr/local/bin /tmp /var/tmp; do
+                mkdir -p {own}/upper$path {own}/work$path; chmod --reference $path {own}/upper$path
                 mount -t overlay -o lowerdir=$path,upperdir={own}/upper$path,workdir={own}/work$path overlay $path
             done
             for path in /var/lib /var/log /etc/systemd/system; do mount -t tmpfs -o mode=755 tmpfs $path; done

@@ -196,7 +196,7 @@ pub(crate) fn sha256(bytes: &[u8]) -> String {
 }
 
 /// The programs of a cluster. The demo needs the first three, and the light tier the first four.
-const CLUSTER: [&str; 8] = [
+const CLUSTER: [&str; 9] = [
     "etcd",
     "kube-apiserver",
     "kubectl",
@@ -205,14 +205,16 @@ const CLUSTER: [&str; 8] = [
     "kube-scheduler",
     "kubelet",
     "kube-proxy",
+    "kubeadm",
 ];
 /// The further programs of the full tier, each with its Debian package.
-const CONTAINERS: [(&str, &str); 5] = [
+const CONTAINERS: [(&str, &str); 6] = [
     ("containerd", "containerd"),
     ("ctr", "containerd"),
     ("runc", "runc"),
     ("busybox", "busybox-static"),
     ("iptables", "iptables"),
+    ("openssl", "openssl"),
 ];
 /// The programs that every lab needs, each with its Debian package.
 const SYSTEM: [(&str, &str); 7] = [

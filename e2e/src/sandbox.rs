@@ -21,7 +21,7 @@ pub fn full_test(body: impl FnOnce(&Lab)) {
 
 fn run_test(tier: Tier, body: impl FnOnce(&Lab)) {
     if env::var_os(INSIDE).is_some() {
-        body(&enter());
+        body(&enter(tier));
         return println!("{FINISHED}");
     }
     let name = thread::current().name().expect("the test harness names each thread after its test").to_owned();
@@ -38,7 +38,7 @@ fn run_test(tier: Tier, body: impl FnOnce(&Lab)) {
 /// Runs `body` in a new lab, as the whole of a `main`.
 pub fn program(body: impl FnOnce(&Lab)) -> ExitCode {
     if env::var_os(INSIDE).is_some() {
-        body(&enter());
+        body(&enter(Tier::Demo));
         return ExitCode::SUCCESS;
     }
     let mut child = match sandboxed(Tier::Demo) {
@@ -88,16 +88,17 @@ fn sandboxed(tier: Tier) -> Result<Command, String> {
 
 /// Sets up the lab from the inside. This is the first process of its PID namespace, so when it exits, the kernel ends
 /// all the others.
-fn enter() -> Lab {
+fn enter(tier: Tier) -> Lab {
     assert_eq!(std::process::id(), 1, "{INSIDE} is for the lab's own use");
     // Standard input closes when the process outside dies, however it dies.
     thread::spawn(|| {
         let _ = std::io::stdin().read(&mut [0]);
         std::process::exit(1);
     });
-    thread::spawn(|| {
+    thread::spawn(move || {
+        let usual = if tier == Tier::Full { FULL_TIER_TIME_LIMIT } else { TIME_LIMIT };
         let restarts = Duration::from_secs(10) * setting("LAB_RESTARTS").unwrap_or(0);
-        let limit = TIME_LIMIT + Duration::from_secs(setting("LAB_SOAK_SECONDS").unwrap_or(0)) + restarts;
+        let limit = usual + Duration::from_secs(setting("LAB_SOAK_SECONDS").unwrap_or(0)) + restarts;
         thread::sleep(limit);
         eprintln!("the lab was still running after {limit:?}");
         crate::lab::print_logs();
@@ -111,3 +112,5 @@ pub(crate) const INSIDE: &str = "INSIDE_HOOKWAY_LAB";
 /// What a test prints at its end. The test harness would otherwise report success for a name that matches no test.
 const FINISHED: &str = "the lab's test ran to its end";
 const TIME_LIMIT: Duration = Duration::from_secs(300);
+/// The test with kubeadm takes minutes even on an idle machine.
+const FULL_TIER_TIME_LIMIT: Duration = Duration::from_secs(600);

@@ -1,7 +1,7 @@
 //! The full tier: real pods, under a real kubelet, containerd, kube-proxy, controller manager and scheduler.
 
-mod image;
-mod node;
+pub(crate) mod image;
+pub(crate) mod node;
 mod product;
 
 use serde_json::{Value, json};

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::image;
 use crate::control_plane::ApiServer;
@@ -26,28 +26,20 @@ impl Lab {
         image::build_once();
         let name = &host.name;
         let dir = host.dir();
-        let network = json!({"cniVersion": "0.4.0", "name": "pods", "plugins": [{
-            "type": "bridge",
-            "bridge": "cni0",
-            "isGateway": true,
-            "ipam": {"type": "host-local", "subnet": format!("10.244.{number}.0/24"), "routes": [{"dst": "0.0.0.0/0"}]},
-        }]});
-        self.write(&format!("{name}/cni/pods.conflist"), network.to_string());
-        let containerd = self.write(&format!("{name}/containerd.toml"), containerd_config(&dir));
+        self.write(&format!("{name}/cni/pods.conflist"), pod_network(number).to_string());
+        let containerd = containerd_config(image::NAME, &format!("{dir}/cni"));
+        let containerd = self.write(&format!("{name}/containerd.toml"), containerd);
         let kubelet = self.write(&format!("{name}/kubelet.json"), self.kubelet_config(&dir));
         let credentials = self.kubelet_kubeconfig(api, name);
         let admin = &api.kubectl.kubeconfig;
 
-        // kubelet sets three sysctls that belong to the whole machine, so here it is shown files that already agree.
         let script = format!(
             "mkdir -p {dir}/lib /run/containerd /run/netns
             mount --bind \"$1\" /run/lab/bin
             mount --bind {dir}/lib /var/lib
             for dir in /var/log /run/containerd /run/netns; do mount -t tmpfs tmpfs $dir; done
             for dir in kernel vm; do mount --bind -o ro /proc/sys/$dir /proc/sys/$dir; done
-            for setting in kernel/panic:10 kernel/panic_on_oops:1 vm/overcommit_memory:1; do
-                file=$(mktemp -p /var/log); echo ${{setting#*:}} > $file; mount --bind $file /proc/sys/${{setting%:*}}
-            done
+            {FAKE_KUBELET_SYSCTLS}
             mount --make-rshared /
             containerd --config {containerd} &
             ctr --connect-timeout 60s version
@@ -69,25 +61,14 @@ impl Lab {
     }
 
     fn kubelet_config(&self, dir: &str) -> String {
-        json!({
-            "apiVersion": "kubelet.config.k8s.io/v1beta1",
-            "kind": "KubeletConfiguration",
-            "authentication": {"x509": {"clientCAFile": self.pki.ca_file}},
-            "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
-            "cgroupsPerQOS": false,
-            "enforceNodeAllocatable": [],
-            "failSwapOn": false,
-            "resolvConf": "",
-            "clusterDNS": ["10.0.0.10"],
-            "clusterDomain": "cluster.local",
-            "oomScoreAdj": 0,
-            "volumePluginDir": format!("{dir}/volume-plugins"),
-            "evictionHard": {"memory.available": "0%"},
-            "imageGCHighThresholdPercent": 100,
-            "nodeStatusUpdateFrequency": "2s",
-            "featureGates": {"KubeletInUserNamespace": true},
-        })
-        .to_string()
+        let mut config = kubelet_config();
+        config["authentication"] = json!({"x509": {"clientCAFile": self.pki.ca_file}});
+        config["containerRuntimeEndpoint"] = json!("unix:///run/containerd/containerd.sock");
+        config["resolvConf"] = json!("");
+        config["clusterDNS"] = json!(["10.0.0.10"]);
+        config["clusterDomain"] = json!("cluster.local");
+        config["volumePluginDir"] = json!(format!("{dir}/volume-plugins"));
+        config.to_string()
     }
 }
 
@@ -139,17 +120,51 @@ impl Drop for KubeNode {
     }
 }
 
-fn containerd_config(dir: &str) -> String {
+/// The settings without which a kubelet does not run in the lab, or would manage the real machine's resources.
+pub(crate) fn kubelet_config() -> Value {
+    json!({
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "cgroupsPerQOS": false,
+        // kubeadm would drop an empty list.
+        "enforceNodeAllocatable": ["none"],
+        "failSwapOn": false,
+        "oomScoreAdj": 0,
+        "evictionHard": {"memory.available": "0%"},
+        "imageGCHighThresholdPercent": 100,
+        "nodeStatusUpdateFrequency": "2s",
+        "featureGates": {"KubeletInUserNamespace": true},
+    })
+}
+
+/// The CNI configuration of a node whose pods are in 10.244.`number`.0/24.
+pub(crate) fn pod_network(number: u8) -> Value {
+    json!({"cniVersion": "0.4.0", "name": "pods", "plugins": [{
+        "type": "bridge",
+        "bridge": "cni0",
+        "isGateway": true,
+        "ipam": {"type": "host-local", "subnet": format!("10.244.{number}.0/24"), "routes": [{"dst": "0.0.0.0/0"}]},
+    }]})
+}
+
+/// containerd's configuration. It ends in the table of the CRI plugin, so that more of its keys can be appended.
+pub(crate) fn containerd_config(sandbox_image: &str, cni_config_dir: &str) -> String {
     format!(
         r#"version = 2
         disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.snapshotter.v1.aufs"]
         [plugins."io.containerd.grpc.v1.cri"]
-        sandbox_image = "{image}"
+        sandbox_image = "{sandbox_image}"
         restrict_oom_score_adj = true
         disable_apparmor = true
         disable_hugetlb_controller = true
-        cni = {{ bin_dir = "{cni}", conf_dir = "{dir}/cni" }}"#,
-        image = image::NAME,
+        cni = {{ bin_dir = "{cni}", conf_dir = "{cni_config_dir}" }}"#,
         cni = cni_dir().unwrap(),
     )
 }
+
+/// A script that shows a kubelet the values that it wants for three sysctls. It would otherwise set them, and they
+/// belong to the whole kernel.
+pub(crate) const FAKE_KUBELET_SYSCTLS: &str = "
+    for setting in kernel/panic:10 kernel/panic_on_oops:1 vm/overcommit_memory:1; do
+        file=$(mktemp -p /var/log); echo ${setting#*:} > $file; mount --bind $file /proc/sys/${setting%:*}
+    done";
