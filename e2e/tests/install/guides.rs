@@ -1,12 +1,10 @@
 //! Runs the commands of the guides for control-plane hosts, on machines that boot a real systemd.
 
 use hookway_e2e::objects::{self, service_with_pod};
-use hookway_e2e::{Kubectl, Lab, Machine, dns, eventually, full_test, guide_block, holds, repository_file, under_load};
-use serde_json::json;
+use hookway_e2e::{Kubectl, Lab, Machine, dns, eventually, full_test, holds, repository_file, under_load};
 
 use crate::support::{CREATE, assert_has, closed_worker, containers, mutating, start_webhook};
 
-const KUBEADM: &str = "docs/guides/kubeadm.md";
 const KONNECTIVITY: &str = "docs/guides/konnectivity.md";
 
 #[test]
@@ -67,36 +65,6 @@ fn restarts_and_upgrades_fail_no_call_and_names_resolve_while_stopped() {
         assert_eq!(host.sh("grep ^nameserver /etc/resolv.conf"), "nameserver 10.0.0.21");
         host.sh(&format!("./hookway uninstall --purge --kubeconfig {}; test ! -e /etc/hookway", api.kubeconfig));
         assert!(api.run("get mutatingwebhookconfiguration hookway-injector").is_err());
-    });
-}
-
-#[test]
-#[ignore = "needs root, for systemd"]
-fn the_kubeadm_guide_keeps_loopback_from_pods() {
-    full_test(|lab| {
-        let host = Machine::boot(lab, lab.control_plane_host(0));
-        let api = wait_until_ready(host.start_api_server(lab, &[]));
-        let worker = worker_with_webhook(lab, &host, &api, "/etc/kubernetes/kubelet.conf");
-        let manifest = json!({"spec": {"containers": [{"command": ["kube-apiserver"]}]}});
-        host.sh(&format!(
-            "install -D {} /etc/kubernetes/admin.conf; mkdir /etc/kubernetes/manifests; \
-             echo '{manifest}' > /etc/kubernetes/manifests/kube-apiserver.yaml",
-            api.kubeconfig
-        ));
-        api.apply(&mutating(lab, "hook"));
-        let before = [&host, &worker].map(Machine::files);
-
-        assert_has(&host.try_sh(&guide_block(KUBEADM, "Install", 0)).unwrap_err(), "connect-timeout");
-        assert_has(&host.follow(KUBEADM, "Install", 1), "crictl stopp");
-        worker.follow(KUBEADM, "Install", 2);
-        assert_eq!(eventually("the webhook", || api.run(CREATE)), "hook");
-        assert_eq!(host.sh("grep ^nameserver /etc/resolv.conf"), "nameserver 10.0.0.10\nnameserver 10.0.0.21");
-        assert_has(&host.sh("getent hosts hook.demo.svc"), "10.32.0.50");
-
-        for (machine, files_before) in [&host, &worker].into_iter().zip(before) {
-            machine.follow(KUBEADM, "Remove", 0);
-            assert_eq!(machine.files(), files_before);
-        }
     });
 }
 

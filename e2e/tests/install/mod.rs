@@ -3,6 +3,7 @@
 mod files;
 mod guides;
 mod hard_way;
+mod kubeadm;
 mod outage;
 mod real_hosts;
 mod resolved;
