@@ -23,7 +23,7 @@ fn each_mistake_ends_in_one_clear_line() {
             ("--capture-port 15001".into(), "15001 is not in 1..1024"),
             (String::new(), "no cluster to connect to; give --kubeconfig FILE"),
             ("--config /none".into(), "--config /none: no such file"),
-            ("--kubeconfig /none".into(), "cannot use the kubeconfig /none: No such file"),
+            ("--kubeconfig /none".into(), "cannot use the kubeconfig /none: no such file"),
             (format!("--kubeconfig {}", file("k1", "users: [{client-key-data: SECRET}\nx")), "line 1"),
             (format!("--kubeconfig {}", file("k2", "apiVersion: v1\nkind: Config")), "current context"),
             (format!("--kubeconfig {}", file("k3", &kubeconfig.replace(".key", ".gone"))), ".gone"),

@@ -19,6 +19,7 @@ mod inject_command;
 mod injector;
 mod install;
 mod isolation;
+mod kubeconfigs;
 mod limits;
 mod loaded;
 mod memory;

@@ -9,7 +9,7 @@ use hookway_base::files::{FileError, create_private_dir, write_atomically};
 use hookway_certs::rotation::{Phase, RotationProgress};
 use hookway_certs::{Authority, CaKind, CertStore, Identity, Root, rfc3339};
 use hookway_cluster::Reflector;
-use hookway_cluster::api::{ConnectError, Connection};
+use hookway_cluster::api::ConnectError;
 use hookway_cluster::membership::{self, Peer};
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::Client;
@@ -69,7 +69,7 @@ async fn connect(settings: &Settings) -> Result<Option<Client>> {
     if !settings.manifests.is_empty() {
         return Ok(None);
     }
-    match Connection::open(settings.kubeconfig.as_deref()).await {
+    match super::kubeconfig::connect(settings).await {
         Ok(connection) => Ok(Some(connection.client)),
         Err(ConnectError::NoCluster) if settings.ca_dir.is_some() => Ok(None),
         Err(error) => Err(error.into()),

@@ -154,6 +154,7 @@ impl InstallAgentCommand {
         let install = AgentInstall { kubeconfig: settings.kubeconfig.clone(), namespace, first_gateways };
         let mut options = AgentOptions::default();
         options.wait = self.wait;
+        options.context = settings.context.clone();
         install.run(&mut self.machine.open()?, &FlagParser, &options).await
     }
 }

@@ -66,6 +66,10 @@ pub(crate) struct Settings {
     #[arg(long, global = true, value_name = "FILE", help_heading = "Cluster")]
     pub(crate) kubeconfig: Option<PathBuf>,
 
+    /// The context of the kubeconfig to use [default: its current-context]
+    #[arg(long, global = true, value_name = "NAME", help_heading = "Cluster", conflicts_with = "manifests")]
+    pub(crate) context: Option<String>,
+
     /// Run without a cluster: read objects from this YAML or JSON file or directory, and follow its changes. It may be
     /// repeated
     #[arg(long, global = true, value_name = "PATH", help_heading = "Cluster", conflicts_with = "kubeconfig")]

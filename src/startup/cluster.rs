@@ -13,7 +13,7 @@ pub(super) async fn connect(settings: &Settings) -> Result<Option<Connection>> {
     if !settings.manifests.is_empty() {
         return Ok(None);
     }
-    let opened = Connection::open(settings.kubeconfig.as_deref()).await;
+    let opened = Connection::open_context(settings.kubeconfig.as_deref(), settings.context.as_deref()).await;
     let connection = match (opened, &settings.master_url) {
         (Ok(connection), None) => connection,
         (Ok(connection), Some(url)) => Connection::at(url, Some(connection))?,

@@ -23,10 +23,10 @@ mod names;
 mod snapshot;
 
 pub use age::data_age;
-pub use client::api;
 pub use client::events::Events;
 pub use client::reflector::Reflector;
 pub use client::watch::WatchSpec;
+pub use client::{api, proxy_env};
 pub use deprecated::*;
 pub use model::{
     Call, Caller, Endpoint, Key, Kind, Node, PodId, Port, Protocol, Readiness, Service, ServiceType, Slice,

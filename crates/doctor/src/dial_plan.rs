@@ -4,12 +4,12 @@ use std::fmt;
 use std::net::IpAddr;
 
 use hookway_cluster::callers::CallDestination;
+use hookway_cluster::proxy_env::ProxyEnv;
 use hookway_cluster::well_known::parse_relay_port_name;
 use hookway_cluster::{Key, Port, Readiness, Service, ServiceType, Snapshot};
 
 use crate::api_server::ApiServer;
 use crate::api_server::egress::{EgressSelections, EgressTransport};
-use crate::api_server::proxy_env::ProxyEnv;
 use crate::call_stage::{CallStage, PassedStage};
 use crate::finding::Code;
 use crate::problem::Problem;
@@ -67,7 +67,8 @@ impl DialSettings {
     pub(crate) fn read(server: &ApiServer) -> Self {
         let service_dialling =
             if server.dials_endpoints() { ServiceDialling::Endpoints } else { ServiceDialling::ClusterIp };
-        Self { service_dialling, egress: EgressSelections::read(server), proxy_env: ProxyEnv::read(server) }
+        let proxy_env = ProxyEnv::read("HTTPS_PROXY", |name| server.variable(name).map(Into::into));
+        Self { service_dialling, egress: EgressSelections::read(server), proxy_env }
     }
 
     /// Whether a request for `host` and `port` goes through `HTTPS_PROXY`.

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use hookway_base::text::shell_word;
+use hookway_cluster::proxy_env::ProxyEnv;
 use ipnet::IpNet;
 
 use crate::api_server::distributions::settings_location;
-use crate::api_server::proxy_env::ProxyEnv;
 use crate::dial_plan::Dial;
 use crate::observations::Observations;
 

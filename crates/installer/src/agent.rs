@@ -34,20 +34,25 @@ pub struct AgentOptions {
     /// How long to wait for a tunnel before the install fails. With `None` it succeeds without one, because agents may
     /// be installed before any gateway.
     pub wait: Option<Duration>,
+    /// The context to use in the kubeconfig. `None` is its current context, or on an upgrade keeps the earlier choice.
+    pub context: Option<String>,
 }
 
 impl AgentInstall {
     /// Installs and starts the agent's unit, and reports whether it gets a tunnel.
     pub async fn run(self, machine: &mut Machine, parser: &dyn SettingsParser, options: &AgentOptions) -> Result<()> {
         let kubeconfig = self.new_kubeconfig(machine)?;
-        if let Some(kubeconfig) = &kubeconfig {
-            ensure_usable(kubeconfig, machine).await?;
+        let context = options.context.as_deref();
+        match &kubeconfig {
+            Some(kubeconfig) => ensure_usable(kubeconfig, context, machine).await?,
+            None => ensure!(context.is_none(), "to change an installed agent's --context, give its --kubeconfig too"),
         }
 
         let mut files_changed = AGENT_UNIT.install(machine)?;
         if let Some(kubeconfig) = kubeconfig {
             let path = kubeconfig.to_string_lossy();
             files_changed |= AGENT_UNIT.set_variable(machine, KUBECONFIG_VARIABLE, Some(&path))?;
+            files_changed |= AGENT_UNIT.set_variable(machine, "HOOKWAY_CONTEXT", context)?;
         }
         if let Some(namespace) = self.namespace.as_deref() {
             let value = if namespace == DEFAULT_NAMESPACE { None } else { Some(namespace) };
@@ -114,7 +119,7 @@ fn why_no_tunnel(status: &Status) -> String {
 }
 
 /// Fails unless the unit can read `kubeconfig`, and it holds the client certificate of a kubelet.
-async fn ensure_usable(kubeconfig: &Path, machine: &Machine) -> Result<()> {
+async fn ensure_usable(kubeconfig: &Path, context: Option<&str>, machine: &Machine) -> Result<()> {
     ensure!(
         machine.has_alternate_root() || !sandbox::is_hidden(kubeconfig),
         "the agent's unit cannot read {}; give the file that the kubelet itself uses, such as {}",
@@ -123,7 +128,7 @@ async fn ensure_usable(kubeconfig: &Path, machine: &Machine) -> Result<()> {
     );
     let under_root = machine.locate(kubeconfig);
     let path = if under_root.exists() { &under_root } else { kubeconfig };
-    let connection = match Connection::open(Some(path)).await {
+    let connection = match Connection::open_context(Some(path), context).await {
         // Under `--root`, the files that the kubeconfig names are not where it says, so it cannot be checked.
         Err(_) if machine.has_alternate_root() && under_root.exists() => return Ok(()),
         result => result?,

@@ -33,6 +33,8 @@ pub(crate) struct ApiEndpoints {
 pub(crate) struct ApiEndpoint {
     pub(crate) client: Client,
     pub(crate) config: Config,
+    /// What clients with other credentials are made from.
+    connection: Connection,
 }
 
 impl ApiEndpoints {
@@ -47,7 +49,7 @@ impl ApiEndpoints {
         let slices = api::call("list", "endpointslices.discovery.k8s.io", slices.list(&params)).await?;
         let addresses: Vec<_> = slices.iter().flat_map(|slice| endpoint_addresses(&slice.data)).collect();
 
-        let primary = ApiEndpoint { client: admin.client.clone(), config: admin.config.clone() };
+        let primary = ApiEndpoint::new(admin.clone());
         let fallbacks = addresses.iter().filter_map(|address| ApiEndpoint::at(*address, admin));
         let fallbacks = fallbacks.filter(|fallback| fallback.url() != primary.url()).take(MAX_FALLBACKS).collect();
         Ok(Self { primary, fallbacks, cluster_ip, addresses })
@@ -72,14 +74,18 @@ impl ApiEndpoint {
     pub(crate) fn client_with_token(&self, token: &str) -> anyhow::Result<Client> {
         let mut config = self.config.clone();
         config.auth_info = AuthInfo { token: Some(token.into()), ..AuthInfo::default() };
-        Ok(Client::try_from(config)?)
+        Ok(self.connection.with_config(config)?.client)
     }
 
     fn at(address: SocketAddr, admin: &Connection) -> Option<Self> {
         let mut config = admin.config.clone();
         config.cluster_url = format!("https://{address}").parse().ok()?;
         config.tls_server_name = Some(SERVER_NAME.into());
-        Some(Self { client: config.clone().try_into().ok()?, config })
+        admin.with_config(config).ok().map(Self::new)
+    }
+
+    fn new(connection: Connection) -> Self {
+        Self { client: connection.client.clone(), config: connection.config.clone(), connection }
     }
 }
 

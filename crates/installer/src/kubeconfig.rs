@@ -1,11 +1,14 @@
 //! The kubeconfig that the host's unit uses. It is JSON, and refers to no other file.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use hookway_base::files;
 use hookway_certs::TrustBundle;
 use hookway_cluster::api::Connection;
+use kube::config::AuthInfo;
 use secrecy::ExposeSecret;
 use serde_json::{Value, json};
 
@@ -66,24 +69,29 @@ pub(crate) fn render(endpoint: &ApiEndpoint, user: &Value) -> String {
     format!("{kubeconfig:#}\n")
 }
 
-/// The administrator's own client certificate or token, as the `user` of a kubeconfig.
+/// The administrator's own client certificate and token, as the `user` of a kubeconfig.
 pub(crate) fn admin_user(admin: &Connection) -> Result<Value> {
-    if let Some((certificate, key)) = admin.client_certificate() {
-        return Ok(json!({
-            "client-certificate-data": BASE64_STANDARD.encode(certificate),
-            "client-key-data": BASE64_STANDARD.encode(key),
-        }));
-    }
-    let user = &admin.config.auth_info;
-    let token = match &user.token {
-        Some(token) => Some(token.expose_secret().to_owned()),
-        None => user.token_file.as_ref().and_then(|path| std::fs::read_to_string(path).ok()),
-    };
-    let token = token.context(
+    let original = &admin.config.auth_info;
+    let from_file = original.token_file.as_ref().and_then(|path| files::read_text(Path::new(path)).ok());
+    let token = from_file.as_deref().map(str::trim).filter(|token| !token.is_empty());
+    let token = token.or(original.token.as_ref().map(|token| token.expose_secret().trim()));
+    let (certificate, key) = admin.client_certificate().unzip();
+    ensure!(
+        certificate.is_some() || token.is_some(),
         "Hookway must borrow the administrator's credentials until writes work, and cannot run a credential plugin; \
-         give a --kubeconfig that holds a certificate or a token",
-    )?;
-    Ok(json!({"token": token.trim()}))
+         give a --kubeconfig that holds a certificate or a token"
+    );
+    let user = AuthInfo {
+        client_certificate_data: certificate.map(|pem| BASE64_STANDARD.encode(pem)),
+        client_key_data: key.map(|pem| BASE64_STANDARD.encode(pem).into()),
+        token: token.map(Into::into),
+        impersonate: original.impersonate.clone(),
+        impersonate_uid: original.impersonate_uid.clone(),
+        impersonate_groups: original.impersonate_groups.clone(),
+        impersonate_user_extra: original.impersonate_user_extra.clone(),
+        ..AuthInfo::default()
+    };
+    Ok(serde_json::to_value(user)?)
 }
 
 /// The `cluster` of a kubeconfig for `endpoint`.
@@ -97,6 +105,9 @@ fn cluster_entry(endpoint: &ApiEndpoint) -> Value {
     }
     if let Some(name) = &config.tls_server_name {
         cluster["tls-server-name"] = name.as_str().into();
+    }
+    if let Some(proxy) = &config.proxy_url {
+        cluster["proxy-url"] = proxy.to_string().into();
     }
     if config.accept_invalid_certs {
         cluster["insecure-skip-tls-verify"] = true.into();

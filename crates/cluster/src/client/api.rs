@@ -10,10 +10,11 @@ use tracing::info;
 
 pub use super::connection::{ConnectError, Connection};
 pub use super::error::{ApiError, ApiErrorKind};
+use super::throttling;
 use crate::status;
 use crate::well_known::{MANAGED_BY_LABEL, MANAGER};
 
-/// Awaits a call made with kube, for at most 15 seconds.
+/// Awaits a call made with kube, for at most 15 seconds, plus any time for which it waits out a 429.
 ///
 /// `verb` and `resource` describe the call as an RBAC rule would, for the error and for `/status`.
 pub async fn call<T>(
@@ -100,9 +101,9 @@ async fn await_reply<T>(
     resource: &str,
     request: impl Future<Output = kube::Result<T>>,
 ) -> Result<T, ApiError> {
-    match tokio::time::timeout(timeout, request).await {
-        Ok(result) => result.map_err(|error| ApiError::new(verb, resource, &error)),
-        Err(_) => Err(ApiError::unanswered(verb, resource, "timed out")),
+    match throttling::timeout(timeout, request).await {
+        Some(result) => result.map_err(|error| ApiError::new(verb, resource, &error)),
+        None => Err(ApiError::unanswered(verb, resource, "timed out")),
     }
 }
 

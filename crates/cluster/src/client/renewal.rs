@@ -1,6 +1,6 @@
 //! Reloading the kubeconfig's client certificate after it has been renewed.
 //!
-//! kube reloads a token file by itself, but reads a client certificate only once.
+//! A client refreshes a token file or a plugin's output by itself, but reads a client certificate only once.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -11,7 +11,6 @@ use kube::Client;
 use tracing::info;
 
 use super::connection::Connection;
-use super::transport;
 
 impl Connection {
     /// Makes this connection's client, and every later clone of it, switch to a renewed client certificate.
@@ -52,8 +51,8 @@ async fn reload_certificates(original: Connection, mut in_use: (Vec<u8>, Vec<u8>
         }
         let Some(renewed) = reopened.client_certificate().filter(|found| *found != in_use) else { continue };
         // `reopened.client` was built before `renewed` was read, so it could have an older certificate. Build another.
-        let Ok(client) = transport::client(reopened.config) else { continue };
-        current.store(Arc::new(client));
+        let Ok(rebuilt) = reopened.with_config(reopened.config.clone()) else { continue };
+        current.store(Arc::new(rebuilt.client));
         in_use = renewed;
         info!("using the kubeconfig's new certificate");
     }

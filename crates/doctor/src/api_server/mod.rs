@@ -1,12 +1,11 @@
 //! Finding the API server on this host, and reading the settings that decide how it dials.
 //!
 //! The settings come from its running process (`process`), its static pod manifest (`static_pod`) or its systemd unit
-//! (`systemd_unit`). `egress` and `proxy_env` interpret those that send its calls through a proxy. `distributions`
-//! knows the API servers that a distribution starts in a way of its own.
+//! (`systemd_unit`). `egress` interprets those that send its calls through an egress proxy. `distributions` knows the
+//! API servers that a distribution starts in a way of its own.
 
 pub(crate) mod distributions;
 pub(crate) mod egress;
-pub(crate) mod proxy_env;
 
 mod process;
 mod settings;

@@ -167,7 +167,7 @@ impl<'a> CallChecker<'a> {
 
     /// If the call should not have gone to `HTTPS_PROXY`, that is the real cause, and it replaces all other problems.
     fn check_proxy_env(&mut self) {
-        let Some(proxy) = &self.observations.dial_settings.proxy_env else { return };
+        let Some(env) = &self.observations.dial_settings.proxy_env else { return };
         let Some(dial) = self.plan.dials.iter().find(|dial| dial.uses_proxy_env) else { return };
         let error = self.observations.probes.get(dial).and_then(|probe| probe.error.as_ref());
         let fails_at_proxy = dial.egress == EgressTransport::Direct
@@ -180,9 +180,7 @@ impl<'a> CallChecker<'a> {
         }
         let mut evidence = format!(
             "NO_PROXY ({:?}) does not exempt {}, so the call goes to HTTPS_PROXY, {}",
-            proxy.no_proxy,
-            dial.host,
-            proxy.url()
+            env.no_proxy, dial.host, env.proxy
         );
         if let Some(consequence) = self.outcome.problems.first() {
             evidence += &format!(", and then {}", consequence.evidence);

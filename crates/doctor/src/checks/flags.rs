@@ -64,16 +64,16 @@ pub(super) fn check_front_proxy(webhook: &Webhook, observations: &Observations<'
 
 /// Warns that calls to Services would go to `HTTPS_PROXY`, in a cluster that has no webhook yet to show it.
 pub(super) fn check_proxy_env(observations: &Observations<'_>) -> Option<Finding> {
-    let proxy = observations.dial_settings.proxy_env.as_ref()?;
+    let env = observations.dial_settings.proxy_env.as_ref()?;
     let calls_a_service = observations.inventory.webhooks.iter().any(|webhook| webhook.service().is_some());
-    if calls_a_service || !proxy.applies_to("name.namespace.svc", 443) {
+    if calls_a_service || !env.applies_to("name.namespace.svc", 443) {
         return None;
     }
     Some(Finding {
         code: Code::ProxyEnv,
         severity: Severity::Warning,
         subject: "kube-apiserver".into(),
-        evidence: format!("HTTPS_PROXY is {}, and NO_PROXY ({:?}) lacks .svc", proxy.url(), proxy.no_proxy),
+        evidence: format!("HTTPS_PROXY is {}, and NO_PROXY ({:?}) lacks .svc", env.proxy, env.no_proxy),
         breaks: "Calls to the first webhook that is installed will go to the proxy".into(),
         fix: fixes::extend_no_proxy(observations, &[]),
     })

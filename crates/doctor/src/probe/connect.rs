@@ -10,6 +10,7 @@ use hookway_base::lock;
 use hookway_base::net::happy_eyeballs::race;
 use hookway_base::text::{describe_io_error, printable_ascii};
 use hookway_certs::Identity;
+use hookway_cluster::proxy_env::ProxyEnv;
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid};
 use rustls::pki_types::ServerName;
 use socket2::{Domain, SockAddr, Socket, Type};
@@ -20,7 +21,6 @@ use tokio_rustls::TlsConnector;
 
 use super::result::ProbeError;
 use crate::api_server::egress::EgressTransport;
-use crate::api_server::proxy_env::ProxyEnv;
 use crate::certificate::{self, VerifyOptions};
 use crate::dial_plan::Dial;
 use crate::problem::Problem;
@@ -50,14 +50,14 @@ impl Dialer<'_> {
     /// Connects to the destination of `dial`, through `HTTPS_PROXY` and the egress proxy where those apply.
     pub(super) async fn connect(&self, dial: &Dial) -> Result<BoxedStream, ProbeError> {
         let proxy = match self.proxy_env {
-            Some(proxy) if dial.uses_proxy_env => proxy,
+            Some(env) if dial.uses_proxy_env => &env.proxy,
             _ => return self.connect_by_egress(&dial.egress, &dial.host, dial.port).await,
         };
         if proxy.scheme != "http" {
             return Err(ProbeError::Untestable(format!("it goes through a {} proxy", proxy.scheme)));
         }
         match self.connect_by_egress(&dial.egress, &proxy.host, proxy.port).await {
-            Ok(stream) => send_connect(stream, &dial.authority(), proxy.authorization.as_deref()).await,
+            Ok(stream) => send_connect(stream, &dial.authority(), proxy.authorization().as_deref()).await,
             Err(error) if dial.egress == EgressTransport::Direct => {
                 Err(ProbeError::ProxyUnavailable(error.to_string()))
             }

@@ -39,6 +39,9 @@ pub(super) fn for_other_hosts(
     if let Some(kubeconfig) = &install.kubeconfig {
         host_flags += &flag("kubeconfig", &kubeconfig.to_string_lossy());
     }
+    if let Some(context) = install.admin.context() {
+        host_flags += &flag("context", context);
+    }
     if settings.cluster_domain != ClusterDomain::default().as_str() {
         host_flags += &flag("cluster-domain", &settings.cluster_domain);
     }
