@@ -25,9 +25,9 @@ fn each_mistake_ends_in_one_clear_line() {
             ("--config /none".into(), "--config /none: no such file"),
             ("--kubeconfig /none".into(), "cannot use the kubeconfig /none: no such file"),
             (format!("--kubeconfig {}", file("k1", "users: [{client-key-data: SECRET}\nx")), "line 1"),
-            (format!("--kubeconfig {}", file("k2", "apiVersion: v1\nkind: Config")), "current context"),
+            (format!("--kubeconfig {}", file("k2", "apiVersion: v1\nkind: Config")), "it has no contexts"),
             (format!("--kubeconfig {}", file("k3", &kubeconfig.replace(".key", ".gone"))), ".gone"),
-            (format!("--kubeconfig {}", file("k4", &kubeconfig.replace("https://", ""))), "not an https:// URL"),
+            (format!("--kubeconfig {}", file("k4", &kubeconfig.replace("https", "ftp"))), "not an https:// URL"),
             ("--manifests /none".into(), "--manifests /none: no such file or directory"),
             (format!("--manifests {}", file("m1", "a: 1\n b: 2")), "line 2"),
             (

@@ -1,7 +1,7 @@
 //! The kubeconfigs, and what kubectl and Hookway must make of each.
 //!
-//! A case is a change to a plain kubeconfig, in which `alice` has a certificate of X.509 version 1. Paths are relative to
-//! the kubeconfig, and lead to the files that `fixtures.sh` makes.
+//! A case is a change to a plain kubeconfig, in which `alice` has a certificate of X.509 version 1. Paths are relative
+//! to the kubeconfig, and lead to the files that `fixtures.sh` makes.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hookway_e2e::Lab;

@@ -1,5 +1,5 @@
-//! Small proxies on a host's loopback. Each leads to a fixed address whatever it is asked for, so a client that names an
-//! unreachable server can succeed only by using it.
+//! Small proxies on a host's loopback. Each leads to a fixed address whatever it is asked for, so a client that names
+//! an unreachable server can succeed only by using it.
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpStream};
