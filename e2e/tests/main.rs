@@ -20,6 +20,7 @@ mod injector;
 mod install;
 mod isolation;
 mod kubeconfigs;
+mod kubelet_certificates;
 mod limits;
 mod loaded;
 mod memory;
