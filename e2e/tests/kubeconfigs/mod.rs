@@ -49,9 +49,6 @@ fn the_installers_carry_a_context_and_a_proxy_over_to_their_units() {
         assert_has(&Kubectl::new(&api.host, own.clone()).must("auth whoami"), "system:serviceaccount:");
         let gateway = Hookway::start(&api.host, &format!("--role proxy --kubeconfig {own}")).ready();
 
-        let kubelet = lab.pki.issue("system:node:node-1", Some("system:nodes"), &[]);
-        std::fs::copy(kubelet.certificate_file, lab.path("kubelet.crt")).unwrap();
-        std::fs::copy(kubelet.key_file, lab.path("kubelet.key")).unwrap();
         install("agent", "kubelet");
         let drop_ins = api.host.sh(&format!("cat {}/*", lab.path("root/etc/systemd/system/hookway-agent.service.d")));
         let variables = drop_ins.lines().filter_map(|line| line.strip_prefix("Environment="));
