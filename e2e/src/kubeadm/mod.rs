@@ -75,6 +75,8 @@ impl KubeadmCluster {
         worker.sh(&format!("{join} --skip-phases preflight"));
         kubectl.must("wait --for condition=Ready --timeout 90s node/cp-0 node/node-1");
         kubectl.must("-n kube-system rollout status --timeout 90s daemonset/kube-proxy deployment/coredns");
+        // A kubelet may create its Lease some seconds after its Node is ready.
+        eventually("the nodes' Leases", || kubectl.run("-n kube-node-lease get leases cp-0 node-1"));
         Self { control_plane, worker, kubectl, nameserver }
     }
 
