@@ -91,7 +91,7 @@ pub async fn examine(options: Options, progress: &ProbeProgress) -> Report {
     for error in inventory.failed_reads.iter().filter(|error| !error.is_forbidden()) {
         notes.push(format!("Some checks were left out: {error}."));
     }
-    Report { failure: None, notes, diagnoses, cluster_findings: checks::check_cluster(&observations) }
+    Report { notes, diagnoses, cluster_findings: checks::check_cluster(&observations), ..Report::default() }
 }
 
 /// Reads `/status`. It returns `None` if nothing answers at `address`, or if what answers is not Hookway.

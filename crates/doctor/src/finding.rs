@@ -4,17 +4,17 @@ use serde_json::json;
 
 /// One thing that is wrong, with the evidence, the consequence and the fix.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Finding {
-    pub code: Code,
-    pub severity: Severity,
+pub(crate) struct Finding {
+    pub(crate) code: Code,
+    pub(crate) severity: Severity,
     /// What the finding is about, as `Kind/name`. For a webhook, this is the object that configures it.
-    pub subject: String,
+    pub(crate) subject: String,
     /// What the doctor observed, as a clause without a full stop.
-    pub evidence: String,
+    pub(crate) evidence: String,
     /// What stops working as a result, as a sentence without a full stop.
-    pub breaks: String,
+    pub(crate) breaks: String,
     /// Lines to paste into a shell. Each is a command, or a comment that starts with `#`.
-    pub fix: Vec<String>,
+    pub(crate) fix: Vec<String>,
 }
 
 /// How serious a finding is. The most serious sorts first.
@@ -31,7 +31,7 @@ pub enum Severity {
 /// The kind of a finding. Scripts match on the names, so a code never changes its name or its meaning.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Code {
+pub(crate) enum Code {
     /// The webhook's Service does not exist.
     ServiceMissing,
     /// The Service lacks the port that is called.
@@ -94,12 +94,12 @@ pub enum Code {
 
 impl Code {
     /// The code as it is printed, such as `connect-timeout`.
-    pub fn name(self) -> String {
+    pub(crate) fn name(self) -> String {
         json!(self).as_str().unwrap_or_default().into()
     }
 
     /// Whether the code means that packets do not arrive, as opposed to being answered with a refusal.
-    pub fn is_unreachable(self) -> bool {
+    pub(crate) fn is_unreachable(self) -> bool {
         matches!(self, Self::NoRoute | Self::ConnectTimeout | Self::OutsideNodeNetwork)
     }
 }

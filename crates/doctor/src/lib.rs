@@ -7,7 +7,7 @@
 //! 3. `probe` makes those dials. Where the doctor cannot dial as the API server does, it has the API server call the
 //!    webhook instead. All that was learnt is then collected in `observations`.
 //! 4. `checks` looks for problems in the observations. **A new check goes there**; see `checks/mod.rs`.
-//! 5. `advice` adds to each problem what it breaks and how to fix it, which makes it a [`Finding`].
+//! 5. `advice` adds to each problem what it breaks and how to fix it, which makes it a finding.
 //! 6. [`Report`] formats the findings as text or as JSON.
 //!
 //! `diagnose` runs steps 4 and 5 for one webhook. It does no I/O, so it can be tested without a cluster.
@@ -39,7 +39,7 @@ mod webhook;
 pub use api_server::ApiServer;
 pub use deprecated::*;
 pub use examination::{Options, examine};
-pub use finding::{Code, Finding, Severity};
+pub use finding::Severity;
 pub use kubelets::{UnreachableKubelet, unreachable_kubelets};
 pub use probe::ProbeProgress;
 pub use report::Report;

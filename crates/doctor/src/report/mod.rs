@@ -5,6 +5,7 @@ mod terminal;
 use serde_json::{Value, json};
 
 use crate::call_stage::CallStage;
+use crate::deprecated::ReleasedFindings;
 use crate::diagnose::Diagnosis;
 use crate::finding::{Finding, Severity};
 use crate::text::sanitize;
@@ -19,17 +20,18 @@ pub struct Report {
     pub(crate) diagnoses: Vec<Diagnosis>,
     /// The findings that are not about any one webhook.
     pub(crate) cluster_findings: Vec<Finding>,
+    pub(crate) released_findings: ReleasedFindings,
 }
 
 impl Report {
     /// Every finding, starting with those about webhooks.
-    pub fn findings(&self) -> impl Iterator<Item = &Finding> {
+    pub(crate) fn all_findings(&self) -> impl Iterator<Item = &Finding> {
         self.diagnoses.iter().flat_map(|diagnosis| &diagnosis.findings).chain(&self.cluster_findings)
     }
 
     /// Whether any finding is an error.
     pub fn has_errors(&self) -> bool {
-        self.findings().any(|finding| finding.severity == Severity::Error)
+        self.all_findings().any(|finding| finding.severity == Severity::Error)
     }
 
     /// Whether the API server reaches the Services that it calls. It is `None` if no webhook shows either way.

@@ -25,7 +25,7 @@ pub(super) fn render(report: &Report, use_colour: bool) -> String {
         writer.write_finding(finding);
     }
     if report.failure.is_none() {
-        let count = |severity| report.findings().filter(|finding| finding.severity == severity).count();
+        let count = |severity| report.all_findings().filter(|finding| finding.severity == severity).count();
         let webhooks = with_count(report.diagnoses.len(), "webhook");
         let errors = with_count(count(Severity::Error), "error");
         let warnings = with_count(count(Severity::Warning), "warning");
