@@ -84,7 +84,7 @@ impl Controller {
                 Ok(steps) if steps.is_empty() && running.is_empty() && self.scope == RelayScope::Nothing => return,
                 Ok(steps) => running.extend(queue.start(steps)),
                 Err(error) => {
-                    if log_throttle.allows(&error.to_string()) {
+                    if log_throttle.allows(&error.throttle_key()) {
                         warn!("the relay's controller is waiting: {error}");
                     }
                 }
@@ -97,7 +97,7 @@ impl Controller {
             // A conflict only means that the step was planned from an object which has changed since.
             if let Err(error) = result
                 && !error.is_conflict()
-                && log_throttle.allows(&format!("{key} {error}"))
+                && log_throttle.allows(&format!("{key} {}", error.throttle_key()))
             {
                 warn!("the Service {key}: {error}; retrying");
             }

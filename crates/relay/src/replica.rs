@@ -159,7 +159,7 @@ impl RelayReplica {
                 // Another replica won the election.
                 Err(error) if error.is_conflict() => {}
                 Err(error) => {
-                    if log_throttle.allows(&error.to_string()) {
+                    if log_throttle.allows(&error.throttle_key()) {
                         warn!("this relay cannot run the controller: {error}");
                     }
                 }

@@ -87,6 +87,12 @@ impl ApiError {
         &self.resource
     }
 
+    /// A key by which to throttle this error in the log. The message would not do, because the API server puts details
+    /// in it that differ at each attempt, such as the source port of its call to a webhook.
+    pub fn throttle_key(&self) -> String {
+        format!("{} {} {:?}", self.verb, self.resource, self.kind)
+    }
+
     pub fn is_not_found(&self) -> bool {
         self.kind == ApiErrorKind::NotFound
     }
@@ -146,6 +152,13 @@ mod tests {
     fn error_response(code: u16, message: &str) -> ApiError {
         let status = Status { code, message: message.into(), ..Status::default() };
         ApiError::new("list", "services", &kube::Error::Api(status.boxed()))
+    }
+
+    #[test]
+    fn repeats_of_a_failure_share_a_throttle_key_although_their_messages_differ() {
+        let key = |verb, port: u16| ApiError::unanswered(verb, "leases", &format!("reset at :{port}")).throttle_key();
+        assert_eq!(key("update", 40001), key("update", 40002));
+        assert_ne!(key("update", 40001), key("delete", 40001));
     }
 
     #[test]

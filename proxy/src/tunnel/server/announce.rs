@@ -117,7 +117,7 @@ impl TrustPublisher {
             if let Err(error) = self.reconcile(&*certs.ready().await, &check).await {
                 // The gateway stays ready, because agents that were given the roots by other means need no write.
                 check.pass();
-                if warnings.allows(&error.to_string()) {
+                if warnings.allows(&error.throttle_key()) {
                     warn!("agents cannot learn the roots from the cluster: {error}");
                 }
             }
