@@ -19,7 +19,7 @@ use crate::settings::Settings;
 /// The flags of `hookway doctor`.
 #[derive(Debug, Default, Args)]
 pub(crate) struct DoctorCommand {
-    /// Also send each webhook a dry-run admission review, and check its reply
+    /// Send each webhook a dry-run review even with --manifests, as is done for a cluster
     #[arg(long)]
     probe: bool,
     /// The API server's static pod manifest or systemd unit [default: found on this host]

@@ -37,6 +37,8 @@ impl CallStage {
             MtuBlackHole | CaBundleEmpty | TlsHandshake | TlsUnknownCa | TlsWrongName | TlsExpired | TlsNotYetValid
             | TlsExpiring => Self::Tls,
             ReviewVersion | BadReply | ApiUnavailable | AggregationFlags => Self::Review,
+            CallTimeout | CallFailed | SlowReply => Self::Review,
+            ApiServerUntested | ApiServerStalled | KubeletUnreachable => return None,
             SelfDeadlock | RbacMissing | InjectionMissed => return None,
         })
     }

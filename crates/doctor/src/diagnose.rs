@@ -1,6 +1,7 @@
 //! Diagnosing one webhook: running the checks on it, and adding advice to each problem that they find.
 
 use crate::call_stage::{CallStage, PassedStage};
+use crate::checks::timing::Timings;
 use crate::dial_plan::DialPlan;
 use crate::finding::Finding;
 use crate::observations::Observations;
@@ -22,6 +23,9 @@ pub(crate) struct Diagnosis {
     pub(crate) findings: Vec<Finding>,
     /// Why the later stages of the call could not be tested, if they could not.
     pub(crate) untested: Option<String>,
+    pub(crate) timings: Timings,
+    /// Whether its calls fail from some API servers only, while the doctor's own dials from this host work.
+    pub(crate) fails_only_elsewhere: bool,
 }
 
 impl Diagnosis {
@@ -38,6 +42,8 @@ pub(crate) fn diagnose(
     observations: &Observations<'_>,
 ) -> Diagnosis {
     let outcome = checks::check_webhook(webhook, plan, call, observations);
+    let fails_only_elsewhere = outcome.problems.iter().any(|problem| problem.only_from.is_some())
+        && outcome.passed.iter().any(|passed| passed.stage == CallStage::Tls);
     let problems = merge_by_code(outcome.problems);
     Diagnosis {
         subject: webhook.subject(),
@@ -46,6 +52,8 @@ pub(crate) fn diagnose(
         passed: outcome.passed,
         findings: problems.into_iter().map(|problem| advice::advise(problem, webhook, plan, observations)).collect(),
         untested: outcome.untested,
+        timings: outcome.timings,
+        fails_only_elsewhere,
     }
 }
 

@@ -7,10 +7,11 @@ use hookway_base::net::http;
 use hookway_cluster::ClusterDomain;
 use hookway_cluster::status::Status;
 use hookway_injector::Policy;
+use tokio::time::Instant;
 
 use crate::api_server::ApiServer;
 use crate::certificate::{self, Certificates};
-use crate::checks::{self, permissions};
+use crate::checks::{self, api_servers, permissions};
 use crate::diagnose::diagnose;
 use crate::dial_plan::DialPlan;
 use crate::finding::Severity;
@@ -18,6 +19,7 @@ use crate::host::resolver::ResolverConfig;
 use crate::host::routes::RoutingTable;
 use crate::inventory::pods::find_uninjected_pods;
 use crate::inventory::read_inventory;
+use crate::kubelets::test_kubelets;
 use crate::observations::Observations;
 use crate::probe::{ProbeOrigin, ProbeProgress, Prober};
 use crate::report::Report;
@@ -28,7 +30,7 @@ pub struct Options {
     pub source: ObjectSource,
     /// The API server's settings. With `None`, those of the API server on this host are used if it serves the cluster.
     pub api_server: Option<ApiServer>,
-    /// Whether to also send each webhook a dry-run review.
+    /// Whether to send each webhook a dry-run review even if the objects come from files.
     pub probe: bool,
     /// The namespace of Hookway's own objects.
     pub namespace: String,
@@ -41,6 +43,7 @@ pub struct Options {
 
 /// Examines every webhook and aggregated API of a cluster, and Hookway's own installation.
 pub async fn examine(options: Options, progress: &ProbeProgress) -> Report {
+    let started = Instant::now();
     let source = &options.source;
     let inventory = match read_inventory(source, &options.namespace).await {
         Ok(inventory) => inventory,
@@ -55,10 +58,14 @@ pub async fn examine(options: Options, progress: &ProbeProgress) -> Report {
     let plan = |webhook| DialPlan::new(webhook, &inventory.snapshot, &origin.dial_settings);
     let plans: Vec<_> = inventory.webhooks.iter().map(plan).collect();
 
-    let client = source.connection().map(|connection| &connection.client);
-    let prober = Prober { origin: &origin, inventory: &inventory, client, sends_reviews: options.probe, progress };
-    let (results, pod_search) =
-        tokio::join!(prober.run(&plans), find_uninjected_pods(source, &inventory.namespaces, &options.policy));
+    let connection = source.connection();
+    let sends_reviews = options.probe;
+    let prober = Prober { origin: &origin, inventory: &inventory, connection, sends_reviews, progress, started };
+    let (results, pod_search, kubelets) = tokio::join!(
+        prober.run(&plans),
+        find_uninjected_pods(source, &inventory.namespaces, &options.policy),
+        test_kubelets(connection, &inventory),
+    );
     // The status is read after the probes, so that it says why the gateway refused any of them.
     let hookway_status = match options.admin {
         Some(address) if origin.is_local => fetch_status(address).await,
@@ -83,15 +90,18 @@ pub async fn examine(options: Options, progress: &ProbeProgress) -> Report {
 
     let mut diagnoses = Vec::new();
     for ((webhook, plan), call) in inventory.webhooks.iter().zip(&plans).zip(results.calls) {
-        diagnoses.push(diagnose(webhook, plan, call, &observations));
+        diagnoses.push(diagnose(webhook, plan, Some(call), &observations));
     }
     let mut notes = origin.notes.clone();
     notes.extend(pod_search.note);
+    notes.extend(kubelets.note);
     // A forbidden read is reported as a finding instead.
     for error in inventory.failed_reads.iter().filter(|error| !error.is_forbidden()) {
         notes.push(format!("Some checks were left out: {error}."));
     }
-    Report { notes, diagnoses, cluster_findings: checks::check_cluster(&observations), ..Report::default() }
+    let mut cluster_findings = checks::check_cluster(&observations);
+    cluster_findings.extend(api_servers::check(&results.unreached_api_servers, &kubelets.failures, &observations));
+    Report { notes, diagnoses, cluster_findings, ..Report::default() }
 }
 
 /// Reads `/status`. It returns `None` if nothing answers at `address`, or if what answers is not Hookway.

@@ -74,6 +74,18 @@ pub(crate) enum Code {
     ReviewVersion,
     /// A dry-run review got an error, no reply, or a reply that the API server would reject.
     BadReply,
+    /// The webhook can be reached, but does not reply within its timeout.
+    CallTimeout,
+    /// An API server's metrics show that a call failed, and the doctor found no cause.
+    CallFailed,
+    /// The webhook's reply takes most of its timeout, or longer than the doctor waits.
+    SlowReply,
+    /// The doctor could not ask one of the API servers to make its calls.
+    ApiServerUntested,
+    /// An API server runs, but no longer renews its Lease.
+    ApiServerStalled,
+    /// The API server cannot connect to a kubelet.
+    KubeletUnreachable,
     /// An API server reports an aggregated API as unavailable, and the doctor found no other cause.
     ApiUnavailable,
     /// A fail-closed webhook must admit pods without which it cannot start.

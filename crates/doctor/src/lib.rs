@@ -4,8 +4,8 @@
 //!
 //! 1. `inventory` reads the cluster's objects, and `api_server` reads the settings of the API server on this host.
 //! 2. `dial_plan` works out which addresses the API server would dial for each webhook.
-//! 3. `probe` makes those dials. Where the doctor cannot dial as the API server does, it has the API server call the
-//!    webhook instead. All that was learnt is then collected in `observations`.
+//! 3. `probe` has each API server call the webhook, which gives the verdict. Where it can, it also makes those dials
+//!    itself, which explains the verdict. All that was learnt is then collected in `observations`.
 //! 4. `checks` looks for problems in the observations. **A new check goes there**; see `checks/mod.rs`.
 //! 5. `advice` adds to each problem what it breaks and how to fix it, which makes it a finding.
 //! 6. [`Report`] formats the findings as text or as JSON.

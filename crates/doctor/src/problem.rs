@@ -1,5 +1,7 @@
 //! A problem, which is what a check of one webhook returns.
 
+use std::net::IpAddr;
+
 use hookway_cluster::status::RefusalCode;
 
 use crate::finding::{Code, Severity};
@@ -14,6 +16,8 @@ pub(crate) struct Problem {
     pub(crate) evidence: String,
     /// Why a proxy refused the call, if one did and the reason is known. The fix then depends on this too.
     pub(crate) proxy_cause: Option<ProxyCause>,
+    /// The API server whose call failed, if another API server's call worked. The cause is then on its host.
+    pub(crate) only_from: Option<IpAddr>,
 }
 
 /// The reason that a proxy gave for refusing a call.
@@ -29,7 +33,7 @@ impl Problem {
     /// Makes a problem with the usual severity of its code, which is an error unless a certificate is only expiring.
     pub(crate) fn new(code: Code, evidence: String) -> Self {
         let severity = if code == Code::TlsExpiring { Severity::Warning } else { Severity::Error };
-        Self { code, severity, evidence, proxy_cause: None }
+        Self { code, severity, evidence, proxy_cause: None, only_from: None }
     }
 
     /// Lowers the severity to a warning, for a problem that may not make real calls fail.

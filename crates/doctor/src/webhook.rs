@@ -1,5 +1,7 @@
 //! One thing that the API server calls, together with the object that configures it.
 
+use std::time::Duration;
+
 use hookway_cluster::admission::Admission;
 use hookway_cluster::callers::{CallKind, CallSite, CallerObject};
 use hookway_cluster::{Key, Kind};
@@ -43,6 +45,10 @@ impl Webhook {
         self.call.admission()
     }
 
+    pub(crate) fn is_mutating(&self) -> bool {
+        self.object_kind == Kind::MutatingWebhookConfiguration
+    }
+
     pub(crate) fn is_aggregated_api(&self) -> bool {
         matches!(self.call.kind, CallKind::Aggregation { .. })
     }
@@ -60,6 +66,22 @@ impl Webhook {
     /// The port of the Service or of the URL.
     pub(crate) fn port(&self) -> u16 {
         self.call.destination.port()
+    }
+
+    /// How long the API server waits for a reply.
+    pub(crate) fn timeout(&self) -> Duration {
+        match &self.call.kind {
+            CallKind::Admission(admission) => admission.timeout(),
+            CallKind::Conversion { .. } => Duration::from_secs(30),
+            // This is the limit on any request to the API server.
+            CallKind::Aggregation { .. } => Duration::from_mins(1),
+        }
+    }
+
+    /// The path of an aggregated API's discovery document. An APIService is named `version.group`.
+    pub(crate) fn discovery_path(&self) -> String {
+        let (version, group) = self.object_name.split_once('.').unwrap_or_default();
+        format!("/apis/{group}/{version}")
     }
 
     /// The review versions that the webhook lists, in its order of preference. It is `None` if it has no such list.

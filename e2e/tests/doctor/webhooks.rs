@@ -141,6 +141,51 @@ fn a_webhook_on_namespaces_is_tested_through_the_api_server_too() {
 }
 
 #[test]
+fn each_webhook_is_called_for_a_write_that_it_takes_and_nothing_is_stored() {
+    test(|lab| {
+        let (api, worker) = cluster_with_webhook(lab, DIALS_ENDPOINTS);
+        let crd = objects::converted_crd(&by_service(&lab.pki, "hook", "/convert"));
+        api.kubectl.apply(&crd.replace(r#""type":"object""#, r#""type":"object","required":["size"]"#));
+        let widget = json!({"apiVersion": "lab.test/v1", "kind": "Widget", "metadata": {"name": "a"}, "size": 1});
+        eventually("the CRD", || api.kubectl.run_on("create", &objects::document(&widget)));
+        api.kubectl.must("-n demo create deployment app --image app");
+
+        let kinds = ["configmaps", "pods", "services", "secrets", "serviceaccounts", "deployments", "daemonsets"];
+        let more = ["statefulsets", "replicasets", "ingresses", "networkpolicies", "jobs", "cronjobs", "endpoints"];
+        let rest = ["persistentvolumeclaims", "leases", "roles", "clusterroles", "nodes", "namespaces", "widgets"];
+        let creations = [kinds, more, rest].concat().into_iter().map(|resource| ("CREATE", resource));
+        let updates = ["deployments", "deployments/status", "deployments/scale"].map(|resource| ("UPDATE", resource));
+        let mut manifests = String::new();
+        for (operation, resource) in creations.chain(updates).chain([("DELETE", "deployments")]) {
+            let name = format!("{operation}-{resource}").to_lowercase().replace('/', "-");
+            let rule =
+                json!({"operations": [operation], "apiGroups": ["*"], "apiVersions": ["*"], "resources": [resource]});
+            // Under this policy, only the API server's own count shows that the webhook was called.
+            let fields = json!({
+                "name": format!("{name}.lab.test"),
+                "rules": [rule],
+                "namespaceSelector": {},
+                "failurePolicy": "Ignore",
+                "timeoutSeconds": 10,
+            });
+            manifests += &webhook_with(&name, &by_service(&lab.pki, "hook", "/validate"), &fields);
+        }
+        api.kubectl.run_on("create", &manifests).unwrap();
+
+        let versions = || api.kubectl.must("get deployments,widgets,namespaces -A -o jsonpath={..resourceVersion}");
+        let before = versions();
+        let untested = || {
+            let run = doctor(&worker, &api, "");
+            let lines = run.assert(&[]).remarks.lines().filter(|line| line.starts_with("Not fully tested"));
+            lines.map(String::from).collect::<Vec<_>>()
+        };
+        let lines = eventually("only one to be untested", || holds(untested(), |lines| lines.len() == 1));
+        assert_has(&lines[0], "delete-deployments");
+        assert_eq!(versions(), before);
+    });
+}
+
+#[test]
 fn faults_in_the_network_are_told_apart() {
     test(|lab| {
         let (api, worker) = cluster_with_webhook(lab, DIALS_ENDPOINTS);
@@ -257,7 +302,7 @@ fn fifty_broken_webhooks_are_diagnosed_concurrently() {
 }
 
 #[test]
-fn a_probe_finds_replies_that_the_api_server_rejects() {
+fn replies_that_the_api_server_rejects_are_errors_even_if_it_ignores_them() {
     test(|lab| {
         let (api, worker) = cluster_with_webhook(lab, DIALS_ENDPOINTS);
         let at = |path| by_service(&lab.pki, "hook", path);
@@ -276,13 +321,9 @@ fn a_probe_finds_replies_that_the_api_server_rejects() {
         assert_fails(&api, "path", "could not find the requested resource");
         assert_fails(&api, "patching", "may not return response.patch");
 
-        doctor(&api.host, &api, "").assert(&[]);
         let remote = doctor(&worker, &api, "");
-        assert_has(
-            &remote.assert(&["old review-version", "patching bad-reply", "path bad-reply"]).remarks,
-            "Not fully tested: ValidatingWebhookConfiguration/ignored",
-        );
-        let run = doctor(&api.host, &api, "--probe");
+        remote.assert(&["ignored call-failed", "old review-version", "patching bad-reply", "path bad-reply"]);
+        let run = doctor(&api.host, &api, "");
         run.assert(&["ignored review-version", "old review-version", "patching bad-reply", "path bad-reply"]);
         assert_has(run.message("ignored"), "go through without it");
         paste(&api, lab, run.fix("old"));
@@ -291,7 +332,7 @@ fn a_probe_finds_replies_that_the_api_server_rejects() {
 }
 
 #[test]
-fn an_aggregated_api_that_answers_and_serves_nothing_is_a_warning() {
+fn an_aggregated_api_that_answers_and_serves_nothing_is_an_error() {
     test(|lab| {
         let (host, worker) = hosts(lab);
         let api = lab.api_server_with(&host, DIALS_ENDPOINTS, |command| command.args(lab.front_proxy_flags()));
@@ -303,6 +344,6 @@ fn an_aggregated_api_that_answers_and_serves_nothing_is_a_warning() {
         eventually("its check to fail", || {
             holds(api.kubectl.must("get apiservice v1.other.lab.test"), |row| row.contains("FailedDiscoveryCheck"))
         });
-        doctor(&host, &api, "").assert(&["v1.other.lab.test api-unavailable?"]);
+        doctor(&host, &api, "").assert(&["v1.other.lab.test api-unavailable"]);
     });
 }

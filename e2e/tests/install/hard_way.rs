@@ -43,9 +43,9 @@ fn three_hard_way_hosts_install_under_a_webhook_that_refuses_every_write() {
             "hookway-agent is ready",
         );
         assert!(first.wait().success(), "{}", first.log());
-        for number in [1, 2] {
-            assert_has(&hosts[number].follow(HARD_WAY, "Control-plane hosts", 0), "0 errors");
-        }
+        // The doctor that ends an install asks every API server, so it names the one that is still to do.
+        assert_has(&hosts[1].follow(HARD_WAY, "Control-plane hosts", 0), "10.0.0.12");
+        assert_has(&hosts[2].follow(HARD_WAY, "Control-plane hosts", 0), "0 errors");
         let ca_fingerprint =
             |host: &Machine| host.sh("hookway status -o json | grep -o '\"ca\": *\"[0-9a-f]*\"' | head -1");
         for (host, api) in hosts.iter().zip(&apis) {

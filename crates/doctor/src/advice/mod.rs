@@ -36,7 +36,7 @@ pub(crate) fn advise(problem: Problem, webhook: &Webhook, plan: &DialPlan, obser
             "# Konnectivity's server has no agent. Check that its agents run, and that they reach it:".into(),
             "kubectl -n kube-system describe pods -l k8s-app=konnectivity-agent".into(),
         ],
-        None => advisor.fix_for_code(problem.code),
+        None => fix_on_other_host(&problem).unwrap_or_else(|| advisor.fix_for_code(problem.code)),
     };
     let breaks = consequence::describe(&problem, webhook);
 
@@ -49,6 +49,18 @@ pub(crate) fn advise(problem: Problem, webhook: &Webhook, plan: &DialPlan, obser
         evidence += &short_list(&workload.ingress_policies, ", ");
     }
     Finding { code: problem.code, severity: problem.severity, subject: webhook.subject(), evidence, breaks, fix }
+}
+
+/// The fix for a connection that fails from one API server and works from another.
+fn fix_on_other_host(problem: &Problem) -> Option<Vec<String>> {
+    let is_about_the_way = problem.code.is_unreachable()
+        || matches!(problem.code, Code::ConnectRefused | Code::HostDns | Code::CallFailed);
+    let address = problem.only_from.filter(|_| is_about_the_way)?;
+    Some(vec![
+        format!("# On the control-plane host {address}, give the API server a way to it, or find the cause there:"),
+        INSTALL_HOST.into(),
+        "sudo hookway doctor".into(),
+    ])
 }
 
 fn could_be_network_policy(problem: &Problem) -> bool {
@@ -141,6 +153,17 @@ impl Advisor<'_> {
                 format!("# Read its log, and check that {} is the path that it serves:", self.webhook.call.path),
                 kubectl.on_pods("logs"),
             ],
+            Code::CallTimeout | Code::SlowReply => vec![
+                "# See in its log what it is waiting for. If a pod is stuck, restart it:".into(),
+                kubectl.on_pods("logs"),
+                kubectl.restart(),
+            ],
+            Code::CallFailed => vec![
+                "# The API server's log has the cause, after `Failed calling webhook`. On its host, this looks for it:"
+                    .into(),
+                "sudo hookway doctor".into(),
+            ],
+            Code::ApiServerUntested | Code::ApiServerStalled | Code::KubeletUnreachable => Vec::new(),
             Code::SelfDeadlock => self.fix_deadlock(),
             Code::AggregationFlags => self.fix_front_proxy(),
             Code::AdmissionPluginOff => {

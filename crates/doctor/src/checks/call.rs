@@ -3,13 +3,15 @@
 //! These checks run in a fixed order and share their results, because a later one can explain or replace a problem that
 //! an earlier one found.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use hookway_certs::{Validity, rfc3339};
 use hookway_cluster::callers::CallKind;
 use ipnet::IpNet;
 
-use super::connection;
+use super::timing::{self, Timings};
+use super::{connection, verdict};
 use crate::api_server::egress::EgressTransport;
 use crate::call_stage::{CallStage, PassedStage};
 use crate::certificate::{self, VerifyOptions};
@@ -22,11 +24,21 @@ use crate::text::short_list;
 use crate::webhook::Webhook;
 
 /// What the checks of one webhook found.
+#[derive(Default)]
 pub(crate) struct CheckOutcome {
     pub(crate) passed: Vec<PassedStage>,
     pub(crate) problems: Vec<Problem>,
-    /// Why the later stages of the call could not be tested, if they could not.
+    /// Why it is not known whether calls work. It is `None` if they were seen to work, or if an error says they fail.
     pub(crate) untested: Option<String>,
+    /// Whether the call of every API server that was asked worked.
+    pub(crate) works: bool,
+    pub(crate) timings: Timings,
+}
+
+impl CheckOutcome {
+    pub(super) fn has_error(&self) -> bool {
+        self.problems.iter().any(Problem::is_error)
+    }
 }
 
 /// Checks the results of the dials in `plan`, if they were made, and the result of the call, if there was one.
@@ -36,10 +48,15 @@ pub(super) fn check_call(
     call: Option<CallResult>,
     observations: &Observations<'_>,
 ) -> CheckOutcome {
-    let was_dialled = plan.dials.iter().all(|dial| observations.probes.contains_key(dial));
-    let works_through_api_server = !was_dialled && matches!(call, Some(CallResult::Succeeded(_)));
-    let outcome = CheckOutcome { passed: plan.passed.clone(), problems: Vec::new(), untested: None };
-    let mut checker = CallChecker { webhook, plan, observations, was_dialled, outcome };
+    let call = call.unwrap_or_default();
+    let was_dialled = !plan.dials.is_empty() && plan.dials.iter().all(|dial| observations.probes.contains_key(dial));
+    let outcome = CheckOutcome {
+        passed: plan.passed.clone(),
+        works: verdict::works(&call),
+        timings: Timings::of(&call),
+        ..CheckOutcome::default()
+    };
+    let mut checker = CallChecker { webhook, plan, observations, was_dialled, faulty: BTreeSet::new(), outcome };
     if was_dialled {
         checker.check_connections();
         for dial in plan.all_dials() {
@@ -47,17 +64,27 @@ pub(super) fn check_call(
         }
         checker.record_passed_stages();
     }
-    if let Some(call) = call {
-        checker.record_call(call);
-    }
-    // These two checks only infer a problem from settings, so a real call that worked overrules them.
-    if !works_through_api_server {
-        checker.check_proxy_env();
+    let dials = verdict::OwnDials {
+        were_made: was_dialled,
+        pods_differ: (1..plan.endpoints().len()).contains(&checker.faulty_endpoints()),
+    };
+    let is_dial_untested = checker.outcome.untested.is_some();
+    verdict::decide(&mut checker.outcome, &call, dials);
+    // These checks only infer a problem from settings, so a real call that worked overrules them.
+    if !checker.outcome.works {
+        checker.check_proxy_env(is_dial_untested);
         checker.check_empty_ca_bundle();
     }
     checker.check_node_network();
     checker.check_availability();
-    checker.outcome
+
+    let mut outcome = checker.outcome;
+    if outcome.has_error() {
+        outcome.untested = None;
+    } else {
+        outcome.problems.extend(timing::check(webhook, &call));
+    }
+    outcome
 }
 
 struct CallChecker<'a> {
@@ -66,6 +93,8 @@ struct CallChecker<'a> {
     observations: &'a Observations<'a>,
     /// Whether the doctor made the plan's dials itself, as opposed to testing through the API server.
     was_dialled: bool,
+    /// The dials at which the connection or the certificate is known to be bad.
+    faulty: BTreeSet<Dial>,
     outcome: CheckOutcome,
 }
 
@@ -89,11 +118,18 @@ impl<'a> CallChecker<'a> {
 
         // A host may reach a ClusterIP and yet no pod, so an unreachable endpoint counts only if another one answers.
         let any_endpoint_answers = endpoints.iter().any(|endpoint| self.probe(endpoint).has_certificate());
+        // kube-proxy sends its share of new connections to a dead pod, whereas a gateway tries another.
+        let fails_some_calls = any_endpoint_answers && self.observations.gateway().is_none();
         for endpoint in endpoints {
             if let Some(problem) = self.check_connection(endpoint)
                 && (any_endpoint_answers || !problem.code.is_unreachable())
             {
-                self.outcome.problems.push(problem.into_warning());
+                let is_direct = endpoint.egress == EgressTransport::Direct;
+                self.outcome.problems.push(if fails_some_calls && is_direct {
+                    problem
+                } else {
+                    problem.into_warning()
+                });
             }
         }
     }
@@ -103,7 +139,15 @@ impl<'a> CallChecker<'a> {
         if let Some(ProbeError::Untestable(reason)) = &probe.error {
             self.outcome.untested = Some(reason.clone());
         }
-        connection::check(dial, probe, self.plan, self.observations)
+        let problem = connection::check(dial, probe, self.plan, self.observations);
+        if problem.as_ref().is_some_and(Problem::is_error) {
+            self.faulty.insert(dial.clone());
+        }
+        problem
+    }
+
+    fn faulty_endpoints(&self) -> usize {
+        self.plan.endpoints().iter().filter(|endpoint| self.faulty.contains(endpoint)).count()
     }
 
     fn check_certificate(&mut self, dial: &Dial) {
@@ -123,6 +167,9 @@ impl<'a> CallChecker<'a> {
             is_auto_renewed: self.webhook.is_auto_renewed,
         };
         for problem in certificate::verify(chain, &options) {
+            if problem.is_error() {
+                self.faulty.insert(dial.clone());
+            }
             self.outcome.problems.push(if problem.code == Code::TlsUnknownCa && bundle_roots.is_empty() {
                 empty_ca_bundle(bundle)
             } else {
@@ -153,27 +200,15 @@ impl<'a> CallChecker<'a> {
         }
     }
 
-    fn record_call(&mut self, call: CallResult) {
-        // Where a dial has already failed, the result of a review adds nothing.
-        if self.has_error() {
-            return;
-        }
-        match call {
-            CallResult::Succeeded(detail) => self.outcome.passed.push(CallStage::Review.passed(detail)),
-            CallResult::Failed(problem) => self.outcome.problems.push(problem),
-            CallResult::Inconclusive(reason) => self.outcome.untested = Some(reason),
-        }
-    }
-
     /// If the call should not have gone to `HTTPS_PROXY`, that is the real cause, and it replaces all other problems.
-    fn check_proxy_env(&mut self) {
+    fn check_proxy_env(&mut self, is_dial_untested: bool) {
         let Some(env) = &self.observations.dial_settings.proxy_env else { return };
         let Some(dial) = self.plan.dials.iter().find(|dial| dial.uses_proxy_env) else { return };
         let error = self.observations.probes.get(dial).and_then(|probe| probe.error.as_ref());
         let fails_at_proxy = dial.egress == EgressTransport::Direct
             && matches!(error, Some(ProbeError::ProxyUnavailable(_) | ProbeError::ProxyRefused(_)));
         // Such a proxy seldom reaches Services, so it is blamed unless the call is known to work.
-        let may_fail = self.has_error() || self.outcome.untested.is_some();
+        let may_fail = self.outcome.has_error() || is_dial_untested;
         let is_to_blame = fails_at_proxy || (may_fail && self.observations.is_in_cluster(self.webhook));
         if !is_to_blame {
             return;
@@ -186,7 +221,6 @@ impl<'a> CallChecker<'a> {
             evidence += &format!(", and then {}", consequence.evidence);
         }
         self.outcome.problems = vec![Problem::new(Code::ProxyEnv, evidence)];
-        self.outcome.untested = None;
     }
 
     /// Reports an empty `caBundle` even though no certificate was seen. No public CA signs a `.svc` name.
@@ -206,7 +240,9 @@ impl<'a> CallChecker<'a> {
     fn check_node_network(&mut self) {
         let Observations { inventory, routes, dial_settings, .. } = self.observations;
         let problems = &self.outcome.problems;
-        let is_unreachable = problems.iter().any(|problem| problem.code.is_unreachable() && problem.is_error());
+        let is_unreachable = problems
+            .iter()
+            .any(|problem| problem.code.is_unreachable() && problem.is_error() && problem.only_from.is_none());
         let dials_pods_directly = dial_settings.service_dialling == ServiceDialling::Endpoints
             && self.plan.dials.iter().all(|dial| dial.egress == EgressTransport::Direct);
         if !is_unreachable || self.webhook.service().is_none() || (self.was_dialled && !dials_pods_directly) {
@@ -240,7 +276,7 @@ impl<'a> CallChecker<'a> {
     /// Reports an APIService that an API server finds unavailable, if nothing else explains that.
     fn check_availability(&mut self) {
         if let CallKind::Aggregation { unavailable_message: Some(message) } = &self.webhook.call.kind
-            && !self.has_error()
+            && !self.outcome.has_error()
         {
             let evidence = format!("it can be reached from here, but an API server says: {message:.600}");
             self.outcome.problems.push(Problem::new(Code::ApiUnavailable, evidence).into_warning());
@@ -250,10 +286,6 @@ impl<'a> CallChecker<'a> {
     /// The result of one of the plan's dials. This may be called only if `was_dialled` is true.
     fn probe(&self, dial: &Dial) -> &'a ProbeResult {
         &self.observations.probes[dial]
-    }
-
-    fn has_error(&self) -> bool {
-        self.outcome.problems.iter().any(Problem::is_error)
     }
 }
 

@@ -10,13 +10,16 @@
 //! The codes are in `finding.rs`. If the check needs objects that are not read yet, add them in `inventory/`.
 //! `diagnose/tests.rs` shows how to test a check without a cluster. CONTRIBUTING.md lists every step.
 
+pub(crate) mod api_servers;
 pub(crate) mod deadlock;
 pub(crate) mod flags;
 pub(crate) mod permissions;
+pub(crate) mod timing;
 
 mod call;
 mod connection;
 mod installation;
+mod verdict;
 
 use self::call::{CheckOutcome, check_call};
 use crate::dial_plan::DialPlan;
@@ -35,7 +38,9 @@ pub(crate) fn check_webhook(
 ) -> CheckOutcome {
     // If the API server never gets as far as dialling, what a dial would show does not matter.
     let mut outcome = match flags::check_admission_plugin(webhook, observations).or_else(|| plan.problem.clone()) {
-        Some(problem) => CheckOutcome { passed: plan.passed.clone(), problems: vec![problem], untested: None },
+        Some(problem) => {
+            CheckOutcome { passed: plan.passed.clone(), problems: vec![problem], ..CheckOutcome::default() }
+        }
         None => check_call(webhook, plan, call, observations),
     };
     outcome.problems.extend(check_review_version(webhook));

@@ -20,6 +20,8 @@ pub(crate) struct ProbeOrigin {
     pub(crate) api_server: Option<ApiServer>,
     /// Whether a dial from this host stands for the API server's. That is so on its host, and for objects from files.
     pub(crate) is_local: bool,
+    /// Whether settings were given in place of those that were found, to try a change before it is made.
+    pub(super) tries_other_settings: bool,
     pub(crate) dial_settings: DialSettings,
     /// Sentences for the report that say how the webhooks are tested.
     pub(crate) notes: Vec<String>,
@@ -43,6 +45,7 @@ impl ProbeOrigin {
         let found =
             if is_control_plane_host || kubeconfig_points_here { ApiServer::find(Path::new("/")) } else { None };
         let is_local = found.is_some() || source.connection().is_none() || (given.is_some() && is_control_plane_host);
+        let tries_other_settings = given.is_some() && found.is_some();
         let api_server = given.or(found);
 
         let note = match &api_server {
@@ -60,7 +63,8 @@ impl ProbeOrigin {
             _ => format!("{host_name} is not a control-plane host, so testing through the API server, with dry runs."),
         };
         let dial_settings = api_server.as_ref().map(DialSettings::read).unwrap_or_default();
-        let mut origin = Self { api_server, is_local, dial_settings, notes: vec![note], user: None };
+        let mut origin =
+            Self { api_server, is_local, tries_other_settings, dial_settings, notes: vec![note], user: None };
         if is_local {
             origin.prepare_local_dials();
         }

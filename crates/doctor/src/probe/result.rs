@@ -1,9 +1,11 @@
 //! What a probe can show.
 
 use std::fmt;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use crate::certificate::Certificates;
+use crate::dial_plan::Dial;
 use crate::problem::Problem;
 
 /// The result of testing one dial from this host.
@@ -39,13 +41,81 @@ pub(crate) enum ProbeError {
     Untestable(String),
 }
 
-/// The result of really calling a webhook, either with a dry-run review or through the API server.
-pub(crate) enum CallResult {
-    /// The call worked. The text says what was tested.
-    Succeeded(String),
+/// What the calls to one webhook showed.
+#[derive(Default)]
+pub(crate) struct CallResult {
+    /// The call of each API server that was asked. There are none if the objects come from files.
+    pub(crate) real_calls: Vec<RealCall>,
+    /// The API servers that could not be asked, although others could be asked at their own addresses.
+    pub(crate) unasked: Vec<SocketAddr>,
+    /// The doctor's own review to each of the webhook's pods.
+    pub(crate) reviews: Vec<PodReview>,
+}
+
+/// One API server's own call to a webhook.
+pub(crate) struct RealCall {
+    /// The API server's own address. It is `None` for the server in the kubeconfig, if that is not one of several.
+    pub(crate) api_server: Option<SocketAddr>,
+    pub(crate) outcome: CallOutcome,
+    pub(crate) history: History,
+}
+
+/// An API server's calls to a webhook from its start until the test. It is empty if the metrics do not show them.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct History {
+    pub(crate) calls: u64,
+    pub(crate) failed: u64,
+    /// Whether some calls failed, and some lasted about as long as the webhook's timeout.
+    pub(crate) has_timed_out: bool,
+}
+
+pub(crate) enum CallOutcome {
+    Worked {
+        /// What was tested.
+        detail: String,
+        took: Option<Duration>,
+        /// Whether `took` is the time of the call alone, as opposed to that of the doctor's whole request.
+        is_timed_by_api_server: bool,
+    },
+    /// The problem is only a warning if the doctor's made-up object may be what caused it.
     Failed(Problem),
-    /// The call does not show whether the webhook works, for the given reason.
-    Inconclusive(String),
+    /// It failed in a way that may be a broken connection, or a handler that crashed on the made-up object.
+    FailedUnclearly(Problem),
+    /// The call was still within its timeout when the doctor stopped waiting.
+    Unanswered {
+        waited: Duration,
+        /// Whether the metrics show that the API server had begun the call, and had not ended any.
+        is_in_flight: bool,
+    },
+    /// Nothing shows whether the webhook works, for the given reason.
+    Untested(String),
+}
+
+/// An API server that the doctor could not ask at its own address.
+pub(crate) struct UnreachedApiServer {
+    pub(crate) address: SocketAddr,
+    pub(crate) reason: String,
+}
+
+/// The doctor's own review to one pod, or to a webhook's URL.
+pub(crate) struct PodReview {
+    pub(crate) endpoint: Dial,
+    pub(crate) outcome: ReviewOutcome,
+}
+
+pub(crate) enum ReviewOutcome {
+    /// It gave a valid reply in this time.
+    Answered(Duration),
+    /// Its reply was invalid or too late. The problem is only a warning if a real call might fare better.
+    Failed(Problem),
+    /// It failed in the way that a handler does which cannot cope with the made-up object.
+    Choked(Problem),
+    /// It had not answered after this time, which is within its timeout.
+    Unanswered(Duration),
+    /// The API server's proxy could not connect to the pod.
+    Unreachable(Problem),
+    /// No review was sent, for the given reason.
+    NotSent(String),
 }
 
 /// Why a webhook that requires mutual TLS cannot be tested.

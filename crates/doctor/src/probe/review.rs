@@ -1,20 +1,22 @@
-//! Sending a webhook a dry-run review from this host, and checking the reply as an API server does.
+//! The doctor's own dry-run review to one pod, whose reply it checks as an API server does.
+//!
+//! The API server keeps using a connection that works, so its own call says nothing about a webhook's other pods.
 
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
 use hookway_base::net::http;
 use hookway_cluster::Kind;
-use hookway_cluster::admission::Admission;
 use hookway_cluster::callers::CallKind;
-use hyper::StatusCode;
 use hyper::header::{ACCEPT, CONTENT_TYPE, HOST, USER_AGENT};
+use hyper::{Method, StatusCode};
 use serde_json::{Value, json};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout_at};
 
 use super::connect::Dialer;
-use super::result::{CallResult, NEEDS_CLIENT_CERTIFICATE};
-use super::sample::SampleObject;
+use super::result::{NEEDS_CLIENT_CERTIFICATE, ReviewOutcome};
+use super::sample::{Operation, SampleWrite};
 use super::tls::connect_tls;
 use crate::dial_plan::Dial;
 use crate::finding::Code;
@@ -23,47 +25,110 @@ use crate::problem::Problem;
 use crate::text::authority;
 use crate::webhook::Webhook;
 
-/// Sends a review over `dial`. It returns `None` if there is no review to send, as for an aggregated API.
-pub(super) async fn send(
-    webhook: &Webhook,
-    dial: &Dial,
-    dialer: &Dialer<'_>,
-    inventory: &Inventory,
-) -> Option<CallResult> {
-    if webhook.admission().is_some_and(|admission| !admission.allows_dry_run()) {
-        return Some(CallResult::Inconclusive("it has side effects, so it was sent no review".into()));
+/// The request that each pod of a webhook is sent.
+pub(super) struct Exchange {
+    pub(super) method: Method,
+    pub(super) path: String,
+    /// The review. An aggregated API has none, and is asked for its discovery document.
+    review: Option<Value>,
+}
+
+impl Exchange {
+    /// Makes the request for `webhook`. The error says why there is none.
+    pub(super) fn for_webhook(webhook: &Webhook, inventory: &Inventory) -> Result<Self, String> {
+        if webhook.is_aggregated_api() {
+            return Ok(Self { method: Method::GET, path: webhook.discovery_path(), review: None });
+        }
+        if webhook.admission().is_some_and(|admission| !admission.allows_dry_run()) {
+            return Err("it has side effects, so it was sent no review".into());
+        }
+        let review = build_review(webhook, inventory).ok_or("the doctor cannot make up a review that it takes")?;
+        Ok(Self { method: Method::POST, path: webhook.call.path.clone(), review: Some(review) })
     }
-    let review = build_review(webhook, inventory)?;
-    let api_server_timeout = webhook.admission().map_or(MAX_REVIEW_TIMEOUT, Admission::timeout);
-    let own_timeout = api_server_timeout.min(MAX_REVIEW_TIMEOUT);
-    let exchange = async {
-        let request = hyper::Request::post(format!("{}?timeout={}s", webhook.call.path, api_server_timeout.as_secs()))
-            .header(HOST, authority(&dial.server_name, dial.port))
-            .header(USER_AGENT, CLIENT_NAME)
-            .header(CONTENT_TYPE, "application/json")
-            .header(ACCEPT, "application/json, */*")
-            .body(review.to_string().into())
-            .map_err(|error| error.to_string())?;
-        let stream = connect_tls(dialer, dial).await.map_err(|error| error.to_string())?;
-        http::exchange(stream, request).await
-    };
-    let no_reply = |detail: String| Problem::new(Code::BadReply, format!("a dry-run review got no reply{detail}"));
-    Some(match timeout(own_timeout, exchange).await {
-        Ok(Ok(reply)) => match check_reply(webhook, &review, reply.status(), reply.body()) {
-            Ok(()) => CallResult::Succeeded("it answers a dry-run review".into()),
-            Err(problem) => CallResult::Failed(problem),
-        },
-        // In TLS 1.3 this alert arrives after the handshake, so it is seen only in the text of rustls's error.
-        Ok(Err(error)) if error.contains("CertificateRequired") => {
-            CallResult::Inconclusive(NEEDS_CLIENT_CERTIFICATE.into())
+
+    pub(super) fn body(&self) -> String {
+        self.review.as_ref().map(Value::to_string).unwrap_or_default()
+    }
+
+    /// Sends the request from this host, on a new connection.
+    pub(super) async fn send(
+        &self,
+        webhook: &Webhook,
+        dial: &Dial,
+        dialer: &Dialer<'_>,
+        deadline: Instant,
+    ) -> ReviewOutcome {
+        // A dial that fails is reported by its own probe.
+        let stream = match timeout_at(deadline.min(Instant::now() + CONNECT_TIMEOUT), connect_tls(dialer, dial)).await {
+            Ok(Ok(stream)) => stream,
+            Ok(Err(error)) => return ReviewOutcome::NotSent(error.to_string()),
+            Err(_) => return ReviewOutcome::NotSent("no connection was made in time".into()),
+        };
+        let send = async {
+            let request = hyper::Request::builder()
+                .method(self.method.clone())
+                .uri(format!("{}?timeout={}s", self.path, webhook.timeout().as_secs()))
+                .header(HOST, authority(&dial.server_name, webhook.port()))
+                .header(USER_AGENT, CLIENT_NAME)
+                .header(CONTENT_TYPE, "application/json")
+                .header(ACCEPT, "application/json, */*")
+                .body(self.body().into())
+                .map_err(|error| ReviewOutcome::NotSent(error.to_string()))?;
+            match http::exchange(stream, request).await {
+                Ok(reply) => Ok((reply.status(), reply.into_body())),
+                // In TLS 1.3 the alert arrives after the handshake, so it is seen only in the text of rustls's error.
+                Err(error) if error.contains("received fatal alert") => {
+                    Err(ReviewOutcome::NotSent(NEEDS_CLIENT_CERTIFICATE.into()))
+                }
+                Err(error) => Err(Self::broken_off(&error)),
+            }
+        };
+        self.judge(webhook, send, Duration::ZERO, deadline).await
+    }
+
+    /// Waits for the status and the body that `send` gives, and checks them.
+    ///
+    /// `detour` is the time that the doctor's way to the pod adds to the webhook's timeout.
+    pub(super) async fn judge(
+        &self,
+        webhook: &Webhook,
+        send: impl Future<Output = Result<(StatusCode, Bytes), ReviewOutcome>>,
+        detour: Duration,
+        deadline: Instant,
+    ) -> ReviewOutcome {
+        let started = Instant::now();
+        let own_timeout = started + webhook.timeout() + detour;
+        let (status, body) = match timeout_at(deadline.min(own_timeout), send).await {
+            Ok(Ok(reply)) => reply,
+            Ok(Err(outcome)) => return outcome,
+            Err(_) if deadline < own_timeout => return ReviewOutcome::Unanswered(started.elapsed()),
+            Err(_) => {
+                let seconds = webhook.timeout().as_secs();
+                let evidence =
+                    format!("it can be reached, but gave a review no reply within its timeout of {seconds} s");
+                return ReviewOutcome::Failed(Problem::new(Code::CallTimeout, evidence));
+            }
+        };
+        let result = match &self.review {
+            Some(review) => check_reply(webhook, review, status, &body),
+            None if status.is_server_error() => {
+                Err(Problem::new(Code::BadReply, format!("a read of {} got {status}", self.path)).into_warning())
+            }
+            // An aggregated API does not know who the doctor is, so a refusal is an answer too.
+            None => Ok(()),
+        };
+        match result {
+            Ok(()) => ReviewOutcome::Answered(started.elapsed()),
+            Err(problem) if matches!(status.as_u16(), 400 | 500) => ReviewOutcome::Choked(problem),
+            Err(problem) => ReviewOutcome::Failed(problem),
         }
-        Ok(Err(error)) => CallResult::Failed(no_reply(format!(": {error}")).into_warning()),
-        Err(_) => {
-            let problem = no_reply(format!(" in {} s", own_timeout.as_secs()));
-            // If the API server waits longer than the doctor did, it may still get a reply.
-            CallResult::Failed(if api_server_timeout > own_timeout { problem.into_warning() } else { problem })
-        }
-    })
+    }
+
+    /// The outcome when the connection ends with `error` before the reply.
+    pub(super) fn broken_off(error: &str) -> ReviewOutcome {
+        let evidence = format!("a dry-run review got no reply: {error:.300}");
+        ReviewOutcome::Choked(Problem::new(Code::BadReply, evidence).into_warning())
+    }
 }
 
 /// Builds an AdmissionReview of a sample object, or a ConversionReview of no objects.
@@ -81,7 +146,17 @@ fn build_review(webhook: &Webhook, inventory: &Inventory) -> Option<Value> {
             }))
         }
         CallKind::Admission(admission) => {
-            let sample = SampleObject::matching(admission, inventory).unwrap_or_else(SampleObject::fallback);
+            let operations = [Operation::Create, Operation::Update, Operation::UpdateStatus, Operation::Delete];
+            // This is the kind of the dry run too, where that is a built-in one, so that the two can be compared.
+            let sample = operations.into_iter().find_map(|operation| {
+                let samples = SampleWrite::matching(admission, inventory, operation).into_iter();
+                samples.min_by_key(|sample| (sample.is_custom, sample.obstacles(webhook, inventory)))
+            })?;
+            let (has_object, has_old_object, options) = match sample.operation {
+                Operation::Create => (true, false, "CreateOptions"),
+                Operation::Delete => (false, true, "DeleteOptions"),
+                _ => (true, true, "UpdateOptions"),
+            };
             let kind = json!({"group": sample.group, "version": sample.version, "kind": sample.kind});
             let resource = json!({"group": sample.group, "version": sample.version, "resource": sample.plural});
             Some(json!({
@@ -93,13 +168,16 @@ fn build_review(webhook: &Webhook, inventory: &Inventory) -> Option<Value> {
                     "resource": resource,
                     "requestKind": kind,
                     "requestResource": resource,
-                    "name": SampleObject::NAME,
+                    "subResource": sample.operation.subresource(),
+                    "requestSubResource": sample.operation.subresource(),
+                    "name": sample.name,
                     "namespace": sample.namespace,
-                    "operation": "CREATE",
+                    "operation": sample.operation.name(),
                     "userInfo": {"username": CLIENT_NAME},
-                    "object": sample.to_json(),
+                    "object": has_object.then(|| sample.to_json()),
+                    "oldObject": has_old_object.then(|| sample.to_json()),
                     "dryRun": true,
-                    "options": {"apiVersion": "meta.k8s.io/v1", "kind": "CreateOptions", "dryRun": ["All"]},
+                    "options": {"apiVersion": "meta.k8s.io/v1", "kind": options, "dryRun": ["All"]},
                 },
             }))
         }
@@ -161,7 +239,7 @@ fn is_base64_json_patch(patch: &str) -> bool {
 
 /// The name by which a webhook's own log can tell the doctor's reviews from real ones.
 const CLIENT_NAME: &str = "hookway-doctor";
-const MAX_REVIEW_TIMEOUT: Duration = Duration::from_secs(6);
+pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[cfg(test)]
 mod tests {

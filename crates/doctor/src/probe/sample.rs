@@ -1,88 +1,170 @@
-//! Making up an object whose creation an admission webhook would be asked to review.
+//! Making up a write that an admission webhook would be asked to review.
 
 use hookway_cluster::admission::{Admission, Labels, Write};
+use hookway_cluster::callers::CustomResource;
 use hookway_cluster::well_known::NAMESPACE_NAME_LABEL;
 use serde_json::{Value, json};
 
 use crate::inventory::Inventory;
+use crate::source::collection_path;
+use crate::webhook::Webhook;
 
-/// An object that is used only in dry runs, and so is never stored.
-#[derive(Default)]
-pub(super) struct SampleObject {
+/// A write that is made only as a dry run.
+#[derive(Clone, Default)]
+pub(super) struct SampleWrite {
+    pub(super) operation: Operation,
     pub(super) group: String,
     pub(super) version: String,
     pub(super) kind: String,
     pub(super) plural: String,
+    pub(super) is_custom: bool,
+    pub(super) name: String,
     /// `None` for a cluster-scoped kind.
     pub(super) namespace: Option<String>,
-    labels: Labels,
+    pub(super) labels: Labels,
+    namespace_labels: Labels,
 }
 
-impl SampleObject {
-    pub(super) const NAME: &str = "hookway-doctor";
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Operation {
+    #[default]
+    Create,
+    Update,
+    UpdateStatus,
+    UpdateScale,
+    Delete,
+}
 
-    /// Finds an object whose creation matches the webhook's rules and selectors.
-    ///
-    /// It returns `None` if the webhook matches the creation of no common built-in kind and no custom resource.
-    pub(super) fn matching(admission: &Admission, inventory: &Inventory) -> Option<Self> {
-        let namespace = selected_namespace(admission, inventory);
-        let labels = selected_labels(admission);
-        let try_kind = |kind: &SampleKind<'_>, version: &str| {
-            let sample = Self {
-                group: kind.group.into(),
-                version: version.into(),
-                kind: kind.name.into(),
-                plural: kind.plural.into(),
-                namespace: if kind.is_namespaced { Some(namespace?.into()) } else { None },
-                labels: labels.clone(),
-            };
-            if sample.is_matched_by(admission, inventory) { Some(sample) } else { None }
-        };
-        if let Some(sample) = BUILT_IN_KINDS.iter().find_map(|kind| try_kind(kind, "v1")) {
-            return Some(sample);
+impl Operation {
+    /// The operation as a webhook's rules name it.
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Create => "CREATE",
+            Self::Update | Self::UpdateStatus | Self::UpdateScale => "UPDATE",
+            Self::Delete => "DELETE",
         }
-        inventory.custom_resources.iter().find_map(|resource| {
-            let kind = SampleKind {
-                group: &resource.group,
-                name: &resource.kind,
-                plural: &resource.plural,
-                is_namespaced: resource.scope == "Namespaced",
-            };
-            let mut served = resource.versions.iter().filter(|version| version.served);
-            served.find_map(|version| try_kind(&kind, &version.name))
-        })
     }
 
-    /// A ConfigMap in the namespace `default`, to send to a webhook for which no matching object can be made up.
-    pub(super) fn fallback() -> Self {
+    pub(super) fn subresource(self) -> Option<&'static str> {
+        match self {
+            Self::UpdateStatus => Some("status"),
+            Self::UpdateScale => Some("scale"),
+            Self::Create | Self::Update | Self::Delete => None,
+        }
+    }
+}
+
+impl SampleWrite {
+    /// Lists some writes of made-up objects that match the webhook's rules and selectors, with built-in kinds first.
+    pub(super) fn matching(admission: &Admission, inventory: &Inventory, operation: Operation) -> Vec<Self> {
+        let namespace = selected_namespace(admission, inventory);
+        let namespace_labels = namespace.map(|name| inventory.namespace_labels(name)).unwrap_or_default();
+        let labels = selected_labels(admission);
+        let has_operation =
+            |kind: &&BuiltInKind| operation.subresource().is_none_or(|name| kind.subresources.contains(&name));
+        let built_in = BUILT_IN_KINDS.iter().filter(has_operation).map(Self::of_built_in_kind);
+        let custom = inventory.custom_resources.iter().flat_map(|resource| {
+            let mut served: Vec<_> = resource.versions.iter().filter(|version| version.served).collect();
+            // The stored version needs no conversion webhook.
+            served.sort_by_key(|version| !version.storage);
+            served.into_iter().map(|version| Self::of_custom_resource(resource, &version.name))
+        });
+        let samples = built_in.chain(custom).filter_map(|sample| {
+            let namespace = if sample.namespace.is_some() { Some(namespace?.into()) } else { None };
+            Some(Self {
+                operation,
+                namespace,
+                labels: labels.clone(),
+                namespace_labels: namespace_labels.clone(),
+                ..sample
+            })
+        });
+        samples.filter(|sample| sample.is_matched_by(admission)).take(MAX_SAMPLES).collect()
+    }
+
+    /// How many mutating webhooks are called for this write before `webhook`, which is one of the inventory's.
+    ///
+    /// One that fails or hangs hides those after it, so the write with the fewest is the best test.
+    pub(super) fn obstacles(&self, webhook: &Webhook, inventory: &Inventory) -> usize {
+        let earlier = inventory.webhooks.iter().take_while(|other| !std::ptr::eq(*other, webhook));
+        let mutating = earlier.filter(|other| other.is_mutating()).filter_map(Webhook::admission);
+        mutating.filter(|other| self.is_matched_by(other)).count()
+    }
+
+    /// The creation of an empty custom object.
+    pub(super) fn of_custom_resource(resource: &CustomResource, version: &str) -> Self {
         Self {
-            version: "v1".into(),
-            kind: "ConfigMap".into(),
-            plural: "configmaps".into(),
-            namespace: Some("default".into()),
+            group: resource.group.clone(),
+            version: version.into(),
+            kind: resource.kind.clone(),
+            plural: resource.plural.clone(),
+            is_custom: true,
+            name: NAME.into(),
+            namespace: (resource.scope == "Namespaced").then(|| "default".into()),
             ..Self::default()
         }
     }
 
-    /// Whether the API server would call the webhook for the creation of this object.
-    pub(super) fn is_matched_by(&self, admission: &Admission, inventory: &Inventory) -> bool {
+    fn of_built_in_kind(kind: &BuiltInKind) -> Self {
+        Self {
+            group: kind.group.into(),
+            version: "v1".into(),
+            kind: kind.name.into(),
+            plural: kind.plural.into(),
+            name: NAME.into(),
+            namespace: kind.is_namespaced.then(|| "default".into()),
+            ..Self::default()
+        }
+    }
+
+    /// The same write about the existing object that has this `metadata`. It is `None` if that is being deleted.
+    pub(super) fn about(&self, metadata: &Value, inventory: &Inventory) -> Option<Self> {
+        let name = metadata["name"].as_str().filter(|_| metadata["deletionTimestamp"].is_null())?;
+        // The name goes into a URL, where one that needs escaping could displace the parameter `dryRun`.
+        if !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.:_".contains(&byte)) {
+            return None;
+        }
+        let namespace = metadata["namespace"].as_str();
+        Some(Self {
+            name: name.into(),
+            namespace: namespace.map(Into::into),
+            labels: serde_json::from_value(metadata["labels"].clone()).unwrap_or_default(),
+            namespace_labels: namespace.map(|name| inventory.namespace_labels(name)).unwrap_or_default(),
+            ..self.clone()
+        })
+    }
+
+    /// The URL path of the object's collection.
+    pub(super) fn collection(&self) -> String {
+        collection_path(&self.group, &self.version, self.namespace.as_deref(), &self.plural)
+    }
+
+    /// Whether the webhook's rules and selectors match this write.
+    pub(super) fn is_matched_by(&self, admission: &Admission) -> bool {
         if self.group.is_empty() && self.kind == "Namespace" {
             // For a Namespace, the namespace selector is applied to the object's own labels.
             let mut own_labels = self.labels.clone();
-            own_labels.insert(NAMESPACE_NAME_LABEL.into(), Self::NAME.into());
+            own_labels.insert(NAMESPACE_NAME_LABEL.into(), self.name.clone());
             if !admission.selects_namespace(&own_labels) {
                 return false;
             }
         }
-        let namespace_labels = self.namespace.as_ref().map(|name| inventory.namespace_labels(name));
+        let subresource = self.operation.subresource().map(|name| format!("/{name}")).unwrap_or_default();
         admission.matches(&Write {
-            operation: "CREATE",
+            operation: self.operation.name(),
             group: &self.group,
             version: &self.version,
-            resource: &self.plural,
-            namespace_labels: namespace_labels.as_ref(),
+            resource: &format!("{}{subresource}", self.plural),
+            namespace_labels: self.namespace.as_ref().map(|_| &self.namespace_labels),
             labels: &self.labels,
         })
+    }
+
+    /// The whole object, made larger than a jumbo frame so that a network that drops large packets fails the call.
+    pub(super) fn padded_json(&self) -> Value {
+        let mut object = self.to_json();
+        object["metadata"]["annotations"] = json!({"hookway.dev/padding": "x".repeat(PADDING_BYTES)});
+        object
     }
 
     /// The whole object. One of a built-in kind is valid, because validating webhooks are called only after validation.
@@ -96,32 +178,55 @@ impl SampleObject {
         });
         let container = json!({"name": "none", "image": "none.invalid/none:0", "securityContext": security_context});
         let pod_spec = json!({"containers": [container]});
+        let job_spec = json!({"template": {"spec": {"containers": [container], "restartPolicy": "Never"}}});
         let mut object = json!({
             "apiVersion": format!("{}/{}", self.group, self.version).trim_start_matches('/'),
             "kind": self.kind,
-            "metadata": {"name": Self::NAME, "namespace": self.namespace, "labels": self.labels},
+            "metadata": {"name": self.name, "namespace": self.namespace, "labels": self.labels},
         });
         object["spec"] = match (self.group.as_str(), self.kind.as_str()) {
-            ("", "Pod") => pod_spec,
-            ("", "Service") => json!({"clusterIP": "None"}),
-            ("", _) => return object,
+            _ if self.is_custom => json!({}),
+            (_, "Pod") => pod_spec,
+            (_, "Service") => json!({"clusterIP": "None"}),
+            (_, "PersistentVolumeClaim") => {
+                json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Mi"}}})
+            }
             ("apps", _) => {
-                let labels = json!({"app": Self::NAME});
+                let labels = json!({"app": NAME});
                 let template = json!({"metadata": {"labels": labels}, "spec": pod_spec});
                 json!({"selector": {"matchLabels": labels}, "template": template})
             }
-            ("networking.k8s.io", _) => json!({"rules": [{"host": "none.invalid"}]}),
-            _ => json!({}),
+            (_, "Job") => job_spec,
+            (_, "CronJob") => json!({"schedule": "0 0 1 1 *", "jobTemplate": {"spec": job_spec}}),
+            (_, "Ingress") => json!({"rules": [{"host": "none.invalid"}]}),
+            (_, "NetworkPolicy") => json!({"podSelector": {"matchLabels": {"app": NAME}}}),
+            _ => return object,
         };
         object
     }
 }
 
-struct SampleKind<'a> {
-    group: &'a str,
-    name: &'a str,
-    plural: &'a str,
+/// A kind that is served at version `v1`.
+struct BuiltInKind {
+    group: &'static str,
+    name: &'static str,
+    plural: &'static str,
+    subresources: &'static [&'static str],
     is_namespaced: bool,
+}
+
+impl BuiltInKind {
+    const fn new(group: &'static str, name: &'static str, plural: &'static str) -> Self {
+        Self { group, name, plural, subresources: &[], is_namespaced: true }
+    }
+
+    const fn with(self, subresources: &'static [&'static str]) -> Self {
+        Self { subresources, ..self }
+    }
+
+    const fn cluster_scoped(self) -> Self {
+        Self { is_namespaced: false, ..self }
+    }
 }
 
 /// A namespace that the webhook's namespace selector matches and that is not being deleted. `default` is preferred.
@@ -144,16 +249,31 @@ fn selected_labels(admission: &Admission) -> Labels {
     labels
 }
 
-/// The built-in kinds that are tried, in order. All are at version `v1`.
-const BUILT_IN_KINDS: [SampleKind<'static>; 10] = [
-    SampleKind { group: "", name: "ConfigMap", plural: "configmaps", is_namespaced: true },
-    SampleKind { group: "", name: "Pod", plural: "pods", is_namespaced: true },
-    SampleKind { group: "", name: "Service", plural: "services", is_namespaced: true },
-    SampleKind { group: "", name: "Secret", plural: "secrets", is_namespaced: true },
-    SampleKind { group: "", name: "ServiceAccount", plural: "serviceaccounts", is_namespaced: true },
-    SampleKind { group: "apps", name: "Deployment", plural: "deployments", is_namespaced: true },
-    SampleKind { group: "apps", name: "DaemonSet", plural: "daemonsets", is_namespaced: true },
-    SampleKind { group: "apps", name: "StatefulSet", plural: "statefulsets", is_namespaced: true },
-    SampleKind { group: "networking.k8s.io", name: "Ingress", plural: "ingresses", is_namespaced: true },
-    SampleKind { group: "", name: "Namespace", plural: "namespaces", is_namespaced: false },
+/// The name of every made-up object.
+const NAME: &str = "hookway-doctor";
+const MAX_SAMPLES: usize = 8;
+const PADDING_BYTES: usize = 10_000;
+
+/// The built-in kinds that are tried, in order.
+const BUILT_IN_KINDS: [BuiltInKind; 20] = [
+    BuiltInKind::new("", "ConfigMap", "configmaps"),
+    BuiltInKind::new("", "Pod", "pods").with(&["status"]),
+    BuiltInKind::new("", "Service", "services").with(&["status"]),
+    BuiltInKind::new("", "Secret", "secrets"),
+    BuiltInKind::new("", "ServiceAccount", "serviceaccounts"),
+    BuiltInKind::new("apps", "Deployment", "deployments").with(&["status", "scale"]),
+    BuiltInKind::new("apps", "DaemonSet", "daemonsets").with(&["status"]),
+    BuiltInKind::new("apps", "StatefulSet", "statefulsets").with(&["status", "scale"]),
+    BuiltInKind::new("networking.k8s.io", "Ingress", "ingresses").with(&["status"]),
+    BuiltInKind::new("", "Namespace", "namespaces").with(&["status"]).cluster_scoped(),
+    BuiltInKind::new("apps", "ReplicaSet", "replicasets").with(&["status", "scale"]),
+    BuiltInKind::new("batch", "Job", "jobs").with(&["status"]),
+    BuiltInKind::new("batch", "CronJob", "cronjobs").with(&["status"]),
+    BuiltInKind::new("", "PersistentVolumeClaim", "persistentvolumeclaims").with(&["status"]),
+    BuiltInKind::new("networking.k8s.io", "NetworkPolicy", "networkpolicies"),
+    BuiltInKind::new("", "Endpoints", "endpoints"),
+    BuiltInKind::new("coordination.k8s.io", "Lease", "leases"),
+    BuiltInKind::new("rbac.authorization.k8s.io", "Role", "roles"),
+    BuiltInKind::new("rbac.authorization.k8s.io", "ClusterRole", "clusterroles").cluster_scoped(),
+    BuiltInKind::new("", "Node", "nodes").with(&["status"]).cluster_scoped(),
 ];

@@ -7,8 +7,8 @@ use bytes::Bytes;
 use hookway_base::net::http;
 use hookway_base::text::describe_io_error;
 use hyper::header::HOST;
-use rustls::AlertDescription;
 use rustls::pki_types::ServerName;
+use rustls::{AlertDescription, InvalidMessage};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_rustls::TlsConnector;
@@ -94,11 +94,17 @@ fn classify_handshake_error(error: &io::Error) -> ProbeError {
     match error.get_ref().and_then(|inner| inner.downcast_ref::<rustls::Error>()) {
         // An error that is not from TLS is an EOF or a reset.
         None => ProbeError::Closed,
-        Some(rustls::Error::InvalidMessage(_)) => ProbeError::Handshake("what answers there does not speak TLS".into()),
+        Some(rustls::Error::InvalidMessage(
+            InvalidMessage::InvalidContentType | InvalidMessage::UnknownProtocolVersion,
+        )) => ProbeError::Handshake("what answers there does not speak TLS".into()),
         Some(rustls::Error::AlertReceived(
             AlertDescription::BadCertificate | AlertDescription::CertificateRequired,
         )) => ProbeError::Untestable(NEEDS_CLIENT_CERTIFICATE.into()),
-        Some(_) => ProbeError::Handshake(describe_io_error(error)),
+        // Go has cipher suites, key sizes and protocol quirks that rustls lacks, so only a real call can tell.
+        Some(_) => ProbeError::Untestable(format!(
+            "the doctor's own TLS library, which accepts less than the API server's, cannot talk to it: {}",
+            describe_io_error(error)
+        )),
     }
 }
 

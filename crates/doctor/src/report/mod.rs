@@ -38,7 +38,8 @@ impl Report {
     pub fn reaches_services(&self) -> Option<bool> {
         let mut reaches = None;
         for diagnosis in self.diagnoses.iter().filter(|diagnosis| diagnosis.has_passed(CallStage::Service)) {
-            if diagnosis.findings.iter().any(|finding| finding.code.is_unreachable()) {
+            if !diagnosis.fails_only_elsewhere && diagnosis.findings.iter().any(|finding| finding.code.is_unreachable())
+            {
                 return Some(false);
             }
             if diagnosis.has_passed(CallStage::Tls) {
