@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use clap::Args;
-use hookway_doctor::{ApiServer, ObjectSource, Options, ProbeProgress, Report, examine};
+use hookway_cluster::api::ConnectError;
+use hookway_doctor::{ApiServer, ObjectSource, Options, ProbeProgress, Report, examine, examine_agent};
 
 use super::kubeconfig::connect_as_administrator;
 use super::output::OutputFormat;
@@ -33,7 +34,15 @@ pub(crate) struct DoctorCommand {
 impl DoctorCommand {
     /// Prints the report. The exit code is 0 if there are no errors, 1 if there are, and 2 if the examination failed.
     pub(super) async fn run(&self, settings: &Settings) -> ExitCode {
-        let result = async { self.examine(settings, object_source(settings).await?).await };
+        let result = async {
+            match object_source(settings).await {
+                // A worker has no administrator's kubeconfig, but may have an agent to examine.
+                Err(error) if matches!(error.downcast_ref(), Some(ConnectError::NoCluster)) => {
+                    examine_agent(settings.admin_listen.address()).await.ok_or(error)
+                }
+                source => self.examine(settings, source?).await,
+            }
+        };
         let report = match result.await {
             Ok(report) => report,
             Err(error) => return exit::fail(&error.to_string(), exit::CANNOT_RUN),

@@ -39,7 +39,7 @@ impl CallStage {
             ReviewVersion | BadReply | ApiUnavailable | AggregationFlags => Self::Review,
             CallTimeout | CallFailed | SlowReply => Self::Review,
             ApiServerUntested | ApiServerStalled | KubeletUnreachable => return None,
-            SelfDeadlock | RbacMissing | InjectionMissed => return None,
+            SelfDeadlock | RbacMissing | InjectionMissed | AgentDisconnected => return None,
         })
     }
 

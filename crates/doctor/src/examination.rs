@@ -3,18 +3,22 @@
 use std::net::SocketAddr;
 use std::time::SystemTime;
 
+use hookway_base::host;
 use hookway_base::net::http;
 use hookway_cluster::ClusterDomain;
 use hookway_cluster::status::Status;
 use hookway_injector::Policy;
 use tokio::time::Instant;
 
+use crate::advice;
+use crate::agent_examination::report_on_agent;
 use crate::api_server::ApiServer;
 use crate::certificate::{self, Certificates};
-use crate::checks::{self, api_servers, permissions};
+use crate::checks::{self, agent, api_servers, permissions};
 use crate::diagnose::diagnose;
 use crate::dial_plan::DialPlan;
 use crate::finding::Severity;
+use crate::host::local_hookway::LocalHookway;
 use crate::host::resolver::ResolverConfig;
 use crate::host::routes::RoutingTable;
 use crate::inventory::pods::find_uninjected_pods;
@@ -49,8 +53,10 @@ pub async fn examine(options: Options, progress: &ProbeProgress) -> Report {
         Ok(inventory) => inventory,
         Err(error) => {
             let forbidden = permissions::check_doctor(std::slice::from_ref(&error), Severity::Error);
-            let cluster_findings = forbidden.into_iter().collect();
-            return Report { failure: Some(error.to_string()), cluster_findings, ..Report::default() };
+            let mut report = report_on_agent(&LocalHookway::read(options.admin, None).await);
+            report.cluster_findings.extend(forbidden);
+            report.failure = Some(error.to_string());
+            return report;
         }
     };
 
@@ -61,10 +67,12 @@ pub async fn examine(options: Options, progress: &ProbeProgress) -> Report {
     let connection = source.connection();
     let sends_reviews = options.probe;
     let prober = Prober { origin: &origin, inventory: &inventory, connection, sends_reviews, progress, started };
-    let (results, pod_search, kubelets) = tokio::join!(
+    let own_gateway = inventory.gateways().into_iter().find(|gateway| gateway.host == host::name());
+    let (results, pod_search, kubelets, local_hookway) = tokio::join!(
         prober.run(&plans),
         find_uninjected_pods(source, &inventory.namespaces, &options.policy),
         test_kubelets(connection, &inventory),
+        LocalHookway::read(options.admin, own_gateway.and_then(|gateway| gateway.address)),
     );
     // The status is read after the probes, so that it says why the gateway refused any of them.
     let hookway_status = match options.admin {
@@ -82,6 +90,8 @@ pub async fn examine(options: Options, progress: &ProbeProgress) -> Report {
         dial_settings: &origin.dial_settings,
         probes: results.dials,
         hookway_status,
+        local_hookway,
+        calls_reach_pods: advice::calls_reach_pods(&inventory, &plans, &results.calls),
         routes: RoutingTable::read(),
         resolver: ResolverConfig::read(server),
         system_roots: read_system_roots(server),
@@ -95,13 +105,16 @@ pub async fn examine(options: Options, progress: &ProbeProgress) -> Report {
     let mut notes = origin.notes.clone();
     notes.extend(pod_search.note);
     notes.extend(kubelets.note);
+    notes.extend(agent::note(&observations.local_hookway));
     // A forbidden read is reported as a finding instead.
     for error in inventory.failed_reads.iter().filter(|error| !error.is_forbidden()) {
         notes.push(format!("Some checks were left out: {error}."));
     }
     let mut cluster_findings = checks::check_cluster(&observations);
     cluster_findings.extend(api_servers::check(&results.unreached_api_servers, &kubelets.failures, &observations));
-    Report { notes, diagnoses, cluster_findings, ..Report::default() }
+    let mut report = Report { notes, diagnoses, cluster_findings, ..Report::default() };
+    advice::finish(&mut report, &observations, source, &options.namespace);
+    report
 }
 
 /// Reads `/status`. It returns `None` if nothing answers at `address`, or if what answers is not Hookway.

@@ -100,6 +100,8 @@ pub(crate) enum Code {
     GatewayMissing,
     /// A node that needs an agent has none.
     AgentMissing,
+    /// The agent on this machine runs, but has no tunnel to a gateway.
+    AgentDisconnected,
     /// A pod asked for a sidecar and has none.
     InjectionMissed,
 }

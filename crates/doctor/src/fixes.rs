@@ -12,6 +12,7 @@ use crate::dial_plan::Dial;
 use crate::observations::Observations;
 
 pub(crate) const INSTALL_HOST: &str = "sudo hookway install host";
+pub(crate) const START_HOST: &str = "sudo systemctl start hookway";
 pub(crate) const INSTALL_AGENT: &str = "sudo hookway install agent";
 
 /// The fix that extends `NO_PROXY`, so that Services, pods and `dials` bypass `HTTPS_PROXY`.

@@ -13,6 +13,7 @@
 //! `diagnose` runs steps 4 and 5 for one webhook. It does no I/O, so it can be tested without a cluster.
 
 mod advice;
+mod agent_examination;
 mod api_server;
 mod call_stage;
 mod certificate;
@@ -36,6 +37,7 @@ mod symptom;
 mod text;
 mod webhook;
 
+pub use agent_examination::examine_agent;
 pub use api_server::ApiServer;
 pub use deprecated::*;
 pub use examination::{Options, examine};

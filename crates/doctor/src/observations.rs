@@ -12,6 +12,7 @@ use k8s_openapi::jiff::Timestamp;
 use crate::api_server::ApiServer;
 use crate::certificate::Certificates;
 use crate::dial_plan::{Dial, DialSettings};
+use crate::host::local_hookway::LocalHookway;
 use crate::host::resolver::ResolverConfig;
 use crate::host::routes::RoutingTable;
 use crate::inventory::Inventory;
@@ -31,6 +32,9 @@ pub(crate) struct Observations<'a> {
     pub(crate) probes: BTreeMap<Dial, ProbeResult>,
     /// The `/status` of the Hookway on this host, if one answered.
     pub(crate) hookway_status: Option<Status>,
+    pub(crate) local_hookway: LocalHookway,
+    /// Whether the API servers' own calls to some webhook show that they have a way to the pod network.
+    pub(crate) calls_reach_pods: bool,
     pub(crate) routes: RoutingTable,
     pub(crate) resolver: ResolverConfig,
     /// The roots that the API server trusts for a webhook that has no `caBundle`.

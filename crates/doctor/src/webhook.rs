@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use hookway_cluster::admission::Admission;
 use hookway_cluster::callers::{CallKind, CallSite, CallerObject};
+use hookway_cluster::well_known::INJECTOR_REGISTRATION;
 use hookway_cluster::{Key, Kind};
 
 /// An admission webhook, a conversion webhook or an aggregated API. The doctor calls all three "webhooks".
@@ -47,6 +48,11 @@ impl Webhook {
 
     pub(crate) fn is_mutating(&self) -> bool {
         self.object_kind == Kind::MutatingWebhookConfiguration
+    }
+
+    /// Whether the object asks cert-manager's cainjector to fill in its `caBundle`.
+    pub(crate) fn has_injected_ca(&self) -> bool {
+        self.is_auto_renewed && self.object_name != INJECTOR_REGISTRATION
     }
 
     pub(crate) fn is_aggregated_api(&self) -> bool {

@@ -8,7 +8,7 @@ use super::{DIALS_ENDPOINTS, doctor, paste, run_doctor, service_webhook, webhook
 use crate::support::{assert_has, containers, hosts, start_webhook, two_api_servers};
 
 /// The manifest of a Deployment or DaemonSet whose pods have the label `app: name`, and `more_labels`.
-fn workload(kind: &str, namespace: &str, name: &str, more_labels: Value) -> String {
+pub(super) fn workload(kind: &str, namespace: &str, name: &str, more_labels: Value) -> String {
     let mut labels = more_labels;
     labels["app"] = name.into();
     let template = json!({"metadata": {"labels": labels}, "spec": {"containers": [{"name": "main", "image": "main"}]}});

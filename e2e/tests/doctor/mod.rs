@@ -3,6 +3,7 @@
 mod api_server;
 mod certificates;
 mod cluster;
+mod fixes;
 mod output;
 mod webhooks;
 

@@ -93,6 +93,12 @@ fn the_hard_way_guide_goes_on_to_ingress_an_aggregated_api_and_logs() {
         worker.sh(refusal.split_once("; run: ").unwrap().1.lines().next().unwrap());
         worker.follow(HARD_WAY, "Workers", 0);
 
+        // On a worker, the doctor finds a stopped agent without a kubeconfig.
+        worker.sh("systemctl stop hookway-agent");
+        let report: serde_json::Value = serde_json::from_str(&worker.sh("! hookway doctor -o json")).unwrap();
+        worker.sh(report["findings"][0]["fix"].as_str().unwrap());
+        assert_has(&eventually("the agent", || worker.try_sh("hookway doctor")), "has a tunnel to");
+
         // ingress-nginx registers with no caBundle, and a Job patches one in later.
         let unbundled = json!({"service": {"namespace": "demo", "name": "hook", "path": "/validate"}});
         api.apply(

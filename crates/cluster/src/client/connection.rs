@@ -105,6 +105,11 @@ impl Connection {
         }
     }
 
+    /// The kubeconfig that was given in place of the default ones, if any.
+    pub fn kubeconfig(&self) -> Option<&Path> {
+        self.choices.kubeconfig.as_deref()
+    }
+
     /// The context that was asked for in place of the current one, if any.
     pub fn context(&self) -> Option<&str> {
         self.choices.context.as_deref()

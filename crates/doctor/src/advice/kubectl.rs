@@ -46,12 +46,16 @@ impl KubectlCommands<'_> {
     }
 
     pub(super) fn restart(&self) -> String {
-        match (self.webhook.service(), self.workload) {
-            (Some(key), Some(workload)) if !workload.deployments.is_empty() => {
-                let names: Vec<_> = workload.deployments.iter().map(|name| shell_word(name)).collect();
-                format!("kubectl -n {} rollout restart deployment {}", key.namespace(), names.join(" "))
+        match self.workload {
+            Some(workload) if !workload.controllers.is_empty() => {
+                let names: Vec<_> = workload.controllers.iter().map(|name| shell_word(&name.to_string())).collect();
+                format!("kubectl -n {} rollout restart {}", shell_word(&workload.namespace), names.join(" "))
             }
-            _ => self.on_pods("rollout restart daemonsets,statefulsets"),
+            // What creates the pods could not be read, or is of an unknown kind.
+            Some(workload) if !workload.selector.is_empty() => {
+                self.on_pods("rollout restart deployments,statefulsets,daemonsets")
+            }
+            _ => self.on_pods("get pods"),
         }
     }
 

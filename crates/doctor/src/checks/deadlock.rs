@@ -58,7 +58,7 @@ fn blocked_dependencies(webhook: &Webhook, inventory: &Inventory) -> Vec<Blocked
     }
     // A pod on the host network starts without the CNI.
     if !workload.uses_host_network {
-        for PodController { metadata, spec } in inventory.daemon_sets.iter().filter(|set| is_cni(set)) {
+        for PodController { metadata, spec, .. } in inventory.daemon_sets.iter().filter(|set| is_cni(set)) {
             if blocks_pods(webhook, &metadata.namespace, &spec.template.metadata.labels, inventory) {
                 add(
                     &metadata.namespace,

@@ -1,41 +1,78 @@
 //! Checking for hosts, nodes and pods that Hookway's installation has missed.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
+use hookway_base::host;
 use hookway_base::text::shell_word;
 use hookway_cluster::membership::Peer;
 use hookway_cluster::well_known::INJECTOR_REGISTRATION;
 
 use crate::finding::{Code, Finding, Severity};
-use crate::fixes::{INSTALL_AGENT, INSTALL_HOST};
+use crate::fixes::{INSTALL_AGENT, INSTALL_HOST, START_HOST};
+use crate::host::local_hookway::UnitState;
 use crate::inventory::Inventory;
+use crate::inventory::gateways::{GatewayLease, MAX_API_SERVER_LEASE_AGE};
 use crate::inventory::pods::UninjectedPod;
 use crate::observations::Observations;
 use crate::text::short_list;
 
+/// A gateway that was installed beside an API server, and does not run.
+pub(crate) struct StoppedGateway {
+    pub(crate) host: String,
+    pub(crate) address: Option<SocketAddr>,
+    /// How long its Lease has gone without a renewal, if it has one.
+    pub(crate) silent_for: Option<Duration>,
+    pub(crate) evidence: String,
+    pub(crate) fix: Vec<String>,
+}
+
+/// Lists the stopped gateways, starting with this host's. Of the others, only their Leases tell.
+pub(crate) fn stopped_gateways(observations: &Observations<'_>) -> Vec<StoppedGateway> {
+    let this_host = host::name();
+    let (own, others): (Vec<_>, Vec<_>) =
+        observations.inventory.gateways().into_iter().partition(|lease| lease.host == this_host);
+    let describe = |GatewayLease { host, address, silent_for, .. }| StoppedGateway {
+        evidence: format!("Hookway has stopped on {host}: its Lease is {} s overdue", silent_for.as_secs()),
+        fix: vec![
+            format!("# On {host}, start it. If it does not stay up, `journalctl -u hookway` says why:"),
+            START_HOST.into(),
+        ],
+        silent_for: Some(silent_for),
+        address,
+        host,
+    };
+    let here = stopped_on_this_host(observations, own.first());
+    here.into_iter().chain(others.into_iter().filter(GatewayLease::is_stopped).map(describe)).collect()
+}
+
 /// Reports each running API server that has no live Hookway on its host.
 ///
 /// This applies only if Hookway has been installed beside some API server, since otherwise none is expected.
-pub(super) fn check_gateways(inventory: &Inventory) -> Vec<Finding> {
-    let api_server_hosts = inventory.api_server_hosts();
-    let hookways: Vec<_> = inventory.hookway_leases.iter().map(Peer::of).collect();
-    if !hookways.iter().any(|hookway| api_server_hosts.contains_key(&hookway.host)) {
-        return Vec::new();
-    }
+pub(super) fn check_gateways(observations: &Observations<'_>) -> Vec<Finding> {
+    let inventory = observations.inventory;
     let severity = if injector_on_hosts_fails_closed(inventory) { Severity::Error } else { Severity::Warning };
+    let finding = |host: &str, evidence, fix| Finding {
+        code: Code::GatewayMissing,
+        severity,
+        subject: format!("Host/{host}"),
+        evidence,
+        breaks: "Requests that reach that API server get no injection, and its webhook calls are not proxied".into(),
+        fix,
+    };
+    let mut api_server_hosts = inventory.api_server_hosts();
+    let hookways: Vec<_> = inventory.hookway_leases.iter().map(Peer::of).collect();
+    let is_expected = hookways.iter().any(|hookway| api_server_hosts.contains_key(&hookway.host));
     let mut findings = Vec::new();
+    for StoppedGateway { host, evidence, fix, .. } in stopped_gateways(observations) {
+        api_server_hosts.remove(&host);
+        findings.push(finding(&host, evidence, fix));
+    }
     for (host, lease_age) in api_server_hosts {
         let has_hookway = hookways.iter().any(|hookway| hookway.is_live() && hookway.host == host);
-        if lease_age < MAX_API_SERVER_LEASE_AGE && !has_hookway {
-            findings.push(Finding {
-                code: Code::GatewayMissing,
-                severity,
-                subject: format!("Host/{host}"),
-                evidence: format!("an API server runs on {host}, and no Hookway there has renewed its Lease"),
-                breaks: "Requests that reach that API server get no injection, and its webhook calls are not proxied"
-                    .into(),
-                fix: vec![format!("# On {host}:"), INSTALL_HOST.into()],
-            });
+        if is_expected && lease_age < MAX_API_SERVER_LEASE_AGE && !has_hookway {
+            let evidence = format!("an API server runs on {host}, and no Hookway there has renewed its Lease");
+            findings.push(finding(&host, evidence, vec![format!("# On {host}:"), INSTALL_HOST.into()]));
         }
     }
     findings
@@ -86,6 +123,30 @@ fn injector_on_hosts_fails_closed(inventory: &Inventory) -> bool {
     })
 }
 
-/// The age of its Lease at which an API server is taken to have stopped. An API server renews its Lease every ten
-/// seconds, but the Lease of one that has stopped stays for an hour.
-const MAX_API_SERVER_LEASE_AGE: Duration = Duration::from_secs(180);
+fn stopped_on_this_host(observations: &Observations<'_>, lease: Option<&GatewayLease>) -> Option<StoppedGateway> {
+    let local = &observations.local_hookway;
+    let start = |comment: &str, command: &str| vec![format!("# {comment}"), command.into()];
+    let has_stopped = "Hookway has stopped on this host";
+    let (evidence, fix) = match &local.host_unit {
+        _ if observations.gateway().is_some() => return None,
+        // This host may belong to another cluster than the one that is examined.
+        UnitState::Stopped(_) if lease.is_none() && observations.api_server.is_none() => return None,
+        UnitState::Stopped(state) => (
+            format!("{has_stopped}: hookway.service is {state}"),
+            start("Start it. If it does not stay up, `journalctl -u hookway` says why:", START_HOST),
+        ),
+        _ if !local.is_tunnel_port_closed => return None,
+        UnitState::Running => return None,
+        UnitState::NotInstalled => {
+            (has_stopped.into(), start("Start it as you did before, or install it as a service:", INSTALL_HOST))
+        }
+        UnitState::Unknown => (has_stopped.into(), vec!["# Start it as you did before.".into()]),
+    };
+    Some(StoppedGateway {
+        host: host::name(),
+        address: lease.and_then(|lease| lease.address),
+        silent_for: lease.map(|lease| lease.silent_for),
+        evidence,
+        fix,
+    })
+}

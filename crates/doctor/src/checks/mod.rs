@@ -10,20 +10,22 @@
 //! The codes are in `finding.rs`. If the check needs objects that are not read yet, add them in `inventory/`.
 //! `diagnose/tests.rs` shows how to test a check without a cluster. CONTRIBUTING.md lists every step.
 
+pub(crate) mod agent;
 pub(crate) mod api_servers;
 pub(crate) mod deadlock;
 pub(crate) mod flags;
+pub(crate) mod installation;
 pub(crate) mod permissions;
 pub(crate) mod timing;
 
 mod call;
 mod connection;
-mod installation;
 mod verdict;
 
 use self::call::{CheckOutcome, check_call};
 use crate::dial_plan::DialPlan;
 use crate::finding::{Code, Finding, Severity};
+use crate::inventory::WorkloadFault;
 use crate::observations::Observations;
 use crate::probe::CallResult;
 use crate::problem::Problem;
@@ -45,13 +47,19 @@ pub(crate) fn check_webhook(
     };
     outcome.problems.extend(check_review_version(webhook));
     outcome.problems.extend(flags::check_front_proxy(webhook, observations));
-    outcome.problems.extend(deadlock::check(webhook, plan, observations.inventory));
+    if let Some(problem) = deadlock::check(webhook, plan, observations.inventory) {
+        // No pod can be started until the deadlock is broken, so that comes first, unless the pods have a fault too.
+        let fault = webhook.service().and_then(|key| observations.inventory.workloads.get(key)?.fault.as_ref());
+        let is_first = problem.is_error() && matches!(fault, None | Some(WorkloadFault::CannotCreate { .. }));
+        outcome.problems.insert(if is_first { 0 } else { outcome.problems.len() }, problem);
+    }
     outcome
 }
 
 /// Runs every check that is not about one webhook.
 pub(crate) fn check_cluster(observations: &Observations<'_>) -> Vec<Finding> {
-    let mut findings = installation::check_gateways(observations.inventory);
+    let mut findings = installation::check_gateways(observations);
+    findings.extend(agent::check(&observations.local_hookway, Severity::Warning));
     findings.extend(installation::check_agents(observations));
     findings.extend(permissions::check_hookway(observations));
     findings.extend(flags::check_proxy_env(observations));

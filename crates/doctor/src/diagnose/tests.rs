@@ -58,6 +58,8 @@ async fn finding_for(error: ProbeError, gateway: Option<ProxyStatus>) -> Finding
         dial_settings: &dial_settings,
         probes: [(plan.dials[0].clone(), error.into())].into(),
         hookway_status: Some(Status { proxy: gateway, ..Status::default() }),
+        local_hookway: Default::default(),
+        calls_reach_pods: false,
         routes: Default::default(),
         resolver: Default::default(),
         system_roots: Vec::new(),

@@ -1,12 +1,15 @@
 //! What the doctor reads from the cluster, in the form in which the checks use it.
 //!
-//! `objects` declares the fields that are decoded, and `read` makes the requests. `pods` is separate because listing
-//! every pod is slow, so it runs while the webhooks are being probed.
+//! `objects` declares the fields that are decoded, and `read` and `read_workloads` make the requests. `pods` is
+//! separate because listing every pod is slow, so it runs while the webhooks are being probed.
 
+pub(crate) mod gateways;
 pub(crate) mod objects;
 pub(crate) mod pods;
 
 mod read;
+mod read_workloads;
+mod workload;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -22,6 +25,7 @@ use k8s_openapi::api::coordination::v1::Lease;
 
 use self::objects::{PartialMetadata, PodController};
 pub(crate) use self::read::read_inventory;
+pub(crate) use self::workload::{Controller, Workload, WorkloadFault};
 use crate::webhook::Webhook;
 
 /// Everything that the doctor reads from the cluster before it probes.
@@ -33,6 +37,9 @@ pub(crate) struct Inventory {
     pub(crate) snapshot: Snapshot,
     /// The pods behind each of those Services that has any.
     pub(crate) workloads: BTreeMap<Key, Workload>,
+    pub(crate) ca_injector: CaInjector,
+    /// Whether the Nodes' labels show that a cloud provider runs the control plane.
+    pub(crate) is_managed: bool,
     /// The `podCIDRs` of all Nodes.
     pub(crate) pod_cidrs: BTreeSet<String>,
     pub(crate) namespaces: Vec<PartialMetadata>,
@@ -46,18 +53,23 @@ pub(crate) struct Inventory {
     pub(crate) failed_reads: Vec<ApiError>,
 }
 
-/// The pods behind a Service.
-#[derive(Default)]
-pub(crate) struct Workload {
-    /// The Service's selector. It is empty if something other than Kubernetes maintains the endpoints.
-    pub(crate) selector: Labels,
-    /// The pods' labels or, if those are unknown, the selector.
-    pub(crate) labels: Labels,
-    /// The names of the Deployments that create the pods.
-    pub(crate) deployments: Vec<String>,
-    pub(crate) uses_host_network: bool,
-    /// The names of the NetworkPolicies that limit what may connect to the pods.
-    pub(crate) ingress_policies: Vec<String>,
+/// The state of cert-manager's cainjector, which fills in the `caBundle` of the objects that ask for that.
+pub(crate) enum CaInjector {
+    /// No object asks for it, or Deployments cannot be listed.
+    Unknown,
+    Missing,
+    /// It has no ready pod.
+    Down(Workload),
+    Running(Workload),
+}
+
+impl CaInjector {
+    pub(crate) fn workload(&self) -> Option<&Workload> {
+        match self {
+            Self::Down(workload) | Self::Running(workload) => Some(workload),
+            Self::Unknown | Self::Missing => None,
+        }
+    }
 }
 
 impl Inventory {
@@ -93,14 +105,5 @@ impl Inventory {
     }
 }
 
-impl Workload {
-    /// Whether the Service selects pods that have these labels.
-    fn selects(&self, labels: &Labels) -> bool {
-        !self.selector.is_empty() && self.selector.iter().all(|(key, value)| labels.get(key) == Some(value))
-    }
-
-    /// The selector in the form that kubectl's `-l` takes.
-    pub(crate) fn selector_text(&self) -> String {
-        self.selector.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(",")
-    }
-}
+/// The label that cert-manager's chart and manifests put on the cainjector's Deployment.
+pub(crate) const CAINJECTOR_LABEL: (&str, &str) = ("app.kubernetes.io/component", "cainjector");

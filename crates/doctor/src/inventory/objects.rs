@@ -54,26 +54,36 @@ pub(crate) struct PartialNodeStatus {
     pub(crate) addresses: Value,
 }
 
-/// A Deployment or a DaemonSet.
-#[derive(Default, Deserialize)]
+/// A Deployment, a StatefulSet or a DaemonSet.
+#[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub(crate) struct PodController {
     pub(crate) metadata: PartialMetadata,
     pub(crate) spec: PodControllerSpec,
+    pub(crate) status: PodControllerStatus,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub(crate) struct PodControllerSpec {
-    pub(crate) template: PodTemplate,
-}
-
-/// A pod template, or a Pod, which has the same shape.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
-pub(crate) struct PodTemplate {
+pub(crate) struct PodControllerSpec {
+    pub(crate) replicas: Option<u32>,
+    pub(crate) template: PartialPod,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct PodControllerStatus {
+    pub(crate) ready_replicas: u32,
+    pub(crate) conditions: Vec<Condition>,
+}
+
+/// A Pod, or a pod template, which has the same shape and no status.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct PartialPod {
     pub(crate) metadata: PartialMetadata,
     pub(crate) spec: PartialPodSpec,
+    pub(crate) status: PartialPodStatus,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -81,6 +91,60 @@ pub(crate) struct PodTemplate {
 pub(crate) struct PartialPodSpec {
     pub(crate) host_network: bool,
     pub(crate) volumes: Vec<PartialVolume>,
+    pub(crate) containers: Vec<PartialContainer>,
+    pub(crate) init_containers: Vec<PartialContainer>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct PartialContainer {
+    pub(crate) name: String,
+    pub(crate) resources: ContainerResources,
+}
+
+/// The limits stay JSON, because a quantity in a file can be a string or a number.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct ContainerResources {
+    pub(crate) limits: Value,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct PartialPodStatus {
+    pub(crate) conditions: Vec<Condition>,
+    pub(crate) container_statuses: Vec<ContainerStatus>,
+    pub(crate) init_container_statuses: Vec<ContainerStatus>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Condition {
+    pub(crate) reason: String,
+    pub(crate) message: String,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct ContainerStatus {
+    pub(crate) name: String,
+    pub(crate) ready: bool,
+    pub(crate) state: ContainerState,
+    pub(crate) last_state: ContainerState,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct ContainerState {
+    pub(crate) waiting: Option<ContainerStateDetail>,
+    pub(crate) terminated: Option<ContainerStateDetail>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct ContainerStateDetail {
+    pub(crate) reason: String,
+    pub(crate) exit_code: i32,
 }
 
 #[derive(Clone, Default, Deserialize)]

@@ -1,11 +1,10 @@
 //! The requests that fill the inventory. Those that do not depend on each other run concurrently.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Mutex;
 
 use futures_util::{StreamExt, stream};
 use hookway_base::lock;
-use hookway_cluster::admission::{Labels, selects};
 use hookway_cluster::api::ApiError;
 use hookway_cluster::callers::{CallerObject, CustomResource};
 use hookway_cluster::well_known::{
@@ -14,20 +13,18 @@ use hookway_cluster::well_known::{
 };
 use hookway_cluster::{Key, Kind, Snapshot, is_label, snapshot_with_relays};
 use k8s_openapi::api::admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration};
-use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
+use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::coordination::v1::Lease;
-use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Node, Pod, Service};
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Node, Service};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
-use k8s_openapi::api::networking::v1::NetworkPolicy;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use k8s_openapi::kube_aggregator::pkg::apis::apiregistration::v1::APIService;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::objects::{
-    PartialConfigMap, PartialNamespace, PartialNetworkPolicy, PartialNode, PodController, PodTemplate,
-};
-use super::{Inventory, Workload};
+use super::objects::{PartialConfigMap, PartialNamespace, PartialNode, PodController};
+use super::read_workloads::WorkloadSources;
+use super::{CaInjector, Inventory};
 use crate::source::{ListQuery, ObjectSource};
 use crate::webhook::Webhook;
 
@@ -45,14 +42,18 @@ pub(crate) async fn read_inventory(source: &ObjectSource, hookway_namespace: &st
         reader.read_required(),
         reader.list_optional::<PartialNode>(ListQuery::of::<Node>()),
         reader.list_optional::<PartialNamespace>(ListQuery::of::<Namespace>()),
-        reader.list_optional(ListQuery::of::<DaemonSet>()),
+        reader.list_optional::<PodController>(ListQuery::of::<DaemonSet>()),
         reader.list_optional(leases(SYSTEM_NAMESPACE, API_SERVER_LEASE_SELECTOR)),
         reader.list_optional(leases(hookway_namespace, ROLE_LABEL)),
         reader.list_optional::<PartialConfigMap>(authentication_query),
     );
     let RequiredObjects { webhooks, custom_resources, services, slices } = required?;
     let snapshot = build_snapshot(&services, &slices, &nodes)?;
-    let workloads = reader.read_workloads(&services, &slices).await;
+    let sources = WorkloadSources { services: &services, slices: &slices, daemon_sets: &daemon_sets };
+    let needs_ca_injector = webhooks.iter().any(Webhook::has_injected_ca);
+    let read_ca_injector =
+        async { if needs_ca_injector { reader.read_ca_injector().await } else { CaInjector::Unknown } };
+    let (workloads, ca_injector) = tokio::join!(reader.read_workloads(sources), read_ca_injector);
     let authentication = config_maps.into_iter().find(|found| found.metadata.name == AUTHENTICATION_CONFIG_MAP);
     let failed_reads = std::mem::take(&mut *lock(&reader.failed_reads));
     Ok(Inventory {
@@ -60,6 +61,10 @@ pub(crate) async fn read_inventory(source: &ObjectSource, hookway_namespace: &st
         custom_resources,
         snapshot,
         workloads,
+        ca_injector,
+        is_managed: nodes
+            .iter()
+            .any(|node| MANAGED_NODE_LABELS.iter().any(|key| node.metadata.labels.contains_key(*key))),
         pod_cidrs: nodes.into_iter().flat_map(|node| node.spec.pod_cidrs).collect(),
         namespaces: namespaces.into_iter().map(|namespace| namespace.metadata).collect(),
         daemon_sets,
@@ -70,8 +75,8 @@ pub(crate) async fn read_inventory(source: &ObjectSource, hookway_namespace: &st
     })
 }
 
-struct InventoryReader<'a> {
-    source: &'a ObjectSource,
+pub(super) struct InventoryReader<'a> {
+    pub(super) source: &'a ObjectSource,
     failed_reads: Mutex<Vec<ApiError>>,
 }
 
@@ -129,63 +134,8 @@ impl InventoryReader<'_> {
         self.source.list(ListQuery::of::<EndpointSlice>().with_label_selector(&selector)).await
     }
 
-    async fn read_workloads(&self, services: &[Value], slices: &[Value]) -> BTreeMap<Key, Workload> {
-        let mut by_namespace = BTreeMap::<String, Vec<&Value>>::new();
-        for service in services.iter().filter(|service| has_pods(service, slices)) {
-            by_namespace.entry(service_key(service).namespace().into()).or_default().push(service);
-        }
-        let reads = stream::iter(by_namespace).map(|(namespace, services)| self.read_workloads_in(namespace, services));
-        reads.buffered(MAX_CONCURRENT_READS).concat().await.into_iter().collect()
-    }
-
-    async fn read_workloads_in(&self, namespace: String, services: Vec<&Value>) -> Vec<(Key, Workload)> {
-        let (deployments, policies) = tokio::join!(
-            self.list_optional(ListQuery::of::<Deployment>().in_namespace(&namespace)),
-            self.list_optional(ListQuery::of::<NetworkPolicy>().in_namespace(&namespace)),
-        );
-        let read = async |service| (service_key(service), self.read_workload(service, &deployments, &policies).await);
-        stream::iter(services).map(read).buffered(MAX_CONCURRENT_READS).collect().await
-    }
-
-    async fn read_workload(
-        &self,
-        service: &Value,
-        deployments: &[PodController],
-        policies: &[PartialNetworkPolicy],
-    ) -> Workload {
-        let selector = service_selector(service);
-        let mut workload = Workload { labels: selector.clone(), selector, ..Workload::default() };
-        let selected: Vec<_> = deployments
-            .iter()
-            .filter(|deployment| workload.selects(&deployment.spec.template.metadata.labels))
-            .collect();
-        workload.deployments = selected.iter().map(|deployment| deployment.metadata.name.clone()).collect();
-
-        // A Deployment's template is preferred to a pod, because in a deadlock there are no pods to look at.
-        let template = match selected.first() {
-            Some(deployment) => Some(deployment.spec.template.clone()),
-            None => self.read_one_pod(service_key(service).namespace(), &workload).await,
-        };
-        if let Some(template) = template {
-            workload.labels = template.metadata.labels;
-            workload.uses_host_network = template.spec.host_network;
-        }
-        let limiting = policies.iter().filter(|policy| limits_ingress(policy, &workload.labels));
-        workload.ingress_policies = limiting.map(|policy| policy.metadata.name.clone()).collect();
-        workload
-    }
-
-    async fn read_one_pod(&self, namespace: &str, workload: &Workload) -> Option<PodTemplate> {
-        if workload.selector.is_empty() {
-            return None;
-        }
-        let query = ListQuery::of::<Pod>().in_namespace(namespace).with_label_selector(&workload.selector_text());
-        let pods = self.list_optional::<PodTemplate>(query.first_only()).await;
-        pods.into_iter().find(|pod| workload.selects(&pod.metadata.labels))
-    }
-
     /// Lists objects that the doctor can do without. An error is recorded, and gives an empty list.
-    async fn list_optional<T: DeserializeOwned + Send>(&self, query: ListQuery) -> Vec<T> {
+    pub(super) async fn list_optional<T: DeserializeOwned + Send>(&self, query: ListQuery) -> Vec<T> {
         self.source.list(query).await.unwrap_or_else(|error| {
             lock(&self.failed_reads).push(error);
             Vec::new()
@@ -207,37 +157,17 @@ fn build_snapshot(services: &[Value], slices: &[Value], nodes: &[PartialNode]) -
     snapshot_with_relays(&lists.to_string()).map_err(|error| ApiError::unreadable("services", &error.to_string()))
 }
 
-fn service_key(service: &Value) -> Key {
+pub(super) fn service_key(service: &Value) -> Key {
     let metadata = &service["metadata"];
     Key::namespaced(metadata["namespace"].as_str().unwrap_or("default"), metadata["name"].as_str().unwrap_or_default())
 }
 
-fn service_selector(service: &Value) -> Labels {
-    let pairs = service["spec"]["selector"].as_object().into_iter().flatten();
-    pairs.filter_map(|(key, value)| Some((key.clone(), value.as_str()?.into()))).collect()
-}
-
-/// Whether pods serve the Service: it has a selector, or one of its endpoints refers to a Pod.
-fn has_pods(service: &Value, slices: &[Value]) -> bool {
-    let belongs_to_service = |slice: &&Value| {
-        slice["metadata"]["namespace"] == service["metadata"]["namespace"]
-            && slice["metadata"]["labels"][SERVICE_NAME_LABEL] == service["metadata"]["name"]
-    };
-    let mut endpoints =
-        slices.iter().filter(belongs_to_service).filter_map(|slice| slice["endpoints"].as_array()).flatten();
-    !service_selector(service).is_empty() || endpoints.any(|endpoint| endpoint["targetRef"]["kind"] == "Pod")
-}
-
-/// Whether `policy` limits the connections to pods with these labels. A policy that lists no types applies to ingress.
-fn limits_ingress(policy: &PartialNetworkPolicy, labels: &Labels) -> bool {
-    let Some(spec) = &policy.spec else { return false };
-    let is_for_ingress = spec.policy_types.as_ref().is_none_or(|types| types.iter().any(|name| name == "Ingress"));
-    is_for_ingress && selects(spec.pod_selector.as_ref(), labels)
-}
-
+/// Labels that GKE, EKS and AKS put on their Nodes.
+const MANAGED_NODE_LABELS: [&str; 3] =
+    ["cloud.google.com/gke-nodepool", "eks.amazonaws.com/nodegroup", "kubernetes.azure.com/cluster"];
 /// CRDs are listed in small pages, because with its schemas one CRD can take a megabyte.
 const CRD_PAGE_SIZE: u32 = 25;
-const MAX_CONCURRENT_READS: usize = 16;
+pub(super) const MAX_CONCURRENT_READS: usize = 16;
 
 #[cfg(test)]
 mod tests {
@@ -291,7 +221,7 @@ items:
         assert_eq!(inventory.node_addresses().map(|ip| ip.to_string()).collect::<Vec<_>>(), ["10.0.0.21"]);
         assert_eq!(inventory.pod_cidrs, ["10.244.1.0/24".into()].into());
         let workload = &inventory.workloads["demo/hook"];
-        assert_eq!(workload.deployments, ["server"]);
+        assert_eq!(workload.controllers[0].to_string(), "deployment/server");
         assert_eq!(workload.labels["tier"], "a");
         assert!(workload.uses_host_network);
     }

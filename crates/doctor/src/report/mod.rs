@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::call_stage::CallStage;
 use crate::deprecated::ReleasedFindings;
 use crate::diagnose::Diagnosis;
-use crate::finding::{Finding, Severity};
+use crate::finding::{Code, Finding, Severity};
 use crate::text::sanitize;
 
 /// The result of one run of the doctor.
@@ -36,10 +36,12 @@ impl Report {
 
     /// Whether the API server reaches the Services that it calls. It is `None` if no webhook shows either way.
     pub fn reaches_services(&self) -> Option<bool> {
+        let has_no_path = |finding: &Finding| {
+            finding.code.is_unreachable() || matches!(finding.code, Code::GatewayMissing | Code::AgentMissing)
+        };
         let mut reaches = None;
         for diagnosis in self.diagnoses.iter().filter(|diagnosis| diagnosis.has_passed(CallStage::Service)) {
-            if !diagnosis.fails_only_elsewhere && diagnosis.findings.iter().any(|finding| finding.code.is_unreachable())
-            {
+            if !diagnosis.fails_only_elsewhere && diagnosis.findings.iter().any(has_no_path) {
                 return Some(false);
             }
             if diagnosis.has_passed(CallStage::Tls) {
