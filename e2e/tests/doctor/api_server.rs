@@ -52,7 +52,7 @@ fn a_proxy_variable_that_takes_the_call_is_named_without_its_password() {
         );
         let run = doctor(&host, &api, &fixed);
         run.assert(&["url proxy-env", "v1.metrics.lab.test aggregation-flags", "v1.metrics.lab.test proxy-env"]);
-        assert!(run.fix("url").ends_with(",hook.corp.test"));
+        assert_has(run.fix("url"), ",hook.corp.test\n");
         assert!(run.fix("v1.metrics.lab.test").ends_with(",10.245.1.7"));
     });
 }

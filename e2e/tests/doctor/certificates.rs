@@ -61,7 +61,9 @@ fn faults_in_certificates_are_told_apart_at_every_endpoint() {
             .apply(&(slice("hook", &[endpoint("10.244.1.7"), endpoint("10.244.1.8")]) + &service_webhook(lab, "hook")));
         let run = doctor(&api.host, &api, "");
         let message = run.assert(&["hook tls-expired"]).message("hook");
-        assert!(message.contains("at 10.244.1.8:9443 on node-1") && !message.contains("10.244.1.7"), "{message}");
+        assert_has(message, "at 10.244.1.8:9443 on node-1, its certificate is valid from");
+        assert_has(message, "the certificate at 10.244.1.7:9443 on node-1 is in order");
+        assert_has(run.fix("hook"), "leave the caBundle as it is:\n# It is at 10.244.1.8:9443");
     });
 }
 
