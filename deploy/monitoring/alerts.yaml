@@ -8,6 +8,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} cannot reach the webhook {{ $labels.webhook }}. Run `hookway status` there."
+      - alert: HookwayWebhookSuspended
+        expr: hookway_suspended_webhooks > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "A suspended webhook's policy is not enforced. `hookway status` on {{ $labels.instance }} names it."
       # A certificate is normally renewed before the last quarter of its life, so a short-lived one raises no alarm.
       - alert: HookwayWebhookCertificateExpiring
         expr: |

@@ -5,6 +5,8 @@ tests:
     input_series:
       - {series: 'hookway_webhook_up{instance="bad"}', values: 0x30}
       - {series: 'hookway_webhook_up{instance="good"}', values: 1x28 0 0}
+      - {series: 'hookway_suspended_webhooks{instance="bad"}', values: 0x27 1x2}
+      - {series: 'hookway_suspended_webhooks{instance="good"}', values: 1x28 0 0}
       # The clock starts at 0. These have 2 days left of 100, 1 of 1, and 40 of 1,000.
       - {series: 'hookway_webhook_certificate_start_timestamp_seconds{instance="bad"}', values: -8467200x30}
       - {series: 'hookway_webhook_certificate_expiry_timestamp_seconds{instance="bad"}', values: 172800x30}
@@ -38,7 +40,7 @@ tests:
       - {series: 'hookway_injector_differing_hosts{instance="bad"}', values: 1x30}
       - {series: 'hookway_injector_differing_hosts{instance="good"}', values: 0x25 1x4}
     promql_expr_test:
-      # Each of the 11 rules fires once, and only for `bad`.
+      # Each of the 12 rules fires once, and only for `bad`.
       - expr: count by (instance) (count by (instance, alertname) (ALERTS{alertstate="firing"}) == 1)
         eval_time: 30m
-        exp_samples: [{labels: '{instance="bad"}', value: 11}]
+        exp_samples: [{labels: '{instance="bad"}', value: 12}]

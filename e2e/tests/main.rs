@@ -37,6 +37,7 @@ mod stalls;
 mod status;
 mod streams;
 mod support;
+mod suspend;
 mod tumblr;
 mod watches;
 mod webhooks;

@@ -18,7 +18,7 @@ use crate::support::{SERVICE, assert_has, containers, mutating, start_webhook, w
 #[test]
 fn promtool_accepts_the_rules_and_each_fires_for_its_fault_alone() {
     let checked = output(promtool().args(["check", "rules", "--lint-fatal", &repository_file(ALERTS)])).unwrap();
-    assert_has(&checked, "11 rules found");
+    assert_has(&checked, "12 rules found");
     output(promtool().args(["test", "rules", &repository_file("e2e/tests/alerts_test.yaml")])).unwrap();
 }
 

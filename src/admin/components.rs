@@ -10,6 +10,7 @@ use hookway_injector::Definitions;
 use hookway_proxy::{Agent, Gateway};
 
 use super::peers::Peers;
+use super::suspensions::Suspensions;
 
 /// Handles to what has been started. A field is `None` if no role of this process uses it.
 pub(crate) struct Components {
@@ -23,6 +24,7 @@ pub(crate) struct Components {
     pub(crate) definitions: Option<Definitions>,
     pub(crate) agent: Option<Arc<Agent>>,
     pub(crate) peers: Option<Peers>,
+    pub(crate) suspensions: Option<Suspensions>,
 }
 
 impl Components {
@@ -43,6 +45,7 @@ impl Components {
             gateways: self.peers.as_ref().and_then(Peers::gateways),
             injectors: self.peers.as_ref().and_then(|peers| peers.injectors(own_fingerprint)),
             injector,
+            suspensions: self.suspensions.as_ref().and_then(Suspensions::current),
             ..Status::default()
         }
     }

@@ -9,6 +9,7 @@ mod man;
 mod output;
 mod probe;
 mod status;
+mod suspend;
 
 use std::process::ExitCode;
 
@@ -34,6 +35,10 @@ pub(crate) struct Cli {
 pub(crate) enum Command {
     /// Find out why the API server cannot call a webhook or an aggregated API. This changes nothing
     Doctor(doctor::DoctorCommand),
+    /// Make the API server skip an admission webhook, so that writes pass without its policy until you resume it
+    Suspend(suspend::SuspendCommand),
+    /// Make the API server call a suspended webhook again, and test that the call works
+    Resume(suspend::ResumeCommand),
     /// Show the state of the Hookway that runs on this host
     Status(status::StatusCommand),
     /// Ask a Hookway on its --admin-socket whether it is healthy, or ready, and exit with 0 only if it is
@@ -72,6 +77,8 @@ impl Command {
     pub(crate) async fn run(&self, settings: &Settings) -> ExitCode {
         let result = match self {
             Self::Doctor(command) => return command.run(settings).await,
+            Self::Suspend(command) => command.run(settings).await,
+            Self::Resume(command) => command.run(settings).await,
             Self::Status(command) => command.run(settings).await,
             Self::Probe(command) => command.run().await,
             Self::Install(command) => command.run(settings).await,

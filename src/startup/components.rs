@@ -14,7 +14,7 @@ use super::listeners::RoleListeners;
 use super::roles::injector::PreparedInjector;
 use super::roles::{agent, dns, proxy};
 use super::{cluster, lease_owner};
-use crate::admin::{Components, Peers};
+use crate::admin::{Components, Peers, Suspensions};
 use crate::settings::Role;
 
 /// Starts everything that the settings ask for, and gives each role its listeners.
@@ -83,6 +83,7 @@ pub(super) async fn start(
         Some(client) if watches_peers => Some(Peers::watch(&client, &settings.namespace)),
         _ => None,
     };
+    let suspensions = context.client().filter(|_| runs_proxy).map(|client| Suspensions::watch(&client, settings));
     lease_owner::start(context);
     let definitions = injector.map(|injector| injector.start(context, certs.clone()));
 
@@ -95,7 +96,7 @@ pub(super) async fn start(
 
     let egress_certs = started_proxy.as_ref().and_then(|proxy| proxy.egress_certs.clone());
     let gateway = started_proxy.map(|proxy| proxy.gateway);
-    Ok(Components { cluster, gateway, certs, egress_certs, definitions, agent, peers })
+    Ok(Components { cluster, gateway, certs, egress_certs, definitions, agent, peers, suspensions })
 }
 
 /// On a restart, gives the watches a moment to replace the data that the last run left on disk.

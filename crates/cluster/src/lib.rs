@@ -7,11 +7,13 @@
 //! - [`membership`] has the Leases by which Hookway's processes find each other.
 //! - [`callers`], [`admission`], [`status`] and [`well_known`] define what several crates must agree on: what the API
 //!   server calls, which writes a webhook sees, the `/status` document, and shared names, ports and paths.
+//! - [`suspension`] tells which webhooks `hookway suspend` has made the API server skip.
 
 pub mod admission;
 pub mod callers;
 pub mod membership;
 pub mod status;
+pub mod suspension;
 pub mod well_known;
 
 mod age;

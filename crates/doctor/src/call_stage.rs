@@ -29,6 +29,7 @@ impl CallStage {
         use Code::*;
         Some(match code {
             AdmissionPluginOff => Self::Admission,
+            Suspended | SuspensionUndone => return None,
             ServiceMissing | ServiceType => Self::Service,
             PortMissing => Self::Port,
             NoEndpoints | NoneReady => Self::Endpoints,

@@ -94,6 +94,10 @@ pub(crate) enum Code {
     AggregationFlags,
     /// The admission plugin that calls the webhook is disabled.
     AdmissionPluginOff,
+    /// `hookway suspend` has made the API server skip the webhook.
+    Suspended,
+    /// The webhook was suspended, and something other than `hookway resume` has undone that.
+    SuspensionUndone,
     /// Hookway, or the doctor's own user, lacks a permission.
     RbacMissing,
     /// An API server that should have a gateway on its host has none.

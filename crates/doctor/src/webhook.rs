@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use hookway_cluster::admission::Admission;
 use hookway_cluster::callers::{CallKind, CallSite, CallerObject};
+use hookway_cluster::suspension::Suspension;
 use hookway_cluster::well_known::INJECTOR_REGISTRATION;
 use hookway_cluster::{Key, Kind};
 
@@ -14,6 +15,8 @@ pub(crate) struct Webhook {
     pub(crate) object_name: String,
     /// Whether that object's annotations show that cert-manager or Hookway renews the webhook's certificate.
     pub(crate) is_auto_renewed: bool,
+    /// What `hookway suspend` has done to the webhook, if anything.
+    pub(crate) suspension: Option<Suspension>,
     /// Where and how the API server calls the webhook.
     pub(crate) call: CallSite,
 }
@@ -21,9 +24,14 @@ pub(crate) struct Webhook {
 impl Webhook {
     /// Lists the webhooks that `object` configures.
     pub(crate) fn all_in(object_kind: Kind, object: CallerObject) -> impl Iterator<Item = Self> {
+        let suspensions = object.suspensions(object_kind);
         let object_name = object.metadata.name;
         let is_auto_renewed = object.metadata.annotations.is_some_and(|known| known.has_certificate_renewer);
-        let webhook = move |call| Self { object_kind, object_name: object_name.clone(), is_auto_renewed, call };
+        let webhook = move |call: CallSite| {
+            let name = call.admission().map(|admission| &admission.name);
+            let suspension = suspensions.iter().find(|suspension| Some(&suspension.webhook) == name).cloned();
+            Self { object_kind, object_name: object_name.clone(), is_auto_renewed, suspension, call }
+        };
         object.call_sites.into_iter().map(webhook)
     }
 

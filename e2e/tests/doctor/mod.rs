@@ -53,7 +53,7 @@ impl DoctorRun {
 
     /// The fix of the first finding about the object `name`.
     #[track_caller]
-    fn fix(&self, name: &str) -> &str {
+    pub(crate) fn fix(&self, name: &str) -> &str {
         self.first_finding(name)["fix"].as_str().unwrap()
     }
 

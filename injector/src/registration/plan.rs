@@ -5,6 +5,7 @@
 
 use hookway_cluster::api;
 use hookway_cluster::membership::{LeaseAnnotations, Peer};
+use hookway_cluster::suspension::suspending_condition;
 use hookway_cluster::well_known::{
     CERT_MANAGER_INJECT_PREFIX, INJECTOR_REGISTRATION, INSTALLED_BY_ANNOTATION, INSTALLED_BY_CHART, INSTALLED_BY_HOST,
     RELAY_RECORD_ANNOTATION,
@@ -133,8 +134,8 @@ fn conflict_message(local: &LocalInjector, peer: &Peer) -> String {
     format!("{} has registered another {difference}, which this host leaves alone; {remedy}", peer.host)
 }
 
-/// Copies into `desired` the fields that cert-manager, the relay and AKS have set in `registered`. Otherwise the
-/// injector and those controllers would undo each other's writes for ever.
+/// Copies into `desired` the fields that cert-manager, the relay, AKS and `hookway suspend` have set in `registered`.
+/// Otherwise the injector would undo their writes, and the controllers among them would undo its own, for ever.
 fn keep_changes_by_other_controllers(desired: &mut [MutatingWebhook], registered: &MutatingWebhookConfiguration) {
     if registered.annotations().keys().any(|key| key.starts_with(CERT_MANAGER_INJECT_PREFIX)) {
         let bundle = ca_bundle(registered);
@@ -150,6 +151,9 @@ fn keep_changes_by_other_controllers(desired: &mut [MutatingWebhook], registered
             && let Some(port) = stored.client_config.service.as_ref().and_then(|stored| stored.port)
         {
             service.port = Some(port);
+        }
+        if stored.match_conditions.iter().flatten().any(|condition| *condition == suspending_condition()) {
+            webhook.match_conditions.get_or_insert_default().push(suspending_condition());
         }
         let stored_requirements = stored.namespace_selector.iter().flat_map(|selector| &selector.match_expressions);
         let added = stored_requirements.flatten().filter(|requirement| is_added_by_aks(requirement)).cloned();
@@ -222,6 +226,20 @@ mod tests {
         }
         assert_eq!(plan(&a, &observed(Some(&registered), &[&a, &b])), Ok(RegistrationAction::Keep));
         assert_eq!(summarize(&registered.webhooks.unwrap()[0]), a.lease_annotations());
+    }
+
+    #[test]
+    fn a_suspension_is_left_alone_even_when_the_registration_is_rewritten() {
+        let a = injector("a", "ca");
+        let mut registered = written(&a, &observed(None, &[&a]));
+        let conditions = registered.webhooks.as_mut().unwrap()[0].match_conditions.as_mut().unwrap();
+        conditions.push(suspending_condition());
+        let suspended = Some(conditions.clone());
+        assert_eq!(plan(&a, &observed(Some(&registered), &[&a])), Ok(RegistrationAction::Keep));
+        assert_eq!(summarize(first_webhook(&registered).unwrap()), a.lease_annotations());
+
+        let rewritten = written(&injector("a", "new"), &observed(Some(&registered), &[]));
+        assert_eq!(first_webhook(&rewritten).unwrap().match_conditions, suspended);
     }
 
     #[test]

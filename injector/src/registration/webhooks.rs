@@ -3,6 +3,7 @@
 use hookway_certs::fingerprint;
 use hookway_cluster::Key;
 use hookway_cluster::membership::LeaseAnnotations;
+use hookway_cluster::suspension::suspending_condition;
 use hookway_cluster::well_known::{INJECT_ANNOTATION, NAMESPACE_NAME_LABEL};
 use k8s_openapi::ByteString;
 use k8s_openapi::api::admissionregistration::v1::{
@@ -175,7 +176,11 @@ pub(super) fn summarize(webhook: &MutatingWebhook) -> LeaseAnnotations {
     if let Some(LabelSelector { match_expressions: Some(requirements), .. }) = &mut selector {
         requirements.retain(|requirement| !is_added_by_aks(requirement));
     }
-    let selection = serde_json::to_vec(&(&selector, &webhook.match_conditions)).unwrap_or_default();
+    let mut conditions = webhook.match_conditions.clone();
+    if let Some(conditions) = &mut conditions {
+        conditions.retain(|condition| *condition != suspending_condition());
+    }
+    let selection = serde_json::to_vec(&(&selector, &conditions)).unwrap_or_default();
     LeaseAnnotations::from([
         (URL_ANNOTATION.into(), url_of(&webhook.client_config)),
         (CA_BUNDLE_ANNOTATION.into(), fingerprint(ca_bundle_of(&webhook.client_config))),

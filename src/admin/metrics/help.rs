@@ -27,6 +27,7 @@ const HELP: &[(&str, &str)] = &[
     ("hookway_webhook_certificate_start_timestamp_seconds", "When the webhook's certificate became valid."),
     ("hookway_webhook_certificate_expiry_timestamp_seconds", "When the webhook's certificate expires."),
     ("hookway_webhooks_over_limit", "Called Service ports beyond the number that is checked and listed."),
+    ("hookway_suspended_webhooks", "Admission webhooks that are suspended, and whose policies are not enforced."),
     ("hookway_dns_replies_total", "DNS replies sent."),
     ("hookway_dns_forwards_total", "Queries for names outside the cluster."),
     ("hookway_proxy_connections_total", "Connections made or refused."),

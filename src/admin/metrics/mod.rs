@@ -19,6 +19,7 @@ use tokio::runtime::Handle;
 
 use super::components::Components;
 use super::peers::Peers;
+use super::suspensions::Suspensions;
 
 /// The process's metrics.
 pub(crate) struct Metrics {
@@ -69,6 +70,9 @@ fn sample_components(components: &Components) {
     gauge!("hookway_cluster_data_age_seconds").set(data_age(components.cluster.as_ref()));
     if let Some(gateways) = components.peers.as_ref().and_then(Peers::gateways) {
         gauge!("hookway_gateways").set(gateways.iter().filter(|gateway| gateway.live).count() as f64);
+    }
+    if let Some(suspensions) = components.suspensions.as_ref().and_then(Suspensions::current) {
+        gauge!("hookway_suspended_webhooks").set(suspensions.iter().filter(|found| !found.undone).count() as f64);
     }
     if let Some(gateway) = &components.gateway {
         sample_gateway(gateway);

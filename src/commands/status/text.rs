@@ -16,6 +16,7 @@ pub(super) fn render(status: &Status, now: Timestamp) -> String {
         ("hookway", vec![overview_line(status)]),
         ("ready", readiness_lines(status)),
         ("writes", status.refused_writes.iter().map(|write| refused_write_line(write, now)).collect()),
+        ("suspended", status.suspensions.iter().flatten().map(ToString::to_string).collect()),
         ("data", data_line(status).into_iter().collect()),
         ("certs", certificate_lines(status, now)),
         ("gateways", status.gateways.iter().flatten().map(gateway_line).collect()),
@@ -52,6 +53,7 @@ fn readiness_lines(status: &Status) -> Vec<String> {
     let webhooks = || status.proxy.iter().flat_map(|proxy| &proxy.webhooks);
     let caveats = [
         (!status.refused_writes.is_empty(), "WRITES ARE REFUSED"),
+        (status.suspensions.iter().flatten().any(|suspension| !suspension.undone), "A WEBHOOK IS SUSPENDED"),
         (webhooks().any(|webhook| webhook.up == Some(false)), "A WEBHOOK IS DOWN"),
         (webhooks().any(|webhook| webhook.up.is_none()), "a webhook has not been checked"),
     ];

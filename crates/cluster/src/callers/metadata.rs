@@ -6,6 +6,7 @@ use serde::de::{IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
 use crate::lenient::lenient;
+use crate::suspension::SUSPENSION_ANNOTATION;
 use crate::well_known::{
     CERT_MANAGER_INJECT_PREFIX, INSTALLED_BY_ANNOTATION, RELAY_ANNOTATION, RELAY_RECORD_ANNOTATION,
 };
@@ -30,6 +31,8 @@ pub struct KnownAnnotations {
     pub relay: Option<String>,
     /// The value of [`RELAY_RECORD_ANNOTATION`].
     pub relay_record: Option<String>,
+    /// The value of [`SUSPENSION_ANNOTATION`].
+    pub suspension_record: Option<String>,
     /// Whether cert-manager or Hookway has marked the object as one whose certificates it renews.
     pub has_certificate_renewer: bool,
 }
@@ -56,6 +59,7 @@ impl<'de> Visitor<'de> for AnnotationsVisitor {
             match key.as_str() {
                 RELAY_ANNOTATION => known.relay = map.next_value()?,
                 RELAY_RECORD_ANNOTATION => known.relay_record = map.next_value()?,
+                SUSPENSION_ANNOTATION => known.suspension_record = map.next_value()?,
                 other => {
                     known.has_certificate_renewer |=
                         other == INSTALLED_BY_ANNOTATION || other.starts_with(CERT_MANAGER_INJECT_PREFIX);

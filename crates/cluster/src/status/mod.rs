@@ -24,6 +24,7 @@ pub use self::proxy::{
 pub use self::status_line::STATUS_LINE_MARKER;
 pub use self::writes::RefusedWrite;
 pub(crate) use self::writes::record_call;
+use crate::suspension::Suspension;
 
 /// The state of one Hookway process. A part is `None` if the process has no role that uses it.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
@@ -39,6 +40,8 @@ pub struct Status {
     pub missing: Vec<String>,
     /// The writes to the cluster that are failing. They do not affect `ready`.
     pub refused_writes: Vec<RefusedWrite>,
+    /// The cluster's suspended webhooks. It is `None` unless the process is a gateway that has read them.
+    pub suspensions: Option<Vec<Suspension>>,
     /// Whether capture is on. The first release does not send this key.
     pub captures: Option<bool>,
     /// The address or socket path of each listener, by the listener's name.

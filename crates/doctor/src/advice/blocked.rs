@@ -5,6 +5,7 @@
 use hookway_base::text::shell_word;
 use hookway_cluster::admission::{Labels, Write};
 
+use super::suspension::command;
 use crate::call_stage::CallStage;
 use crate::diagnose::Diagnosis;
 use crate::finding::{Finding, Severity};
@@ -51,11 +52,6 @@ pub(super) fn offer_suspension(diagnosis: &mut Diagnosis, blockers: &[&Webhook])
         finding.fix.push("# To let writes pass until then, without its policy:".into());
         finding.fix.push(format!("#   {suspend}"));
     }
-}
-
-fn command(verb: &str, webhook: &Webhook) -> String {
-    let name = webhook.admission().map_or("", |admission| &admission.name);
-    format!("hookway {verb} {}", shell_word(&format!("{}/{name}", webhook.subject())))
 }
 
 /// Whether `diagnosis` is that of `webhook`, and shows that it refuses writes.

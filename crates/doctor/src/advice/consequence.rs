@@ -17,6 +17,11 @@ pub(super) fn describe(problem: &Problem, webhook: &Webhook) -> String {
         Code::SelfDeadlock => {
             "Once those pods are gone, as after a full restart, they can never be created again".into()
         }
+        Code::Suspended => {
+            let resources = webhook.admission().map(matched_resources).unwrap_or_default();
+            format!("Its policy is not enforced: writes of {resources} go through without it")
+        }
+        Code::SuspensionUndone => "The API server calls it again".into(),
         Code::TlsExpiring => format!("From then on, {effect}"),
         _ if problem.is_error() => format!("As a result, {effect}"),
         _ => format!("Whenever a call fails for this reason, {effect}"),

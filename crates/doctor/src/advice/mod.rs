@@ -12,6 +12,7 @@ mod consequence;
 mod gateway;
 mod kubectl;
 mod network;
+mod suspension;
 mod target;
 mod workload;
 
@@ -182,6 +183,8 @@ impl Advisor<'_> {
                 let definition = api_server_definition(self.observations);
                 vec![format!("# In {definition}, turn that admission plugin on, and restart the API server.")]
             }
+            Code::Suspended => suspension::fix_suspended(self.webhook),
+            Code::SuspensionUndone => suspension::fix_undone(self.webhook),
             // These are never about a webhook. The checks that report them give their own fixes.
             Code::RbacMissing | Code::InjectionMissed | Code::AgentDisconnected => Vec::new(),
             Code::ApiServerUntested | Code::ApiServerStalled | Code::KubeletUnreachable => Vec::new(),

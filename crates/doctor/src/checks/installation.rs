@@ -119,7 +119,7 @@ fn injector_on_hosts_fails_closed(inventory: &Inventory) -> bool {
     inventory.webhooks.iter().any(|webhook| {
         webhook.object_name == INJECTOR_REGISTRATION
             && webhook.service().is_none()
-            && webhook.admission().is_some_and(|admission| admission.fails_closed())
+            && webhook.admission().is_some_and(|admission| admission.fails_closed() && !admission.is_suspended())
     })
 }
 

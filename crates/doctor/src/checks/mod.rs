@@ -20,6 +20,7 @@ pub(crate) mod timing;
 
 mod call;
 mod connection;
+mod suspension;
 mod verdict;
 
 use self::call::{CheckOutcome, check_call};
@@ -53,6 +54,7 @@ pub(crate) fn check_webhook(
         let is_first = problem.is_error() && matches!(fault, None | Some(WorkloadFault::CannotCreate { .. }));
         outcome.problems.insert(if is_first { 0 } else { outcome.problems.len() }, problem);
     }
+    suspension::check(webhook, &mut outcome);
     outcome
 }
 

@@ -88,7 +88,7 @@ impl SampleWrite {
     pub(super) fn obstacles(&self, webhook: &Webhook, inventory: &Inventory) -> usize {
         let earlier = inventory.webhooks.iter().take_while(|other| !std::ptr::eq(*other, webhook));
         let mutating = earlier.filter(|other| other.is_mutating()).filter_map(Webhook::admission);
-        mutating.filter(|other| self.is_matched_by(other)).count()
+        mutating.filter(|other| self.is_matched_by(other) && !other.is_suspended()).count()
     }
 
     /// The creation of an empty custom object.

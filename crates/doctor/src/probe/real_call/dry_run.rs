@@ -120,7 +120,8 @@ impl Chooser<'_> {
 
     fn with_matches(&self, dry_run: DryRun, sample: &SampleWrite) -> DryRun {
         let webhooks = self.inventory.webhooks.iter().enumerate();
-        let matched = webhooks.filter(|(_, other)| other.admission().is_some_and(|other| sample.is_matched_by(other)));
+        let is_called = |other: &Admission| sample.is_matched_by(other) && !other.is_suspended();
+        let matched = webhooks.filter(|(_, other)| other.admission().is_some_and(is_called));
         DryRun { matched: matched.map(|(index, _)| index).collect(), ..dry_run }
     }
 }
