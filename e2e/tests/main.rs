@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used, reason = "in a test, a panic is how a failure is reported")]
 
+mod bundle;
 mod capture;
 mod certificates;
 mod chart;
@@ -35,6 +36,7 @@ mod sidecars;
 mod soak;
 mod stalls;
 mod status;
+mod status_truth;
 mod streams;
 mod support;
 mod suspend;

@@ -3,12 +3,10 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::process::Command;
-use std::time::{Duration, SystemTime};
 
 use hookway_e2e::Inbound::EgressSocket;
 use hookway_e2e::{
-    ApiServerOptions, Hookway, Host, Identity, Lab, Process, Webhook, eventually, holds, objects, output,
-    repository_file, test,
+    ApiServerOptions, Hookway, Host, Lab, Process, Webhook, eventually, holds, objects, output, repository_file, test,
 };
 use serde_json::{Value, json};
 
@@ -29,7 +27,7 @@ fn prometheus_fills_the_dashboard_and_alerts_before_any_call_fails() {
         let worker = lab.worker(1);
         start_webhook(lab, &worker, "hook", "10.244.1.7:9443");
         start_webhook(lab, &worker, "idle", "10.244.1.8:9443");
-        Webhook::start("old", worker.listen("10.244.1.9:9443"), &expiring_in_two_days(lab));
+        Webhook::start("old", worker.listen("10.244.1.9:9443"), &lab.pki.issue_dated("idle.demo.svc", [-88, 2]));
         api.kubectl.run_on("create", &objects::node(&worker)).unwrap();
         api.kubectl.apply(&(objects::service_with_pod("hook", "10.96.0.50", "10.244.1.7") + &mutating(lab, "hook")));
         api.kubectl
@@ -141,14 +139,6 @@ fn dashboard_queries() -> Vec<String> {
     let panels = dashboard["panels"].as_array().unwrap().iter().filter(|panel| panel["type"] != "row");
     let targets = panels.flat_map(|panel| panel["targets"].as_array().unwrap());
     targets.map(|target| target["expr"].as_str().unwrap().into()).collect()
-}
-
-fn expiring_in_two_days(lab: &Lab) -> Identity {
-    let mut params = rcgen::CertificateParams::default();
-    let key = rcgen::KeyPair::generate().unwrap();
-    params.not_after = (SystemTime::now() + Duration::from_hours(48)).into();
-    let certificate_file = lab.write("expiring.crt", params.self_signed(&key).unwrap().pem());
-    Identity { certificate_file, key_file: lab.write("expiring.key", key.serialize_pem()) }
 }
 
 fn promtool() -> Command {

@@ -206,11 +206,11 @@ pub(crate) fn calling(lab: &Lab, service: &str, resource: &str) -> String {
     objects::admission_webhook("Validating", resource, &objects::by_service(&lab.pki, service, "/validate"))
 }
 
-fn status(host: &Host, flags: &str) -> Result<String, String> {
+pub(crate) fn status(host: &Host, flags: &str) -> Result<String, String> {
     output(&mut Hookway::command(host, &format!("status {flags}")))
 }
 
 #[track_caller]
-fn wait_for_status(host: &Host, parts: &[&str]) {
+pub(crate) fn wait_for_status(host: &Host, parts: &[&str]) {
     eventually("the status", || holds(status(host, "")?, |shown| parts.iter().all(|part| shown.contains(part))));
 }

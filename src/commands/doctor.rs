@@ -26,6 +26,9 @@ pub(crate) struct DoctorCommand {
     /// The API server's static pod manifest or systemd unit [default: found on this host]
     #[arg(long, value_name = "FILE")]
     apiserver_manifest: Option<PathBuf>,
+    /// Also write an archive for a bug report to this file, as a .tar.gz. It holds no key, token or password
+    #[arg(long, value_name = "FILE")]
+    bundle: Option<PathBuf>,
     /// The format of the report
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
     output: OutputFormat,
@@ -43,11 +46,19 @@ impl DoctorCommand {
                 source => self.examine(settings, source?).await,
             }
         };
-        let report = match result.await {
+        let result = result.await;
+        if let Ok(report) = &result {
+            self.print(report);
+        }
+        if let Some(path) = &self.bundle
+            && let Err(error) = super::bundle::write(path, settings, result.as_ref().map_err(ToString::to_string)).await
+        {
+            return exit::fail(&error.to_string(), exit::CANNOT_RUN);
+        }
+        let report = match result {
             Ok(report) => report,
             Err(error) => return exit::fail(&error.to_string(), exit::CANNOT_RUN),
         };
-        self.print(&report);
         match &report.failure {
             Some(failure) => exit::fail(failure, exit::CANNOT_RUN),
             None if report.has_errors() => exit::FAILED.into(),

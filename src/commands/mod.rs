@@ -1,5 +1,6 @@
 //! The command line and its subcommands. With no subcommand, the process is a server.
 
+mod bundle;
 mod certs;
 mod doctor;
 mod inject;
@@ -39,7 +40,7 @@ pub(crate) enum Command {
     Suspend(suspend::SuspendCommand),
     /// Make the API server call a suspended webhook again, and test that the call works
     Resume(suspend::ResumeCommand),
-    /// Show the state of the Hookway that runs on this host
+    /// Show the state of the Hookway that runs on this machine, or with --cluster of every gateway and agent
     Status(status::StatusCommand),
     /// Ask a Hookway on its --admin-socket whether it is healthy, or ready, and exit with 0 only if it is
     Probe(probe::ProbeCommand),
@@ -68,6 +69,7 @@ impl Cli {
         let arguments = MergedArguments::of_this_process(&Self::command())?;
         let mut cli: Self = arguments.parse()?;
         cli.settings.is_namespace_typed = arguments.was_typed("namespace");
+        cli.settings.is_admin_listen_typed = arguments.was_typed("admin_listen");
         Ok(cli)
     }
 }

@@ -28,7 +28,7 @@ pub(crate) struct Settings {
 
     /// Read settings from this YAML file, whose keys are the names of these flags
     #[arg(long, global = true, value_name = "FILE")]
-    config: Option<PathBuf>,
+    pub(crate) config: Option<PathBuf>,
 
     /// The address of the read-only admin server, which has /healthz, /readyz, /metrics and /status
     #[arg(long, global = true, value_name = "ADDR", default_value = "127.0.0.1:15020")]
@@ -305,6 +305,10 @@ pub(crate) struct Settings {
     /// Whether `--namespace` was on the command line itself. This field is not a flag.
     #[arg(skip)]
     pub(crate) is_namespace_typed: bool,
+
+    /// Whether `--admin-listen` was on the command line itself. This field is not a flag.
+    #[arg(skip)]
+    pub(crate) is_admin_listen_typed: bool,
 }
 
 impl Settings {

@@ -54,7 +54,7 @@ pub(super) struct ProxyListeners {
 pub(super) struct BoundAddresses {
     /// Each TCP listener's name and address. The name is also that of its flag, `--NAME-listen`.
     pub(super) tcp: Vec<(&'static str, SocketAddr)>,
-    egress_socket: Option<PathBuf>,
+    pub(super) egress_socket: Option<PathBuf>,
 }
 
 impl Listeners {

@@ -4,7 +4,8 @@
 //!   makes to those Services. It is immutable. A [`Cluster`] publishes a new one after each change, which it learns of
 //!   from watches ([`Cluster::from_api`]) or from manifests ([`Cluster::from_files`]).
 //! - [`api`] connects to the API server and makes single calls. A [`Reflector`] keeps a local copy of a few objects.
-//! - [`membership`] has the Leases by which Hookway's processes find each other.
+//! - [`membership`] has the Leases by which Hookway's processes find each other, and [`roster`] those that list the
+//!   agents of each gateway.
 //! - [`callers`], [`admission`], [`status`] and [`well_known`] define what several crates must agree on: what the API
 //!   server calls, which writes a webhook sees, the `/status` document, and shared names, ports and paths.
 //! - [`suspension`] tells which webhooks `hookway suspend` has made the API server skip.
@@ -12,6 +13,7 @@
 pub mod admission;
 pub mod callers;
 pub mod membership;
+pub mod roster;
 pub mod status;
 pub mod suspension;
 pub mod well_known;

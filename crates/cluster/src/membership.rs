@@ -22,7 +22,7 @@ use crate::api::{self, ApiError};
 use crate::client::reflector::Reflector;
 use crate::client::watch::WatchSpec;
 use crate::well_known::{
-    API_SERVER_LEASE_SELECTOR, LEASES_RESOURCE, MANAGER, RELAY_ROLE, ROLE_LABEL, SYSTEM_NAMESPACE,
+    API_SERVER_LEASE_SELECTOR, LEASES_RESOURCE, MANAGER, RELAY_ROLE, ROLE_LABEL, SYSTEM_NAMESPACE, VERSION_ANNOTATION,
 };
 
 /// The annotations of a membership Lease, in which a process publishes settings such as its address.
@@ -89,11 +89,7 @@ impl MemberLease {
     ///
     /// The future is boxed so that it is compiled here once, and not again in the crate of each role.
     fn apply<'a>(&'a self, lease: &'a Lease) -> BoxFuture<'a, Result<(), ApiError>> {
-        let send = move || {
-            let params = PatchParams::apply(MANAGER).force();
-            let request = lease_requests(&self.namespace).patch(&self.name(), &params, &Patch::Apply(lease));
-            api::send_write(&self.client, request)
-        };
+        let send = move || send_apply(&self.client, &self.namespace, lease);
         Box::pin(async move {
             match api::call("patch", LEASES_RESOURCE, send()).await {
                 Err(error) if error.is_not_found() => {
@@ -104,7 +100,8 @@ impl MemberLease {
         })
     }
 
-    fn build(&self, annotations: LeaseAnnotations) -> Lease {
+    fn build(&self, mut annotations: LeaseAnnotations) -> Lease {
+        annotations.insert(VERSION_ANNOTATION.into(), env!("CARGO_PKG_VERSION").into());
         let mut metadata = api::own_metadata(&self.name());
         metadata.labels.get_or_insert_default().insert(ROLE_LABEL.into(), self.role.into());
         metadata.annotations = Some(annotations);
@@ -184,6 +181,11 @@ impl StaleLeases {
     }
 }
 
+/// Creates or updates `lease` by server-side apply.
+pub async fn apply_lease(client: &Client, namespace: &str, lease: &Lease) -> Result<(), ApiError> {
+    api::call("patch", LEASES_RESOURCE, send_apply(client, namespace, lease)).await
+}
+
 /// Deletes those of `leases` that have not been renewed for a day. A host that returns creates its Lease again.
 pub async fn remove_abandoned(
     client: &Client,
@@ -238,6 +240,11 @@ pub async fn api_server_hosts(client: &Client) -> Result<BTreeSet<String>, ApiEr
 struct ObservedVersion {
     resource_version: Option<String>,
     first_seen: Instant,
+}
+
+async fn send_apply(client: &Client, namespace: &str, lease: &Lease) -> kube::Result<()> {
+    let params = PatchParams::apply(MANAGER).force();
+    api::send_write(client, lease_requests(namespace).patch(&lease.name_any(), &params, &Patch::Apply(lease))).await
 }
 
 fn watch_leases(client: &Client, namespace: &str, label_selector: &str) -> Reflector<Lease> {

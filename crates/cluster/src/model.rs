@@ -12,6 +12,8 @@ use std::sync::{Arc, LazyLock, Mutex};
 use kube::api::{ApiResource, GroupVersionKind};
 use serde::{Deserialize, Deserializer, Serialize};
 
+use crate::callers::VerifiedCall;
+
 /// The key of an object: `namespace/name`, or only the name if the object is cluster-scoped. Clones share their text.
 #[derive(Clone, Debug, Deserialize, Eq, Hash, Ord, PartialEq, PartialOrd, Serialize)]
 pub struct Key(Arc<str>);
@@ -299,7 +301,7 @@ pub struct Node {
 
 /// The calls to Services that one webhook configuration, CRD or APIService makes the API server perform.
 ///
-/// This is all that a snapshot keeps of a [`CallerObject`](crate::callers::CallerObject).
+/// This is all that routing needs of a [`CallerObject`](crate::callers::CallerObject).
 #[derive(Debug, Deserialize, PartialEq, Serialize)]
 pub struct Caller {
     pub calls: Box<[Call]>,
@@ -318,7 +320,16 @@ pub(crate) enum Object {
     Service(Arc<Service>),
     Slice(Arc<Slice>),
     Node(Arc<Node>),
-    Caller(Arc<Caller>),
+    Caller(StoredCaller),
+}
+
+/// A [`Caller`], with how the API server verifies each of its calls. The disk cache holds only the former.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(transparent)]
+pub(crate) struct StoredCaller {
+    pub(crate) caller: Arc<Caller>,
+    #[serde(skip)]
+    pub(crate) verified: Arc<[VerifiedCall]>,
 }
 
 /// The names of a [`Kind`] in the Kubernetes API.

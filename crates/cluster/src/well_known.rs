@@ -59,6 +59,8 @@ pub const INJECTOR_ROLE: &str = "injector";
 pub const RELAY_ROLE: &str = "relay";
 /// The annotation that gives the address at which the Lease's gateway or relay can be dialled.
 pub const ADDRESS_ANNOTATION: &str = "hookway.dev/address";
+/// The annotation that gives the version of the process that holds the Lease. The first release does not write it.
+pub const VERSION_ANNOTATION: &str = "hookway.dev/version";
 /// The annotation that gives the fingerprint of the sidecar definitions that the Lease's injector has loaded.
 pub const DEFINITIONS_ANNOTATION: &str = "hookway.dev/definitions";
 
@@ -83,6 +85,8 @@ pub const RELAY_PORT_PREFIX: &str = "hookway-relay-";
 
 /// The admin server's port, unless `--admin-listen` gives another.
 pub const DEFAULT_ADMIN_PORT: u16 = 15020;
+/// The port of the admin server in the agent's unit and in the chart's DaemonSet.
+pub const AGENT_ADMIN_PORT: u16 = 15021;
 /// The port on which a gateway accepts tunnels, unless `--tunnel-listen` gives another.
 pub const DEFAULT_TUNNEL_PORT: u16 = 15443;
 /// The directory in which a process that runs as root keeps its state, unless `--state-dir` gives another.

@@ -157,7 +157,8 @@ impl SessionTask {
     /// the control stream, which means that it has no connection left in this tunnel and will send no more.
     async fn echo_probes(&self, mut control: ControlStream) -> io::Result<()> {
         let AgentContext { options, credentials, .. } = &*self.context;
-        let mut echo = Echo { streams: options.streams, ..Echo::default() };
+        let version = Some(env!("CARGO_PKG_VERSION").into());
+        let mut echo = Echo { streams: options.streams, version, ..Echo::default() };
         let mut gateway_ends_connections = false;
         loop {
             echo.pad.clear();

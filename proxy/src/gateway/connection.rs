@@ -54,6 +54,7 @@ impl Gateway {
         if info.path == PathKind::Direct {
             self.direct_dials.record(&resolved);
         }
+        self.webhooks.record_arrival(listener, resolved.service());
         if let Some(service) = resolved.service() {
             self.webhooks.record_connection(service, &info);
         }
@@ -129,6 +130,7 @@ impl Gateway {
         self.metrics.record_refusal(listener, refusal);
         self.refusals.record(listener, destination, refusal);
         let Some(service) = refusal.service() else { return };
+        self.webhooks.record_arrival(listener, Some(service));
         self.webhooks.record_refusal(service, refusal);
         // The egress listeners give their client the reason. These two can only send RST, so they need an Event.
         if matches!(listener, ListenerKind::Capture | ListenerKind::Sni)

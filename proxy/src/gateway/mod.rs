@@ -34,12 +34,14 @@ mod route;
 #[cfg(test)]
 pub(crate) mod tests;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use hookway_base::net::accept::LimitedListener;
 use hookway_base::{Health, Shutdown, supervisor};
+use hookway_certs::Validity;
+use hookway_cluster::callers::ApiServerDialling;
 use hookway_cluster::status::ProxyStatus;
 use hookway_cluster::{Cluster, ClusterDomain};
 use tokio::runtime::Handle;
@@ -47,13 +49,14 @@ use tokio::runtime::Handle;
 use self::diagnostics::{DirectDials, RecentRefusals, RefusalEvents};
 use self::dialer::UpstreamDialer;
 use self::eviction::EndpointTracker;
+pub(crate) use self::health_check::CapturedAddresses;
 pub use self::health_check::WebhookCheck;
 use self::health_check::{CheckError, HealthChecker, WebhookRecords};
 pub(crate) use self::listener_kind::ListenerKind;
 use self::metrics::GatewayMetrics;
 pub use self::options::{GatewayOptions, RouteMode};
 use crate::io::data_path::MovableListener;
-use crate::io::destination::ServicePort;
+use crate::io::destination::{Destination, Host, ServicePort};
 use crate::io::dial::LOOKUP_LIMITER;
 use crate::io::limiter::FairLimiter;
 use crate::tunnel::server::{ServerContext, TunnelListener, TunnelRegistry};
@@ -69,6 +72,8 @@ pub struct Gateway {
     dialer: Arc<UpstreamDialer>,
     endpoint_tracker: Arc<EndpointTracker>,
     webhooks: Arc<WebhookRecords>,
+    /// What tells the health checks which addresses are captured. It is unset if capture is off.
+    capture: OnceLock<Arc<dyn CapturedAddresses>>,
     metrics: GatewayMetrics,
     direct_dials: DirectDials,
     refusals: RecentRefusals,
@@ -98,6 +103,7 @@ impl Gateway {
             dialer: Arc::new(dialer),
             endpoint_tracker: EndpointTracker::start(options.cluster.clone()),
             webhooks: Arc::default(),
+            capture: OnceLock::new(),
             metrics: GatewayMetrics::new(),
             direct_dials: DirectDials::default(),
             refusals: RecentRefusals::default(),
@@ -126,23 +132,44 @@ impl Gateway {
     ///
     /// Given an `interval`, the gateway also runs a health check of each one that often.
     pub fn watch_webhooks(self: &Arc<Self>, interval: Option<Duration>) {
-        let checker = HealthChecker {
-            records: self.webhooks.clone(),
-            dialer: self.dialer.clone(),
-            cluster: self.cluster().clone(),
-            shutdown: self.shutdown().clone(),
-        };
+        self.watch_webhooks_beside(interval, || None);
+    }
+
+    /// Like [`Self::watch_webhooks`], with health checks that follow the calls of the API server on this host.
+    ///
+    /// `find_api_server` is called before each round of checks, and may block.
+    pub fn watch_webhooks_beside(
+        self: &Arc<Self>,
+        interval: Option<Duration>,
+        find_api_server: impl Fn() -> Option<ApiServerDialling> + Send + Sync + 'static,
+    ) {
+        let checker = HealthChecker { gateway: self.clone(), find_api_server: Arc::new(find_api_server) };
         supervisor::spawn("the checks of webhooks", checker.run(interval));
     }
 
-    /// Returns the latest health check of each Service port that has had one and is still called.
+    /// Returns the latest health check of each Service port that is still called, and is known to be up or down.
     pub fn webhook_checks(&self) -> Vec<WebhookCheck> {
         self.webhooks.checks()
+    }
+
+    /// Returns the validity of the certificate that each Service port last presented, by `namespace/name:port`.
+    pub fn webhook_certificates(&self) -> Vec<(String, Validity)> {
+        self.webhooks.certificates()
     }
 
     /// Counts the Nodes that have no tunnel to this gateway.
     pub fn nodes_without_agent(&self) -> usize {
         self.tunnels.nodes_without_agent(&self.cluster().load()).len()
+    }
+
+    /// Lets the health checks ask `capture` whether the API server's dials come to this gateway.
+    pub(crate) fn set_capture(&self, capture: Arc<dyn CapturedAddresses>) {
+        let _ = self.capture.set(capture);
+    }
+
+    /// Notes that the API server has called the relay's canary, and so can reach this gateway's SNI listener.
+    pub(crate) fn note_canary_call(&self) {
+        self.webhooks.record_arrival(ListenerKind::Sni, None);
     }
 
     pub(crate) fn cluster(&self) -> &Cluster {
@@ -166,7 +193,9 @@ impl Gateway {
     ///
     /// The result is recorded nowhere.
     pub(crate) async fn check_webhook(&self, service_port: &ServicePort) -> Result<(), CheckError> {
-        health_check::check(&self.dialer, service_port).await.map(drop)
+        let name = service_port.service.service_dns_name();
+        let destination = Destination { host: Host::Name(name.clone()), port: service_port.port };
+        health_check::read_through(&self.dialer, &destination, name).await.map(drop)
     }
 
     /// Accepts a listener's connections on the data path until `stop` completes, and runs `serve` there for each.

@@ -78,6 +78,9 @@ pub(crate) struct Echo {
     pub(crate) trusts: BTreeSet<String>,
     /// The most connections that the agent takes in this tunnel.
     pub(crate) streams: u32,
+    /// The agent's version. The first release does not send it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) version: Option<String>,
 }
 
 /// The URI of the request that opens the control stream.

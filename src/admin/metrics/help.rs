@@ -23,7 +23,7 @@ const HELP: &[(&str, &str)] = &[
     ("hookway_gateways", "Gateways with a live Lease."),
     ("hookway_certificate_start_timestamp_seconds", "When one of Hookway's own certificates became valid."),
     ("hookway_certificate_expiry_timestamp_seconds", "When one of Hookway's own certificates expires."),
-    ("hookway_webhook_up", "1 if the last check connected and the webhook presented a certificate."),
+    ("hookway_webhook_up", "1 if the API server can connect to the webhook and would trust its certificate."),
     ("hookway_webhook_certificate_start_timestamp_seconds", "When the webhook's certificate became valid."),
     ("hookway_webhook_certificate_expiry_timestamp_seconds", "When the webhook's certificate expires."),
     ("hookway_webhooks_over_limit", "Called Service ports beyond the number that is checked and listed."),

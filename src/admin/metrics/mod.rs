@@ -96,11 +96,10 @@ fn sample_components(components: &Components) {
 fn sample_gateway(gateway: &Gateway) {
     gauge!("hookway_tunnel_nodes_without_agent").set(gateway.nodes_without_agent() as f64);
     for check in gateway.webhook_checks() {
-        let labels = [("webhook", check.webhook)];
-        gauge!("hookway_webhook_up", &labels).set(u8::from(check.is_up));
-        if let Some(validity) = check.certificate {
-            sample_validity("hookway_webhook_certificate", &labels, validity);
-        }
+        gauge!("hookway_webhook_up", "webhook" => check.webhook).set(u8::from(check.is_up));
+    }
+    for (webhook, validity) in gateway.webhook_certificates() {
+        sample_validity("hookway_webhook_certificate", &[("webhook", webhook)], validity);
     }
 }
 

@@ -1,40 +1,42 @@
-//! `hookway status`: fetching `/status` from a running Hookway, and printing it.
+//! `hookway status`: printing the state of the Hookway on this machine, or of all those in a cluster.
 
+pub(super) mod cluster;
+pub(super) mod local;
 mod text;
 
-use std::net::{Ipv4Addr, Ipv6Addr};
-
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
-use hookway_base::net::http::get_json;
 use hookway_base::text::one_line;
 use k8s_openapi::jiff::Timestamp;
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use super::kubeconfig::connect_as_administrator;
 use super::output::{OutputFormat, print};
 use crate::settings::Settings;
 
 /// The flags of `hookway status`.
 #[derive(Debug, Args)]
 pub(crate) struct StatusCommand {
-    /// The format of the report: text, or json for the admin server's /status as it is
+    /// Show every gateway and agent of the cluster instead. This needs only a kubeconfig
+    #[arg(long)]
+    cluster: bool,
+    /// The format of the report: text or json. Without --cluster, json is the admin server's /status as it is
     #[arg(short, long, value_name = "FORMAT", default_value = "text", hide_possible_values = true)]
     output: OutputFormat,
 }
 
 impl StatusCommand {
     pub(super) async fn run(&self, settings: &Settings) -> Result<()> {
-        const REMEDY: &str = "start Hookway on this host, or give the --admin-listen or --config that it runs with";
-        let Some(mut address) = settings.admin_listen.address() else {
-            bail!("the status comes from the admin server, which is off; give its address with --admin-listen");
-        };
-        if address.ip().is_unspecified() {
-            address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+        if !self.cluster {
+            return print(&format_reply(local::fetch_first(settings).await?, self.output)?);
         }
-        let reply = get_json(address, "/status").await;
-        let reply = reply.map_err(|problem| anyhow!("no status from {address}: {problem}; {REMEDY}"))?;
-        ensure!(reply["roles"].is_array(), "what listens on {address} is not Hookway; {REMEDY}");
-        print(&format_reply(reply, self.output)?)
+        ensure!(settings.manifests.is_empty(), "--cluster reads a running cluster, so it cannot take --manifests");
+        let connection = connect_as_administrator(settings).await?;
+        let summary = cluster::read(&connection.client, &settings.namespace).await?;
+        print(&match self.output {
+            OutputFormat::Json => terminal_safe_json(&json!(summary)) + "\n",
+            OutputFormat::Text => cluster::render(&summary, &settings.namespace),
+        })
     }
 }
 
@@ -61,8 +63,6 @@ fn terminal_safe_json(value: &Value) -> String {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]

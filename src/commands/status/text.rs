@@ -2,7 +2,8 @@
 
 use hookway_base::text::one_line;
 use hookway_cluster::status::{
-    GatewayConnection, GatewayMember, LimitStatus, PathKind, RefusedWrite, Status, WebhookStatus,
+    CallRoute, ConnectedAgent, GatewayConnection, GatewayMember, LimitStatus, PathKind, RefusedWrite, Status,
+    WebhookStatus,
 };
 use k8s_openapi::jiff::Timestamp;
 
@@ -26,6 +27,11 @@ pub(super) fn render(status: &Status, now: Timestamp) -> String {
         ("limits", proxy_limits.chain(agent_limits).map(limit_line).collect()),
         ("sidecars", sidecar_lines(status)),
     ];
+    layout(sections)
+}
+
+/// Puts each section's title in a column before its lines.
+pub(super) fn layout(sections: impl IntoIterator<Item = (&'static str, Vec<String>)>) -> String {
     let mut text = String::new();
     for (title, lines) in sections {
         for (index, line) in lines.iter().enumerate() {
@@ -55,7 +61,8 @@ fn readiness_lines(status: &Status) -> Vec<String> {
         (!status.refused_writes.is_empty(), "WRITES ARE REFUSED"),
         (status.suspensions.iter().flatten().any(|suspension| !suspension.undone), "A WEBHOOK IS SUSPENDED"),
         (webhooks().any(|webhook| webhook.up == Some(false)), "A WEBHOOK IS DOWN"),
-        (webhooks().any(|webhook| webhook.up.is_none()), "a webhook has not been checked"),
+        (webhooks().any(|webhook| webhook.up.is_none()), "a webhook is not known to be up"),
+        (status.agent.iter().flat_map(|agent| &agent.gateways).any(|tunnel| !tunnel.connected), "A TUNNEL IS DOWN"),
     ];
     let caveats: Vec<_> = caveats.into_iter().filter_map(|(applies, text)| applies.then_some(text)).collect();
     let verdict = match (status.ready, caveats.is_empty()) {
@@ -119,7 +126,9 @@ fn agent_lines(status: &Status) -> Vec<String> {
     let Some(proxy) = &status.proxy else { return Vec::new() };
     let mut lines = Vec::new();
     for agent in &proxy.agents {
-        lines.push(format!("{} from {} since {}; streams: {}", agent.node, agent.address, agent.since, agent.streams));
+        let ConnectedAgent { node, address, since, streams, version } = agent;
+        let version = version.as_deref().unwrap_or("unknown");
+        lines.push(format!("{node} from {address} since {since}; streams: {streams}; version {version}"));
     }
     if !proxy.nodes_without_agent.is_empty() {
         lines.push(format!("none on {}", proxy.nodes_without_agent.join(", ")));
@@ -131,11 +140,13 @@ fn webhook_lines(webhook: &WebhookStatus, now: Timestamp) -> Vec<String> {
     let state = match webhook.up {
         Some(true) => "up",
         Some(false) => "DOWN",
+        None if webhook.unconfirmed.is_some() => "unconfirmed",
         None => "not checked",
     };
     let mut summary = format!("{}:{}: {state}", webhook.service, webhook.port);
     let node = webhook.node.as_deref().unwrap_or("an unknown node");
     match webhook.path {
+        _ if webhook.calls == Some(CallRoute::Bypass) => summary += "; called without Hookway",
         Some(PathKind::Direct) => summary += "; direct",
         Some(PathKind::Agent) => summary += &format!("; by the agent on {node}"),
         Some(PathKind::OtherAgent) => summary += &format!("; by another node's agent, on {node}"),
@@ -146,6 +157,7 @@ fn webhook_lines(webhook: &WebhookStatus, now: Timestamp) -> Vec<String> {
     }
 
     let mut lines = vec![summary];
+    lines.extend(webhook.unconfirmed.iter().map(|doubt| format!("  {doubt}")));
     if let Some(error) = &webhook.last_error
         && let Some(seconds) = seconds_until(&error.at, now)
     {
@@ -196,7 +208,7 @@ fn seconds_until(time: &str, now: Timestamp) -> Option<i64> {
 }
 
 /// Formats a length of time in the largest unit of which it has at least two.
-fn format_seconds(seconds: u64) -> String {
+pub(super) fn format_seconds(seconds: u64) -> String {
     let units = [(365 * 86_400, "years"), (86_400, "days"), (3600, "h"), (60, "min")];
     let (length, unit) = units.into_iter().find(|(length, _)| seconds >= 2 * length).unwrap_or((1, "s"));
     format!("{} {unit}", seconds / length)

@@ -1,11 +1,13 @@
 //! Starting the proxy role, which makes this process a gateway.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Error, Result};
 use hookway_base::net::socket_store;
 use hookway_certs::Certs;
 use hookway_cluster::Cluster;
+use hookway_doctor::ApiServer;
 use hookway_proxy::{Capture, CaptureOptions, DenyList, Gateway, GatewayOptions, TunnelBudget, TunnelListener};
 use tokio::net::TcpListener;
 use tracing::info;
@@ -68,6 +70,7 @@ pub(in crate::startup) async fn start(
     {
         start_tunnel_listener(context, listener, certs, &gateway)?;
     }
+    let egress_address = listeners.egress_tcp.as_ref().map(TcpListener::local_addr).transpose()?;
     let mut egress_certs = None;
     if let Some(listener) = listeners.egress_tcp {
         let certs = certificates::start_for_egress(context, &listener)?;
@@ -84,7 +87,10 @@ pub(in crate::startup) async fn start(
     if let Some(capture) = capture {
         capture.start(&gateway, context.health);
     }
-    gateway.watch_webhooks(settings.webhook_check_interval.value().map(|interval| interval.0));
+    let egress_socket = context.addresses.egress_socket.clone();
+    gateway.watch_webhooks_beside(settings.webhook_check_interval.value().map(|interval| interval.0), move || {
+        Some(ApiServer::find(Path::new("/"))?.dialling(egress_socket.as_deref(), egress_address))
+    });
     Ok(StartedProxy { gateway, egress_certs })
 }
 

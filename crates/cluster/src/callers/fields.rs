@@ -1,12 +1,15 @@
 //! The JSON shapes of webhook configurations, CRDs and APIServices, and their conversion to call sites.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::Value;
 
 use super::call_site::{CallDestination, CallKind, CallSite, CustomResource, CustomResourceVersion};
 use super::metadata::ObjectMetadata;
+use super::verification::{VerifiedCall, intern_bundle};
 use crate::admission::Admission;
 use crate::lenient::lenient;
-use crate::model::Key;
+use crate::model::{Call, Key};
+use crate::names::ClusterDomain;
 
 lenient! {
     /// The fields of all four kinds together. Those that an object's kind does not have take their defaults.
@@ -30,10 +33,14 @@ lenient! {
         insecure_skip_tls_verify: bool,
     }
 
-    /// The part of a webhook's `clientConfig`, or of an APIService's `spec`, that says where the call goes.
+    /// The part of a webhook's `clientConfig`, or of an APIService's `spec`, that says where the call goes and how
+    /// the server is verified. The last two fields take any value, so that a mistake in them cannot lose the call.
     pub(crate) struct DestinationFields {
         service: Option<ServiceReference>,
         url: Option<String>,
+        ca_bundle: Value,
+        #[serde(rename = "insecureSkipTLSVerify")]
+        insecure_skip_tls_verify: Value,
     }
 
     struct ConversionWebhook {
@@ -131,9 +138,14 @@ impl CallerSpec {
 }
 
 impl DestinationFields {
-    /// Where the call goes. It is `None` if there is neither a Service reference nor a valid URL.
-    pub(crate) fn destination(&self) -> Option<CallDestination> {
-        locate(self.service.as_ref(), self.url.as_deref()).map(|(destination, _)| destination)
+    /// The call that these fields configure. It is `None` unless that goes to a Service in the cluster's `domain`.
+    pub(crate) fn call(&self, domain: &ClusterDomain, is_aggregated: bool) -> Option<VerifiedCall> {
+        let (destination, _) = locate(self.service.as_ref(), self.url.as_deref())?;
+        let Call { service, port } = destination.service_call(domain)?;
+        let url_host = destination.service().is_none().then(|| destination.server_name().into());
+        let ca_bundle = (self.insecure_skip_tls_verify != true)
+            .then(|| intern_bundle(&decode_bundle(self.ca_bundle.as_str().unwrap_or_default())));
+        Some(VerifiedCall { service, port, url_host, ca_bundle, is_aggregated })
     }
 }
 

@@ -5,17 +5,21 @@
 //! and the doctor all read them through this module, so they agree on where a call goes.
 
 mod call_site;
+mod dialling;
 mod fields;
 mod metadata;
+mod verification;
 
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
 pub use self::call_site::{CallDestination, CallKind, CallSite, CustomResource, CustomResourceVersion};
+pub use self::dialling::{ApiServerDialling, Egress};
 pub(crate) use self::fields::DestinationFields;
 use self::fields::{CallerFields, admission_site};
 pub use self::metadata::{KnownAnnotations, ObjectMetadata};
+pub use self::verification::VerifiedCall;
 use crate::model::Key;
 
 /// A webhook configuration, a CustomResourceDefinition or an APIService, read only as far as Hookway uses it.

@@ -11,7 +11,7 @@ use ipnet::IpNet;
 use percent_encoding::percent_decode_str;
 
 /// The proxy that a variable names, and the hosts that bypass it.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct ProxyEnv {
     pub proxy: Proxy,
     /// The value of `NO_PROXY`, which is a comma-separated list.
@@ -19,7 +19,7 @@ pub struct ProxyEnv {
 }
 
 /// An HTTP or SOCKS5 proxy. It is displayed as its URL, without the credentials.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Proxy {
     /// The scheme, in lower case.
     pub scheme: String,

@@ -13,6 +13,7 @@ use crate::callers::DestinationFields;
 use crate::lenient::lenient;
 use crate::model::{
     Call, Caller, Endpoint, Key, Kind, Node, Object, PodId, Port, Protocol, Readiness, Service, ServiceType, Slice,
+    StoredCaller,
 };
 use crate::names::{ClusterDomain, is_label, normalize_host};
 use crate::well_known::{KUBELET_PORT, RELAY_SLICE_MANAGER, parse_relay_port_name};
@@ -46,23 +47,24 @@ impl Decoder {
             Kind::Node => Some(Object::Node(Arc::new(decode_node(key, parse(json)?)))),
             Kind::ValidatingWebhookConfiguration | Kind::MutatingWebhookConfiguration => {
                 let configuration: WebhookConfiguration = parse(json)?;
-                self.caller(configuration.webhooks.into_iter().map(|webhook| webhook.client_config))
+                self.caller(kind, configuration.webhooks.into_iter().map(|webhook| webhook.client_config))
             }
             Kind::CustomResourceDefinition => {
-                self.caller([parse::<WithSpec<CrdSpec>>(json)?.spec.conversion.webhook.client_config])
+                self.caller(kind, [parse::<WithSpec<CrdSpec>>(json)?.spec.conversion.webhook.client_config])
             }
-            Kind::ApiService => self.caller([parse::<WithSpec<DestinationFields>>(json)?.spec]),
+            Kind::ApiService => self.caller(kind, [parse::<WithSpec<DestinationFields>>(json)?.spec]),
         })
     }
 
     /// The object that calls those of `destinations` that are Services, or `None` if none of them is.
-    fn caller(&self, destinations: impl IntoIterator<Item = DestinationFields>) -> Option<Object> {
-        let calls: Box<[Call]> =
-            destinations.into_iter().filter_map(|fields| fields.destination()?.service_call(&self.domain)).collect();
-        if calls.is_empty() {
+    fn caller(&self, kind: Kind, destinations: impl IntoIterator<Item = DestinationFields>) -> Option<Object> {
+        let verified: Arc<[_]> =
+            destinations.into_iter().filter_map(|fields| fields.call(&self.domain, kind == Kind::ApiService)).collect();
+        if verified.is_empty() {
             return None;
         }
-        Some(Object::Caller(Arc::new(Caller { calls })))
+        let calls = verified.iter().map(|call| Call { service: call.service.clone(), port: call.port }).collect();
+        Some(Object::Caller(StoredCaller { caller: Arc::new(Caller { calls }), verified }))
     }
 }
 
@@ -289,7 +291,7 @@ lenient! {
         webhook: WebhookFields,
     }
 
-    /// Only the destination is read, so a mistake in another field of a manifest cannot lose the call.
+    /// Only the `clientConfig` is read, so a mistake in another field of a manifest cannot lose the call.
     struct WebhookFields {
         client_config: DestinationFields,
     }

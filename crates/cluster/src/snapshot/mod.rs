@@ -15,7 +15,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use self::index::{Edit, Index};
-use crate::model::{Call, Caller, Key, Kind, Node, Object, Service, ServiceType, Slice};
+use crate::callers::VerifiedCall;
+use crate::model::{Call, Caller, Key, Kind, Node, Object, Service, ServiceType, Slice, StoredCaller};
 
 /// The state of the cluster at one moment, indexed for the lookups that DNS and the proxy make.
 ///
@@ -90,6 +91,14 @@ impl Snapshot {
         self.callers_by_service.keys().flat_map(|service| self.calls_to(service))
     }
 
+    /// Every call with its `caBundle`, except those that have so far only been read from the disk cache.
+    pub fn verified_calls(&self) -> impl Iterator<Item = &VerifiedCall> {
+        Kind::CALLERS.into_iter().flat_map(|kind| self.objects(kind)).flat_map(|(_, object)| match object {
+            Object::Caller(stored) => &*stored.verified,
+            _ => &[],
+        })
+    }
+
     /// The calls that the API server makes to `service`.
     pub fn calls_to<'a>(&'a self, service: &'a Key) -> impl Iterator<Item = &'a Call> {
         let calls = self.callers_by_service.get(service).iter().flat_map(|caller| &caller.calls);
@@ -100,7 +109,7 @@ impl Snapshot {
     pub fn serves_webhook(&self, service: &Key) -> bool {
         let is_api_service = |caller: &Arc<Caller>| {
             let mut api_services = self.objects[Kind::ApiService as usize].values();
-            api_services.any(|object| matches!(object, Object::Caller(api) if Arc::ptr_eq(api, caller)))
+            api_services.any(|object| matches!(object, Object::Caller(api) if Arc::ptr_eq(&api.caller, caller)))
         };
         !self.callers_by_service.get(service).iter().all(is_api_service)
     }
@@ -108,7 +117,7 @@ impl Snapshot {
     /// The Service port that serves the APIService `name`.
     pub fn api_service_call(&self, name: &str) -> Option<&Call> {
         match self.objects[Kind::ApiService as usize].get(name) {
-            Some(Object::Caller(caller)) => caller.calls.first(),
+            Some(Object::Caller(stored)) => stored.caller.calls.first(),
             _ => None,
         }
     }
@@ -196,7 +205,7 @@ impl Snapshot {
                     self.nodes_by_host_name.edit(edit, host.clone(), node);
                 }
             }
-            Object::Caller(caller) => {
+            Object::Caller(StoredCaller { caller, .. }) => {
                 for call in &caller.calls {
                     self.callers_by_service.edit(edit, call.service.clone(), caller);
                 }

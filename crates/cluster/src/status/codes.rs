@@ -62,6 +62,10 @@ impl RefusalCode {
 pub enum FailureCode {
     /// The health check connected, but the webhook presented no certificate.
     TlsFailed,
+    /// The API server would not accept the webhook's certificate.
+    CertificateRefused,
+    /// The API server's calls do not come to this gateway, and do not work without it.
+    NotDelivered,
     /// No connection was made. In JSON, this is the refusal's own code.
     #[serde(untagged)]
     Refused(RefusalCode),
@@ -71,6 +75,23 @@ impl Default for FailureCode {
     fn default() -> Self {
         Self::Refused(RefusalCode::Unknown)
     }
+}
+
+/// How the API server's calls to a webhook get there.
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum CallRoute {
+    /// This gateway captures them.
+    Capture,
+    /// They come to this gateway's egress socket or egress listener.
+    Egress,
+    /// They come to the relay.
+    Relay,
+    /// They do not pass through Hookway.
+    Bypass,
+    /// A route of a later release. A gateway of this release never gives it.
+    #[serde(other)]
+    Unknown,
 }
 
 /// How one attempt to dial an endpoint failed.

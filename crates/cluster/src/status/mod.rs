@@ -16,7 +16,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::codes::{DialFailure, FailureCode, PathKind, RefusalCode};
+pub use self::codes::{CallRoute, DialFailure, FailureCode, PathKind, RefusalCode};
 pub use self::proxy::{
     AgentStatus, ConnectedAgent, GatewayConnection, LimitStatus, ProxyStatus, RecentRefusal, WebhookFailure,
     WebhookStatus,

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::codes::{DialFailure, FailureCode, PathKind, RefusalCode};
+use super::codes::{CallRoute, DialFailure, FailureCode, PathKind, RefusalCode};
 
 /// The state of a gateway, which is a process in the proxy role.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
@@ -28,6 +28,8 @@ pub struct ProxyStatus {
 #[serde(default)]
 pub struct ConnectedAgent {
     pub node: String,
+    /// The agent's version. An agent of the first release does not tell it.
+    pub version: Option<String>,
     /// The address from which the agent connected.
     pub address: String,
     /// When the tunnel was opened.
@@ -82,8 +84,12 @@ pub struct WebhookStatus {
     /// The Service, as `namespace/name`.
     pub service: String,
     pub port: u16,
-    /// Whether the latest health check passed. It is `None` before the first.
+    /// Whether the API server can connect to it, and would trust its certificate. It is `None` if that is not known.
     pub up: Option<bool>,
+    /// Why `up` is `None` although there has been a health check.
+    pub unconfirmed: Option<String>,
+    /// How the API server's calls get there, if that is known.
+    pub calls: Option<CallRoute>,
     pub checked_seconds_ago: Option<u64>,
     /// The path that the latest connection took.
     pub path: Option<PathKind>,

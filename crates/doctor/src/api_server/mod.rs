@@ -7,6 +7,7 @@
 pub(crate) mod distributions;
 pub(crate) mod egress;
 
+mod dialling;
 mod process;
 mod settings;
 mod static_pod;

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use hookway_base::net::http;
 use hookway_cluster::status::Status;
+use hookway_cluster::well_known::AGENT_ADMIN_PORT;
 use tokio::net::TcpStream;
 use tokio::process::Command;
 use tokio::time::timeout;
@@ -94,8 +95,6 @@ async fn is_closed(address: Option<SocketAddr>) -> bool {
     matches!(result, Ok(Err(error)) if error.kind() == ErrorKind::ConnectionRefused)
 }
 
-/// The port of the admin server in the agent's unit and in the chart's DaemonSet.
-const AGENT_ADMIN_PORT: u16 = 15021;
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[cfg(test)]

@@ -8,6 +8,7 @@ use hookway_base::host;
 use hookway_certs::{CaKind, published};
 use hookway_cluster::api::ApiError;
 use hookway_cluster::membership::{self, Peer};
+use hookway_cluster::roster::Roster;
 use hookway_cluster::well_known::{GATEWAY_ROLE, INJECTOR_ROLE};
 use kube::Client;
 
@@ -111,8 +112,8 @@ impl ClusterCleanup {
     }
 
     async fn delete_leases(&self, client: &Client) -> Result<(), ApiError> {
-        for role in [GATEWAY_ROLE, INJECTOR_ROLE] {
-            let name = membership::object_name(role, &host::name());
+        let memberships = [GATEWAY_ROLE, INJECTOR_ROLE].map(|role| membership::object_name(role, &host::name()));
+        for name in memberships.into_iter().chain([Roster::lease_name(&host::name())]) {
             let lease = objects::reference("coordination.k8s.io/v1", "Lease", &self.namespace, &name);
             objects::delete(client, &lease).await?;
         }

@@ -5,18 +5,26 @@
 use std::io;
 use std::time::Duration;
 
-use hookway_certs::{Validity, unverified_client};
+use hookway_certs::unverified_client;
 use rustls::ClientConnection;
-use rustls::pki_types::ServerName;
+use rustls::pki_types::{CertificateDer, ServerName};
 use tokio::task::coop::consume_budget;
 use tokio::time::timeout;
 
 use crate::io::stream::{Stream, StreamReader, StreamWriter};
 
-/// Makes a TLS handshake with `name` as the SNI, and returns the validity of the server's leaf, which is not verified.
+/// What a server showed in a TLS handshake. It has not been verified.
+pub(crate) struct Presented {
+    pub(super) leaf: CertificateDer<'static>,
+    pub(super) intermediates: Vec<CertificateDer<'static>>,
+    /// Whether the server then broke the handshake off, as one does that demands a client certificate.
+    pub(super) has_refused_us: bool,
+}
+
+/// Makes a TLS handshake with `name` as the SNI, and returns the server's certificates.
 ///
 /// The handshake need not succeed: a server may present its certificate and then demand one from the client.
-pub(super) async fn read_certificate(stream: &mut impl Stream, name: String) -> io::Result<Validity> {
+pub(super) async fn read_certificate(stream: &mut impl Stream, name: String) -> io::Result<Presented> {
     let name = ServerName::try_from(name).map_err(io::Error::other)?;
     let config = unverified_client(None).map_err(io::Error::other)?;
     let mut tls = ClientConnection::new(config, name).map_err(io::Error::other)?;
@@ -24,8 +32,10 @@ pub(super) async fn read_certificate(stream: &mut impl Stream, name: String) -> 
     let handshake_result = timeout(HANDSHAKE_TIMEOUT, handshake(&mut tls, &mut reader, &mut writer)).await;
     let _ = timeout(CLOSE_TIMEOUT, close(&mut tls, &mut reader, &mut writer)).await;
 
-    if let Some([leaf, ..]) = tls.peer_certificates() {
-        return Validity::parse("what it sent", leaf).map_err(io::Error::other);
+    if let Some([leaf, intermediates @ ..]) = tls.peer_certificates().map(<[_]>::to_vec).as_deref() {
+        // In TLS 1.3, the server's alert arrives after the client's side of the handshake has ended.
+        let has_refused_us = !matches!(handshake_result, Ok(Ok(()))) || tls.process_new_packets().is_err();
+        return Ok(Presented { leaf: leaf.clone(), intermediates: intermediates.to_vec(), has_refused_us });
     }
     match handshake_result {
         Ok(Err(error)) => Err(error),
@@ -59,7 +69,11 @@ async fn close(
     tls.send_close_notify();
     flush(tls, writer).await?;
     writer.finish().await?;
-    while reader.recv().await?.is_some() {
+    while let Some(data) = reader.recv().await? {
+        let mut rest = &data[..];
+        while !rest.is_empty() && tls.read_tls(&mut rest).is_ok_and(|read| read > 0) {
+            let _ = tls.process_new_packets();
+        }
         consume_budget().await;
     }
     Ok(())

@@ -1,40 +1,47 @@
 //! The health of each Service port that the API server calls, as real connections and periodic checks show it.
 //!
-//! A health check dials the Service by the same paths as a real call, and reads the certificate that the pod presents.
-//! It sends no request. So it tests Hookway's own path to the webhook, whereas the doctor imitates the API server.
+//! A health check works out where the API server sends its calls ([`delivery`]), dials there ([`check`]), reads the
+//! certificates that the pod presents ([`certificate`]), and verifies them by the `caBundle` ([`verification`]). It
+//! sends no request, which is left to the doctor.
 
 mod certificate;
+mod check;
+mod delivery;
 mod records;
+mod verification;
 
-use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use hookway_base::Shutdown;
-use hookway_base::text::describe_io_error;
-use hookway_certs::Validity;
-use hookway_cluster::status::FailureCode;
-use hookway_cluster::{Cluster, Kind};
+use futures_util::future::BoxFuture;
+use hookway_cluster::Kind;
+use hookway_cluster::callers::ApiServerDialling;
 use metrics::gauge;
+use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use self::certificate::read_certificate;
-use self::records::FailureRecord;
+use self::check::Check;
+pub(super) use self::check::{CheckError, read_through};
+use self::delivery::Evidence;
 pub use self::records::WebhookCheck;
 pub(super) use self::records::WebhookRecords;
-use super::dialer::{DialPurpose, UpstreamDialer, UpstreamStream};
-use super::refusal::Refusal;
-use crate::io::access_log::UpstreamInfo;
-use crate::io::destination::{Destination, Host, ServicePort};
+use self::records::{DueCheck, Verdict};
+use super::Gateway;
 
-/// The task that keeps [`WebhookRecords`] up to date.
+/// The task that keeps a gateway's [`WebhookRecords`] up to date.
 pub(super) struct HealthChecker {
-    pub(super) records: Arc<WebhookRecords>,
-    pub(super) dialer: Arc<UpstreamDialer>,
-    pub(super) cluster: Cluster,
-    pub(super) shutdown: Shutdown,
+    pub(super) gateway: Arc<Gateway>,
+    /// Looks for the API server on this host. It may block.
+    pub(super) find_api_server: Arc<dyn Fn() -> Option<ApiServerDialling> + Send + Sync>,
+}
+
+/// What a health check asks of capture.
+pub(crate) trait CapturedAddresses: Send + Sync {
+    /// Tests that a dial to `address` by the user `uid`, if that is known, is captured. An error says why it is not.
+    fn test(&self, address: SocketAddr, uid: Option<u32>) -> BoxFuture<'_, Result<(), String>>;
 }
 
 impl HealthChecker {
@@ -42,18 +49,20 @@ impl HealthChecker {
     pub(super) async fn run(self, interval: Option<Duration>) {
         tokio::select! {
             () = self.follow_cluster() => {}
+            () = self.follow_tunnels() => {}
             () = self.check_periodically(interval) => {}
-            () = self.shutdown.draining() => {}
+            () = self.gateway.shutdown().draining() => {}
         }
     }
 
     async fn follow_cluster(&self) {
-        let mut changes = self.cluster.changes();
+        let cluster = self.gateway.cluster();
+        let mut changes = cluster.changes();
         let over_limit = gauge!("hookway_webhooks_over_limit");
         let mut is_starting = true;
         loop {
-            let snapshot = self.cluster.snapshot();
-            over_limit.set(self.records.sync(&snapshot, is_starting) as f64);
+            let snapshot = cluster.snapshot();
+            over_limit.set(self.gateway.webhooks.sync(&snapshot, is_starting) as f64);
             is_starting = !snapshot.has_synced(&Kind::ALL);
             drop(snapshot);
             if !is_starting {
@@ -63,63 +72,59 @@ impl HealthChecker {
         }
     }
 
+    async fn follow_tunnels(&self) {
+        let Gateway { tunnels, webhooks, .. } = &*self.gateway;
+        let mut changes = tunnels.changes();
+        loop {
+            let _ = changes.changed().await;
+            webhooks.note_lost_agents(|node| tunnels.count_on(node) == 0);
+            sleep(POLL_INTERVAL).await;
+        }
+    }
+
     async fn check_periodically(&self, interval: Option<Duration>) {
         let Some(interval) = interval else { return std::future::pending().await };
-        self.cluster.wait_for_sync(&Kind::SERVICES).await;
+        self.gateway.cluster().wait_for_sync(&Kind::SERVICES).await;
+        let mut last_seen = None;
         loop {
             sleep(POLL_INTERVAL).await;
-            futures_util::stream::iter(self.records.due(interval))
-                .for_each_concurrent(MAX_CONCURRENT_CHECKS, |webhook| self.check_and_record(webhook))
+            let due = self.gateway.webhooks.due(interval);
+            if due.is_empty() {
+                continue;
+            }
+            let find = self.find_api_server.clone();
+            let api_server = spawn_blocking(move || find()).await.unwrap_or_default();
+            if let Some(current) = &api_server
+                && last_seen.replace(current.clone()).is_some_and(|previous| previous != *current)
+            {
+                self.gateway.webhooks.forget_arrivals();
+                continue;
+            }
+            futures_util::stream::iter(due)
+                .for_each_concurrent(MAX_CONCURRENT_CHECKS, |due| self.check_and_record(due, api_server.as_ref()))
                 .await;
         }
     }
 
     /// Checks one webhook, and logs the result if it has changed.
-    async fn check_and_record(&self, webhook: ServicePort) {
-        let (upstream, result) = match check(&self.dialer, &webhook).await {
-            Ok((upstream, validity)) => (Some(upstream), Ok(validity)),
-            Err(CheckError::Refused(refusal)) => (None, Err(FailureRecord::from(&refusal))),
-            Err(CheckError::NoCertificate { upstream, error }) => {
-                let cause = describe_io_error(&error);
-                let reason = format!("{webhook} showed no certificate at {}: {cause}", upstream.address);
-                (Some(upstream), Err(FailureRecord::new(FailureCode::TlsFailed, reason)))
-            }
+    async fn check_and_record(&self, due: DueCheck, api_server: Option<&ApiServerDialling>) {
+        let Gateway { dialer, options, webhooks, capture, .. } = &*self.gateway;
+        let capture = capture.get().map(Arc::as_ref);
+        let evidence = Evidence {
+            api_server,
+            captures: capture.is_some(),
+            has_egress_client: webhooks.has_egress_client(),
+            has_relay_client: webhooks.has_relay_client(),
+            arrived_by: due.arrived_by,
         };
-        let was_down = self.records.record_check(&webhook, upstream, result.clone()) == Some(false);
-        match result {
-            Ok(_) if was_down => info!("the webhook {webhook} passes its check again"),
-            Err(failure) if !was_down => warn!("a webhook failed its check: {}", failure.reason),
+        let result = Check { dialer, options, capture, evidence }.run(&due.webhook, &due.calls).await;
+        let verdict = result.verdict.clone();
+        let was_down = webhooks.record_check(&due, result);
+        match verdict {
+            Verdict::Up if was_down => info!("the webhook {} passes its check again", due.webhook),
+            Verdict::Down(failure) if !was_down => warn!("a webhook failed its check: {}", failure.reason),
             _ => {}
         }
-    }
-}
-
-/// Why a health check failed.
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum CheckError {
-    /// No connection was made.
-    #[error(transparent)]
-    Refused(#[from] Refusal),
-    /// The endpoint accepted the connection, but presented no certificate.
-    #[error("{}", describe_io_error(.error))]
-    NoCertificate { upstream: UpstreamInfo, error: io::Error },
-}
-
-/// Dials `webhook` by its Service's name. It returns the endpoint that answered, and the validity of its certificate.
-pub(super) async fn check(
-    dialer: &UpstreamDialer,
-    webhook: &ServicePort,
-) -> Result<(UpstreamInfo, Validity), CheckError> {
-    let name = webhook.service.service_dns_name();
-    let destination = Destination { host: Host::Name(name.clone()), port: webhook.port };
-    let mut upstream = dialer.dial(DialPurpose::HealthCheck, &destination).await?;
-    let certificate = match &mut upstream.stream {
-        UpstreamStream::Direct(stream) => read_certificate(stream, name).await,
-        UpstreamStream::Tunnel { stream, .. } => read_certificate(&mut **stream, name).await,
-    };
-    match certificate {
-        Ok(validity) => Ok((upstream.info, validity)),
-        Err(error) => Err(CheckError::NoCertificate { upstream: upstream.info, error }),
     }
 }
 

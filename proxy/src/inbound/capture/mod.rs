@@ -34,7 +34,7 @@ use self::monitor::KernelMonitors;
 pub use self::nft::find_nft;
 pub use self::options::{CaptureOptions, CaptureScope, CaptureUsers};
 use self::reconciler::CaptureReconciler;
-use self::self_test::SelfTest;
+use self::self_test::{OnDemandTest, SelfTest};
 use crate::gateway::{Gateway, ListenerKind};
 use crate::io::stream::TcpConnection;
 
@@ -91,6 +91,8 @@ impl Capture {
         let self_test = Arc::new(SelfTest::default());
         let cluster = gateway.cluster().clone();
         let reconciler = CaptureReconciler::new(options, has_ipv6, cluster, monitors, predecessor_port);
+        gateway
+            .set_capture(Arc::new(OnDemandTest { self_test: self_test.clone(), plans: reconciler.self_test_plans() }));
         // The listeners must accept for as long as the rules send new connections to them.
         let rules_withdrawn = reconciler.start(self_test.clone(), health, gateway.shutdown());
         for listener in listeners {

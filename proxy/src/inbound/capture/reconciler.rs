@@ -84,6 +84,11 @@ impl CaptureReconciler {
         }
     }
 
+    /// Returns a channel that tells what the installed rules capture.
+    pub(super) fn self_test_plans(&self) -> watch::Receiver<Option<SelfTestPlan>> {
+        self.self_test_plan.subscribe()
+    }
+
     /// Starts reconciling in the background, together with the self-test and the clearing of conntrack entries.
     ///
     /// The returned token is cancelled during the drain, once the rules are withdrawn and the listeners may stop.
@@ -289,6 +294,7 @@ impl CaptureReconciler {
         let plan = SelfTestPlan {
             destinations: self.plan.destinations_to_test(),
             called: self.plan.called_destinations(),
+            uids: self.uids.clone(),
             is_own_user_captured: self.spec().captures_own_user(),
         };
         if self.self_test_plan.borrow().as_ref() != Some(&plan) {

@@ -6,10 +6,10 @@
 use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{BoxFuture, join_all};
 use hookway_base::text::describe_io_error;
 use hookway_base::{Check, lock};
 use nix::sys::socket::{setsockopt, sockopt};
@@ -17,6 +17,8 @@ use socket2::{SockRef, Socket};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{Instant, timeout};
+
+use crate::gateway::CapturedAddresses;
 
 /// The `SO_PRIORITY` of test connections. The rules recognise them by it when this process's user is not captured.
 pub(super) const PACKET_PRIORITY: u32 = 0x6877_0001;
@@ -28,6 +30,8 @@ pub(super) struct SelfTestPlan {
     /// The destinations that the API server calls. Any tenant can add others, so those fail the test only if
     /// conntrack does not track them.
     pub(super) called: BTreeSet<SocketAddr>,
+    /// The users whose connections are captured. `None` means every user.
+    pub(super) uids: Option<BTreeSet<u32>>,
     /// Whether this process's user is captured, and can therefore use Hookway's routes.
     pub(super) is_own_user_captured: bool,
 }
@@ -37,6 +41,12 @@ pub(super) struct SelfTestPlan {
 pub(super) struct SelfTest {
     /// The test connections in flight, by their source port and their destination.
     in_flight: Mutex<HashMap<(u16, SocketAddr), oneshot::Sender<()>>>,
+}
+
+/// The self-test of single destinations, for the gateway's health checks.
+pub(super) struct OnDemandTest {
+    pub(super) self_test: Arc<SelfTest>,
+    pub(super) plans: watch::Receiver<Option<SelfTestPlan>>,
 }
 
 /// Why a test connection was not captured.
@@ -161,6 +171,24 @@ impl SelfTest {
             Err(_) if conntrack_entry.is_err() => Err(SelfTestFailure::Untracked),
             Err(_) => Err(SelfTestFailure::Diverted),
         }
+    }
+}
+
+impl CapturedAddresses for OnDemandTest {
+    fn test(&self, address: SocketAddr, uid: Option<u32>) -> BoxFuture<'_, Result<(), String>> {
+        Box::pin(async move {
+            // The rules may be about to follow a change that the health check has already seen.
+            let mut plans = self.plans.clone();
+            let covers = |plan: &SelfTestPlan| plan.destinations.contains(&address);
+            let _ = timeout(DIAL_TIMEOUT, plans.wait_for(|plan| plan.as_ref().is_some_and(covers))).await;
+            let plan = plans.borrow().clone().filter(covers).ok_or("capture's rules do not cover that address")?;
+            if let Some(uid) = uid
+                && plan.uids.as_ref().is_some_and(|captured| !captured.contains(&uid))
+            {
+                return Err(format!("--capture-uid lacks its user, {uid}"));
+            }
+            self.self_test.test(address, &plan).await.map_err(|failure| format!("a test was not captured: {failure}"))
+        })
     }
 }
 

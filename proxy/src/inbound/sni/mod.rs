@@ -136,6 +136,7 @@ impl SniServer {
             return Err(format!("{:?} is not the name of a Service", hello.server_name));
         };
         if let Some(address) = assignments.as_ref().and_then(|assignments| assignments.canary_address(&service)) {
+            self.gateway.note_canary_call();
             let _ = timeout(CANARY_TIMEOUT, proxy_to_canary(&mut stream, &hello.bytes, address)).await;
             return Ok(());
         }

@@ -1,4 +1,4 @@
-//! What a gateway publishes: its address in a Lease, the trust bundle in a ConfigMap, and its readiness.
+//! What a gateway publishes: its address and its agents in Leases, the trust bundle in a ConfigMap, and its readiness.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,6 +11,7 @@ use hookway_certs::{CertState, Certs, TrustBundle};
 use hookway_cluster::Reflector;
 use hookway_cluster::api::ApiError;
 use hookway_cluster::membership::{self, LeaseAnnotations, MemberLease, Peer, StaleLeases};
+use hookway_cluster::roster::{PROBLEM_ANNOTATION, ROTATION_ANNOTATION};
 use hookway_cluster::well_known::{ADDRESS_ANNOTATION, GATEWAY_ROLE};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::ConfigMap;
@@ -20,6 +21,7 @@ use tokio::time::sleep;
 use tracing::warn;
 
 use super::context::{ServerContext, ServerState};
+use super::roster::{JUST_STARTED, RosterPublisher};
 
 /// Starts the tasks that publish the gateway's address, its trust bundle and its readiness.
 pub(super) fn start(server: &Arc<ServerState>, advertise: String, namespace: String, health: &Health) {
@@ -28,9 +30,13 @@ pub(super) fn start(server: &Arc<ServerState>, advertise: String, namespace: Str
         supervisor::spawn_forever("the check for an agent", require_an_agent(server.clone(), check));
     }
     let server = server.clone();
-    let (annotations, lease_annotations) = watch::channel(annotations_for(&advertise, &RotationProgress::default()));
+    let (problem, roster_problem) = watch::channel(Some(JUST_STARTED.into()));
+    let (annotations, lease_annotations) =
+        watch::channel(annotations_for(&advertise, &RotationProgress::default(), &roster_problem));
     let Some(client) = server.context.client.clone() else {
-        supervisor::spawn(TASK_NAME, async move { report_progress(&server, &advertise, &annotations).await });
+        supervisor::spawn(TASK_NAME, async move {
+            report_progress(&server, &advertise, &roster_problem, &annotations).await
+        });
         return;
     };
     let check = health.check("published roots", "a CA");
@@ -43,9 +49,17 @@ pub(super) fn start(server: &Arc<ServerState>, advertise: String, namespace: Str
             role: GATEWAY_ROLE,
             host: host::name(),
         };
+        let gateways = membership::watch_peers(&client, &namespace, GATEWAY_ROLE);
+        let roster = RosterPublisher {
+            server: server.clone(),
+            client: client.clone(),
+            namespace: namespace.clone(),
+            gateways: gateways.clone(),
+            problem,
+        };
         let publisher = TrustPublisher {
             config_map: published::watch(&client, &namespace),
-            gateways: membership::watch_peers(&client, &namespace, GATEWAY_ROLE),
+            gateways,
             agreed: None,
             stale_leases: StaleLeases::default(),
             client,
@@ -53,8 +67,9 @@ pub(super) fn start(server: &Arc<ServerState>, advertise: String, namespace: Str
         };
         tokio::select! {
             () = lease.keep_renewed(lease_annotations, &server.context.shutdown) => {}
-            () = report_progress(&server, &advertise, &annotations) => {}
+            () = report_progress(&server, &advertise, &roster_problem, &annotations) => {}
             () = publisher.run(&server.certs, check) => {}
+            () = roster.run() => {}
         }
     });
 }
@@ -73,7 +88,12 @@ async fn require_an_agent(server: Arc<ServerState>, check: Check) {
 }
 
 /// Keeps reporting how far this gateway and its agents are in a CA rotation, both to `certs` and for the Lease.
-async fn report_progress(server: &ServerState, advertise: &str, annotations: &watch::Sender<LeaseAnnotations>) {
+async fn report_progress(
+    server: &ServerState,
+    advertise: &str,
+    roster_problem: &watch::Receiver<Option<String>>,
+    annotations: &watch::Sender<LeaseAnnotations>,
+) {
     let tunnels = &server.context.tunnels;
     loop {
         let certs = server.certs.ready().await;
@@ -83,7 +103,8 @@ async fn report_progress(server: &ServerState, advertise: &str, annotations: &wa
             progress.signs = None;
             progress.trusts.retain(|root| *root == certs.root.fingerprint);
         }
-        let latest = annotations_for(advertise, &progress);
+        let mut latest = annotations_for(advertise, &progress, roster_problem);
+        latest.extend(certs.certificate_status().rotation.map(|phase| (ROTATION_ANNOTATION.into(), phase)));
         if *annotations.borrow() != latest {
             annotations.send_replace(latest);
         }
@@ -92,9 +113,14 @@ async fn report_progress(server: &ServerState, advertise: &str, annotations: &wa
     }
 }
 
-fn annotations_for(advertise: &str, progress: &RotationProgress) -> LeaseAnnotations {
+fn annotations_for(
+    advertise: &str,
+    progress: &RotationProgress,
+    roster_problem: &watch::Receiver<Option<String>>,
+) -> LeaseAnnotations {
     let mut annotations = progress.to_annotations();
     annotations.insert(ADDRESS_ANNOTATION.into(), advertise.into());
+    annotations.extend(roster_problem.borrow().clone().map(|problem| (PROBLEM_ANNOTATION.into(), problem)));
     annotations
 }
 

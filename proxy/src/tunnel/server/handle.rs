@@ -27,6 +27,8 @@ use crate::tunnel::protocol::{CHECK_HEADER, DIAL_FAILURE_HEADER, REASON_HEADER};
 pub(crate) struct TunnelHandle {
     /// The node that the agent runs on.
     pub(crate) node: Key,
+    /// The version that the agent says it has.
+    pub(super) version: Option<String>,
     peer: SocketAddr,
     opened_at: Timestamp,
     requests: SendRequest<Bytes>,
@@ -65,6 +67,7 @@ impl StreamPermit {
 impl TunnelHandle {
     pub(super) fn new(
         node: Key,
+        version: Option<String>,
         peer: SocketAddr,
         requests: SendRequest<Bytes>,
         max_streams: usize,
@@ -72,6 +75,7 @@ impl TunnelHandle {
     ) -> Self {
         Self {
             node,
+            version,
             peer,
             opened_at: Timestamp::now(),
             requests,
@@ -122,6 +126,7 @@ impl TunnelHandle {
     pub(super) fn status(&self) -> ConnectedAgent {
         ConnectedAgent {
             node: self.node.to_string(),
+            version: self.version.clone(),
             address: self.peer.to_string(),
             since: format!("{:.0}", self.opened_at),
             streams: self.stream_limiter.in_use(),

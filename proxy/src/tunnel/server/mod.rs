@@ -11,6 +11,7 @@ mod handle;
 mod handshake;
 mod listener;
 mod registry;
+mod roster;
 mod session;
 mod token;
 

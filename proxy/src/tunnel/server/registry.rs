@@ -7,6 +7,7 @@ use std::time::Duration;
 use hookway_base::lock;
 use hookway_certs::CertState;
 use hookway_certs::rotation::RotationProgress;
+use hookway_cluster::roster::{AgentFacts, Roster};
 use hookway_cluster::status::{ConnectedAgent, LimitStatus};
 use hookway_cluster::{Key, Snapshot};
 use metrics::gauge;
@@ -116,7 +117,7 @@ impl TunnelRegistry {
     }
 
     /// Returns a channel that is notified whenever a tunnel is added or removed.
-    pub(super) fn changes(&self) -> watch::Receiver<()> {
+    pub(crate) fn changes(&self) -> watch::Receiver<()> {
         self.changes.subscribe()
     }
 
@@ -132,6 +133,17 @@ impl TunnelRegistry {
             }
         }
         common
+    }
+
+    /// Lists the agents, each as its newest tunnel shows it. It is `None` if there are too many.
+    pub(super) fn roster(&self, certs: &CertState) -> Option<Roster> {
+        let roots = certs.trust.fingerprints();
+        let facts = |tunnel: &TunnelHandle| {
+            let agent = lock(&tunnel.progress);
+            let is_up_to_date = roots.is_subset(&agent.trusts) && agent.signs.as_ref() == Some(&certs.root.fingerprint);
+            AgentFacts { version: tunnel.version.clone(), behind_rotation: !is_up_to_date }
+        };
+        Roster::of(self.all().iter().map(|tunnel| (tunnel.node.as_str(), facts(tunnel))))
     }
 
     /// Copies the handles out, so that `/status` is not built under the lock that dials need.

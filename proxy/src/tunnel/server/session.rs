@@ -11,6 +11,7 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use h2::client::SendRequest;
 use hookway_base::lock;
+use hookway_base::text::printable_ascii;
 use hookway_certs::rotation::RotationProgress;
 use hookway_certs::{CertState, TrustBundle, VerifiedAgent};
 use hookway_cluster::Node;
@@ -154,7 +155,9 @@ impl ServerSession {
     fn register(&mut self, requests: SendRequest<Bytes>, first_echo: Echo) {
         let max_streams = first_echo.streams.clamp(1, MAX_STREAMS) as usize;
         let node = self.peer.node.name.clone();
-        let tunnel = TunnelHandle::new(node, self.peer.address, requests, max_streams, self.urgency.subscribe());
+        let version = first_echo.version.as_ref().map(|version| printable_ascii(version, MAX_VERSION_BYTES));
+        let tunnel =
+            TunnelHandle::new(node, version, self.peer.address, requests, max_streams, self.urgency.subscribe());
         self.registration = Some(self.server.context.tunnels.register(Arc::new(tunnel)));
         self.handle_echo(first_echo);
         info!(node = self.peer.node.name.as_str(), peer = %self.peer.address, "an agent connected");
@@ -288,5 +291,6 @@ enum AgentCertificate {
 
 /// How long a tunnel takes new connections after its certificate has become invalid, while the agent gets another.
 const RENEWAL_GRACE: Duration = Duration::from_secs(10);
+const MAX_VERSION_BYTES: usize = 40;
 /// How long a rotation of the CA waits for one agent.
 const ROTATION_TIMEOUT: Duration = Duration::from_secs(60);

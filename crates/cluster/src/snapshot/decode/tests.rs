@@ -11,7 +11,9 @@ fn decode_value(kind: Kind, mut object: Value) -> Result<Option<Object>, String>
 
 fn calls(kind: Kind, object: Value) -> Vec<String> {
     match decode_value(kind, object).unwrap() {
-        Some(Object::Caller(caller)) => caller.calls.iter().map(|c| format!("{}:{}", c.service, c.port)).collect(),
+        Some(Object::Caller(StoredCaller { caller, .. })) => {
+            caller.calls.iter().map(|c| format!("{}:{}", c.service, c.port)).collect()
+        }
         _ => Vec::new(),
     }
 }
@@ -45,8 +47,18 @@ fn a_url_in_a_custom_cluster_domain_is_a_call_to_a_service() {
     let decoder = Decoder::new(&"corp.example".parse().unwrap());
     let webhooks = json!({"webhooks": [{"clientConfig": {"url": "https://policy.prod.svc.corp.example/"}}]});
     let decoded = decoder.decode(Kind::ValidatingWebhookConfiguration, &Key::global("a"), &webhooks.to_string());
-    let calls = [Call { service: Key::new("prod/policy"), port: 443 }].into();
-    assert_eq!(decoded, Ok(Some(Object::Caller(Arc::new(Caller { calls })))));
+    let Ok(Some(Object::Caller(stored))) = decoded else { panic!("{decoded:?}") };
+    assert_eq!(*stored.caller.calls, [Call { service: Key::new("prod/policy"), port: 443 }]);
+    assert_eq!(stored.verified[0].server_name(), "policy.prod.svc.corp.example");
+}
+
+#[test]
+fn the_ca_bundle_is_kept_in_memory_and_left_out_of_the_disk_cache() {
+    let spec = json!({"service": {"namespace": "a", "name": "s"}, "caBundle": "cm9vdHM="});
+    let object = decode_value(Kind::ApiService, json!({"spec": spec})).unwrap().unwrap();
+    assert_eq!(json!(object), json!({"Caller": {"calls": [{"service": "a/s", "port": 443}]}}));
+    let Object::Caller(stored) = object else { panic!("{object:?}") };
+    assert_eq!(stored.verified[0].ca_bundle.as_deref(), Some(&b"roots"[..]));
 }
 
 #[test]
