@@ -76,7 +76,7 @@ impl Webhook {
             "/validate" if request["name"] == "forbidden" => {
                 json!({"allowed": false, "status": {"message": format!("{} says no", self.name)}})
             }
-            "/validate" => json!({"allowed": true}),
+            "/validate" | "/apis/metrics.lab.test/v1/reviews" => json!({"allowed": true}),
             "/v1beta1" => return Some(json!({"response": {"uid": request["uid"], "allowed": true}})),
             "/mutate" => adding("/data", json!({"mutated-by": self.name})),
             "/add-container" => adding("/spec/containers/-", json!({"name": self.name, "image": self.name})),

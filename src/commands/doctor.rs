@@ -10,7 +10,9 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use clap::Args;
 use hookway_cluster::api::ConnectError;
-use hookway_doctor::{ApiServer, ObjectSource, Options, ProbeProgress, Report, examine, examine_agent};
+use hookway_doctor::{
+    ApiServer, ObjectSource, Options, ProbeProgress, Report, TextStyle, examine_agent, examine_named,
+};
 
 use super::kubeconfig::connect_as_administrator;
 use super::output::OutputFormat;
@@ -20,6 +22,15 @@ use crate::settings::Settings;
 /// The flags of `hookway doctor`.
 #[derive(Debug, Default, Args)]
 pub(crate) struct DoctorCommand {
+    /// Report only on these: the name of a webhook, of its configuration, CRD or APIService, or of its Service
+    #[arg(value_name = "NAME")]
+    names: Vec<String>,
+    /// Also exit with 1 if there is a warning, or a webhook that could not be tested
+    #[arg(long)]
+    strict: bool,
+    /// List every webhook in full, with its pods' times. A NAME does that too
+    #[arg(short, long)]
+    verbose: bool,
     /// Send each webhook a dry-run review even with --manifests, as is done for a cluster
     #[arg(long)]
     probe: bool,
@@ -36,6 +47,8 @@ pub(crate) struct DoctorCommand {
 
 impl DoctorCommand {
     /// Prints the report. The exit code is 0 if there are no errors, 1 if there are, and 2 if the examination failed.
+    ///
+    /// With `--strict`, a warning or an untested webhook counts as an error.
     pub(super) async fn run(&self, settings: &Settings) -> ExitCode {
         let result = async {
             match object_source(settings).await {
@@ -61,7 +74,7 @@ impl DoctorCommand {
         };
         match &report.failure {
             Some(failure) => exit::fail(failure, exit::CANNOT_RUN),
-            None if report.has_errors() => exit::FAILED.into(),
+            None if report.has_errors() || (self.strict && !report.is_all_clear()) => exit::FAILED.into(),
             None => ExitCode::SUCCESS,
         }
     }
@@ -83,7 +96,7 @@ impl DoctorCommand {
         let progress = ProbeProgress::default();
         let is_terminal = stderr().is_terminal();
         let report = tokio::select! {
-            report = examine(options, &progress) => report,
+            report = examine_named(options, &self.names, &progress) => report,
             never = show_progress(&progress), if is_terminal => match never {},
         };
         if is_terminal {
@@ -102,10 +115,21 @@ impl DoctorCommand {
                 let _ = writeln!(stdout(), "{:#}", report.json());
             }
             OutputFormat::Text => {
-                let is_colour_allowed = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-                let _ = write!(stdout(), "{}", report.text(is_colour_allowed && stdout().is_terminal()));
+                let _ = write!(stdout(), "{}", report.styled_text(&self.text_style()));
             }
         }
+    }
+
+    fn text_style(&self) -> TextStyle {
+        let mut style = TextStyle::default();
+        style.use_colour = stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+        style.is_verbose = self.verbose || !self.names.is_empty();
+        // If standard output is a pipe, as to a pager, the width is that of the terminal on standard error or input.
+        let of_terminal = terminal_size::terminal_size().map(|(width, _)| width.0.into());
+        let of_variable = std::env::var("COLUMNS").ok().and_then(|columns| columns.parse().ok());
+        style.columns =
+            of_variable.filter(|&columns| columns > 0).or(of_terminal).unwrap_or(style.columns).min(MAX_COLUMNS);
+        style
     }
 }
 
@@ -131,3 +155,5 @@ async fn show_progress(progress: &ProbeProgress) -> Infallible {
 
 /// Moves a terminal's cursor to the start of the line, and erases the line.
 const CLEAR_LINE: &str = "\r\x1b[K";
+/// Longer lines are hard to read, however wide the terminal is.
+const MAX_COLUMNS: usize = 120;

@@ -10,6 +10,7 @@ use hookway_cluster::{Key, Port, Readiness, Service, ServiceType, Snapshot};
 
 use crate::api_server::ApiServer;
 use crate::api_server::egress::{EgressSelections, EgressTransport};
+use crate::api_server::version::ServerVersion;
 use crate::call_stage::{CallStage, PassedStage};
 use crate::finding::Code;
 use crate::problem::Problem;
@@ -22,6 +23,8 @@ pub(crate) struct DialSettings {
     pub(crate) service_dialling: ServiceDialling,
     pub(crate) egress: EgressSelections,
     pub(crate) proxy_env: Option<ProxyEnv>,
+    /// Whether `NO_PROXY` is matched against the address of a webhook's Service, and not against its name.
+    pub(crate) resolves_services_before_proxy: bool,
 }
 
 /// Which address of a Service the API server dials. `--enable-aggregator-routing` decides this.
@@ -64,11 +67,12 @@ pub(crate) struct Dial {
 
 impl DialSettings {
     /// Reads the settings from the API server's flags, its environment and its egress configuration file.
-    pub(crate) fn read(server: &ApiServer) -> Self {
+    pub(crate) fn read(server: &ApiServer, version: Option<&ServerVersion>) -> Self {
         let service_dialling =
             if server.dials_endpoints() { ServiceDialling::Endpoints } else { ServiceDialling::ClusterIp };
         let proxy_env = ProxyEnv::read("HTTPS_PROXY", |name| server.variable(name).map(Into::into));
-        Self { service_dialling, egress: EgressSelections::read(server), proxy_env }
+        let resolves_services_before_proxy = version.is_some_and(|known| known.resolves_services_before_proxy(server));
+        Self { service_dialling, egress: EgressSelections::read(server), proxy_env, resolves_services_before_proxy }
     }
 
     /// Whether a request for `host` and `port` goes through `HTTPS_PROXY`.
@@ -81,19 +85,30 @@ impl DialPlan {
     pub(crate) fn new(webhook: &Webhook, snapshot: &Snapshot, settings: &DialSettings) -> Self {
         let planner = DialPlanner { webhook, snapshot, settings };
         let mut plan = Self::default();
+        if webhook.is_on_loopback() {
+            // Only the API server has the credentials for this call, so only its own call can test it.
+            let egress = EgressTransport::Unsupported("the API server calls itself for it".into());
+            plan.dials.push(Dial { egress, ..planner.dial("localhost".into(), webhook.port()) });
+            plan.passed.push(CallStage::Route.passed("the API server calls itself, on loopback".into()));
+            return plan;
+        }
         match &webhook.call.destination {
             CallDestination::Url { host, port } => plan.dials.push(planner.dial(host.clone(), *port)),
             CallDestination::Service { key, port } => {
                 plan.problem = planner.resolve_service(&mut plan, key, *port, settings.service_dialling).err();
             }
         }
-        // A webhook's request has the webhook's name in its URL, so that name is what the proxy is asked to dial.
+        // Where the request has the webhook's name in its URL, that name is what the proxy is asked to dial.
         let name = webhook.server_name();
-        if plan.problem.is_none() && !webhook.is_aggregated_api() && settings.uses_proxy_env(&name, webhook.port()) {
+        if plan.problem.is_none() && !planner.has_address_in_url() && settings.uses_proxy_env(&name, webhook.port()) {
             plan.dials = vec![Dial { uses_proxy_env: true, ..planner.dial(name, webhook.port()) }];
         }
         if plan.dials.iter().any(|dial| dial.uses_proxy_env) {
             plan.behind_cluster_ip.clear();
+        }
+        // A call that reaches a ClusterIP directly goes on to an endpoint whatever `NO_PROXY` says of that.
+        for endpoint in &mut plan.behind_cluster_ip {
+            endpoint.uses_proxy_env = false;
         }
         plan
     }
@@ -135,9 +150,13 @@ impl DialPlanner<'_> {
     fn dial(&self, host: String, port: u16) -> Dial {
         let selections = &self.settings.egress;
         let egress = if self.webhook.service().is_some() { &selections.cluster } else { &selections.control_plane };
-        // An aggregated API's request has the dialled address in its URL, so `NO_PROXY` is matched against that.
-        let uses_proxy_env = self.webhook.is_aggregated_api() && self.settings.uses_proxy_env(&host, port);
+        let uses_proxy_env = self.has_address_in_url() && self.settings.uses_proxy_env(&host, port);
         Dial { host, port, server_name: self.webhook.server_name(), egress: egress.clone(), uses_proxy_env, node: None }
+    }
+
+    /// Whether the request has the dialled address in its URL, so that `NO_PROXY` is matched against that.
+    fn has_address_in_url(&self) -> bool {
+        self.webhook.is_aggregated_api() || self.settings.resolves_services_before_proxy
     }
 
     /// Follows a Service port to the addresses that are dialled. It adds those to `plan`, with each stage that passes.
@@ -256,60 +275,4 @@ fn is_relay_port(port: &Port) -> bool {
 const MAX_PROBED_ENDPOINTS: usize = 100;
 
 #[cfg(test)]
-mod tests {
-    use hookway_cluster::{Kind, snapshot_with_relays};
-    use serde_json::json;
-
-    use super::*;
-
-    /// The hosts that are dialled for `port` of a relayed Service. Each slice is given as a port name and an address.
-    fn dialled_hosts(port: u16, slices: &[(&str, &str)]) -> Result<Vec<String>, Problem> {
-        let mut objects = vec![json!({
-            "apiVersion": "v1",
-            "kind": "Service",
-            "metadata": {"namespace": "a", "name": "hook"},
-            "spec": {
-                "clusterIP": "10.96.0.5",
-                "clusterIPs": ["10.96.0.5", "fd00::5"],
-                "ports": [{"name": "https", "port": 443}, {"name": "hookway-relay-443", "port": 61443}],
-            },
-        })];
-        for (index, (port_name, ip)) in slices.iter().enumerate() {
-            let labels = json!({"kubernetes.io/service-name": "hook"});
-            objects.push(json!({
-                "apiVersion": "discovery.k8s.io/v1",
-                "kind": "EndpointSlice",
-                "metadata": {"namespace": "a", "name": format!("s{index}"), "labels": labels},
-                "addressType": if ip.contains(':') { "IPv6" } else { "IPv4" },
-                "ports": [{"name": port_name, "port": 9443}],
-                "endpoints": [{"addresses": [ip]}],
-            }));
-        }
-        let snapshot = snapshot_with_relays(&json!(objects).to_string()).unwrap();
-        let client_config = json!({"service": {"namespace": "a", "name": "hook", "port": port}});
-        let configuration = serde_json::from_value(json!({"webhooks": [{"clientConfig": client_config}]})).unwrap();
-        let webhook = Webhook::all_in(Kind::ValidatingWebhookConfiguration, configuration).next().unwrap();
-        let settings = DialSettings { service_dialling: ServiceDialling::Endpoints, ..DialSettings::default() };
-
-        let plan = DialPlan::new(&webhook, &snapshot, &settings);
-        match plan.problem {
-            Some(problem) => Err(problem),
-            None => Ok(plan.dials.into_iter().map(|dial| dial.host).collect()),
-        }
-    }
-
-    #[test]
-    fn only_the_first_ip_family_is_dialled() {
-        assert_eq!(dialled_hosts(443, &[("https", "10.244.1.7"), ("https", "fd01::7")]).unwrap(), ["10.244.1.7"]);
-    }
-
-    #[test]
-    fn a_relay_does_not_hide_that_the_pods_are_gone() {
-        let relay = ("hookway-relay-443", "10.0.0.21");
-        assert_eq!(dialled_hosts(61443, &[relay, ("https", "10.244.1.7")]).unwrap(), ["10.0.0.21"]);
-        assert_eq!(
-            dialled_hosts(61443, &[relay]),
-            Err(Problem::new(Code::NoEndpoints, "behind the relay, a/hook has no endpoints".into()))
-        );
-    }
-}
+mod tests;

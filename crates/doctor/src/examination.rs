@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use crate::advice;
 use crate::agent_examination::report_on_agent;
-use crate::api_server::ApiServer;
+use crate::api_server::{ApiServer, static_webhooks};
 use crate::certificate::{self, Certificates};
 use crate::checks::{self, agent, api_servers, permissions};
 use crate::diagnose::diagnose;
@@ -24,10 +24,12 @@ use crate::host::routes::RoutingTable;
 use crate::inventory::pods::find_uninjected_pods;
 use crate::inventory::read_inventory;
 use crate::kubelets::test_kubelets;
+use crate::names;
 use crate::observations::Observations;
 use crate::probe::{ProbeOrigin, ProbeProgress, Prober};
 use crate::report::Report;
 use crate::source::ObjectSource;
+use crate::text::sanitize;
 
 /// What to examine, and how.
 pub struct Options {
@@ -47,9 +49,17 @@ pub struct Options {
 
 /// Examines every webhook and aggregated API of a cluster, and Hookway's own installation.
 pub async fn examine(options: Options, progress: &ProbeProgress) -> Report {
+    examine_named(options, &[], progress).await
+}
+
+/// Like [`examine`], but reports only on the webhooks that `names` select, unless there are no names.
+///
+/// A name is that of a webhook, of its object or of its Service, or a part of one. If a name selects nothing, the
+/// report has a `failure`. The other webhooks are still tested, because a broken one can refuse a selected one's fix.
+pub async fn examine_named(options: Options, names: &[String], progress: &ProbeProgress) -> Report {
     let started = Instant::now();
     let source = &options.source;
-    let inventory = match read_inventory(source, &options.namespace).await {
+    let mut inventory = match read_inventory(source, &options.namespace).await {
         Ok(inventory) => inventory,
         Err(error) => {
             let forbidden = permissions::check_doctor(std::slice::from_ref(&error), Severity::Error);
@@ -60,7 +70,12 @@ pub async fn examine(options: Options, progress: &ProbeProgress) -> Report {
         }
     };
 
-    let origin = ProbeOrigin::detect(options.api_server, source, &inventory);
+    let mut origin = ProbeOrigin::detect(options.api_server, source, &inventory);
+    origin.notes.extend(static_webhooks::add_to(&mut inventory, origin.api_server.as_ref()));
+    let selected = match names::select(&inventory.webhooks, names) {
+        Ok(selected) => selected,
+        Err(failure) => return Report { failure: Some(sanitize(&failure)), ..Report::default() },
+    };
     let plan = |webhook| DialPlan::new(webhook, &inventory.snapshot, &origin.dial_settings);
     let plans: Vec<_> = inventory.webhooks.iter().map(plan).collect();
 
@@ -114,6 +129,10 @@ pub async fn examine(options: Options, progress: &ProbeProgress) -> Report {
     cluster_findings.extend(api_servers::check(&results.unreached_api_servers, &kubelets.failures, &observations));
     let mut report = Report { notes, diagnoses, cluster_findings, ..Report::default() };
     advice::finish(&mut report, &observations, source, &options.namespace);
+    report.server_version = inventory.server_version.as_ref().map(|version| version.name.clone());
+    if !names.is_empty() {
+        names::narrow(&mut report, &selected);
+    }
     report
 }
 

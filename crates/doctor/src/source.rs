@@ -1,6 +1,6 @@
 //! Listing Kubernetes objects, from an API server or from manifest files.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use hookway_base::files::{FileError, Listing, read_text};
 use hookway_base::yaml;
@@ -43,12 +43,18 @@ impl ObjectSource {
     pub fn read_files(roots: &[PathBuf]) -> Result<Self, FileError> {
         let mut objects = Vec::new();
         for path in Listing::of(roots)?.paths() {
-            let documents = yaml::parse(&read_text(path)?).map_err(|error| FileError::new(path, error.to_string()))?;
-            for document in documents {
-                flatten_lists(document, None, &mut objects);
-            }
+            objects.extend(Self::read_objects(path)?);
         }
         Ok(Self::Files(objects))
+    }
+
+    /// Reads the objects in one file.
+    pub(crate) fn read_objects(path: &Path) -> Result<Vec<Value>, FileError> {
+        let mut objects = Vec::new();
+        for document in yaml::parse(&read_text(path)?).map_err(|error| FileError::new(path, error.to_string()))? {
+            flatten_lists(document, None, &mut objects);
+        }
+        Ok(objects.iter().map(without_nulls).collect())
     }
 
     /// The connection to the API server. It is `None` if the objects come from files.

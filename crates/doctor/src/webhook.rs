@@ -1,11 +1,12 @@
 //! One thing that the API server calls, together with the object that configures it.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use hookway_cluster::admission::Admission;
 use hookway_cluster::callers::{CallKind, CallSite, CallerObject};
 use hookway_cluster::suspension::Suspension;
-use hookway_cluster::well_known::INJECTOR_REGISTRATION;
+use hookway_cluster::well_known::{INJECTOR_REGISTRATION, KUBERNETES_SERVICE};
 use hookway_cluster::{Key, Kind};
 
 /// An admission webhook, a conversion webhook or an aggregated API. The doctor calls all three "webhooks".
@@ -19,6 +20,8 @@ pub(crate) struct Webhook {
     pub(crate) suspension: Option<Suspension>,
     /// Where and how the API server calls the webhook.
     pub(crate) call: CallSite,
+    /// The file from which the API server loads the object, if the object is not in the API.
+    pub(crate) manifest_file: Option<PathBuf>,
 }
 
 impl Webhook {
@@ -27,12 +30,16 @@ impl Webhook {
         let suspensions = object.suspensions(object_kind);
         let object_name = object.metadata.name;
         let is_auto_renewed = object.metadata.annotations.is_some_and(|known| known.has_certificate_renewer);
-        let webhook = move |call: CallSite| {
+        object.call_sites.into_iter().map(move |call| {
             let name = call.admission().map(|admission| &admission.name);
             let suspension = suspensions.iter().find(|suspension| Some(&suspension.webhook) == name).cloned();
-            Self { object_kind, object_name: object_name.clone(), is_auto_renewed, suspension, call }
-        };
-        object.call_sites.into_iter().map(webhook)
+            let object_name = object_name.clone();
+            let mut webhook = Self { object_kind, object_name, is_auto_renewed, suspension, call, manifest_file: None };
+            if webhook.uses_loopback_credentials() {
+                webhook.call.ca_bundle = None;
+            }
+            webhook
+        })
     }
 
     /// The object that configures the webhook, as `Kind/name`.
@@ -65,6 +72,16 @@ impl Webhook {
 
     pub(crate) fn is_aggregated_api(&self) -> bool {
         matches!(self.call.kind, CallKind::Aggregation { .. })
+    }
+
+    /// Whether the webhook is behind port 443 of `default/kubernetes`, for which the API server dials itself.
+    pub(crate) fn is_on_loopback(&self) -> bool {
+        self.service().is_some_and(|key| key.as_str() == KUBERNETES_SERVICE) && self.port() == 443
+    }
+
+    /// Whether the API server calls the webhook with its own client for loopback, which needs no `caBundle`.
+    fn uses_loopback_credentials(&self) -> bool {
+        !self.is_aggregated_api() && self.server_name() == "kubernetes.default.svc" && self.port() == 443
     }
 
     /// The Service that is called. It is `None` for a webhook that is configured by URL.

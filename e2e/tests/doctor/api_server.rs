@@ -131,6 +131,15 @@ fn the_egress_listener_is_dialled_with_the_api_servers_certificate() {
             .ready();
         eventually("the call to work", || call(&api, "hook"));
         doctor(&host, &api, "--probe").assert(&[]);
+
+        // This API server is too old for `tlsServerName`, so the doctor gets it in a manifest.
+        let egress = std::fs::read_to_string(lab.path("egress.yaml")).unwrap();
+        let mut egress = hookway_base::yaml::parse(&egress).unwrap().remove(0);
+        egress["egressSelections"][0]["connection"]["transport"]["tcp"]["tlsConfig"]["tlsServerName"] = "x.test".into();
+        let flag = format!("--egress-selector-config-file={}", lab.write("named.yaml", egress.to_string()));
+        let pod = json!({"spec": {"containers": [{"command": ["kube-apiserver", flag]}]}});
+        let run = doctor(&host, &api, &format!("--apiserver-manifest {}", lab.write("pod.yaml", pod.to_string())));
+        assert_has(run.message("hook"), "x.test");
     });
 }
 

@@ -3,8 +3,10 @@
 mod api_server;
 mod certificates;
 mod cluster;
+mod false_alarms;
 mod fixes;
 mod output;
+mod real_size;
 mod webhooks;
 
 use hookway_e2e::{ApiServer, ApiServerOptions, Egress, Hookway, Host, Lab, eventually, holds, objects};

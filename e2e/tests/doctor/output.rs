@@ -12,6 +12,19 @@ fn text_report(host: &Host, flags: &str) -> String {
     String::from_utf8(Hookway::command(host, &format!("doctor {flags}")).output().unwrap().stdout).unwrap()
 }
 
+/// The words of `text`, apart from the measured times. Those differ in each run, and so move the line breaks.
+fn without_times(text: &str) -> String {
+    let mut words: Vec<&str> = Vec::new();
+    for word in text.split_whitespace() {
+        if ["ms", "s"].contains(&word.trim_end_matches([')', ':', ',', '.'])) {
+            words.pop();
+        } else {
+            words.push(word);
+        }
+    }
+    words.join(" ")
+}
+
 /// Sets up one webhook that works, and one whose ClusterIP leads nowhere. Returns the host and the doctor's flags.
 fn one_healthy_and_one_broken(lab: &Lab) -> (Host, String) {
     let (host, worker) = hosts(lab);
@@ -22,6 +35,7 @@ fn one_healthy_and_one_broken(lab: &Lab) -> (Host, String) {
         webhook("policy", &json!({"url": "https://10.0.0.21:8443/validate", "caBundle": lab.pki.bundle()})),
         objects::admission_webhook("Validating", "deployments", &objects::by_service(&lab.pki, "hook", "/validate")),
         service_with_pod("hook", "10.96.0.50", "10.244.1.7"),
+        objects::namespace("demo"),
     ];
     (host, format!("--manifests {}", lab.write("world.yaml", manifests.concat())))
 }
@@ -32,7 +46,11 @@ fn the_readme_shows_what_the_doctor_prints() {
         let (host, flags) = one_healthy_and_one_broken(lab);
         let printed = text_report(&host, &format!("{flags} --probe"));
         let (_, after_the_notes) = printed.split_once("\n\n").unwrap();
-        assert_has(&std::fs::read_to_string(repository_file("README.md")).unwrap(), after_the_notes);
+        let readme = std::fs::read_to_string(repository_file("README.md")).unwrap();
+        assert!(
+            without_times(&readme).contains(&without_times(after_the_notes)),
+            "README.md lacks:\n{after_the_notes}"
+        );
     });
 }
 
@@ -50,6 +68,30 @@ fn colour_and_progress_are_for_terminals_only() {
         host.remove_default_routes();
         assert!(!text_report(&host, &flags).contains('\x1b'));
         assert_has(&on_terminal(""), "\x1b[31mFAIL\x1b[0m");
+    });
+}
+
+#[test]
+fn names_choose_the_webhooks_and_one_that_matches_nothing_is_an_error() {
+    test(|lab| {
+        let (host, flags) = one_healthy_and_one_broken(lab);
+        host.remove_default_routes();
+        run_doctor(&host, &format!("{flags} policy")).assert(&[]);
+        run_doctor(&host, &format!("{flags} demo/hook")).assert(&["deployments no-route"]);
+        let mistyped = run_doctor(&host, &format!("{flags} policy polcy"));
+        assert_eq!(mistyped.exit_code, 2);
+        assert_has(&mistyped.remarks, r#"matches "polcy"; the cluster has deployments, policy"#);
+    });
+}
+
+#[test]
+fn strict_fails_on_a_webhook_that_was_not_tested() {
+    test(|lab| {
+        let (host, flags) = one_healthy_and_one_broken(lab);
+        host.remove_default_routes();
+        // With objects from files, only `--probe` makes a call.
+        let exit_code = |more: &str| run_doctor(&host, &format!("{flags} policy {more}")).exit_code;
+        assert_eq!(["", "--strict", "--strict --probe"].map(exit_code), [0, 1, 0]);
     });
 }
 

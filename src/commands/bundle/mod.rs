@@ -15,7 +15,7 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use hookway_base::files::{FileError, write_atomically};
 use hookway_base::text::one_line;
-use hookway_doctor::Report;
+use hookway_doctor::{Report, TextStyle};
 use k8s_openapi::jiff::Timestamp;
 use serde_json::Value;
 
@@ -56,7 +56,7 @@ pub(super) async fn write(path: &Path, settings: &Settings, report: Result<&Repo
         redactor.learn_kubeconfig(&connection.config);
     }
     let mut items = vec![
-        Item::text("findings.txt", report.clone().map(|report| report.text(false))),
+        Item::text("findings.txt", report.clone().map(full_text)),
         Item::json("findings.json", report.map(Report::json)),
     ];
     items.extend(from_host.into_iter().chain(from_cluster));
@@ -73,6 +73,14 @@ pub(super) async fn write(path: &Path, settings: &Settings, report: Result<&Repo
          are left out. It does name your hosts, addresses and webhooks, so read it before you publish it."
     );
     Ok(())
+}
+
+/// The report with nothing folded. It is not wrapped either, because a line break could hide a secret from `redact`.
+fn full_text(report: &Report) -> String {
+    let mut style = TextStyle::default();
+    style.is_verbose = true;
+    style.columns = usize::MAX;
+    report.styled_text(&style)
 }
 
 impl Item {

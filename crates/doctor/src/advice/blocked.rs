@@ -13,8 +13,11 @@ use crate::inventory::{Controller, Inventory, Workload};
 use crate::webhook::Webhook;
 
 /// The webhooks that refuse every write that they match, because they fail closed and their calls fail.
+///
+/// One that the API server loads from a file is left out, because it cannot be suspended.
 pub(super) fn blocking_webhooks<'a>(diagnoses: &[Diagnosis], inventory: &'a Inventory) -> Vec<&'a Webhook> {
-    inventory.webhooks.iter().filter(|webhook| diagnoses.iter().any(|it| blocks(it, webhook))).collect()
+    let in_api = inventory.webhooks.iter().filter(|webhook| webhook.manifest_file.is_none());
+    in_api.filter(|webhook| diagnoses.iter().any(|it| blocks(it, webhook))).collect()
 }
 
 /// Puts `fix` between the commands that suspend and resume those of `blockers` that would refuse it, if any would.

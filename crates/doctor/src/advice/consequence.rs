@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use hookway_cluster::admission::Admission;
+use hookway_cluster::admission::{Admission, Labels, selects};
 use hookway_cluster::callers::CallKind;
+use k8s_openapi::api::admissionregistration::v1::RuleWithOperations;
 
 use crate::finding::Code;
 use crate::problem::Problem;
@@ -50,13 +51,60 @@ fn effect_of_failed_calls(code: Code, webhook: &Webhook) -> String {
     }
 }
 
+/// Describes what the webhook's rules match, and says so if selectors or conditions pick only some of it.
 fn matched_resources(admission: &Admission) -> String {
-    let resources: BTreeSet<_> = admission
-        .rules
-        .iter()
-        .flatten()
-        .flat_map(|rule| rule.resources.iter().flatten())
-        .map(|name| if name.starts_with('*') { "every resource" } else { name })
-        .collect();
-    if resources.is_empty() { "what it matches".into() } else { short_list(resources, ", ") }
+    let mut resources = BTreeSet::new();
+    for rule in admission.rules.iter().flatten() {
+        resources.extend(rule.resources.iter().flatten().map(|pattern| describe_resource(pattern, rule)));
+    }
+    if resources.is_empty() {
+        return "what it matches".into();
+    }
+    let unlabelled = Labels::new();
+    let is_selective = admission.has_conditions()
+        || !admission.selects_namespace(&unlabelled)
+        || !selects(admission.object_selector.as_ref(), &unlabelled);
+    format!("{}{}", short_list(resources, ", "), if is_selective { " that it selects" } else { "" })
+}
+
+/// Puts one of a rule's `resources` into words. A wildcard reaches only as far as the rule's groups and scope.
+fn describe_resource(pattern: &str, rule: &RuleWithOperations) -> String {
+    let what = match pattern.split_once('/').unwrap_or((pattern, "*")) {
+        ("*", "*") => "resource".into(),
+        ("*", subresource) => format!("{subresource} subresource"),
+        _ => return pattern.into(),
+    };
+    let scope = match rule.scope.as_deref() {
+        Some("Namespaced") => "namespaced ",
+        Some("Cluster") => "cluster-scoped ",
+        _ => "",
+    };
+    let groups = rule.api_groups.as_deref().unwrap_or_default();
+    if groups.is_empty() || groups.iter().any(|group| group == "*") {
+        return format!("every {scope}{what}");
+    }
+    let names = groups.iter().map(|group| if group.is_empty() { "the core group" } else { group });
+    format!("every {scope}{what} in {}", names.collect::<Vec<_>>().join(" and "))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_wildcard_is_described_within_its_groups_and_scope() {
+        for (groups, resource, scope, expected) in [
+            (json!(["widgets.example.test"]), "*", "*", "every resource in widgets.example.test"),
+            (json!(["", "apps"]), "*/*", "*", "every resource in the core group and apps"),
+            (json!(["*"]), "*", "*", "every resource"),
+            (json!(["*"]), "*", "Namespaced", "every namespaced resource"),
+            (json!(["*"]), "*/scale", "*", "every scale subresource"),
+            (json!([""]), "pods/*", "*", "pods/*"),
+        ] {
+            let rules = json!([{"apiGroups": groups, "resources": [resource], "scope": scope}]);
+            assert_eq!(matched_resources(&serde_json::from_value(json!({"rules": rules})).unwrap()), expected);
+        }
+    }
 }

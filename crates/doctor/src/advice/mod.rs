@@ -5,6 +5,8 @@
 //! Write a command as if nothing stood in its way: [`finish`] later adds `--kubeconfig`, and suspends a broken webhook
 //! that would refuse it.
 
+pub(crate) mod special_webhooks;
+
 mod blocked;
 mod certificates;
 mod configuration;

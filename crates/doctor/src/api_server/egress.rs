@@ -30,7 +30,15 @@ pub(crate) enum EgressTransport {
         path: PathBuf,
     },
     /// It sends an HTTP CONNECT over TCP, with mutual TLS.
-    Listener { host: String, port: u16, ca: PathBuf, certificate: PathBuf, key: PathBuf },
+    Listener {
+        host: String,
+        port: u16,
+        /// The name that the proxy's certificate must have. It is `tlsServerName`, or else the host.
+        server_name: String,
+        ca: PathBuf,
+        certificate: PathBuf,
+        key: PathBuf,
+    },
     /// The doctor cannot dial as the API server does, for the given reason.
     Unsupported(String),
 }
@@ -84,11 +92,13 @@ impl EgressTransport {
         let tcp = &connection["transport"]["tcp"];
         let url = tcp["url"].as_str().and_then(|url| url.parse::<hyper::Uri>().ok());
         let tls_file = |key: &str| server.host_path(tcp["tlsconfig"][key].as_str().unwrap_or_default());
+        let server_name = tcp["tlsconfig"]["tlsservername"].as_str().filter(|name| !name.is_empty());
         match (protocol, socket_name, url) {
             ("Direct", ..) => Self::Direct,
             ("HTTPConnect", Some(name), _) => Self::Socket { name: name.into(), path: server.host_path(name) },
             ("HTTPConnect", None, Some(url)) => Self::Listener {
-                host: url.host().unwrap_or_default().trim_matches(['[', ']']).into(),
+                host: host_of(&url).into(),
+                server_name: server_name.unwrap_or(host_of(&url)).into(),
                 port: url.port_u16().unwrap_or(443),
                 ca: tls_file("cabundle"),
                 certificate: tls_file("clientcert"),
@@ -97,6 +107,10 @@ impl EgressTransport {
             _ => Self::Unsupported(format!("it dials through a {protocol} egress proxy")),
         }
     }
+}
+
+fn host_of(url: &hyper::Uri) -> &str {
+    url.host().unwrap_or_default().trim_matches(['[', ']'])
 }
 
 fn read_documents(path: &Path) -> Result<Vec<Value>, FileError> {
@@ -117,6 +131,8 @@ fn with_lowercase_keys(value: Value) -> Value {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]
@@ -127,5 +143,15 @@ mod tests {
         std::fs::write(&file, text).unwrap();
         let server = ApiServer::for_test(&format!("--egress-selector-config-file={}", file.path().display()), &[]);
         assert_eq!(EgressSelections::read(&server).cluster.proxy_name().unwrap(), "the egress proxy at 127.0.0.1:9345");
+    }
+
+    #[test]
+    fn the_proxys_certificate_must_have_the_tls_server_name_or_else_the_host() {
+        for (tls_config, expected) in [(json!({"tlsServerName": "proxy.test"}), "proxy.test"), (json!({}), "fd00::1")] {
+            let tcp = json!({"url": "https://[fd00::1]:8131", "tlsConfig": tls_config});
+            let connection = with_lowercase_keys(json!({"proxyProtocol": "HTTPConnect", "transport": {"tcp": tcp}}));
+            let transport = EgressTransport::parse(&connection, &ApiServer::default());
+            assert!(matches!(transport, EgressTransport::Listener { server_name, .. } if server_name == expected));
+        }
     }
 }

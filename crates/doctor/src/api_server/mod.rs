@@ -2,10 +2,13 @@
 //!
 //! The settings come from its running process (`process`), its static pod manifest (`static_pod`) or its systemd unit
 //! (`systemd_unit`). `egress` interprets those that send its calls through an egress proxy. `distributions` knows the
-//! API servers that a distribution starts in a way of its own.
+//! API servers that a distribution starts in a way of its own. `static_webhooks` reads the webhooks that it loads from
+//! files, and `version` knows what differs between releases of Kubernetes.
 
 pub(crate) mod distributions;
 pub(crate) mod egress;
+pub(crate) mod static_webhooks;
+pub(crate) mod version;
 
 mod dialling;
 mod process;

@@ -45,6 +45,13 @@ impl ApiServer {
         self.flag_values(name).flat_map(|value| value.split(',')).map(str::trim)
     }
 
+    /// The value that `--feature-gates` gives the gate `name`, if it gives one.
+    pub(crate) fn feature_gate(&self, name: &str) -> Option<bool> {
+        let settings = self.list_flag("feature-gates").filter_map(|setting| setting.split_once('='));
+        let (_, value) = settings.filter(|(gate, _)| gate.trim().trim_start_matches("kube:") == name).last()?;
+        Some(matches!(value.trim().to_lowercase().as_str(), "true" | "t" | "1"))
+    }
+
     /// Whether `--enable-aggregator-routing` is on, so that a Service's endpoints are dialled and not its ClusterIP.
     pub(crate) fn dials_endpoints(&self) -> bool {
         // A boolean flag never takes its value from the next argument.

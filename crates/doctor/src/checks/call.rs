@@ -32,6 +32,8 @@ pub(crate) struct CheckOutcome {
     pub(crate) untested: Option<String>,
     /// Whether the call of every API server that was asked worked.
     pub(crate) works: bool,
+    /// Whether the API servers' metrics show calls that failed before this run.
+    pub(crate) has_failed_before: bool,
     pub(crate) timings: Timings,
 }
 

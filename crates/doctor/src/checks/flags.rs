@@ -1,7 +1,12 @@
 //! Checking the API server's flags and environment variables.
 
-use hookway_cluster::Kind;
+use std::net::IpAddr;
 
+use hookway_cluster::Kind;
+use hookway_cluster::well_known::KUBERNETES_SERVICE;
+use ipnet::IpAdd;
+
+use crate::dial_plan::ServiceDialling;
 use crate::finding::{Code, Finding, Severity};
 use crate::fixes;
 use crate::observations::Observations;
@@ -66,14 +71,33 @@ pub(super) fn check_front_proxy(webhook: &Webhook, observations: &Observations<'
 pub(super) fn check_proxy_env(observations: &Observations<'_>) -> Option<Finding> {
     let env = observations.dial_settings.proxy_env.as_ref()?;
     let calls_a_service = observations.inventory.webhooks.iter().any(|webhook| webhook.service().is_some());
-    if calls_a_service || !env.applies_to("name.namespace.svc", 443) {
+    if calls_a_service {
+        return None;
+    }
+    let (host, lacking) = if observations.dial_settings.resolves_services_before_proxy {
+        // A ClusterIP is the only address that is known before there is a webhook.
+        if observations.dial_settings.service_dialling != ServiceDialling::ClusterIp {
+            return None;
+        }
+        let service = observations.inventory.snapshot.service(KUBERNETES_SERVICE)?;
+        let first = *service.cluster_ips().first()?;
+        // The first ClusterIP is often exempted by itself, so the one after it stands for the rest.
+        let second = match first {
+            IpAddr::V4(ip) => IpAddr::V4(ip.saturating_add(1)),
+            IpAddr::V6(ip) => IpAddr::V6(ip.saturating_add(1)),
+        };
+        (second.to_string(), "the Service CIDR")
+    } else {
+        ("name.namespace.svc".into(), ".svc")
+    };
+    if !env.applies_to(&host, 443) {
         return None;
     }
     Some(Finding {
         code: Code::ProxyEnv,
         severity: Severity::Warning,
         subject: "kube-apiserver".into(),
-        evidence: format!("HTTPS_PROXY is {}, and NO_PROXY ({:?}) lacks .svc", env.proxy, env.no_proxy),
+        evidence: format!("HTTPS_PROXY is {}, and NO_PROXY ({:?}) lacks {lacking}", env.proxy, env.no_proxy),
         breaks: "Calls to the first webhook that is installed will go to the proxy".into(),
         fix: fixes::extend_no_proxy(observations, &[]),
     })

@@ -16,6 +16,7 @@ pub(crate) mod deadlock;
 pub(crate) mod flags;
 pub(crate) mod installation;
 pub(crate) mod permissions;
+pub(crate) mod selectors;
 pub(crate) mod timing;
 
 mod call;

@@ -18,7 +18,7 @@ pub(crate) struct Timings {
 pub(crate) struct PodTiming {
     /// The pod's address and port.
     pub(crate) address: String,
-    /// The time of the doctor's own review. It is `None` if none was sent, or none was answered.
+    /// The time of the doctor's own review. It is `None` if there was no valid answer.
     pub(crate) took: Option<Duration>,
 }
 
@@ -28,7 +28,8 @@ impl Timings {
             CallOutcome::Worked { took, .. } => took,
             _ => None,
         });
-        let pods = call.reviews.iter().map(|review| PodTiming {
+        let sent = call.reviews.iter().filter(|review| !matches!(review.outcome, ReviewOutcome::NotSent(_)));
+        let pods = sent.map(|review| PodTiming {
             address: review.endpoint.authority(),
             took: if let ReviewOutcome::Answered(took) = review.outcome { Some(took) } else { None },
         });

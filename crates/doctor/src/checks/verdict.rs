@@ -25,6 +25,7 @@ pub(super) fn works(call: &CallResult) -> bool {
 
 /// Completes `outcome`, which holds the problems of the doctor's own dials, with what the calls showed.
 pub(super) fn decide(outcome: &mut CheckOutcome, call: &CallResult, dials: OwnDials) {
+    outcome.has_failed_before = history(call).failed > 0;
     let is_contradicted = outcome.works && !dials.pods_differ && outcome.has_error();
     if is_contradicted {
         for problem in outcome.problems.iter_mut().filter(|problem| problem.is_error()) {

@@ -21,6 +21,7 @@ kind: ValidatingWebhookConfiguration
 metadata: {name: policy}
 webhooks:
 - name: policy.test
+  rules: [{operations: [CREATE], apiGroups: [''], apiVersions: [v1], resources: [configmaps]}]
   clientConfig: {service: {namespace: demo, name: hook}}
 ---
 apiVersion: v1

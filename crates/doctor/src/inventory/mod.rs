@@ -26,10 +26,12 @@ use k8s_openapi::api::coordination::v1::Lease;
 use self::objects::{PartialMetadata, PodController};
 pub(crate) use self::read::read_inventory;
 pub(crate) use self::workload::{Controller, Workload, WorkloadFault};
+use crate::api_server::version::ServerVersion;
 use crate::webhook::Webhook;
 
 /// Everything that the doctor reads from the cluster before it probes.
 pub(crate) struct Inventory {
+    pub(crate) server_version: Option<ServerVersion>,
     pub(crate) webhooks: Vec<Webhook>,
     /// The resource of every CRD, whether or not it has a conversion webhook.
     pub(crate) custom_resources: Vec<CustomResource>,

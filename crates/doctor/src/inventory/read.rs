@@ -25,6 +25,7 @@ use serde_json::{Value, json};
 use super::objects::{PartialConfigMap, PartialNamespace, PartialNode, PodController};
 use super::read_workloads::WorkloadSources;
 use super::{CaInjector, Inventory};
+use crate::api_server::version::ServerVersion;
 use crate::source::{ListQuery, ObjectSource};
 use crate::webhook::Webhook;
 
@@ -53,10 +54,12 @@ pub(crate) async fn read_inventory(source: &ObjectSource, hookway_namespace: &st
     let needs_ca_injector = webhooks.iter().any(Webhook::has_injected_ca);
     let read_ca_injector =
         async { if needs_ca_injector { reader.read_ca_injector().await } else { CaInjector::Unknown } };
-    let (workloads, ca_injector) = tokio::join!(reader.read_workloads(sources), read_ca_injector);
+    let (workloads, ca_injector, server_version) =
+        tokio::join!(reader.read_workloads(sources), read_ca_injector, ServerVersion::read(source));
     let authentication = config_maps.into_iter().find(|found| found.metadata.name == AUTHENTICATION_CONFIG_MAP);
     let failed_reads = std::mem::take(&mut *lock(&reader.failed_reads));
     Ok(Inventory {
+        server_version,
         webhooks,
         custom_resources,
         snapshot,

@@ -75,9 +75,9 @@ impl Dialer<'_> {
             EgressTransport::Direct => return self.connect_tcp(host, port).await,
             EgressTransport::Unsupported(reason) => return Err(ProbeError::Untestable(reason.clone())),
             EgressTransport::Socket { path, .. } => self.connect_unix(path).map_err(|error| describe_io_error(&error)),
-            EgressTransport::Listener { host, port, ca, certificate, key } => {
+            EgressTransport::Listener { host, port, server_name, ca, certificate, key } => {
                 let identity = Identity::from_files(certificate, key).map_err(ProbeError::Untestable)?;
-                self.connect_mutual_tls(host, *port, ca, &identity).await
+                self.connect_mutual_tls(host, *port, server_name, ca, &identity).await
             }
         };
         send_connect(to_proxy.map_err(ProbeError::ProxyUnavailable)?, &authority(host, port), None).await
@@ -116,19 +116,21 @@ impl Dialer<'_> {
         &self,
         host: &str,
         port: u16,
+        server_name: &str,
         ca_file: &Path,
         identity: &Identity,
     ) -> Result<BoxedStream, String> {
         let stream = self.connect_tcp(host, port).await.map_err(|error| error.to_string())?;
         let config = hookway_certs::unverified_client(Some(identity)).map_err(|error| error.to_string())?;
-        let name = ServerName::try_from(host.to_owned()).map_err(|error| error.to_string())?;
+        let name = ServerName::try_from(server_name.to_owned()).map_err(|error| error.to_string())?;
         let stream =
             TlsConnector::from(config).connect(name, stream).await.map_err(|error| describe_io_error(&error))?;
 
         let roots = certificate::parse_bundle(&std::fs::read(ca_file).unwrap_or_default());
         if !roots.is_empty() {
             let (_, session) = stream.get_ref();
-            let options = VerifyOptions { name: host, roots: &roots, now: SystemTime::now(), is_auto_renewed: true };
+            let options =
+                VerifyOptions { name: server_name, roots: &roots, now: SystemTime::now(), is_auto_renewed: true };
             let problems = certificate::verify(session.peer_certificates().unwrap_or_default(), &options);
             if let Some(problem) = problems.into_iter().find(Problem::is_error) {
                 return Err(problem.evidence);

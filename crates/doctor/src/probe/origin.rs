@@ -62,7 +62,8 @@ impl ProbeOrigin {
             ),
             _ => format!("{host_name} is not a control-plane host, so testing through the API server, with dry runs."),
         };
-        let dial_settings = api_server.as_ref().map(DialSettings::read).unwrap_or_default();
+        let version = inventory.server_version.as_ref();
+        let dial_settings = api_server.as_ref().map(|server| DialSettings::read(server, version)).unwrap_or_default();
         let mut origin =
             Self { api_server, is_local, tries_other_settings, dial_settings, notes: vec![note], user: None };
         if is_local {

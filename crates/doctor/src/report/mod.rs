@@ -1,12 +1,18 @@
-//! The doctor's report, and its JSON form. `terminal` formats it for people.
+//! The doctor's report. `causes` groups and orders its findings, and `json` and `terminal` format it.
 
+mod causes;
+mod json;
+mod page;
+mod summary;
 mod terminal;
+mod wrap;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
+use self::summary::Summary;
 use crate::call_stage::CallStage;
 use crate::deprecated::ReleasedFindings;
-use crate::diagnose::Diagnosis;
+use crate::diagnose::{Diagnosis, Verdict};
 use crate::finding::{Code, Finding, Severity};
 use crate::text::sanitize;
 
@@ -21,6 +27,19 @@ pub struct Report {
     /// The findings that are not about any one webhook.
     pub(crate) cluster_findings: Vec<Finding>,
     pub(crate) released_findings: ReleasedFindings,
+    /// The API server's version, if it is known.
+    pub(crate) server_version: Option<String>,
+}
+
+/// How a [`Report`] is formatted as text.
+#[non_exhaustive]
+pub struct TextStyle {
+    /// Whether to use ANSI colours.
+    pub use_colour: bool,
+    /// The width to wrap lines to. A single word that is wider, such as a patch in a command, stays whole.
+    pub columns: usize,
+    /// Whether to list every webhook in full. Otherwise, long lists are folded.
+    pub is_verbose: bool,
 }
 
 impl Report {
@@ -32,6 +51,11 @@ impl Report {
     /// Whether any finding is an error.
     pub fn has_errors(&self) -> bool {
         self.all_findings().any(|finding| finding.severity == Severity::Error)
+    }
+
+    /// Whether every webhook was tested, and there is neither an error nor a warning.
+    pub fn is_all_clear(&self) -> bool {
+        self.failure.is_none() && matches!(Summary::of(self), Summary { errors: 0, warnings: 0, untested: 0, .. })
     }
 
     /// Whether the API server reaches the Services that it calls. It is `None` if no webhook shows either way.
@@ -51,16 +75,9 @@ impl Report {
         reaches
     }
 
-    /// The findings as the document that `-o json` prints.
+    /// The document that `-o json` prints.
     pub fn json(&self) -> Value {
-        let mut findings = Vec::new();
-        for diagnosis in &self.diagnoses {
-            // The subject names only the object, so the message says which of the object's webhooks is meant.
-            let prefix = format!("{}: ", diagnosis.title);
-            findings.extend(diagnosis.findings.iter().map(|finding| finding_json(finding, &prefix)));
-        }
-        findings.extend(self.cluster_findings.iter().map(|finding| finding_json(finding, "")));
-        json!({"findings": findings})
+        json::render(self)
     }
 
     /// The lines that the JSON leaves out: where the doctor tested from, and what it could not test.
@@ -76,17 +93,24 @@ impl Report {
 
     /// The report as text for people, with ANSI colours if `colour` is set.
     pub fn text(&self, colour: bool) -> String {
-        terminal::render(self, colour)
+        self.styled_text(&TextStyle { use_colour: colour, ..TextStyle::default() })
+    }
+
+    /// The report as text for people.
+    pub fn styled_text(&self, style: &TextStyle) -> String {
+        terminal::render(self, style)
+    }
+
+    fn with_verdict(&self, verdict: Verdict) -> impl Iterator<Item = &Diagnosis> {
+        self.diagnoses.iter().filter(move |diagnosis| diagnosis.verdict() == verdict)
     }
 }
 
-fn finding_json(finding: &Finding, message_prefix: &str) -> Value {
-    let fix: Vec<_> = finding.fix.iter().map(|line| sanitize(line)).collect();
-    json!({
-        "code": finding.code,
-        "severity": finding.severity.name(),
-        "subject": sanitize(&finding.subject),
-        "message": sanitize(&format!("{message_prefix}{}. {}.", finding.evidence, finding.breaks)),
-        "fix": fix.join("\n"),
-    })
+impl Default for TextStyle {
+    fn default() -> Self {
+        Self { use_colour: false, columns: 100, is_verbose: false }
+    }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,8 +1,10 @@
 //! Answers the API server's availability check of an aggregated API.
 //!
-//! That check is the only connection from the API server that has no SNI, so it cannot be routed like the others. But
-//! it verifies no certificate either. The listener can therefore terminate TLS itself, read the request's path, which
-//! names the API, and answer on the API's behalf.
+//! Up to Kubernetes 1.35, that check is the only connection from the API server that has no SNI, so it cannot be routed
+//! like the others. But it verifies no certificate either. The listener can therefore terminate TLS itself, read the
+//! request's path, which names the API, and answer on the API's behalf.
+//!
+//! From 1.36, the check verifies the certificate, but also has an SNI. It then goes to a pod, and never comes here.
 
 use std::future::ready;
 use std::io::Cursor;
