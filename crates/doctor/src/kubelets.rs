@@ -189,8 +189,8 @@ async fn get(client: &Client, path: &str) -> kube::Result<String> {
 
 const MAX_NODES: usize = 20;
 const CALL_TIMEOUT: Duration = Duration::from_secs(4);
-const REACH_TIMEOUT: Duration = Duration::from_secs(2);
-const TEST_TIMEOUT: Duration = Duration::from_secs(7);
+const REACH_TIMEOUT: Duration = Duration::from_millis(1500);
+const TEST_TIMEOUT: Duration = Duration::from_millis(6500);
 
 #[cfg(test)]
 mod tests {

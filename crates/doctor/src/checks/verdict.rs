@@ -48,6 +48,7 @@ pub(super) fn decide(outcome: &mut CheckOutcome, call: &CallResult, dials: OwnDi
         outcome.problems.extend(call.real_calls.iter().filter_map(|real| real_call_problem(real, call, dials)));
     }
     if outcome.has_error() {
+        outcome.problems.retain(|problem| problem.code != Code::SlowReply);
         return;
     }
 
@@ -99,6 +100,12 @@ fn review_problem(review: &PodReview, call: &CallResult, dials: OwnDials) -> Opt
     match &review.outcome {
         ReviewOutcome::Answered(_) | ReviewOutcome::NotSent(_) => None,
         _ if is_judged_by_real_call => None,
+        // If every pod is slow, the delay may be on the doctor's side.
+        ReviewOutcome::Failed(problem)
+            if problem.code == Code::CallTimeout && works(call) && !call.reviews.iter().any(has_answered_at_once) =>
+        {
+            Some(at_pod(&Problem::new(Code::SlowReply, problem.evidence.clone()).into_warning()))
+        }
         ReviewOutcome::Failed(problem) | ReviewOutcome::Choked(problem) if another_answers => {
             let problem = at_pod(problem);
             Some(Problem::new(problem.code, format!("{}, although another pod answers", problem.evidence)))

@@ -81,7 +81,8 @@ impl Deadlines {
     fn after(started: Instant) -> Self {
         let now = Instant::now();
         let calls = (started + TIME_UNTIL_CALLS_END).clamp(now + MIN_CALL_TIME, now + MAX_CALL_TIME);
-        Self { preparation: now + PREPARATION_TIME, calls, end: calls + METRICS_TIME }
+        let end = (started + TIME_UNTIL_END).max(calls + MIN_METRICS_TIME);
+        Self { preparation: now + PREPARATION_TIME, calls, end }
     }
 }
 
@@ -186,4 +187,5 @@ const TIME_UNTIL_CALLS_END: Duration = Duration::from_millis(7500);
 /// Long enough for a call with the common timeout of 5 s to fail, even if the cluster was slow to read.
 const MIN_CALL_TIME: Duration = Duration::from_millis(5500);
 const MAX_CALL_TIME: Duration = Duration::from_secs(7);
-const METRICS_TIME: Duration = Duration::from_millis(1500);
+const TIME_UNTIL_END: Duration = Duration::from_millis(8800);
+const MIN_METRICS_TIME: Duration = Duration::from_millis(500);

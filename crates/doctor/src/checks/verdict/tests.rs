@@ -72,7 +72,10 @@ fn a_review_that_fails_counts_only_if_another_pod_takes_it() {
     let hung = || ReviewOutcome::Failed(problem(Code::CallTimeout));
     assert_eq!(from_elsewhere(&call(vec![worked()], vec![hung()])), "ok");
     assert_eq!(from_elsewhere(&call(vec![worked()], vec![hung(), hung()])), "untested");
-    assert_eq!(from_elsewhere(&call(vec![worked()], vec![hung(), ReviewOutcome::Answered(SECOND)])), "call-timeout");
+    let beside_one_that_took =
+        |took| from_elsewhere(&call(vec![worked()], vec![hung(), ReviewOutcome::Answered(took)]));
+    assert_eq!(beside_one_that_took(SECOND / 9), "call-timeout");
+    assert_eq!(beside_one_that_took(SECOND * 2), "untested");
 }
 
 #[test]

@@ -235,7 +235,9 @@ impl Case<'_> {
                 format!("the doctor's user may not make {write}")
             }
             Some(WriteReply::Refused { message, .. }) => format!("{write} did not show that it works: {message:.300}"),
-            Some(WriteReply::Pending(_)) => format!("{write} did not end in time, and other webhooks see it too"),
+            Some(WriteReply::Pending(_)) => {
+                format!("{write} did not end in time, and may be waiting for something else")
+            }
             Some(WriteReply::Lost(reason)) => format!("{write} could not be made: {reason}"),
             Some(WriteReply::Admitted(_)) if self.change().is_none() => {
                 "only the API server's /metrics would show whether it was called, and they could not be read".into()
