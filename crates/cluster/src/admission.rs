@@ -76,6 +76,16 @@ impl Admission {
         selects(self.namespace_selector.as_ref(), labels)
     }
 
+    /// The namespaces that the webhook's `namespaceSelector` asks for by name.
+    pub fn named_namespaces(&self) -> impl Iterator<Item = &str> {
+        self.namespace_selector.iter().flat_map(|selector| {
+            let label = selector.match_labels.iter().filter_map(|labels| labels.get(NAMESPACE_NAME_LABEL));
+            let requirements = selector.match_expressions.iter().flatten();
+            let listing = requirements.filter(|one| one.key == NAMESPACE_NAME_LABEL && one.operator == "In");
+            label.chain(listing.flat_map(|one| one.values.iter().flatten())).map(String::as_str)
+        })
+    }
+
     /// Whether one of the webhook's rules, and both of its selectors, match `write`.
     pub fn matches(&self, write: &Write<'_>) -> bool {
         self.rules.iter().flatten().any(|rule| rule_matches(rule, write))

@@ -30,14 +30,19 @@ fn a_healthy_cluster_gets_no_finding_and_is_not_changed() {
             ]
             .concat(),
         );
+        // With these, a dry run of a pod can reach both of the injector's webhooks.
+        api.kubectl.must("create serviceaccount default");
+        api.kubectl.must("label namespace demo hookway.dev/injection=enabled");
         let _hookway = lab.hookway(&host, "--capture webhooks").ready();
         eventually("the aggregated API", || api.kubectl.run("get --raw /apis/metrics.lab.test/v1/readings/now"));
         eventually("Hookway's last write", || api.kubectl.run("-n hookway-system get configmap hookway-roots"));
 
         let kinds = "configmaps,secrets,pods,events,services,validatingwebhookconfigurations";
-        let versions = || api.kubectl.must(&format!("get {kinds} -A -o jsonpath={{..resourceVersion}}"));
+        let versions =
+            || api.kubectl.must(&format!("get {kinds} -A -o jsonpath={{.items[*].metadata.resourceVersion}}"));
         let before = versions();
-        assert_eq!(doctor(&host, &api, "--probe").assert(&[]).remarks.lines().count(), 1);
+        let run = doctor(&host, &api, "");
+        assert_eq!(run.assert(&[]).remarks.lines().count(), 1, "{}", run.remarks);
         assert_has(
             &doctor(&worker, &api, "").assert(&[]).remarks,
             "node-1 is not a control-plane host, so testing through the API server",
@@ -149,6 +154,7 @@ fn each_webhook_is_called_for_a_write_that_it_takes_and_nothing_is_stored() {
         let widget = json!({"apiVersion": "lab.test/v1", "kind": "Widget", "metadata": {"name": "a"}, "size": 1});
         eventually("the CRD", || api.kubectl.run_on("create", &objects::document(&widget)));
         api.kubectl.must("-n demo create deployment app --image app");
+        api.kubectl.must("create serviceaccount default");
 
         let kinds = ["configmaps", "pods", "services", "secrets", "serviceaccounts", "deployments", "daemonsets"];
         let more = ["statefulsets", "replicasets", "ingresses", "networkpolicies", "jobs", "cronjobs", "endpoints"];
@@ -172,7 +178,9 @@ fn each_webhook_is_called_for_a_write_that_it_takes_and_nothing_is_stored() {
         }
         api.kubectl.run_on("create", &manifests).unwrap();
 
-        let versions = || api.kubectl.must("get deployments,widgets,namespaces -A -o jsonpath={..resourceVersion}");
+        let versions = || {
+            api.kubectl.must("get deployments,widgets,namespaces -A -o jsonpath={.items[*].metadata.resourceVersion}")
+        };
         let before = versions();
         let untested = || {
             let run = doctor(&worker, &api, "");

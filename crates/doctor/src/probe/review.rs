@@ -146,12 +146,12 @@ fn build_review(webhook: &Webhook, inventory: &Inventory) -> Option<Value> {
             }))
         }
         CallKind::Admission(admission) => {
-            let operations = [Operation::Create, Operation::Update, Operation::UpdateStatus, Operation::Delete];
+            // The request of `scale` is about another kind than its resource, and is not made up.
+            let samples = SampleWrite::matching(admission, inventory).into_iter();
+            let samples = samples.filter(|sample| sample.operation != Operation::UpdateScale);
             // This is the kind of the dry run too, where that is a built-in one, so that the two can be compared.
-            let sample = operations.into_iter().find_map(|operation| {
-                let samples = SampleWrite::matching(admission, inventory, operation).into_iter();
-                samples.min_by_key(|sample| (sample.is_custom, sample.obstacles(webhook, inventory)))
-            })?;
+            let sample = samples
+                .min_by_key(|sample| (sample.operation, sample.is_custom, sample.obstacles(webhook, inventory)))?;
             let (has_object, has_old_object, options) = match sample.operation {
                 Operation::Create => (true, false, "CreateOptions"),
                 Operation::Delete => (false, true, "DeleteOptions"),

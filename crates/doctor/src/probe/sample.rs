@@ -2,7 +2,8 @@
 
 use hookway_cluster::admission::{Admission, Labels, Write};
 use hookway_cluster::callers::CustomResource;
-use hookway_cluster::well_known::NAMESPACE_NAME_LABEL;
+use hookway_cluster::is_label;
+use hookway_cluster::well_known::{INJECT_ANNOTATION, NAMESPACE_NAME_LABEL};
 use serde_json::{Value, json};
 
 use crate::inventory::Inventory;
@@ -25,7 +26,8 @@ pub(super) struct SampleWrite {
     namespace_labels: Labels,
 }
 
-#[derive(Clone, Copy, Default, PartialEq)]
+/// What a write does. The earlier ones are the easier to make up.
+#[derive(Clone, Copy, Default, Eq, Ord, PartialEq, PartialOrd)]
 pub(super) enum Operation {
     #[default]
     Create,
@@ -55,13 +57,28 @@ impl Operation {
 }
 
 impl SampleWrite {
-    /// Lists some writes of made-up objects that match the webhook's rules and selectors, with built-in kinds first.
-    pub(super) fn matching(admission: &Admission, inventory: &Inventory, operation: Operation) -> Vec<Self> {
+    /// Lists some writes of made-up objects that match the webhook's rules and selectors.
+    ///
+    /// They are in the order of [`Operation`], and for each operation the built-in kinds come first.
+    pub(super) fn matching(admission: &Admission, inventory: &Inventory) -> Vec<Self> {
+        use Operation::*;
         let namespace = selected_namespace(admission, inventory);
         let namespace_labels = namespace.map(|name| inventory.namespace_labels(name)).unwrap_or_default();
         let labels = selected_labels(admission);
+        let mut samples = Vec::new();
+        for operation in [Create, Update, UpdateStatus, UpdateScale, Delete] {
+            let selected = Self::of_every_kind(operation, inventory).filter_map(|sample| {
+                let namespace = if sample.namespace.is_some() { Some(namespace?.into()) } else { None };
+                Some(Self { namespace, labels: labels.clone(), namespace_labels: namespace_labels.clone(), ..sample })
+            });
+            samples.extend(selected.filter(|sample| sample.is_matched_by(admission)).take(MAX_SAMPLES));
+        }
+        samples
+    }
+
+    fn of_every_kind(operation: Operation, inventory: &Inventory) -> impl Iterator<Item = Self> {
         let has_operation =
-            |kind: &&BuiltInKind| operation.subresource().is_none_or(|name| kind.subresources.contains(&name));
+            move |kind: &&BuiltInKind| operation.subresource().is_none_or(|name| kind.subresources.contains(&name));
         let built_in = BUILT_IN_KINDS.iter().filter(has_operation).map(Self::of_built_in_kind);
         let custom = inventory.custom_resources.iter().flat_map(|resource| {
             let mut served: Vec<_> = resource.versions.iter().filter(|version| version.served).collect();
@@ -69,17 +86,7 @@ impl SampleWrite {
             served.sort_by_key(|version| !version.storage);
             served.into_iter().map(|version| Self::of_custom_resource(resource, &version.name))
         });
-        let samples = built_in.chain(custom).filter_map(|sample| {
-            let namespace = if sample.namespace.is_some() { Some(namespace?.into()) } else { None };
-            Some(Self {
-                operation,
-                namespace,
-                labels: labels.clone(),
-                namespace_labels: namespace_labels.clone(),
-                ..sample
-            })
-        });
-        samples.filter(|sample| sample.is_matched_by(admission)).take(MAX_SAMPLES).collect()
+        built_in.chain(custom).map(move |sample| Self { operation, ..sample })
     }
 
     /// How many mutating webhooks are called for this write before `webhook`, which is one of the inventory's.
@@ -161,9 +168,13 @@ impl SampleWrite {
     }
 
     /// The whole object, made larger than a jumbo frame so that a network that drops large packets fails the call.
-    pub(super) fn padded_json(&self) -> Value {
+    pub(super) fn padded_json(&self, admission: &Admission) -> Value {
         let mut object = self.to_json();
         object["metadata"]["annotations"] = json!({"hookway.dev/padding": "x".repeat(PADDING_BYTES)});
+        // These are the only `matchConditions` that the doctor knows how to meet.
+        if admission.name == OWN_INJECTOR {
+            object["metadata"]["annotations"][INJECT_ANNOTATION] = "true".into();
+        }
         object
     }
 
@@ -230,9 +241,11 @@ impl BuiltInKind {
 }
 
 /// A namespace that the webhook's namespace selector matches and that is not being deleted. `default` is preferred.
-fn selected_namespace<'a>(admission: &Admission, inventory: &'a Inventory) -> Option<&'a str> {
+fn selected_namespace<'a>(admission: &'a Admission, inventory: &'a Inventory) -> Option<&'a str> {
     let active = inventory.namespaces.iter().filter(|namespace| namespace.deletion_timestamp.is_none());
-    let mut names = ["default"].into_iter().chain(active.map(|namespace| namespace.name.as_str()));
+    // The namespaces are unknown if the user may not list them, or if the objects come from files that lack them.
+    let named = admission.named_namespaces().filter(|name| inventory.namespaces.is_empty() && is_label(name));
+    let mut names = ["default"].into_iter().chain(active.map(|namespace| namespace.name.as_str())).chain(named);
     names.find(|name| admission.selects_namespace(&inventory.namespace_labels(name)))
 }
 
@@ -251,6 +264,8 @@ fn selected_labels(admission: &Admission) -> Labels {
 
 /// The name of every made-up object.
 const NAME: &str = "hookway-doctor";
+/// The webhook of Hookway's injector that is called for pods which ask for a sidecar.
+const OWN_INJECTOR: &str = "inject.hookway.dev";
 const MAX_SAMPLES: usize = 8;
 const PADDING_BYTES: usize = 10_000;
 

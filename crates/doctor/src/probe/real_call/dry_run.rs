@@ -64,17 +64,19 @@ struct Chooser<'a> {
 
 impl Chooser<'_> {
     async fn choose(&self, webhook: &Webhook, admission: &Admission) -> Result<DryRun, String> {
-        let samples = |operation| SampleWrite::matching(admission, self.inventory, operation);
-        let (custom, built_in): (Vec<_>, Vec<_>) =
-            samples(Operation::Create).into_iter().partition(|sample| sample.is_custom);
-        let made_up = |sample: &SampleWrite| self.with_matches(DryRun::creating(sample, &sample.padded_json()), sample);
+        let samples = SampleWrite::matching(admission, self.inventory).into_iter();
+        let (creations, updates): (Vec<_>, Vec<_>) = samples
+            .filter(|sample| sample.operation != Operation::Delete)
+            .partition(|sample| sample.operation == Operation::Create);
+        let (custom, built_in): (Vec<_>, Vec<_>) = creations.into_iter().partition(|sample| sample.is_custom);
+        let made_up =
+            |sample: &SampleWrite| self.with_matches(DryRun::creating(sample, &sample.padded_json(admission)), sample);
         let obstacles = |sample: &SampleWrite| sample.obstacles(webhook, self.inventory);
         if let Some(sample) = built_in.iter().min_by_key(|sample| obstacles(sample)) {
             return Ok(made_up(sample));
         }
 
         // A made-up custom object is seldom valid, and validating webhooks are called only for valid ones.
-        let updates = [Operation::Update, Operation::UpdateStatus, Operation::UpdateScale].map(samples).concat();
         let lookups = custom.iter().chain(&updates).take(MAX_LOOKUPS).map(|sample| self.on_existing(sample, admission));
         let on_existing = join_all(lookups).await.into_iter().flatten().min_by_key(|(write, _)| obstacles(write));
         on_existing
