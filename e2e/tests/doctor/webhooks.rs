@@ -156,10 +156,11 @@ fn each_webhook_is_called_for_a_write_that_it_takes_and_nothing_is_stored() {
         api.kubectl.must("-n demo create deployment app --image app");
         api.kubectl.must("create serviceaccount default");
 
-        let kinds = ["configmaps", "pods", "services", "secrets", "serviceaccounts", "deployments", "daemonsets"];
-        let more = ["statefulsets", "replicasets", "ingresses", "networkpolicies", "jobs", "cronjobs", "endpoints"];
-        let rest = ["persistentvolumeclaims", "leases", "roles", "clusterroles", "nodes", "namespaces", "widgets"];
-        let creations = [kinds, more, rest].concat().into_iter().map(|resource| ("CREATE", resource));
+        let resources = "configmaps pods services secrets serviceaccounts deployments daemonsets statefulsets \
+                         replicasets ingresses networkpolicies jobs cronjobs endpoints persistentvolumeclaims leases \
+                         roles clusterroles nodes namespaces poddisruptionbudgets horizontalpodautoscalers \
+                         resourcequotas widgets";
+        let creations = resources.split(' ').map(|resource| ("CREATE", resource));
         let updates = ["deployments", "deployments/status", "deployments/scale"].map(|resource| ("UPDATE", resource));
         let mut manifests = String::new();
         for (operation, resource) in creations.chain(updates).chain([("DELETE", "deployments")]) {

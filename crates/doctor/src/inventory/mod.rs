@@ -44,6 +44,7 @@ pub(crate) struct Inventory {
     pub(crate) is_managed: bool,
     /// The `podCIDRs` of all Nodes.
     pub(crate) pod_cidrs: BTreeSet<String>,
+    /// They are sorted by name.
     pub(crate) namespaces: Vec<PartialMetadata>,
     pub(crate) daemon_sets: Vec<PodController>,
     pub(crate) api_server_leases: Vec<Lease>,
@@ -77,8 +78,8 @@ impl CaInjector {
 impl Inventory {
     /// The labels of a namespace. If the namespace was not read, that is only the label with its name.
     pub(crate) fn namespace_labels(&self, name: &str) -> Labels {
-        let namespace = self.namespaces.iter().find(|namespace| namespace.name == name);
-        let mut labels = namespace.map(|namespace| namespace.labels.clone()).unwrap_or_default();
+        let index = self.namespaces.binary_search_by(|namespace| namespace.name.as_str().cmp(name));
+        let mut labels = index.map(|index| self.namespaces[index].labels.clone()).unwrap_or_default();
         labels.insert(NAMESPACE_NAME_LABEL.into(), name.into());
         labels
     }

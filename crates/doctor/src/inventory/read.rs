@@ -39,7 +39,7 @@ pub(crate) async fn read_inventory(source: &ObjectSource, hookway_namespace: &st
     let authentication_query = ListQuery::of::<ConfigMap>()
         .in_namespace(SYSTEM_NAMESPACE)
         .with_field_selector(&format!("metadata.name={AUTHENTICATION_CONFIG_MAP}"));
-    let (required, nodes, namespaces, daemon_sets, api_server_leases, hookway_leases, config_maps) = tokio::join!(
+    let (required, nodes, mut namespaces, daemon_sets, api_server_leases, hookway_leases, config_maps) = tokio::join!(
         reader.read_required(),
         reader.list_optional::<PartialNode>(ListQuery::of::<Node>()),
         reader.list_optional::<PartialNamespace>(ListQuery::of::<Namespace>()),
@@ -49,6 +49,7 @@ pub(crate) async fn read_inventory(source: &ObjectSource, hookway_namespace: &st
         reader.list_optional::<PartialConfigMap>(authentication_query),
     );
     let RequiredObjects { webhooks, custom_resources, services, slices } = required?;
+    namespaces.sort_by(|one, other| one.metadata.name.cmp(&other.metadata.name));
     let snapshot = build_snapshot(&services, &slices, &nodes)?;
     let sources = WorkloadSources { services: &services, slices: &slices, daemon_sets: &daemon_sets };
     let needs_ca_injector = webhooks.iter().any(Webhook::has_injected_ca);

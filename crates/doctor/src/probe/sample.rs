@@ -211,6 +211,10 @@ impl SampleWrite {
             (_, "CronJob") => json!({"schedule": "0 0 1 1 *", "jobTemplate": {"spec": job_spec}}),
             (_, "Ingress") => json!({"rules": [{"host": "none.invalid"}]}),
             (_, "NetworkPolicy") => json!({"podSelector": {"matchLabels": {"app": NAME}}}),
+            (_, "HorizontalPodAutoscaler") => {
+                json!({"scaleTargetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": NAME}, "maxReplicas": 1})
+            }
+            (_, "PodDisruptionBudget" | "ResourceQuota") => json!({}),
             _ => return object,
         };
         object
@@ -270,7 +274,7 @@ const MAX_SAMPLES: usize = 8;
 const PADDING_BYTES: usize = 10_000;
 
 /// The built-in kinds that are tried, in order.
-const BUILT_IN_KINDS: [BuiltInKind; 20] = [
+const BUILT_IN_KINDS: [BuiltInKind; 23] = [
     BuiltInKind::new("", "ConfigMap", "configmaps"),
     BuiltInKind::new("", "Pod", "pods").with(&["status"]),
     BuiltInKind::new("", "Service", "services").with(&["status"]),
@@ -286,6 +290,9 @@ const BUILT_IN_KINDS: [BuiltInKind; 20] = [
     BuiltInKind::new("batch", "CronJob", "cronjobs").with(&["status"]),
     BuiltInKind::new("", "PersistentVolumeClaim", "persistentvolumeclaims").with(&["status"]),
     BuiltInKind::new("networking.k8s.io", "NetworkPolicy", "networkpolicies"),
+    BuiltInKind::new("policy", "PodDisruptionBudget", "poddisruptionbudgets"),
+    BuiltInKind::new("autoscaling", "HorizontalPodAutoscaler", "horizontalpodautoscalers"),
+    BuiltInKind::new("", "ResourceQuota", "resourcequotas"),
     BuiltInKind::new("", "Endpoints", "endpoints"),
     BuiltInKind::new("coordination.k8s.io", "Lease", "leases"),
     BuiltInKind::new("rbac.authorization.k8s.io", "Role", "roles"),
