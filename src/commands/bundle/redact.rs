@@ -92,7 +92,7 @@ static PATTERNS: LazyLock<[Regex; 9]> = LazyLock::new(|| {
         r"(?m)(^.*[A-Za-z0-9+/]{64}\r?\n)*.*-----END [A-Z ]*PRIVATE KEY-----",
         r"LS0tLS1CRUdJTi[A-Za-z0-9+/=]*",
         // The user and the password in a URL, and in a proxy's address that has no scheme.
-        r"(?P<before>://)[^\s/]*(:\S*)?(?P<after>@)",
+        r"(?P<before>://)([^\s/:]*:\S*|[^\s/]*)(?P<after>@)",
         r#"(?i)(?P<before>proxy(-url)?\\?["']?(=|: ?)\\?["']?)[^\s:/]*:[^\s/]\S*(?P<after>@)"#,
         // A JWT, such as a ServiceAccount's token, and a bootstrap token.
         r"eyJ[\w-]{8,}\.[\w-]+\.[\w-]*|\b[a-z0-9]{6}\.[a-z0-9]{16}\b",
