@@ -11,6 +11,7 @@ use hookway_e2e::{
 };
 use serde_json::{Value, json};
 
+use crate::status_truth::wait_for_route;
 use crate::support::{containers, mutating, start_webhook, wait_for_failure, wait_for_mutation};
 
 const GUIDE: &str = "docs/guides/relay.md";
@@ -83,7 +84,7 @@ fn nothing_changes_until_the_canary_has_been_called() {
         api.kubectl.must("-n demo set selector service hook app=hook");
         let before = stored(&api, "service/hook mutatingwebhookconfiguration/configmaps");
         worker.drop_incoming("tcp dport 15444");
-        let relay = start_relay(&api, &worker, "--relay-all");
+        let relay = start_relay(&api, &worker, "--relay-all --webhook-check-interval 1s");
         let why = if has_slice_routing(&api) {
             "cannot call its canary at 10.0.0.21:15444"
         } else {
@@ -96,6 +97,7 @@ fn nothing_changes_until_the_canary_has_been_called() {
         if has_slice_routing(&api) {
             worker.sh("nft delete table inet fault");
             wait_for_mutation(&api, "hook");
+            wait_for_route(&relay, "demo/hook", "relay");
             eventually("the canary to be gone", || {
                 holds(api.kubectl.must("get services,mutatingwebhookconfigurations -A -o name"), |all| {
                     !all.contains("canary")

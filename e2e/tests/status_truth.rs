@@ -108,6 +108,14 @@ fn the_cluster_is_shown_from_elsewhere_and_is_stale_while_writes_are_refused() {
     });
 }
 
+/// Waits until `gateway` says that a port of `service` is up, and that its calls arrive by `route`.
+#[track_caller]
+pub(crate) fn wait_for_route(gateway: &Hookway, service: &str, route: &str) {
+    let is_up = |webhook: &Value| webhook["service"] == service && webhook["up"] == true && webhook["calls"] == route;
+    let webhooks = || gateway.status()["proxy"]["webhooks"].clone();
+    eventually(route, || holds(webhooks(), |all| all.as_array().unwrap().iter().any(is_up)));
+}
+
 #[track_caller]
 fn wait_until_up(gateway: &Hookway, api: &ApiServer) {
     wait_for_status(&gateway.host, &["demo/hook:443: up; by the agent on node-1"]);

@@ -3,6 +3,7 @@
 use hookway_e2e::{ApiServer, ApiServerOptions, Inbound, Lab, eventually, holds, objects, test};
 use serde_json::json;
 
+use crate::status_truth::wait_for_route;
 use crate::support::{
     CREATE, assert_has, cluster_with_webhook, flags, hosts, mutating, options, refusal_events, start_webhook,
     wait_for_failure, wait_for_mutation,
@@ -166,6 +167,7 @@ fn every_call_is_cured(lab: &Lab, inbound: Inbound, default_route: bool, symptom
     assert_has(&api.kubectl.run(CREATE_SECRET).unwrap_err(), "hook says no");
     wait_for_every_call(&api);
     assert!(hookway.connections(inbound) >= 4.0);
+    wait_for_route(&hookway, "demo/hook", if inbound == Inbound::Capture { "capture" } else { "egress" });
 }
 
 /// This host reaches the endpoint by itself, so only Hookway's count shows which way each call went.

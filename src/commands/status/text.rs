@@ -241,6 +241,13 @@ mod tests {
     }
 
     #[test]
+    fn an_agent_that_lacks_a_tunnel_does_not_just_say_yes() {
+        let gateways = json!([{"address": "a:1", "connected": true}, {"address": "b:1", "connected": false}]);
+        let text = render_in_2030(json!({"ready": true, "agent": {"gateways": gateways}}));
+        assert!(text.contains("yes, but A TUNNEL IS DOWN\n"), "{text}");
+    }
+
+    #[test]
     fn faults_stand_out_and_absent_fields_leave_no_row() {
         let status = json!({
             "version": "1", "roles": ["proxy"], "ready": false, "missing": ["tunnel: none"],
