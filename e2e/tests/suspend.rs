@@ -48,6 +48,7 @@ fn a_policy_is_lifted_and_restored_exactly(lab: &Lab, api: &ApiServer) {
     assert_has(&printed, "It cannot refuse:\n    CREATE of configmaps\n");
     eventually("the write", || api.kubectl.run(FORBIDDEN_WRITE));
     doctor(&api.host, api, "").assert(&["policy suspended?"]);
+    assert_has(&run(api, "status --cluster").unwrap(), "policy/one.lab.test: NOT ENFORCED, suspended by admin");
     let suspended = stored(api);
     assert_has(&suspend(api, "policy"), "was already suspended by admin");
     assert_has(&run(api, "resume policy --dry-run").unwrap(), "Would resume");

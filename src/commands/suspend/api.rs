@@ -8,6 +8,7 @@ use anyhow::{Error, Result, anyhow, bail};
 use hookway_base::text::shell_word;
 use hookway_cluster::Kind;
 use hookway_cluster::api::{self, ApiError};
+use hookway_cluster::suspension::Suspension;
 use kube::Client;
 use kube::api::{GetParams, ListParams, Patch, PatchParams, PostParams};
 use kube::core::Request;
@@ -23,17 +24,27 @@ pub(super) struct ConfigurationApi {
     pub(super) is_dry_run: bool,
 }
 
+/// Lists the cluster's suspensions, including those that were undone.
+pub(in crate::commands) async fn list_suspensions(client: &Client) -> Result<Vec<Suspension>> {
+    let api = ConfigurationApi { client: client.clone(), is_dry_run: false };
+    let mut suspensions = Vec::new();
+    for kind in KINDS {
+        for configuration in api.list(kind).await? {
+            let webhooks = configuration.webhooks().iter();
+            suspensions.extend(webhooks.filter_map(|webhook| configuration.suspension_of(webhook)));
+        }
+    }
+    Ok(suspensions)
+}
+
 impl ConfigurationApi {
     /// Finds what each of `names` stands for. Of several candidates, it takes the only one that `is_preferred`, if any.
     pub(super) async fn find(&self, names: &[String], is_preferred: fn(&Target) -> bool) -> Result<Vec<Target>> {
         let typed: Vec<_> = names.iter().map(|name| TypedName::parse(name)).collect();
         let mut configurations = Vec::new();
-        for kind in [Kind::MutatingWebhookConfiguration, Kind::ValidatingWebhookConfiguration] {
+        for kind in KINDS {
             if typed.iter().any(|name| name.kind.is_none_or(|given| given == kind)) {
-                let list = self.send("list", kind, requests(kind).list(&ListParams::default())).await;
-                let list = list.map_err(explain)?;
-                let configuration = |object: &Value| Configuration { kind, object: object.clone() };
-                configurations.extend(items(&list["items"]).iter().map(configuration));
+                configurations.extend(self.list(kind).await?);
             }
         }
 
@@ -101,6 +112,11 @@ impl ConfigurationApi {
         reply["status"]["userInfo"]["username"].as_str().map(Into::into)
     }
 
+    async fn list(&self, kind: Kind) -> Result<Vec<Configuration>> {
+        let list = self.send("list", kind, requests(kind).list(&ListParams::default())).await.map_err(explain)?;
+        Ok(items(&list["items"]).iter().map(|object| Configuration { kind, object: object.clone() }).collect())
+    }
+
     /// The error for a name that stands for no admission webhook. It may be that of something else that is called.
     async fn explain_unknown(&self, name: &str, typed: &TypedName<'_>) -> Error {
         let is_object_name =
@@ -139,13 +155,10 @@ fn explain(error: ApiError) -> Error {
     if !error.is_forbidden() {
         return error.into();
     }
-    anyhow!(
-        "the kubeconfig's user may not {} {}; give a --kubeconfig whose user may get, list and patch them",
-        error.verb(),
-        error.resource()
-    )
+    anyhow!("the kubeconfig's user may not {} {}; give a --kubeconfig whose user may", error.verb(), error.resource())
 }
 
+const KINDS: [Kind; 2] = [Kind::MutatingWebhookConfiguration, Kind::ValidatingWebhookConfiguration];
 /// The other kinds of object that make the API server call something, each with the reason why it cannot skip the call.
 const NOT_SUSPENDABLE: [(Kind, &str); 2] = [
     (

@@ -21,6 +21,7 @@ use nix::unistd::{Uid, User};
 use tokio::time::{Instant, sleep};
 
 use self::api::ConfigurationApi;
+pub(super) use self::api::list_suspensions;
 use self::configuration::{Author, Configuration, is_suspended, name_of};
 pub(crate) use self::resume::ResumeCommand;
 use self::target::Target;

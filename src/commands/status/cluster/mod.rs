@@ -19,6 +19,7 @@ use tokio::time::timeout;
 pub(in crate::commands) use self::summary::ClusterSummary;
 use self::summary::{Observed, Writes};
 pub(super) use self::text::render;
+use crate::commands::suspend::list_suspensions;
 
 /// Reads the state of the Hookway whose objects are in `namespace`. It stores nothing.
 pub(in crate::commands) async fn read(client: &Client, namespace: &str) -> Result<ClusterSummary> {
@@ -27,9 +28,12 @@ pub(in crate::commands) async fn read(client: &Client, namespace: &str) -> Resul
         let list = api::call("list", LEASES_RESOURCE, leases.list(&ListParams::default())).await;
         (list, api_server_time(client).await)
     };
-    let ((list, now), nodes, writes) = tokio::join!(list_leases, node_names(client), try_a_write(&leases));
+    let ((list, now), nodes, suspensions, writes) =
+        tokio::join!(list_leases, node_names(client), list_suspensions(client), try_a_write(&leases));
     let nodes = nodes.map_err(|error| error.to_string());
-    Ok(ClusterSummary::of(&Observed { leases: list?.items, nodes, writes, now: now.unwrap_or_else(Timestamp::now) }))
+    let suspensions = suspensions.map_err(|error| error.to_string());
+    let now = now.unwrap_or_else(Timestamp::now);
+    Ok(ClusterSummary::of(&Observed { leases: list?.items, nodes, suspensions, writes, now }))
 }
 
 async fn node_names(client: &Client) -> Result<Vec<String>, ApiError> {

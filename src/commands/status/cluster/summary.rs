@@ -3,6 +3,7 @@
 use hookway_certs::rotation::{Phase, RotationProgress};
 use hookway_cluster::membership::{self, Peer};
 use hookway_cluster::roster::{GatewayReport, PROBLEM_ANNOTATION, ROTATION_ANNOTATION, Roster};
+use hookway_cluster::suspension::Suspension;
 use hookway_cluster::well_known::{ADDRESS_ANNOTATION, GATEWAY_ROLE, RELAY_ROLE, VERSION_ANNOTATION};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::jiff::Timestamp;
@@ -14,6 +15,8 @@ pub(super) struct Observed {
     pub(super) leases: Vec<Lease>,
     /// The names of the Nodes, or why they could not be listed.
     pub(super) nodes: Result<Vec<String>, String>,
+    /// The suspensions of webhooks, or why the webhook configurations could not be listed.
+    pub(super) suspensions: Result<Vec<Suspension>, String>,
     pub(super) writes: Writes,
     pub(super) now: Timestamp,
 }
@@ -39,6 +42,7 @@ pub(in crate::commands) struct ClusterSummary {
     pub(super) relays: Vec<Member>,
     pub(super) agents: Option<Vec<Agent>>,
     pub(super) nodes_without_agent: Option<Vec<String>>,
+    pub(super) suspensions: Option<Vec<Suspension>>,
 }
 
 /// A gateway or a relay.
@@ -89,8 +93,11 @@ impl ClusterSummary {
         let stale = !warnings.is_empty();
         warnings.extend(believed().filter_map(|(_, report)| why_no_agents(report)));
         warnings.extend(observed.nodes.as_ref().err().map(|error| format!("the agents cannot be named: {error}")));
+        let unlisted = observed.suspensions.as_ref().err();
+        warnings.extend(unlisted.map(|error| format!("whether a webhook is suspended is unknown: {error}")));
         Self {
             stale,
+            suspensions: observed.suspensions.clone().ok(),
             warnings,
             rotation: PHASES.into_iter().find(|phase| phases.contains(phase)).map(Into::into),
             agents: nodes.map(|nodes| nodes.iter().filter_map(|node| Agent::on(node, &rosters)).collect()),
@@ -186,7 +193,13 @@ mod tests {
 
     fn summary(leases: Vec<Lease>, writes: Writes) -> Value {
         let nodes = Ok(["a", "b", "c"].map(String::from).into());
-        json!(ClusterSummary::of(&Observed { leases, nodes, writes, now: Timestamp::from_second(NOW).unwrap() }))
+        json!(ClusterSummary::of(&Observed {
+            leases,
+            nodes,
+            suspensions: Ok(Vec::new()),
+            writes,
+            now: Timestamp::from_second(NOW).unwrap()
+        }))
     }
 
     #[test]

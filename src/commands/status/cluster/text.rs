@@ -6,14 +6,16 @@ use crate::commands::status::text::{format_seconds, layout};
 /// Renders `summary`, which was read from `namespace`.
 pub(in crate::commands::status) fn render(summary: &ClusterSummary, namespace: &str) -> String {
     let data = if summary.stale { "STALE" } else { "current" };
+    let suspended = ("suspended", summary.suspensions.iter().flatten().map(ToString::to_string).collect());
     if summary.gateways.is_empty() && summary.relays.is_empty() {
         let none = format!("none has a Lease in {namespace} (see --namespace); one with no tunnel listener keeps none");
-        return layout([("gateways", vec![none]), ("warnings", summary.warnings.clone())]);
+        return layout([("gateways", vec![none]), suspended, ("warnings", summary.warnings.clone())]);
     }
     let rotation = summary.rotation.as_deref().unwrap_or(UNKNOWN);
     let has_gateways = |lines| if summary.gateways.is_empty() { Vec::new() } else { lines };
     layout([
         ("data", [&[data.into()], &summary.warnings[..]].concat()),
+        suspended,
         ("rotation", has_gateways(vec![rotation.into()])),
         ("gateways", summary.gateways.iter().map(|gateway| gateway_line(gateway, summary)).collect()),
         ("relays", summary.relays.iter().map(member_line).collect()),
