@@ -55,8 +55,7 @@ fn a_policy_is_lifted_and_restored_exactly(lab: &Lab, api: &ApiServer) {
     assert_eq!(stored(api), suspended);
 
     let (_, offered) = printed.rsplit_once("  hookway ").unwrap();
-    let resumed = run(api, offered).unwrap();
-    assert!(!resumed.contains("is still broken"), "{resumed}");
+    assert_has(&run(api, offered).unwrap(), r#"The API server's call to webhook "one.lab.test" works."#);
     wait_for_failure(api, FORBIDDEN_WRITE, "hook says no");
     let restored = stored(api);
     assert_eq!(restored["webhooks"], original["webhooks"]);
@@ -125,6 +124,10 @@ fn simultaneous_suspensions_are_all_recorded(lab: &Lab, api: &ApiServer) {
         }
     });
     eventually("the write", || api.kubectl.run(FORBIDDEN_WRITE));
+    let report = run(api, "doctor --strict").unwrap_err();
+    for name in names {
+        assert_has(&report, &format!("hookway resume ValidatingWebhookConfiguration/policy/{name}"));
+    }
     let record = record(&stored(api));
     assert!(names.iter().all(|name| record[name]["by"] == "admin"), "{record}");
 }
@@ -181,7 +184,7 @@ fn the_doctors_offer_works_and_the_doctor_still_names_the_fault(lab: &Lab, api: 
     output(&mut Hookway::command(&api.host, offer)).unwrap();
     api.kubectl.must(FORBIDDEN_WRITE);
     doctor(&api.host, api, "").assert(&["policy service-missing?", "policy suspended?"]);
-    assert_has(&run(api, "resume policy").unwrap(), "warning: it is still broken");
+    assert_has(&run(api, "resume policy").unwrap(), "is still broken: ");
 }
 
 fn a_webhook_that_hangs_on_every_write_is_skipped(lab: &Lab, api: &ApiServer) {
@@ -198,7 +201,7 @@ fn a_webhook_that_hangs_on_every_write_is_skipped(lab: &Lab, api: &ApiServer) {
     let configuration = api.kubectl.get("validatingwebhookconfiguration/all").unwrap();
     assert_eq!(record(&configuration)["validating.lab.test"]["by"], "admin");
 
-    assert_has(&run(api, "resume all").unwrap(), "warning: it is still broken");
+    assert_has(&run(api, "resume all").unwrap(), "is still broken: ");
     wait_for_failure(api, FORBIDDEN_WRITE, "failed calling webhook");
 }
 

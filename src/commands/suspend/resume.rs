@@ -74,24 +74,19 @@ async fn test_webhooks(resumed: &[Suspension], connection: Connection, settings:
     };
     for Suspension { configuration, webhook, .. } in resumed {
         let title = format!("webhook \"{webhook}\"");
-        let is_its_error = |finding: &&Value| {
-            finding["subject"] == *configuration
-                && finding["severity"] == "error"
-                && finding["message"].as_str().is_some_and(|message| message.starts_with(&title))
-        };
         let entry = items(&report["webhooks"])
             .iter()
             .find(|entry| entry["subject"] == *configuration && entry["name"] == *webhook)
             .unwrap_or(&Value::Null);
-        if let Some(error) = items(&report["findings"]).iter().find(is_its_error) {
-            warn(&format!("it is still broken: {}", error["message"].as_str().unwrap_or_default()));
-            let suspend = command_line("suspend", [format!("{configuration}/{webhook}")], settings);
-            warn(&format!("`hookway doctor` has the fix. Until then: {suspend}"));
-        } else if entry["verdict"] == "ok" {
-            say(&format!("The API server's call to {title} works."));
-        } else {
-            let reason = entry["detail"].as_str().unwrap_or("no call to it could be made");
-            warn(&format!("{title} could not be tested, and may still be broken: {reason}"));
+        let detail = entry["detail"].as_str().unwrap_or("the doctor did not find it");
+        match entry["verdict"].as_str() {
+            Some("ok") => say(&format!("The API server's call to {title} works.")),
+            Some("failed") => {
+                warn(&format!("{title} is still broken: {detail}"));
+                let suspend = command_line("suspend", [format!("{configuration}/{webhook}")], settings);
+                warn(&format!("`hookway doctor` has the fix. Until then: {suspend}"));
+            }
+            _ => warn(&format!("{title} could not be tested, and may still be broken: {detail}")),
         }
     }
 }
