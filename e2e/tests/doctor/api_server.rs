@@ -40,7 +40,7 @@ fn a_proxy_variable_that_takes_the_call_is_named_without_its_password() {
             format!("--apiserver-manifest {}", lab.write("kube-apiserver.yaml", pod.to_string()))
         };
         doctor(&host, &api, &manifest_flag(".svc.cluster.local")).assert(&["hook proxy-env"]);
-        let (_, suggested_no_proxy) = fix.rsplit_once('=').unwrap();
+        let (_, suggested_no_proxy) = fix.lines().nth(1).unwrap().rsplit_once('=').unwrap();
         let fixed = manifest_flag(suggested_no_proxy);
         doctor(&host, &api, &fixed).assert(&[]);
 

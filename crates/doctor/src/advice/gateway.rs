@@ -5,6 +5,7 @@ use std::time::Duration;
 use hookway_base::host;
 use hookway_base::text::shell_word;
 use hookway_cluster::admission::Labels;
+use hookway_cluster::roster::Roster;
 use hookway_cluster::status::RefusalCode;
 use hookway_cluster::well_known::{DEFAULT_EGRESS_SOCKET, INJECTOR_REGISTRATION};
 
@@ -73,35 +74,43 @@ impl Advisor<'_> {
         })
     }
 
-    /// Explains pods that a gateway cannot reach while no agent at all is connected to it.
+    /// Explains pods that a gateway cannot reach while it has no agent at all, or none on their nodes.
     pub(super) fn no_agents(&self, problem: &Problem) -> Option<Cause> {
         let is_reported_by_gateway = problem.proxy_cause == Some(ProxyCause::Hookway(RefusalCode::Unreachable));
-        let has_no_agent = match self.observations.gateway() {
-            Some(gateway) => is_reported_by_gateway && self.accepts_tunnels() && gateway.agents.is_empty(),
-            None => {
-                let gateways = self.observations.inventory.gateways();
-                !gateways.is_empty() && gateways.iter().all(|gateway| gateway.has_agents == Some(false))
-            }
-        };
         // The API server sees only a reset when a gateway gives up on a captured connection.
         let may_be_reset_by_gateway = problem.code == Code::ConnectRefused
             && problem.proxy_cause.is_none()
             && !problem.evidence.contains("connection refused");
-        if !has_no_agent
+        if !(problem.code.is_unreachable() || may_be_reset_by_gateway)
             || problem.only_from.is_some()
-            || !(problem.code.is_unreachable() || may_be_reset_by_gateway)
             || !self.observations.is_in_cluster(self.webhook)
-            || self.reaches_a_service()
         {
             return None;
         }
+        let (has_no_agent, lacks_these_nodes) = match self.observations.gateway() {
+            // On the gateway's host, the check of the connection has already named a node that lacks an agent.
+            Some(gateway) => (is_reported_by_gateway && self.accepts_tunnels() && gateway.agents.is_empty(), false),
+            None => {
+                let gateways = self.observations.inventory.gateways();
+                let rosters: Vec<_> = gateways.into_iter().map(|gateway| gateway.roster).collect::<Option<_>>()?;
+                let lacks_agent = |node: &str| rosters.iter().all(|roster| roster.agent_on(node).is_none());
+                let has_agents = !rosters.iter().all(Roster::is_empty);
+                let mut nodes = self.plan.endpoints().iter().map(|dial| dial.node.as_ref().map(|node| node.as_str()));
+                let lacks_these_nodes = nodes.len() > 0 && nodes.all(|node| node.is_some_and(lacks_agent));
+                (!rosters.is_empty() && !has_agents, has_agents && lacks_these_nodes)
+            }
+        };
+        let evidence = if lacks_these_nodes {
+            format!("no gateway has an agent on {}", self.endpoint_nodes())
+        } else if has_no_agent && !self.reaches_a_service() {
+            "no agent is connected to the gateway".into()
+        } else {
+            return None;
+        };
         let mut fix = self.fix_missing_agent();
-        fix.push(self.open_port_comment("# If this cluster needs no agents, let"));
-        Some(Cause {
-            code: (is_reported_by_gateway && problem.code.is_unreachable()).then_some(Code::AgentMissing),
-            evidence: "no agent is connected to the gateway".into(),
-            fix,
-        })
+        fix.push(self.open_port_comment("# If those nodes need no agent, let"));
+        let code = (is_reported_by_gateway && problem.code.is_unreachable()).then_some(Code::AgentMissing);
+        Some(Cause { code, evidence, fix })
     }
 
     pub(super) fn fix_missing_agent(&self) -> Vec<String> {

@@ -4,7 +4,9 @@ use std::time::{Duration, SystemTime};
 
 use hookway_base::host;
 use hookway_cluster::ClusterDomain;
+use hookway_cluster::roster::{AgentFacts, Roster};
 use hookway_cluster::status::{ProxyStatus, Status};
+use hookway_cluster::well_known::VERSION_ANNOTATION;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use rcgen::{CertificateParams, KeyPair};
 use serde_json::{Value, json};
@@ -12,6 +14,7 @@ use serde_json::{Value, json};
 use super::*;
 use crate::diagnose::diagnose;
 use crate::dial_plan::{DialSettings, ServiceDialling};
+use crate::fixes::INSTALL_AGENT;
 use crate::host::local_hookway::{LocalHookway, UnitState};
 use crate::inventory::{CaInjector, read_inventory};
 use crate::probe::{CallOutcome, CallResult, ProbeError, ProbeResult, RealCall};
@@ -66,7 +69,8 @@ impl Scene {
     fn objects(&self) -> Vec<Value> {
         let labels = json!({"app": "hook", "kubernetes.io/service-name": "hook"});
         let metadata = json!({"namespace": "demo", "name": "hook", "labels": labels});
-        let endpoint = |ip| json!({"addresses": [ip], "targetRef": {"kind": "Pod", "name": format!("at-{ip}")}});
+        let pod = |ip| json!({"kind": "Pod", "name": format!("at-{ip}")});
+        let endpoint = |ip| json!({"addresses": [ip], "nodeName": "node-1", "targetRef": pod(ip)});
         let mut objects = vec![
             json!({
                 "apiVersion": "admissionregistration.k8s.io/v1",
@@ -267,6 +271,24 @@ async fn another_hosts_stopped_gateway_does_not_explain_a_dial_from_this_one() {
     let probes = vec![timeout(), timeout()];
     let finding = Scene { probes, more_objects: leases("other", 5, 45), ..Scene::default() }.first_finding().await;
     assert_eq!(finding.code, Code::ConnectTimeout);
+}
+
+/// The finding from elsewhere for a call that times out, while the gateway lists agents on `nodes`.
+async fn with_agents_on(nodes: &[&str]) -> Finding {
+    let mut objects = leases("cp-0", 0, 0);
+    objects[1]["metadata"]["annotations"] = json!({VERSION_ANNOTATION: "1"});
+    let roster = Roster::of(nodes.iter().map(|node| (*node, AgentFacts::default()))).unwrap();
+    let mut lease = roster.to_lease(&serde_json::from_value(objects[1].clone()).unwrap());
+    lease.metadata.namespace = Some("hookway-system".into());
+    objects.push(json!(lease));
+    Scene::timing_out(objects).first_finding().await
+}
+
+#[tokio::test]
+async fn from_elsewhere_the_gateways_list_tells_which_agents_are_missing() {
+    assert_advice(&with_agents_on(&[]).await, "no agent is connected", INSTALL_AGENT);
+    assert_advice(&with_agents_on(&["node-2"]).await, "no gateway has an agent on node-1", INSTALL_AGENT);
+    assert!(!with_agents_on(&["node-1"]).await.evidence.contains("agent"));
 }
 
 /// The finding for two replicas, of which only the first has a trusted certificate.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use hookway_base::host;
 use hookway_base::text::shell_word;
-use hookway_cluster::membership::Peer;
+use hookway_cluster::membership::{Peer, role_of};
 use hookway_cluster::well_known::INJECTOR_REGISTRATION;
 
 use crate::finding::{Code, Finding, Severity};
@@ -61,7 +61,8 @@ pub(super) fn check_gateways(observations: &Observations<'_>) -> Vec<Finding> {
         fix,
     };
     let mut api_server_hosts = inventory.api_server_hosts();
-    let hookways: Vec<_> = inventory.hookway_leases.iter().map(Peer::of).collect();
+    let hookways: Vec<_> =
+        inventory.hookway_leases.iter().filter(|lease| role_of(lease).is_some()).map(Peer::of).collect();
     let is_expected = hookways.iter().any(|hookway| api_server_hosts.contains_key(&hookway.host));
     let mut findings = Vec::new();
     for StoppedGateway { host, evidence, fix, .. } in stopped_gateways(observations) {

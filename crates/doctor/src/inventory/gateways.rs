@@ -3,8 +3,8 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use hookway_cluster::membership::{Peer, role_of};
-use hookway_cluster::well_known::{ADDRESS_ANNOTATION, GATEWAY_ROLE};
+use hookway_cluster::roster::{GatewayReport, Roster};
+use hookway_cluster::well_known::ADDRESS_ANNOTATION;
 
 use super::Inventory;
 
@@ -19,8 +19,8 @@ pub(crate) struct GatewayLease {
     ///
     /// One clock wrote both times, so this holds even if that clock, or the doctor's, is wrong.
     pub(crate) silent_for: Duration,
-    /// Whether any agent has a tunnel to the gateway. It is `None` for a gateway of the first release.
-    pub(crate) has_agents: Option<bool>,
+    /// The agents that have a tunnel to the gateway, if it publishes an up-to-date list of them.
+    pub(crate) roster: Option<Roster>,
 }
 
 impl GatewayLease {
@@ -35,19 +35,18 @@ impl Inventory {
     pub(crate) fn gateways(&self) -> Vec<GatewayLease> {
         let api_servers = self.api_server_hosts();
         let Some(&youngest) = api_servers.values().min() else { return Vec::new() };
-        let describe = |peer: Peer| {
+        let describe = |GatewayReport { peer, roster }| {
             let api_server_age =
                 *api_servers.get(&peer.host).filter(|age| **age - youngest < MAX_API_SERVER_LEASE_AGE)?;
             Some(GatewayLease {
                 address: peer.annotation(ADDRESS_ANNOTATION).and_then(|address| address.parse().ok()),
                 is_live: peer.is_live(),
                 silent_for: peer.age.saturating_sub(api_server_age),
-                has_agents: None,
+                roster,
                 host: peer.host,
             })
         };
-        let leases = self.hookway_leases.iter().filter(|lease| role_of(lease) == Some(GATEWAY_ROLE));
-        leases.map(Peer::of).filter_map(describe).collect()
+        GatewayReport::all_in(&self.hookway_leases).into_iter().filter_map(describe).collect()
     }
 }
 

@@ -48,7 +48,7 @@ pub(crate) struct Inventory {
     pub(crate) namespaces: Vec<PartialMetadata>,
     pub(crate) daemon_sets: Vec<PodController>,
     pub(crate) api_server_leases: Vec<Lease>,
-    /// The Leases of Hookway's own processes, in any role.
+    /// The Leases in Hookway's namespace: those of its processes, and the gateways' lists of agents.
     pub(crate) hookway_leases: Vec<Lease>,
     /// The data of the ConfigMap in which the API server publishes its front-proxy settings for aggregated APIs.
     pub(crate) authentication_config: Option<BTreeMap<String, String>>,

@@ -8,8 +8,7 @@ use hookway_base::lock;
 use hookway_cluster::api::ApiError;
 use hookway_cluster::callers::{CallerObject, CustomResource};
 use hookway_cluster::well_known::{
-    API_SERVER_LEASE_SELECTOR, AUTHENTICATION_CONFIG_MAP, KUBERNETES_SERVICE, ROLE_LABEL, SERVICE_NAME_LABEL,
-    SYSTEM_NAMESPACE,
+    API_SERVER_LEASE_SELECTOR, AUTHENTICATION_CONFIG_MAP, KUBERNETES_SERVICE, SERVICE_NAME_LABEL, SYSTEM_NAMESPACE,
 };
 use hookway_cluster::{Key, Kind, Snapshot, is_label, snapshot_with_relays};
 use k8s_openapi::api::admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration};
@@ -35,7 +34,7 @@ use crate::webhook::Webhook;
 /// examined without those. Other errors go into [`Inventory::failed_reads`].
 pub(crate) async fn read_inventory(source: &ObjectSource, hookway_namespace: &str) -> Result<Inventory, ApiError> {
     let reader = InventoryReader { source, failed_reads: Mutex::default() };
-    let leases = |namespace, selector| ListQuery::of::<Lease>().in_namespace(namespace).with_label_selector(selector);
+    let leases = |namespace| ListQuery::of::<Lease>().in_namespace(namespace);
     let authentication_query = ListQuery::of::<ConfigMap>()
         .in_namespace(SYSTEM_NAMESPACE)
         .with_field_selector(&format!("metadata.name={AUTHENTICATION_CONFIG_MAP}"));
@@ -44,8 +43,8 @@ pub(crate) async fn read_inventory(source: &ObjectSource, hookway_namespace: &st
         reader.list_optional::<PartialNode>(ListQuery::of::<Node>()),
         reader.list_optional::<PartialNamespace>(ListQuery::of::<Namespace>()),
         reader.list_optional::<PodController>(ListQuery::of::<DaemonSet>()),
-        reader.list_optional(leases(SYSTEM_NAMESPACE, API_SERVER_LEASE_SELECTOR)),
-        reader.list_optional(leases(hookway_namespace, ROLE_LABEL)),
+        reader.list_optional(leases(SYSTEM_NAMESPACE).with_label_selector(API_SERVER_LEASE_SELECTOR)),
+        reader.list_optional(leases(hookway_namespace)),
         reader.list_optional::<PartialConfigMap>(authentication_query),
     );
     let RequiredObjects { webhooks, custom_resources, services, slices } = required?;
