@@ -30,6 +30,8 @@ pub(crate) struct Diagnosis {
     pub(crate) findings: Vec<Finding>,
     /// Why the later stages of the call could not be tested, if they could not.
     pub(crate) untested: Option<String>,
+    /// Whether no write can match the webhook, in the cluster as it is now.
+    pub(crate) is_never_called: bool,
     /// Whether the API servers' metrics show calls that failed before this run.
     pub(crate) has_failed_before: bool,
     pub(crate) timings: Timings,
@@ -112,6 +114,7 @@ pub(crate) fn diagnose(
         passed: outcome.passed,
         findings: merge_by_code(outcome.problems).into_iter().map(to_finding).collect(),
         untested: outcome.untested,
+        is_never_called: never_called.is_some(),
         has_failed_before: outcome.has_failed_before,
         timings: outcome.timings,
         fails_only_elsewhere,

@@ -53,9 +53,11 @@ impl Report {
         self.all_findings().any(|finding| finding.severity == Severity::Error)
     }
 
-    /// Whether every webhook was tested, and there is neither an error nor a warning.
+    /// Whether every webhook that the API server may call was tested, and there is neither an error nor a warning.
     pub fn is_all_clear(&self) -> bool {
-        self.failure.is_none() && matches!(Summary::of(self), Summary { errors: 0, warnings: 0, untested: 0, .. })
+        self.failure.is_none()
+            && matches!(Summary::of(self), Summary { errors: 0, warnings: 0, .. })
+            && self.with_verdict(Verdict::Untested).all(|webhook| webhook.is_never_called)
     }
 
     /// Whether the API server reaches the Services that it calls. It is `None` if no webhook shows either way.

@@ -19,6 +19,7 @@ fn webhook(name: &str, service: &str) -> Diagnosis {
         passed: vec![CallStage::Review.passed("it answers".into())],
         findings: Vec::new(),
         untested: None,
+        is_never_called: false,
         has_failed_before: false,
         timings: Timings::default(),
         fails_only_elsewhere: false,
@@ -51,6 +52,12 @@ fn report(diagnoses: impl IntoIterator<Item = Diagnosis>) -> Report {
 
 fn codes(report: &Report) -> Vec<Value> {
     report.json()["findings"].as_array().unwrap().iter().map(|finding| finding["code"].clone()).collect()
+}
+
+#[test]
+fn an_untested_webhook_is_all_clear_only_if_it_is_never_called() {
+    assert!(!report([untested("a")]).is_all_clear());
+    assert!(report([Diagnosis { is_never_called: true, ..untested("a") }]).is_all_clear());
 }
 
 #[test]
