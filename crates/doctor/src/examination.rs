@@ -83,12 +83,15 @@ pub async fn examine_named(options: Options, names: &[String], progress: &ProbeP
     let sends_reviews = options.probe;
     let prober = Prober { origin: &origin, inventory: &inventory, connection, sends_reviews, progress, started };
     let own_gateway = inventory.gateways().into_iter().find(|gateway| gateway.host == host::name());
-    let (results, pod_search, kubelets, local_hookway) = tokio::join!(
+    let (results, pod_search, mut kubelets, local_hookway) = tokio::join!(
         prober.run(&plans),
         find_uninjected_pods(source, &inventory.namespaces, &options.policy),
         test_kubelets(connection, &inventory),
         LocalHookway::read(options.admin, own_gateway.and_then(|gateway| gateway.address)),
     );
+    if results.was_busy {
+        kubelets.discount_silence();
+    }
     // The status is read after the probes, so that it says why the gateway refused any of them.
     let hookway_status = match options.admin {
         Some(address) if origin.is_local => fetch_status(address).await,

@@ -14,6 +14,7 @@ use serde_json::Value;
 use tokio::time::timeout;
 
 use crate::inventory::Inventory;
+use crate::probe::TOO_BUSY;
 use crate::probe::servers::{self, Server};
 
 /// A kubelet to which the API server cannot connect.
@@ -46,6 +47,16 @@ pub(crate) struct KubeletTest {
     pub(crate) note: Option<String>,
 }
 
+impl KubeletTest {
+    /// Leaves out the kubelets whose only fault is that they gave no answer in time.
+    pub(crate) fn discount_silence(&mut self) {
+        if self.failures.iter().any(|failure| failure.is_silent) {
+            self.failures.retain(|failure| !failure.is_silent);
+            self.note = Some(not_fully_tested(TOO_BUSY));
+        }
+    }
+}
+
 pub(crate) struct KubeletFailure {
     pub(crate) node: String,
     /// The API server whose call failed, if it is one of several and was asked at its own address.
@@ -54,6 +65,8 @@ pub(crate) struct KubeletFailure {
     pub(crate) evidence: String,
     /// Whether `kubectl logs` is sure to fail in the same way.
     pub(crate) is_certain: bool,
+    /// Whether the doctor stopped waiting before the API server had said anything.
+    is_silent: bool,
 }
 
 /// How far the API server's call to a kubelet got.
@@ -82,9 +95,13 @@ pub(crate) async fn test_kubelets(connection: Option<&Connection>, inventory: &I
     let calls = timeout(TEST_TIMEOUT, test).await.unwrap_or_else(|_| vec![Err("the doctor ran out of time".into())]);
     let reason = calls.iter().find_map(|call| call.as_ref().err());
     KubeletTest {
-        note: reason.map(|reason| format!("Whether `kubectl logs` works was not fully tested: {reason}.")),
+        note: reason.map(|reason| not_fully_tested(reason)),
         failures: calls.into_iter().filter_map(|call| call.ok().flatten()).collect(),
     }
+}
+
+fn not_fully_tested(reason: &str) -> String {
+    format!("Whether `kubectl logs` works was not fully tested: {reason}.")
 }
 
 /// Whether the doctor reaches `server`. Otherwise its silence would be taken for a kubelet's.
@@ -127,10 +144,12 @@ async fn call_kubelet(client: &Client, node: &str, log_path: Option<&str>) -> Re
     // and it waits for any webhook that takes CONNECT.
     let reads_log = log_path.is_some();
     let path = log_path.map_or_else(|| format!("/api/v1/nodes/{node}/proxy/healthz"), Into::into);
+    let reply = timeout(CALL_TIMEOUT, get(client, &path)).await;
+    let is_silent = reply.is_err();
     let failure = |fault, evidence, is_certain| {
-        Ok(Some(KubeletFailure { node: node.into(), api_server: None, fault, evidence, is_certain }))
+        Ok(Some(KubeletFailure { node: node.into(), api_server: None, fault, evidence, is_certain, is_silent }))
     };
-    let status = match timeout(CALL_TIMEOUT, get(client, &path)).await {
+    let status = match reply {
         Ok(Ok(_)) => return Ok(None),
         Ok(Err(kube::Error::Api(status))) => status,
         Ok(Err(error)) => return Err(root_cause(&error)),

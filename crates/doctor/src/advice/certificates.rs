@@ -56,10 +56,8 @@ impl Advisor<'_> {
             self.add_ca(),
         ];
         if self.has_roots() && self.own_probes().next().is_none() && self.plan.endpoints().len() > 1 {
-            fix.push(
-                "# If only some calls fail, a replica has a stale certificate. In that case, run this instead:".into(),
-            );
-            fix.push(format!("#   {}", self.kubectl.restart()));
+            fix.push("# Its pods' certificates cannot be seen from here. In case one is stale, replace them:".into());
+            fix.push(self.kubectl.restart());
         }
         fix
     }

@@ -94,6 +94,8 @@ impl Dialer<'_> {
             if let Err(error) = &result {
                 *lock(&last_error) = match error.kind() {
                     io::ErrorKind::ConnectionRefused => ProbeError::Refused,
+                    // The connection was made, and a gateway reset it before the doctor had looked.
+                    io::ErrorKind::ConnectionReset => ProbeError::Closed,
                     _ => ProbeError::NoRoute(describe_io_error(error)),
                 };
             }

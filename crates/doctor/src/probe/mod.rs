@@ -3,13 +3,14 @@
 //! The verdict comes from `real_call`, which has each of the `servers` call the webhook. The doctor's own tests explain
 //! it. `origin` decides whether the doctor can dial as the API server does. If it can, `connect` opens each connection
 //! and `tls` tests it. `review` sends each pod a dry-run review, either on such a connection or through `pod_proxy`. Both
-//! `review` and `real_call` use a write that `sample` makes up.
+//! `review` and `real_call` use a write that `sample` makes up. `pace` decides whether a lack of answers means anything.
 
 pub(crate) mod servers;
 
 mod api_client;
 mod connect;
 mod origin;
+mod pace;
 mod pod_proxy;
 mod real_call;
 mod result;
@@ -28,6 +29,7 @@ use tokio::time::{Instant, timeout_at};
 
 use self::connect::Dialer;
 pub(crate) use self::origin::ProbeOrigin;
+pub(crate) use self::pace::TOO_BUSY;
 use self::pod_proxy::PodProxy;
 use self::real_call::RealCalls;
 pub(crate) use self::result::{
@@ -65,6 +67,8 @@ pub(crate) struct ProbeResults {
     /// The result of calling each webhook, in the inventory's order.
     pub(crate) calls: Vec<CallResult>,
     pub(crate) unreached_api_servers: Vec<UnreachedApiServer>,
+    /// Whether the doctor or the API server was so busy that a lack of answers shows nothing.
+    pub(crate) was_busy: bool,
 }
 
 /// When each phase of the tests ends, so that the doctor answers in ten seconds however many webhooks hang.
@@ -100,11 +104,15 @@ impl Prober<'_> {
             let too_late = |_| ProbeError::Untestable("the doctor ran out of time".into()).into();
             (Dial::clone(dial), result.unwrap_or_else(too_late))
         };
-        let (dials, reviews, mut real_calls) = tokio::join!(
-            stream::iter(dials).map(probe).buffer_unordered(MAX_CONCURRENT_PROBES).collect(),
-            self.review_all(plans, &dialer, deadlines),
-            self.counted(self.real_calls(plans, deadlines)),
-        );
+        let tests = async {
+            tokio::join!(
+                stream::iter(dials).map(probe).buffer_unordered(MAX_CONCURRENT_PROBES).collect(),
+                self.review_all(plans, &dialer, deadlines),
+                self.counted(self.real_calls(plans, deadlines)),
+            )
+        };
+        let client = self.connection.map(|connection| &connection.client);
+        let ((mut dials, reviews, mut real_calls), was_busy) = pace::watch(client, tests).await;
 
         real_calls.by_webhook.resize_with(plans.len(), Vec::new);
         let is_one_stalled = !servers::stalled_hosts(self.inventory).is_empty();
@@ -115,7 +123,14 @@ impl Prober<'_> {
             let unasked = real_calls.unreached.iter().filter(|_| counts_each).map(|server| server.address);
             CallResult { real_calls: calls, unasked: unasked.collect(), reviews }
         });
-        ProbeResults { dials, calls: calls.collect(), unreached_api_servers: real_calls.unreached }
+        let mut calls: Vec<_> = calls.collect();
+        if was_busy {
+            calls
+                .iter_mut()
+                .zip(plans)
+                .for_each(|(call, plan)| pace::discount_silence(call, plan.all_dials(), &mut dials));
+        }
+        ProbeResults { dials, calls, unreached_api_servers: real_calls.unreached, was_busy }
     }
 
     async fn real_calls(&self, plans: &[DialPlan], deadlines: Deadlines) -> RealCalls {

@@ -101,6 +101,9 @@ impl<'a> PodProxy<'a> {
         let (message, took) = match ApiRequest::get(format!("{root}/")).send_by(self.client, deadline).await {
             Ok(reply) => (reply.message(), reply.took),
             Err(NoReply::Failed(reason)) => return Err(ReviewOutcome::NotSent(reason)),
+            Err(NoReply::TimedOut(waited)) if waited < MIN_WAIT => {
+                return Err(ReviewOutcome::NotSent("the doctor ran out of time".into()));
+            }
             Err(timeout) => {
                 let evidence = evidence(&format!("got {}", timeout.describe()));
                 return Err(ReviewOutcome::Unreachable(Problem::new(Code::ConnectTimeout, evidence)));
@@ -131,3 +134,5 @@ fn is_own_refusal(message: &str) -> bool {
 const PROXY_FAILURE: &str = "error trying to reach service";
 /// How many pods of one webhook are tested.
 const MAX_PODS: usize = 10;
+/// How long a pod must have been silent to count as unreachable.
+const MIN_WAIT: Duration = Duration::from_secs(3);
