@@ -1,4 +1,4 @@
-.PHONY: demo test compat compat-release fixtures lint soak fuzz flags bench static image dist manifests
+.PHONY: demo test compat compat-release fixtures lint soak matrix fuzz flags bench static image dist manifests
 .PHONY: test-cargo-install pack check-tag push github-release
 
 # Most tests wait on a real API server, so more run at once than there are cores.
@@ -15,8 +15,8 @@ NOT_COMPAT = --skip compat::long:: --skip compat::record::
 
 ifeq ($(shell id -u),0)
 test:
-	@e2e/install-packages.sh faketime musl openssl prometheus strace systemd containers packaging
-	$(TEST) --include-ignored --skip soak:: $(NOT_COMPAT)
+	@e2e/install-packages.sh faketime musl openssl prometheus socat strace systemd containers packaging
+	$(TEST) --include-ignored --skip soak:: --skip matrix::all:: $(NOT_COMPAT)
 	@# One at a time, because each keeps both cores busy and has deadlines.
 	cargo test --locked --workspace -- --test-threads 1 --ignored --skip soak::close_race:: soak::
 else
@@ -67,6 +67,13 @@ soak:
 		cargo test --locked --workspace -- --test-threads 1 --ignored --nocapture soak::
 	$(if $(FAULT),,LAB_RESTARTS=$(RESTARTS) \
 		cargo test --locked --workspace -- --test-threads 1 --nocapture overlapping_restarts)
+
+# One cluster at a time, because the doctor has a fixed time for its tests.
+CASE =
+matrix:
+	@e2e/install-packages.sh faketime openssl socat systemd containers
+	LAB_MATRIX_SEED=$(SEED) LAB_MATRIX_ONLY="$(CASE)" \
+		cargo test --locked --workspace --no-fail-fast -- --test-threads 1 --ignored --nocapture matrix::all::
 
 # A sanitizer would need nightly Rust, and the code under test has no `unsafe`.
 TARGET = connect

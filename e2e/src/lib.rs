@@ -18,6 +18,7 @@ pub mod dns;
 pub mod full;
 pub mod objects;
 
+mod api_client;
 mod api_proxy;
 mod cgroup;
 mod control_plane;
@@ -42,6 +43,7 @@ mod wait;
 mod webhook;
 mod writers;
 
+pub use api_client::ApiClient;
 pub use api_proxy::{ApiProxy, Requests};
 pub use cgroup::MemoryLimit;
 pub use control_plane::{ApiServer, ApiServerOptions, Egress};
@@ -62,5 +64,5 @@ pub use process::{Process, output};
 pub use programs::faketime_library;
 pub use sandbox::{full_test, program, setting, test};
 pub use wait::{eventually, holds, within};
-pub use webhook::Webhook;
+pub use webhook::{Quirk, Webhook};
 pub use writers::{Write, WriteResults, Writers};

@@ -3,8 +3,10 @@
 mod api_server;
 mod certificates;
 mod cluster;
+mod deadline;
 mod false_alarms;
 mod fixes;
+mod matrix;
 mod output;
 mod real_size;
 mod webhooks;
