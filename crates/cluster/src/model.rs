@@ -317,10 +317,54 @@ pub struct Call {
 /// An object of any [`Kind`], as a snapshot stores it.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub(crate) enum Object {
-    Service(Arc<Service>),
-    Slice(Arc<Slice>),
+    Service(StoredService),
+    Slice(StoredSlice),
     Node(Arc<Node>),
     Caller(StoredCaller),
+}
+
+/// A [`Service`], with the annotations that the released struct has no field for.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub(crate) struct StoredService {
+    #[serde(flatten)]
+    pub(crate) service: Arc<Service>,
+    /// Whether the Service is annotated `hookway.dev/fail-fast: "true"`.
+    #[serde(default)]
+    pub(crate) asks_to_fail_fast: bool,
+}
+
+/// A [`Slice`], with the names of its pods. The disk cache holds only the former.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(transparent)]
+pub(crate) struct StoredSlice {
+    pub(crate) slice: Arc<Slice>,
+    #[serde(skip)]
+    pub(crate) pod_names: Option<Arc<PodNames>>,
+}
+
+/// The names of the pods in one slice. They share one allocation, because a cluster can have 150,000 of them.
+#[derive(Debug, PartialEq)]
+pub(crate) struct PodNames {
+    slice: Arc<Slice>,
+    /// One line for each endpoint of the slice. It is empty for an endpoint that names no pod.
+    lines: Box<str>,
+}
+
+impl StoredSlice {
+    /// Stores `slice` with `pod_names`, which has one entry for each of its endpoints.
+    pub(crate) fn new(slice: Slice, pod_names: &[String]) -> Self {
+        let slice = Arc::new(slice);
+        let lines = pod_names.iter().map(|name| name.lines().next().unwrap_or_default()).collect::<Vec<_>>().join("\n");
+        Self { pod_names: Some(Arc::new(PodNames { slice: slice.clone(), lines: lines.into() })), slice }
+    }
+}
+
+impl PodNames {
+    /// The name of `pod`, if the slice lists it at `ip`.
+    pub(crate) fn get(&self, pod: PodId, ip: IpAddr) -> Option<&str> {
+        let index = self.slice.endpoints.iter().position(|endpoint| endpoint.pod == pod && endpoint.ip == ip)?;
+        self.lines.lines().nth(index).filter(|name| !name.is_empty())
+    }
 }
 
 /// A [`Caller`], with how the API server verifies each of its calls. The disk cache holds only the former.

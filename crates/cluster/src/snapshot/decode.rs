@@ -13,7 +13,7 @@ use crate::callers::DestinationFields;
 use crate::lenient::lenient;
 use crate::model::{
     Call, Caller, Endpoint, Key, Kind, Node, Object, PodId, Port, Protocol, Readiness, Service, ServiceType, Slice,
-    StoredCaller,
+    StoredCaller, StoredService, StoredSlice,
 };
 use crate::names::{ClusterDomain, is_label, normalize_host};
 use crate::well_known::{KUBELET_PORT, RELAY_SLICE_MANAGER, parse_relay_port_name};
@@ -40,10 +40,8 @@ impl Decoder {
     /// Decodes one object. `None` means a valid object that Hookway has no use for, such as a CRD with no webhook.
     pub(super) fn decode(&self, kind: Kind, key: &Key, json: &str) -> Result<Option<Object>, String> {
         Ok(match kind {
-            Kind::Service => Some(Object::Service(Arc::new(decode_service(key, parse(json)?, self.relay_objects)?))),
-            Kind::EndpointSlice => {
-                decode_slice(key, parse(json)?, self.relay_objects)?.map(|slice| Object::Slice(Arc::new(slice)))
-            }
+            Kind::Service => Some(Object::Service(decode_service(key, parse(json)?, self.relay_objects)?)),
+            Kind::EndpointSlice => decode_slice(key, parse(json)?, self.relay_objects)?.map(Object::Slice),
             Kind::Node => Some(Object::Node(Arc::new(decode_node(key, parse(json)?)))),
             Kind::ValidatingWebhookConfiguration | Kind::MutatingWebhookConfiguration => {
                 let configuration: WebhookConfiguration = parse(json)?;
@@ -88,7 +86,11 @@ fn parse<T: DeserializeOwned>(json: &str) -> Result<T, String> {
     })
 }
 
-fn decode_service(key: &Key, fields: WithSpec<ServiceSpec>, relay_objects: RelayObjects) -> Result<Service, String> {
+fn decode_service(
+    key: &Key,
+    fields: WithSpec<ServiceSpec>,
+    relay_objects: RelayObjects,
+) -> Result<StoredService, String> {
     if !is_label(key.name()) || !is_label(key.namespace()) {
         return Err("metadata: a name or namespace must be up to 63 lower-case letters, digits and hyphens".into());
     }
@@ -114,7 +116,7 @@ fn decode_service(key: &Key, fields: WithSpec<ServiceSpec>, relay_objects: Relay
     }
     // In a manifest, an annotation's `true` may lack its quotes.
     let is_true = |value: Value| value == "true" || value == true;
-    Ok(Service {
+    let service = Service {
         key: key.clone(),
         uid: metadata.uid,
         service_type,
@@ -122,11 +124,12 @@ fn decode_service(key: &Key, fields: WithSpec<ServiceSpec>, relay_objects: Relay
         asks_for_capture: is_true(metadata.annotations.capture),
         asks_for_relay: is_true(metadata.annotations.relay),
         relay_ports,
-    })
+    };
+    Ok(StoredService { service: Arc::new(service), asks_to_fail_fast: is_true(metadata.annotations.fail_fast) })
 }
 
 /// Returns `None` for a slice that has no Service, that lists DNS names, or that is the relay's and is to be omitted.
-fn decode_slice(key: &Key, fields: SliceFields, relay_objects: RelayObjects) -> Result<Option<Slice>, String> {
+fn decode_slice(key: &Key, fields: SliceFields, relay_objects: RelayObjects) -> Result<Option<StoredSlice>, String> {
     let labels = fields.metadata.labels;
     let Some(service_name) = labels.service_name else { return Ok(None) };
     let is_omitted = relay_objects == RelayObjects::Omit && labels.managed_by == RELAY_SLICE_MANAGER;
@@ -134,11 +137,14 @@ fn decode_slice(key: &Key, fields: SliceFields, relay_objects: RelayObjects) -> 
         return Ok(None);
     }
     let mut endpoints = Vec::with_capacity(fields.endpoints.len());
+    let mut pod_names = Vec::with_capacity(fields.endpoints.len());
     for endpoint in fields.endpoints {
         // Kubernetes defines no meaning for any address after the first.
         let Some(address) = endpoint.addresses.first() else { continue };
         let TargetRef { uid, name } = endpoint.target_ref;
-        let pod_identity = uid.unwrap_or_else(|| format!("{}/{}", key.namespace(), name.unwrap_or_default()));
+        let name = name.unwrap_or_default();
+        let pod_identity = uid.unwrap_or_else(|| format!("{}/{name}", key.namespace()));
+        pod_names.push(name);
         endpoints.push(Endpoint {
             ip: parse_ip("endpoints.addresses", address)?,
             readiness: endpoint.conditions.readiness(),
@@ -148,7 +154,8 @@ fn decode_slice(key: &Key, fields: SliceFields, relay_objects: RelayObjects) -> 
         });
     }
     let service = Key::namespaced(key.namespace(), &service_name);
-    Ok(Some(Slice { service, ports: decode_ports(fields.ports), endpoints: endpoints.into() }))
+    let slice = Slice { service, ports: decode_ports(fields.ports), endpoints: endpoints.into() };
+    Ok(Some(StoredSlice::new(slice, &pod_names)))
 }
 
 fn decode_node(key: &Key, fields: NodeFields) -> Node {
@@ -210,6 +217,8 @@ lenient! {
         capture: Value,
         #[serde(rename = "hookway.dev/relay")]
         relay: Value,
+        #[serde(rename = "hookway.dev/fail-fast")]
+        fail_fast: Value,
     }
 
     struct ServiceSpec {

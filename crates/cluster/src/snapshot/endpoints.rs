@@ -121,6 +121,16 @@ mod tests {
     }
 
     #[test]
+    fn each_endpoint_keeps_the_name_of_its_own_pod() {
+        let endpoints = r#"{addresses: [], targetRef: {name: skipped}}, {addresses: [10.244.1.1]},
+            {addresses: [10.244.1.2], targetRef: {name: "two\nlines"}}, {addresses: [10.244.1.3], targetRef: {name: c}}"#;
+        let snapshot = snapshot_with(&[slice("a", "one", HTTPS, endpoints)]);
+        let listed = snapshot.slices_of("a/hook")[0].endpoints.iter();
+        let names: Vec<_> = listed.map(|one| snapshot.pod_name(&Key::new("a/hook"), one.pod, one.ip)).collect();
+        assert_eq!(names, [None, Some("two"), Some("c")]);
+    }
+
+    #[test]
     fn an_endpoint_in_two_slices_counts_once() {
         let snapshot = snapshot_with(&[
             slice("a", "one", HTTPS, "{addresses: [10.244.1.1], conditions: {ready: false}}"),

@@ -16,7 +16,9 @@ use std::sync::Arc;
 
 use self::index::{Edit, Index};
 use crate::callers::VerifiedCall;
-use crate::model::{Call, Caller, Key, Kind, Node, Object, Service, ServiceType, Slice, StoredCaller};
+use crate::model::{
+    Call, Caller, Key, Kind, Node, Object, PodId, PodNames, Service, ServiceType, Slice, StoredCaller, StoredSlice,
+};
 
 /// The state of the cluster at one moment, indexed for the lookups that DNS and the proxy make.
 ///
@@ -33,6 +35,7 @@ pub struct Snapshot {
     services_asking_for_capture: Index<Key, Service>,
     slices_by_service: Index<Key, Slice>,
     slices_by_ip: Index<IpAddr, Slice>,
+    pod_names_by_service: Index<Key, PodNames>,
     nodes_by_ip: Index<IpAddr, Node>,
     nodes_by_host_name: Index<Box<str>, Node>,
     callers_by_service: Index<Key, Caller>,
@@ -52,6 +55,12 @@ impl Snapshot {
     /// The Service with the key `namespace/name`.
     pub fn service(&self, key: &str) -> Option<&Arc<Service>> {
         self.objects[Kind::Service as usize].get(key).and_then(as_service)
+    }
+
+    /// Whether `service` is annotated `hookway.dev/fail-fast: "true"`.
+    pub fn asks_to_fail_fast(&self, service: &Key) -> bool {
+        let object = self.objects[Kind::Service as usize].get(service);
+        matches!(object, Some(Object::Service(stored)) if stored.asks_to_fail_fast)
     }
 
     /// Every Service, in no particular order.
@@ -114,6 +123,13 @@ impl Snapshot {
         !self.callers_by_service.get(service).iter().all(is_api_service)
     }
 
+    /// Whether an APIService calls this `port` of `service`.
+    pub fn serves_aggregated_api(&self, service: &Key, port: u16) -> bool {
+        self.objects(Kind::ApiService)
+            .filter_map(|(name, _)| self.api_service_call(name.as_str()))
+            .any(|call| call.service == *service && call.port == port)
+    }
+
     /// The Service port that serves the APIService `name`.
     pub fn api_service_call(&self, name: &str) -> Option<&Call> {
         match self.objects[Kind::ApiService as usize].get(name) {
@@ -130,6 +146,11 @@ impl Snapshot {
     /// The EndpointSlices, of any Service, that have an endpoint at `ip`.
     pub fn slices_listing(&self, ip: IpAddr) -> &[Arc<Slice>] {
         self.slices_by_ip.get(&ip)
+    }
+
+    /// The name of `pod`, which `service` lists at `ip`. It is not known for a slice from the disk cache.
+    pub fn pod_name(&self, service: &Key, pod: PodId, ip: IpAddr) -> Option<&str> {
+        self.pod_names_by_service.get(service).iter().find_map(|names| names.get(pod, ip))
     }
 
     pub fn node(&self, name: &str) -> Option<&Arc<Node>> {
@@ -190,8 +211,11 @@ impl Snapshot {
 
     fn update_indexes(&mut self, edit: Edit, object: &Object) {
         match object {
-            Object::Service(service) => self.update_service_indexes(edit, service),
-            Object::Slice(slice) => {
+            Object::Service(stored) => self.update_service_indexes(edit, &stored.service),
+            Object::Slice(StoredSlice { slice, pod_names }) => {
+                if let Some(pod_names) = pod_names {
+                    self.pod_names_by_service.edit(edit, slice.service.clone(), pod_names);
+                }
                 self.slices_by_service.edit(edit, slice.service.clone(), slice);
                 for endpoint in &slice.endpoints {
                     self.slices_by_ip.edit(edit, endpoint.ip, slice);
@@ -237,7 +261,7 @@ impl Snapshot {
 
 fn as_service(object: &Object) -> Option<&Arc<Service>> {
     match object {
-        Object::Service(service) => Some(service),
+        Object::Service(stored) => Some(&stored.service),
         _ => None,
     }
 }
@@ -250,6 +274,7 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+    use crate::model::StoredService;
 
     fn ip(last: u8) -> IpAddr {
         [10, 96, 0, last].into()
@@ -261,7 +286,7 @@ mod tests {
 
     fn service(id: u8, address: u8) -> Object {
         let service_type = ServiceType::ClusterIp([ip(address)].into());
-        Object::Service(Arc::new(Service {
+        let service = Arc::new(Service {
             key: key(id),
             uid: None,
             service_type,
@@ -269,7 +294,8 @@ mod tests {
             relay_ports: [].into(),
             ports: [].into(),
             asks_for_capture: address == 0,
-        }))
+        });
+        Object::Service(StoredService { service, asks_to_fail_fast: false })
     }
 
     #[test]

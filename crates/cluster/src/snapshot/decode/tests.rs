@@ -75,7 +75,7 @@ fn a_mistake_in_a_field_that_routing_does_not_use_loses_no_call() {
 #[test]
 fn services_have_three_types() {
     let type_of = |spec: Value| match decode_value(Kind::Service, json!({"spec": spec})) {
-        Ok(Some(Object::Service(service))) => format!("{:?}", service.service_type),
+        Ok(Some(Object::Service(stored))) => format!("{:?}", stored.service.service_type),
         other => panic!("{other:?}"),
     };
     let dual = json!({"clusterIP": "fd00::1", "clusterIPs": ["fd00::1", "10.96.0.1"], "ports": null});
