@@ -223,6 +223,12 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "TIME", help_heading = "Proxy", default_value = "1m")]
     pub(crate) webhook_check_interval: OrOff<Interval>,
 
+    /// Whether to keep new connections from a webhook's replica that is worse than the others: on or off
+    #[arg(long, value_name = "SWITCH", help_heading = "Proxy", default_value = "on", hide_possible_values = true)]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, default_missing_value = "on")]
+    #[arg(value_parser = BoolishValueParser::new())]
+    pub(crate) ejection: bool,
+
     /// A gateway for the agent to dial. It may be repeated [default: every gateway, found through the API]
     #[arg(long, value_name = "HOST:PORT", help_heading = "Agent", value_delimiter = ',')]
     pub(crate) server: Vec<HostPort>,

@@ -79,6 +79,7 @@ pub(super) async fn serve_connect(
         traffic: record.as_ref().map_or(&uncounted, |record| &record.traffic),
         half_close_timeout: context.options.half_close_timeout,
         close_signals: CloseSignals { tunnel: Some(&close_urgency), ..CloseSignals::default() },
+        observer: None,
     };
     match copier.run(&mut client, None, &mut upstream).await {
         Ok(CopyOutcome::Closed) => finish_record(record, ConnectionOutcome::Closed),

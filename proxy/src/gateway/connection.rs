@@ -1,5 +1,7 @@
 //! The life of one proxied connection. A listener calls [`Gateway::connect`], and then [`Gateway::forward`].
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use hookway_cluster::status::PathKind;
 use tokio::time::Instant;
@@ -10,8 +12,9 @@ use super::dialer::{DialPurpose, UpstreamConnection, UpstreamStream};
 use super::eviction::EndpointWatch;
 use super::listener_kind::ListenerKind;
 use super::refusal::Refusal;
+use super::replicas::{EndpointId, TimedConnection};
 use crate::io::access_log::{AccessRecord, ConnectionOutcome};
-use crate::io::copy::{CloseSignals, Copier, CopyOutcome};
+use crate::io::copy::{CloseSignals, Copier, CopyOutcome, TrafficObserver};
 use crate::io::destination::{Destination, ResolvedDestination};
 use crate::io::limiter::FairPermit;
 use crate::io::stream::Stream;
@@ -23,6 +26,8 @@ pub(crate) struct ProxiedConnection {
     /// Tells when the pod leaves its Service or loses its address. It is `None` unless the upstream is an endpoint of a
     /// Service.
     endpoint: Option<EndpointWatch>,
+    /// Times the calls, if the upstream is a webhook.
+    timed: Option<Arc<TimedConnection>>,
     record: AccessRecord,
     _permit: FairPermit,
 }
@@ -40,7 +45,7 @@ impl Gateway {
         let mut record = self.metrics.connections.start_record(listener.as_str(), destination.clone());
         // The future is boxed so that an open connection does not keep the memory of its dial.
         let dialled = Box::pin(self.dialer.dial(DialPurpose::Client(listener), destination)).await;
-        let UpstreamConnection { stream, info, resolved, pod, permit } = match dialled {
+        let UpstreamConnection { stream, info, resolved, pod, webhook, permit } = match dialled {
             Ok(upstream) => upstream,
             Err(refusal) => {
                 record.resolved = refusal.resolved();
@@ -59,11 +64,13 @@ impl Gateway {
             self.webhooks.record_connection(service, &info);
         }
         let endpoint = pod.map(|pod| self.endpoint_tracker.watch(pod, info.address.ip()));
+        let id = pod.map(|pod| EndpointId { pod, address: info.address });
+        let timed = webhook.and_then(|webhook| webhook.time_calls(id, &self.cluster().load(), started));
         record.resolved = Some(resolved.clone());
         record.set_upstream(info);
         // A listener drops the connection without forwarding it only if the client has left.
         record.outcome = ConnectionOutcome::Broken;
-        Ok(ProxiedConnection { upstream: stream, resolved, endpoint, record, _permit: permit })
+        Ok(ProxiedConnection { upstream: stream, resolved, endpoint, timed, record, _permit: permit })
     }
 
     /// Copies bytes between `client` and the upstream until the connection ends.
@@ -89,6 +96,7 @@ impl Gateway {
                 endpoint: endpoint.map(EndpointWatch::urgency),
                 is_to_webhook,
             },
+            observer: connection.timed.as_deref().map(|timed| timed as &dyn TrafficObserver),
         };
         let copying = async {
             match &mut connection.upstream {
@@ -137,7 +145,7 @@ impl Gateway {
             && let Some(events) = &self.events
             && let Some(service) = self.cluster().load().service(service.key.as_str())
         {
-            events.record(service, refusal);
+            events.record_refusal(service, refusal);
         }
     }
 }

@@ -95,13 +95,13 @@ impl DirectDials {
     }
 }
 
-/// Writes refusals as Events on their Services. The writes happen in a task of their own, so no connection waits.
-pub(super) struct RefusalEvents {
+/// Writes refusals and ejections as Events on their Services. That happens in a task of its own, so no connection waits.
+pub(super) struct ServiceEvents {
     events: Events,
     throttle: LogThrottle,
 }
 
-impl RefusalEvents {
+impl ServiceEvents {
     pub(super) fn start(client: Client) -> Self {
         Self { events: Events::start(client), throttle: LogThrottle::once_in(EVENT_INTERVAL) }
     }
@@ -109,10 +109,21 @@ impl RefusalEvents {
     /// Queues an Event, unless `service` has had one within [`EVENT_INTERVAL`].
     ///
     /// Writing an Event can itself call the broken webhook, which would cause another. The interval ends that loop.
-    pub(super) fn record(&self, service: &Service, refusal: &Refusal) {
-        if !self.throttle.allows(service.key.as_str()) {
-            return;
+    pub(super) fn record_refusal(&self, service: &Service, refusal: &Refusal) {
+        if self.throttle.allows(service.key.as_str()) {
+            self.record(service, EventType::Warning, "Connect", "CallRefused", &refusal.to_string());
         }
+    }
+
+    pub(super) fn record_ejection(&self, service: &Service, text: &str) {
+        self.record(service, EventType::Warning, "Eject", "EndpointEjected", text);
+    }
+
+    pub(super) fn record_restoration(&self, service: &Service, text: &str) {
+        self.record(service, EventType::Normal, "Restore", "EndpointRestored", text);
+    }
+
+    fn record(&self, service: &Service, type_: EventType, action: &str, reason: &str, text: &str) {
         let reference = ObjectReference {
             api_version: Some("v1".into()),
             kind: Some("Service".into()),
@@ -121,8 +132,7 @@ impl RefusalEvents {
             uid: service.uid.as_deref().map(Into::into),
             ..ObjectReference::default()
         };
-        let note = format!("from {}: {refusal}", host::name());
-        self.events.record(reference, EventType::Warning, "Connect", "CallRefused", &note);
+        self.events.record(reference, type_, action, reason, &format!("from {}: {text}", host::name()));
     }
 }
 

@@ -16,6 +16,7 @@ use super::listener_kind::ListenerKind;
 use super::options::GatewayOptions;
 use super::pod_lookup::PodLookup;
 use super::refusal::Refusal;
+use super::replicas::{EndpointId, ReplicaRegistry, WebhookReplicas};
 use super::route::{self, Route, RouteEndpoint, RouteEndpoints};
 use crate::io::access_log::UpstreamInfo;
 use crate::io::destination::{Destination, ResolvedDestination};
@@ -29,6 +30,7 @@ pub(super) struct UpstreamDialer {
     options: Arc<GatewayOptions>,
     tunnels: Arc<TunnelRegistry>,
     connection_limiter: Arc<FairLimiter>,
+    replicas: Arc<ReplicaRegistry>,
     /// Finds the pod that has an address. It is `None` when there is no API server.
     pod_lookup: Option<Arc<PodLookup>>,
     /// The runtime on which pods are looked up.
@@ -51,6 +53,8 @@ pub(super) struct UpstreamConnection {
     pub(super) resolved: ResolvedDestination,
     /// The pod that has the address, if the address is an endpoint of a Service.
     pub(super) pod: Option<PodId>,
+    /// The webhook's replicas, if this is a client's connection to a webhook.
+    pub(super) webhook: Option<Arc<WebhookReplicas>>,
     /// Counts the connection against the gateway's connection limit.
     pub(super) permit: FairPermit,
 }
@@ -68,10 +72,11 @@ impl UpstreamDialer {
         options: Arc<GatewayOptions>,
         tunnels: Arc<TunnelRegistry>,
         connection_limiter: Arc<FairLimiter>,
+        replicas: Arc<ReplicaRegistry>,
         background: Handle,
     ) -> Self {
         let pod_lookup = options.client.clone().map(|client| Arc::new(PodLookup::new(client)));
-        Self { options, tunnels, connection_limiter, pod_lookup, background }
+        Self { options, tunnels, connection_limiter, replicas, pod_lookup, background }
     }
 
     /// Connects to an endpoint of `destination` within [`DIAL_TIMEOUT`]. Metrics and logging are left to the caller.
@@ -92,18 +97,34 @@ impl UpstreamDialer {
             }
         };
 
-        let endpoints = match endpoints {
+        let mut endpoints = match endpoints {
             RouteEndpoints::Known(endpoints) => endpoints,
             RouteEndpoints::NeedsDns(name) => resolve(&resolved, &name, deadline).await?,
             RouteEndpoints::NeedsPodLookup(address) => vec![self.find_pod(&resolved, address, &context).await?],
         };
+        // A health check must reach the very endpoints that clients are kept from.
+        let webhook = match purpose {
+            DialPurpose::Client(_) => self.replicas.find(&cluster.load(), &resolved),
+            DialPurpose::HealthCheck => None,
+        };
+        if let Some(webhook) = &webhook {
+            if resolved.service().is_some_and(|service| cluster.load().asks_to_fail_fast(service.key)) {
+                webhook.refuse_if_dead(&resolved, &endpoints)?;
+            }
+            webhook.steer(&mut endpoints);
+        }
         let attempts = self.plan_attempts(&resolved, &endpoints)?;
 
-        match happy_eyeballs::race(&attempts, deadline, |index| self.run_attempt(&attempts[index], &context)).await {
+        let raced =
+            happy_eyeballs::race(&attempts, deadline, |index| self.run_attempt(&attempts[index], &context)).await;
+        if let Some(webhook) = &webhook {
+            webhook.suspect(passed_over(&attempts, raced.as_ref().ok().map(|(index, _)| *index)));
+        }
+        match raced {
             Ok((index, (stream, node))) => {
                 let winner = &attempts[index];
                 let info = UpstreamInfo { address: winner.address, path: winner.path.kind(), node };
-                Ok(UpstreamConnection { stream, info, resolved, pod: winner.pod, permit })
+                Ok(UpstreamConnection { stream, info, resolved, pod: winner.pod, webhook, permit })
             }
             Err(error) => {
                 let causes = error.failures().iter().map(|failure| match failure {
@@ -208,6 +229,15 @@ impl DialContext {
     fn limit_key(&self, endpoint: Option<SocketAddr>) -> LimitKey {
         LimitKey { group: self.limit_group.clone(), endpoint }
     }
+}
+
+/// The endpoints that were tried before the one at index `winner` of `attempts`, or all of them if none won.
+fn passed_over(attempts: &[Attempt], winner: Option<usize>) -> impl Iterator<Item = EndpointId> {
+    let reached = winner.map(|index| attempts[index].address);
+    let earlier = attempts[..winner.unwrap_or(attempts.len())].iter();
+    earlier
+        .filter(move |attempt| Some(attempt.address) != reached)
+        .filter_map(|attempt| Some(EndpointId { pod: attempt.pod?, address: attempt.address }))
 }
 
 /// Looks up the endpoints of an ExternalName's `host:port` in DNS.

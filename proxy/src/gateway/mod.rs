@@ -17,7 +17,8 @@
 //!    between two calls, and the API server makes a new one.
 //!
 //! Steps 2 to 4 are all inside [`UpstreamDialer::dial`]. Beside that path, [`health_check`] dials each webhook at an
-//! interval, and [`diagnostics`] reports refusals in the log, in `/status` and as Events.
+//! interval, and [`diagnostics`] reports refusals in the log, in `/status` and as Events. [`replicas`] times the calls
+//! to each webhook, and has step 4 try a bad replica last.
 
 mod attempts;
 mod connection;
@@ -30,6 +31,7 @@ mod metrics;
 mod options;
 mod pod_lookup;
 mod refusal;
+mod replicas;
 mod route;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -46,7 +48,7 @@ use hookway_cluster::status::ProxyStatus;
 use hookway_cluster::{Cluster, ClusterDomain};
 use tokio::runtime::Handle;
 
-use self::diagnostics::{DirectDials, RecentRefusals, RefusalEvents};
+use self::diagnostics::{DirectDials, RecentRefusals, ServiceEvents};
 use self::dialer::UpstreamDialer;
 use self::eviction::EndpointTracker;
 pub(crate) use self::health_check::CapturedAddresses;
@@ -55,6 +57,8 @@ use self::health_check::{CheckError, HealthChecker, WebhookRecords};
 pub(crate) use self::listener_kind::ListenerKind;
 use self::metrics::GatewayMetrics;
 pub use self::options::{GatewayOptions, RouteMode};
+pub use self::replicas::WebhookFigures;
+use self::replicas::{ReplicaMonitor, ReplicaRegistry};
 use crate::io::data_path::MovableListener;
 use crate::io::destination::{Destination, Host, ServicePort};
 use crate::io::dial::LOOKUP_LIMITER;
@@ -72,13 +76,14 @@ pub struct Gateway {
     dialer: Arc<UpstreamDialer>,
     endpoint_tracker: Arc<EndpointTracker>,
     webhooks: Arc<WebhookRecords>,
+    replicas: Arc<ReplicaRegistry>,
     /// What tells the health checks which addresses are captured. It is unset if capture is off.
     capture: OnceLock<Arc<dyn CapturedAddresses>>,
     metrics: GatewayMetrics,
     direct_dials: DirectDials,
     refusals: RecentRefusals,
-    /// Reports refusals as Events on their Services. It is `None` when there is no API server.
-    events: Option<RefusalEvents>,
+    /// Reports refusals and ejections as Events on their Services. It is `None` when there is no API server.
+    events: Option<ServiceEvents>,
 }
 
 impl Gateway {
@@ -93,8 +98,14 @@ impl Gateway {
         let background = Handle::current();
         let tunnels = Arc::new(TunnelRegistry::default());
         let connection_limiter = FairLimiter::for_connections(MAX_CONNECTIONS);
-        let dialer =
-            UpstreamDialer::new(options.clone(), tunnels.clone(), connection_limiter.clone(), background.clone());
+        let replicas = Arc::new(ReplicaRegistry::default());
+        let dialer = UpstreamDialer::new(
+            options.clone(),
+            tunnels.clone(),
+            connection_limiter.clone(),
+            replicas.clone(),
+            background.clone(),
+        );
         Arc::new(Self {
             data_path,
             background,
@@ -103,11 +114,12 @@ impl Gateway {
             dialer: Arc::new(dialer),
             endpoint_tracker: EndpointTracker::start(options.cluster.clone()),
             webhooks: Arc::default(),
+            replicas,
             capture: OnceLock::new(),
             metrics: GatewayMetrics::new(),
             direct_dials: DirectDials::default(),
             refusals: RecentRefusals::default(),
-            events: options.client.clone().map(RefusalEvents::start),
+            events: options.client.clone().map(ServiceEvents::start),
             options,
         })
     }
@@ -118,13 +130,15 @@ impl Gateway {
         let mut nodes_without_agent: Vec<_> =
             self.tunnels.nodes_without_agent(&snapshot).into_iter().map(ToString::to_string).collect();
         nodes_without_agent.sort();
+        let mut webhooks = self.webhooks.status();
+        webhooks.iter_mut().for_each(|webhook| self.replicas.describe(webhook));
         ProxyStatus {
             agents: self.tunnels.status(),
             nodes_without_agent,
             reached_directly: self.direct_dials.status(),
             refusals: self.refusals.status(),
             at_limit: [self.connection_limiter.status(), self.tunnels.at_limit(), LOOKUP_LIMITER.status()].concat(),
-            webhooks: self.webhooks.status(),
+            webhooks,
         }
     }
 
@@ -145,6 +159,19 @@ impl Gateway {
     ) {
         let checker = HealthChecker { gateway: self.clone(), find_api_server: Arc::new(find_api_server) };
         supervisor::spawn("the checks of webhooks", checker.run(interval));
+    }
+
+    /// Starts to follow the replicas of each webhook and, if `ejects` is set, to eject the bad ones.
+    ///
+    /// Given a `check_interval`, the gateway also checks each replica at least that often. Failing fast needs that.
+    pub fn watch_replicas(self: &Arc<Self>, check_interval: Option<Duration>, ejects: bool) {
+        let monitor = ReplicaMonitor { gateway: self.clone(), check_interval, ejects };
+        supervisor::spawn("the checks of replicas", monitor.run());
+    }
+
+    /// Returns the reply times and the state of each Service port that serves an admission or conversion webhook.
+    pub fn webhook_figures(&self) -> Vec<WebhookFigures> {
+        self.replicas.figures()
     }
 
     /// Returns the latest health check of each Service port that is still called, and is known to be up or down.

@@ -5,6 +5,7 @@
 
 mod help;
 mod process;
+mod webhooks;
 
 use std::time::{Duration, SystemTime};
 
@@ -53,6 +54,7 @@ impl Metrics {
     /// All metrics, in Prometheus's text format.
     pub(super) fn render(&self, components: &Components, is_ready: bool) -> String {
         // A recorder never forgets a series. With a new one for each scrape, the series of a deleted webhook disappear.
+        let figures = components.gateway.as_ref().map(|gateway| gateway.webhook_figures()).unwrap_or_default();
         let sampled = PrometheusBuilder::new().build_recorder();
         with_local_recorder(&sampled, || {
             help::describe();
@@ -61,8 +63,12 @@ impl Metrics {
             counter!("hookway_log_dropped_lines_total").absolute(crate::logging::dropped_lines());
             process::sample(&self.data_path);
             sample_components(components);
+            webhooks::sample(&figures);
         });
-        self.global.render() + &sampled.handle().render() + &process::render_cpu_time().unwrap_or_default()
+        self.global.render()
+            + &sampled.handle().render()
+            + &webhooks::render_reply_times(&figures)
+            + &process::render_cpu_time().unwrap_or_default()
     }
 }
 

@@ -2,6 +2,7 @@
 
 pub(super) mod cluster;
 pub(super) mod local;
+mod replicas;
 mod text;
 
 use anyhow::{Context, Result, ensure};

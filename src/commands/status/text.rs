@@ -7,6 +7,8 @@ use hookway_cluster::status::{
 };
 use k8s_openapi::jiff::Timestamp;
 
+use super::replicas;
+
 /// Renders `status`. A section with no lines is left out, as for a role that does not run.
 pub(super) fn render(status: &Status, now: Timestamp) -> String {
     let tunnels = status.agent.iter().flat_map(|agent| &agent.gateways);
@@ -61,6 +63,7 @@ fn readiness_lines(status: &Status) -> Vec<String> {
         (!status.refused_writes.is_empty(), "WRITES ARE REFUSED"),
         (status.suspensions.iter().flatten().any(|suspension| !suspension.undone), "A WEBHOOK IS SUSPENDED"),
         (webhooks().any(|webhook| webhook.up == Some(false)), "A WEBHOOK IS DOWN"),
+        (webhooks().flat_map(|webhook| &webhook.pods).any(|pod| pod.ejection.is_some()), "A POD IS EJECTED"),
         (webhooks().any(|webhook| webhook.up.is_none()), "a webhook is not known to be up"),
         (status.agent.iter().flat_map(|agent| &agent.gateways).any(|tunnel| !tunnel.connected), "A TUNNEL IS DOWN"),
     ];
@@ -158,6 +161,7 @@ fn webhook_lines(webhook: &WebhookStatus, now: Timestamp) -> Vec<String> {
 
     let mut lines = vec![summary];
     lines.extend(webhook.unconfirmed.iter().map(|doubt| format!("  {doubt}")));
+    lines.extend(replicas::lines(webhook).iter().map(|line| format!("  {line}")));
     if let Some(error) = &webhook.last_error
         && let Some(seconds) = seconds_until(&error.at, now)
     {

@@ -88,7 +88,9 @@ pub(in crate::startup) async fn start(
         capture.start(&gateway, context.health);
     }
     let egress_socket = context.addresses.egress_socket.clone();
-    gateway.watch_webhooks_beside(settings.webhook_check_interval.value().map(|interval| interval.0), move || {
+    let check_interval = settings.webhook_check_interval.value().map(|interval| interval.0);
+    gateway.watch_replicas(check_interval, settings.ejection);
+    gateway.watch_webhooks_beside(check_interval, move || {
         Some(ApiServer::find(Path::new("/"))?.dialling(egress_socket.as_deref(), egress_address))
     });
     Ok(StartedProxy { gateway, egress_certs })

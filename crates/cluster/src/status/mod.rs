@@ -8,6 +8,7 @@
 
 mod codes;
 mod proxy;
+mod replicas;
 mod status_line;
 mod writes;
 
@@ -21,6 +22,7 @@ pub use self::proxy::{
     AgentStatus, ConnectedAgent, GatewayConnection, LimitStatus, ProxyStatus, RecentRefusal, WebhookFailure,
     WebhookStatus,
 };
+pub use self::replicas::{EjectionReason, EjectionStatus, PodStatus, ReplyStatus};
 pub use self::status_line::STATUS_LINE_MARKER;
 pub use self::writes::RefusedWrite;
 pub(crate) use self::writes::record_call;

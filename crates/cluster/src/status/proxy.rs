@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use serde::{Deserialize, Serialize};
 
 use super::codes::{CallRoute, DialFailure, FailureCode, PathKind, RefusalCode};
+use super::replicas::{PodStatus, ReplyStatus};
 
 /// The state of a gateway, which is a process in the proxy role.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
@@ -102,6 +103,12 @@ pub struct WebhookStatus {
     pub certificate_expires: Option<String>,
     /// The latest failure. It is kept after a recovery, for whoever investigates later.
     pub last_error: Option<WebhookFailure>,
+    /// The figures of its calls. It is `None` if they are not timed, as for an aggregated API.
+    pub replies: Option<ReplyStatus>,
+    /// The endpoints of an admission or conversion webhook.
+    pub pods: Vec<PodStatus>,
+    /// Whether connections are being refused at once, because the Service asks for that and all its endpoints are dead.
+    pub failing_fast: bool,
 }
 
 /// A failed call to a webhook, or a failed health check of it.

@@ -39,7 +39,7 @@ pub(super) async fn read_certificate(stream: &mut impl Stream, name: String) -> 
     }
     match handshake_result {
         Ok(Err(error)) => Err(error),
-        _ => Err(io::Error::other("the TLS handshake stalled")),
+        _ => Err(io::Error::new(io::ErrorKind::TimedOut, "the TLS handshake stalled")),
     }
 }
 

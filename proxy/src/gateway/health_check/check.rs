@@ -44,6 +44,13 @@ pub(crate) enum CheckError {
     NoCertificate { upstream: UpstreamInfo, error: io::Error },
 }
 
+impl CheckError {
+    /// Whether the endpoint accepted the connection, and then did not answer in time.
+    pub(crate) fn is_stalled_handshake(&self) -> bool {
+        matches!(self, Self::NoCertificate { error, .. } if error.kind() == io::ErrorKind::TimedOut)
+    }
+}
+
 impl Check<'_> {
     /// Checks `calls`, which are all to `webhook` and are sorted. The result is the worst of theirs.
     pub(super) async fn run(&self, webhook: &ServicePort, calls: &[VerifiedCall]) -> CheckResult {

@@ -27,8 +27,9 @@ use self::check::Check;
 pub(super) use self::check::{CheckError, read_through};
 use self::delivery::Evidence;
 pub use self::records::WebhookCheck;
-pub(super) use self::records::WebhookRecords;
 use self::records::{DueCheck, Verdict};
+pub(super) use self::records::{MAX_WEBHOOKS, WebhookRecords, label};
+pub(super) use self::verification::distrust;
 use super::Gateway;
 
 /// The task that keeps a gateway's [`WebhookRecords`] up to date.

@@ -349,6 +349,7 @@ impl WebhookRecord {
             endpoint: upstream.map(|upstream| upstream.address),
             certificate_expires: self.certificate.map(|validity| rfc3339(validity.not_after)),
             last_error: self.last_failure.as_ref().map(FailureRecord::status),
+            ..WebhookStatus::default()
         }
     }
 }
@@ -366,12 +367,13 @@ fn basis(calls: &BTreeSet<&VerifiedCall>, snapshot: &Snapshot) -> u64 {
     hasher.finish()
 }
 
-fn label(webhook: &ServicePort) -> String {
+/// The value of the label `webhook` in the metrics.
+pub(in crate::gateway) fn label(webhook: &ServicePort) -> String {
     printable_ascii(&webhook.to_string(), MAX_LABEL_BYTES)
 }
 
-/// The most webhooks that have a record. Each one adds three series to the metrics.
-const MAX_WEBHOOKS: usize = 500;
+/// The most webhooks that have a record. Each one adds up to 24 series to the metrics.
+pub(in crate::gateway) const MAX_WEBHOOKS: usize = 500;
 /// The longest metric label. It holds any namespace, name and port that can exist.
 const MAX_LABEL_BYTES: usize = 140;
 /// How soon a webhook that is down is checked again.

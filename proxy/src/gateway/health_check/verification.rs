@@ -43,6 +43,14 @@ pub(super) fn verify(call: &VerifiedCall, presented: &Presented, server: &str) -
     Verdict::Up
 }
 
+/// Why the API server would not trust the `server` that has `presented` this for `call`, if that is known.
+pub(in crate::gateway) fn distrust(call: &VerifiedCall, presented: &Presented, server: &str) -> Option<String> {
+    match verify(call, presented, server) {
+        Verdict::Down(failure) => Some(failure.reason),
+        Verdict::Up | Verdict::Unknown(_) => None,
+    }
+}
+
 /// The roots for a webhook that has no `caBundle`. As in Go, they are read once, when they are first needed.
 static SYSTEM_ROOTS: LazyLock<Verifier> =
     LazyLock::new(|| Verifier::new(rustls_native_certs::load_native_certs().certs));

@@ -131,6 +131,7 @@ mod tests {
                         is_to_webhook: true,
                         ..CloseSignals::default()
                     },
+                    observer: None,
                 };
                 copier.run(&mut client_side, None, &mut upstream_side).await
             });

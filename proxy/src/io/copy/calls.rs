@@ -76,6 +76,11 @@ impl CallTracker {
         self.protocol != OfferedProtocol::Unknown
     }
 
+    /// Whether the client speaks HTTP/1.1 over TLS, so that its calls cannot overlap.
+    pub(super) fn is_http1(&self) -> bool {
+        self.protocol == OfferedProtocol::Http1
+    }
+
     /// Whether a moment can come at which the connection may be closed at this urgency.
     pub(super) fn can_close(&self, urgency: Urgency) -> bool {
         match urgency {

@@ -20,6 +20,7 @@ pub(super) struct Direction<'a> {
     /// Counts the bytes that have been copied in this direction.
     pub(super) counter: &'a ByteCounter,
     calls: &'a Mutex<CallTracker>,
+    observer: Option<&'a dyn TrafficObserver>,
     /// How long a receiver that has stopped reading is waited for, once the sender has left.
     stall_timeout: Duration,
     /// Whether the sender's FIN has been passed on to the receiver.
@@ -32,9 +33,18 @@ pub(super) struct Direction<'a> {
 
 /// One of the two peers of a proxied connection.
 #[derive(Clone, Copy)]
-pub(super) enum Side {
+pub(crate) enum Side {
     Client,
     Upstream,
+}
+
+/// Watches a connection whose client offers only HTTP/1.1 over TLS. It is told of no other connection's bytes.
+pub(crate) trait TrafficObserver: Sync {
+    /// `sender` has sent `data`, which is empty if the bytes were spliced.
+    fn sent(&self, sender: Side, data: &[u8]);
+
+    /// `side` is the first to have closed or reset the connection.
+    fn closed(&self, side: Side);
 }
 
 impl<'a> Direction<'a> {
@@ -42,9 +52,18 @@ impl<'a> Direction<'a> {
         sender: Side,
         counter: &'a ByteCounter,
         calls: &'a Mutex<CallTracker>,
+        observer: Option<&'a dyn TrafficObserver>,
         stall_timeout: Duration,
     ) -> Self {
-        Self { sender, counter, calls, stall_timeout, is_finished: false.into(), sender_was_reset: false.into() }
+        Self {
+            sender,
+            counter,
+            calls,
+            observer,
+            stall_timeout,
+            is_finished: false.into(),
+            sender_was_reset: false.into(),
+        }
     }
 
     /// The tracker that both directions share.
@@ -52,12 +71,25 @@ impl<'a> Direction<'a> {
         lock(self.calls)
     }
 
-    /// Tells the call tracker that the sender has sent bytes. `data` is empty if they were spliced.
+    /// Tells the call tracker and the observer that the sender has sent bytes. `data` is empty if they were spliced.
     pub(super) fn record_read(&self, data: &[u8]) {
+        let mut calls = self.calls();
         match self.sender {
-            Side::Client => self.calls().client_sent(data),
-            Side::Upstream => self.calls().upstream_sent(),
+            Side::Client => calls.client_sent(data),
+            Side::Upstream => calls.upstream_sent(),
         }
+        if let Some(observer) = self.observer.filter(|_| calls.is_http1()) {
+            observer.sent(self.sender, data);
+        }
+    }
+
+    /// Tells the observer that this direction has ended first: because of its sender, unless a write has failed.
+    pub(super) fn record_end(&self, has_write_failed: bool) {
+        let Some(observer) = self.observer else { return };
+        observer.closed(match (self.sender, has_write_failed) {
+            (Side::Client, false) | (Side::Upstream, true) => Side::Client,
+            (Side::Upstream, false) | (Side::Client, true) => Side::Upstream,
+        });
     }
 
     /// Runs `write` while watching `reader`, so that a blocked write does not hide the sender's reset.

@@ -25,7 +25,8 @@ use tokio::time::{sleep, timeout};
 
 #[cfg(test)]
 pub(crate) use self::calls::client_hello;
-use self::direction::{Direction, LoopExit, Side};
+use self::direction::{Direction, LoopExit};
+pub(crate) use self::direction::{Side, TrafficObserver};
 pub(crate) use self::signals::{CloseSignals, Urgency};
 use super::access_log::{ByteCounter, Traffic};
 use super::stream::{Stream, StreamReader, StreamWriter};
@@ -36,6 +37,7 @@ pub(crate) struct Copier<'a> {
     /// A half-closed connection is reset once it has been idle for this long.
     pub(crate) half_close_timeout: Duration,
     pub(crate) close_signals: CloseSignals<'a>,
+    pub(crate) observer: Option<&'a dyn TrafficObserver>,
 }
 
 /// How a connection ended, if it did not break.
@@ -60,13 +62,15 @@ impl Copier<'_> {
         let (mut from_client, to_client) = client.split();
         let (mut from_upstream, to_upstream) = upstream.split();
         let calls = Mutex::default();
-        let requests = Direction::new(Side::Client, &self.traffic.sent, &calls, self.half_close_timeout);
-        let replies = Direction::new(Side::Upstream, &self.traffic.received, &calls, self.half_close_timeout);
+        let requests = Direction::new(Side::Client, &self.traffic.sent, &calls, self.observer, self.half_close_timeout);
+        let replies =
+            Direction::new(Side::Upstream, &self.traffic.received, &calls, self.observer, self.half_close_timeout);
         let result = {
             let copying_requests = pin!(copy_requests(&mut from_client, first, to_upstream, &requests));
             let copying_replies = pin!(copy_replies(&mut from_upstream, to_client, &replies, self.close_signals));
             match select(copying_requests, copying_replies).await {
                 Either::Left((ended, copying_replies)) => {
+                    requests.record_end(ended.as_ref().is_ok_and(|ended| ended.result.is_err()));
                     let idle_timeout = if requests.calls().is_https() {
                         self.half_close_timeout.min(DEPARTED_CLIENT_TIMEOUT)
                     } else {
@@ -75,6 +79,7 @@ impl Copier<'_> {
                     finish_half_closed(ended?, copying_replies, &replies, idle_timeout).await
                 }
                 Either::Right((ended, copying_requests)) => {
+                    replies.record_end(ended.as_ref().is_ok_and(|ended| ended.result.is_err()));
                     finish_half_closed(ended?, copying_requests, &requests, self.half_close_timeout).await
                 }
             }

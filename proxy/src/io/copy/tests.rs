@@ -19,7 +19,12 @@ fn start(
 }
 
 async fn copy(client: &mut impl Stream, upstream: &mut impl Stream, traffic: &Traffic) -> io::Result<CopyOutcome> {
-    let copier = Copier { traffic, half_close_timeout: HALF_CLOSE_TIMEOUT, close_signals: CloseSignals::default() };
+    let copier = Copier {
+        traffic,
+        half_close_timeout: HALF_CLOSE_TIMEOUT,
+        close_signals: CloseSignals::default(),
+        observer: None,
+    };
     copier.run(client, None, upstream).await
 }
 
