@@ -18,7 +18,7 @@ test:
 	@e2e/install-packages.sh faketime musl openssl prometheus socat strace systemd containers packaging
 	$(TEST) --include-ignored --skip soak:: --skip matrix::all:: $(NOT_COMPAT)
 	@# One at a time, because each keeps both cores busy and has deadlines.
-	cargo test --locked --workspace -- --test-threads 1 --ignored --skip soak::close_race:: soak::
+	cargo test --locked --workspace -- --test-threads 1 --ignored --skip soak::close_race:: --skip soak::steering:: soak::
 else
 test:
 	@e2e/install-packages.sh faketime musl openssl prometheus strace systemd packaging
@@ -62,7 +62,7 @@ SEED = $(shell date +%s)
 FAULT =
 RESTARTS = 50
 soak:
-	@e2e/install-packages.sh systemd containers
+	@e2e/install-packages.sh openssl systemd containers
 	LAB_SOAK_SECONDS=$(SECONDS) LAB_SOAK_SEED=$(SEED) LAB_SOAK_ONLY="$(FAULT)" \
 		cargo test --locked --workspace -- --test-threads 1 --ignored --nocapture soak::
 	$(if $(FAULT),,LAB_RESTARTS=$(RESTARTS) \

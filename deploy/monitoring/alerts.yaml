@@ -14,6 +14,27 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A suspended webhook's policy is not enforced. `hookway status` on {{ $labels.instance }} names it."
+      # The API server's own objective for a write is a second, at the 99th percentile.
+      - alert: HookwayWebhookSlow
+        expr: histogram_quantile(0.99, rate(hookway_webhook_reply_duration_seconds_bucket[5m])) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The webhook {{ $labels.webhook }} is slow. `hookway status` on {{ $labels.instance }} names its slowest pod."
+      - alert: HookwayWebhookNotAnswering
+        expr: |
+          sum without (result) (rate(hookway_webhook_calls_total{result="abandoned"}[5m]))
+          > 0.01 * sum without (result) (rate(hookway_webhook_calls_total[5m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "More than 1% of the calls to the webhook {{ $labels.webhook }} get no reply."
+      - alert: HookwayEndpointEjected
+        expr: hookway_webhook_ejected_endpoints > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} avoids a pod of the webhook {{ $labels.webhook }}. The Service's Events say why."
       # A certificate is normally renewed before the last quarter of its life, so a short-lived one raises no alarm.
       - alert: HookwayWebhookCertificateExpiring
         expr: |

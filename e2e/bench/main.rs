@@ -19,6 +19,7 @@ mod row;
 mod run;
 mod scale;
 mod swarm;
+mod timing;
 mod usage;
 mod write;
 
@@ -116,8 +117,9 @@ fn runtime() -> tokio::runtime::Runtime {
 
 type Suite = fn(&Lab, &Run);
 
-const SUITES: [(&str, Suite); 9] = [
+const SUITES: [(&str, Suite); 10] = [
     ("tunnel", proxy::tunnel),
+    ("timing", timing::measure),
     ("direct", proxy::direct),
     ("dns", dns::small),
     ("scale", scale::measure),

@@ -18,13 +18,7 @@ pub(crate) const SERVICE: &str = "10.96.0.50:443";
 pub(crate) fn tunnel(lab: &Lab, run: &Run) {
     let (host, worker) = hosts(lab);
     let _pod = pod::start(&worker);
-    let gateway = gateway(lab, run, &host, &manifests(&worker), "tunnel");
-    let kubeconfig = lab.kubeconfig(&host, "system:node:node-1", Some("system:nodes"));
-    let flags =
-        format!("--role agent --kubeconfig {kubeconfig} --server {} --ca-file {}", host.ip, lab.path("ca/ca.crt"));
-    gateway.wait_for_log("tunnel is listening");
-    let _agent = run.hookway(&worker, &flags).ready();
-    let gateway = gateway.ready();
+    let [gateway, _agent] = gateway_and_agent(lab, run, &host, &worker, &manifests(&worker));
     let pairs = peers::haproxy_pairs(lab, &host, &worker);
     let konnectivity = run.konnectivity().map(|programs| peers::konnectivity(lab, &host, &worker, programs));
     host.on(|| {
@@ -88,6 +82,17 @@ pub(crate) fn gateway(lab: &Lab, run: &Run, host: &Host, manifests: &str, route:
     let kubelets = &lab.pki.ca_file;
     let flags = format!("--route {route} --manifests {world} --ca-dir {ca} --client-ca-file {kubelets}");
     run.hookway(host, &format!("--role proxy --capture all {flags}"))
+}
+
+/// A [`gateway`] that uses only its tunnel, and the agent on `worker`. Both are ready.
+pub(crate) fn gateway_and_agent(lab: &Lab, run: &Run, host: &Host, worker: &Host, manifests: &str) -> [Hookway; 2] {
+    let gateway = gateway(lab, run, host, manifests, "tunnel");
+    let kubeconfig = lab.kubeconfig(host, "system:node:node-1", Some("system:nodes"));
+    let flags =
+        format!("--role agent --kubeconfig {kubeconfig} --server {} --ca-file {}", host.ip, lab.path("ca/ca.crt"));
+    gateway.wait_for_log("tunnel is listening");
+    let agent = run.hookway(worker, &flags).ready();
+    [gateway.ready(), agent]
 }
 
 pub(crate) fn egress(host: &Host) -> Dialer {

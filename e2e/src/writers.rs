@@ -1,11 +1,11 @@
 //! Steady writes to an API server, at a rate that kubectl cannot reach.
 
-use std::io;
 use std::net::TcpStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
+use std::{fmt, io};
 
 use rustls::{ClientConfig, ClientConnection, StreamOwned};
 use serde_json::{Value, json};
@@ -34,10 +34,26 @@ pub struct Write {
 }
 
 /// How many writes were made, and the cause of each one that failed.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct WriteResults {
     pub writes: usize,
     pub failures: Vec<String>,
+    pub log: Vec<WriteRecord>,
+}
+
+/// When one write was made, and how it went.
+#[derive(Clone, Copy)]
+pub struct WriteRecord {
+    pub began: Instant,
+    pub duration: Duration,
+    pub is_ok: bool,
+}
+
+/// The log is left out, because it would bury the failures.
+impl fmt::Debug for WriteResults {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "of {} writes, these failed: {:?}", self.writes, self.failures)
+    }
 }
 
 struct Shared {
@@ -98,10 +114,13 @@ impl Shared {
         let body = json!({"metadata": metadata, "data": {"padding": "x".repeat(write.bytes)}}).to_string();
         let mut connection = self.connect().unwrap();
         while !self.is_stopped.load(Ordering::Relaxed) {
+            let began = Instant::now();
             let reply = exchange(&mut connection, "POST /api/v1/namespaces/demo/configmaps?dryRun=All", &body).unwrap();
+            let record = WriteRecord { began, duration: began.elapsed(), is_ok: reply.status == 201 };
             let mut results = self.results.lock().unwrap();
+            results.log.push(record);
             results.writes += 1;
-            if reply.status != 201 {
+            if !record.is_ok {
                 let status: Value = serde_json::from_str(&reply.body).unwrap();
                 let cause = status["message"].as_str().unwrap().rsplit("\": ").next().unwrap();
                 results.failures.push(format!("{} of {} bytes: {cause}", write.hook, write.bytes));

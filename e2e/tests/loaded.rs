@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use hookway_e2e::objects::{self, by_service, document, endpoint, service, slice};
-use hookway_e2e::{ApiServer, Hookway, Host, Inbound, Lab, Webhook, Write, Writers, eventually, holds};
+use hookway_e2e::{
+    ApiServer, ApiServerOptions, Hookway, Host, Inbound, Lab, Process, Webhook, Write, Writers, eventually, holds,
+};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
@@ -110,6 +112,22 @@ fn restart(running: &mut Hookway, order: Order, start: impl FnOnce() -> Hookway)
     let successor = start();
     assert!(running.wait().success(), "{}", running.log());
     *running = successor.ready();
+}
+
+/// A second control-plane host with no Hookway, but with kube-proxy and a route to the pods.
+pub(crate) fn plain_route(lab: &Lab, first: &ApiServer, worker: &Host) -> (ApiServer, Process) {
+    let host = lab.control_plane_host(1);
+    host.route_to_pods_of(worker);
+    first.kubectl.apply(&objects::node(&host));
+    let api = lab.api_server(&host, ApiServerOptions::default());
+    let mut kube_proxy = host.command("kube-proxy");
+    kube_proxy.args(["--kubeconfig", &api.kubectl.kubeconfig, "--proxy-mode=nftables", "--oom-score-adj=0"]);
+    // The defaults would change settings that are the whole machine's.
+    kube_proxy.args(["--conntrack-max-per-core=0", "--conntrack-tcp-timeout-established=0"]);
+    kube_proxy.arg("--conntrack-tcp-timeout-close-wait=0");
+    let process = Process::spawn("kube-proxy", &mut kube_proxy);
+    eventually("kube-proxy's rules", || host.try_sh("nft list table ip kube-proxy | grep 10.96.0.50"));
+    (api, process)
 }
 
 /// A fail-closed webhook for the ConfigMaps whose label `hook` is `name`, with the default timeout.

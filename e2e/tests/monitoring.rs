@@ -11,12 +11,12 @@ use hookway_e2e::{
 use serde_json::{Value, json};
 
 use crate::status::calling;
-use crate::support::{SERVICE, assert_has, containers, mutating, start_webhook, wait_for_mutation};
+use crate::support::{CREATE, SERVICE, assert_has, containers, mutating, start_webhook, wait_for_mutation};
 
 #[test]
 fn promtool_accepts_the_rules_and_each_fires_for_its_fault_alone() {
     let checked = output(promtool().args(["check", "rules", "--lint-fatal", &repository_file(ALERTS)])).unwrap();
-    assert_has(&checked, "12 rules found");
+    assert_has(&checked, "15 rules found");
     output(promtool().args(["test", "rules", &repository_file("e2e/tests/alerts_test.yaml")])).unwrap();
 }
 
@@ -50,7 +50,11 @@ fn prometheus_fills_the_dashboard_and_alerts_before_any_call_fails() {
         let mut waiting = dashboard_queries();
         assert!(waiting.len() > 20);
         eventually("data for every query", || {
-            let _ = (gateway.dial(EgressSocket, SERVICE), containers(&api.kubectl, Some("logger")));
+            let _ = (
+                gateway.dial(EgressSocket, SERVICE),
+                containers(&api.kubectl, Some("logger")),
+                api.kubectl.run(CREATE),
+            );
             let is_number = |series: &Value| series["value"][1] != "NaN";
             waiting.retain(|query| !prometheus.query(query).unwrap().iter().any(is_number));
             holds(waiting.clone(), Vec::is_empty)

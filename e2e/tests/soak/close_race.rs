@@ -46,7 +46,7 @@ fn measure(lab: &Lab, result: &str, events: impl FnOnce(&mut Loaded<'_>)) -> (us
         [("quick", 0), ("quick-large", 8000)].map(|(hook, bytes)| [Write { hook, bytes, pause: Duration::ZERO }; 16]);
     let writers = Writers::start(lab, &cluster.api.host, writes.as_flattened());
     events(&mut cluster);
-    let WriteResults { writes, failures } = writers.take();
+    let WriteResults { writes, failures, .. } = writers.take();
     let count = format!("cat {}/*-hookway-cp-0 | grep -c 'result=\"{result}\"'", lab.path("logs"));
     let ended = cluster.api.host.sh(&count).parse().unwrap();
     println!("{ended} connections were {result} during {writes} writes, of which these failed: {failures:#?}");

@@ -6,6 +6,7 @@ mod cluster;
 mod faults;
 mod load;
 mod plain_route;
+mod steering;
 
 use std::time::{Duration, Instant};
 

@@ -5,13 +5,11 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use hookway_e2e::objects::{self, endpoint, endpoint_with};
-use hookway_e2e::{
-    ApiProxy, ApiServer, ApiServerOptions, Lab, Process, Writers, eventually, full_test, holds, setting,
-};
+use hookway_e2e::{ApiProxy, ApiServer, ApiServerOptions, Writers, eventually, full_test, holds, setting};
 use serde_json::json;
 
 use crate::isolation::LogPipe;
-use crate::loaded::{BLUE, GREEN, Loaded, Order, WRITES, configuration, hung_webhook, webhook, write};
+use crate::loaded::{BLUE, GREEN, Loaded, Order, WRITES, configuration, hung_webhook, plain_route, webhook, write};
 
 /// An event in the cluster. It returns once the event is over, and its sleeps are how long the event lasts.
 type Event = fn(&mut Comparison<'_>);
@@ -77,7 +75,7 @@ fn hookway_loses_no_more_calls_than_a_plain_route() {
         let flags =
             format!("--role proxy --capture webhooks --relist-interval 4s --kubeconfig {}", api_proxy.kubeconfig);
         let ours = Loaded::with_gateway(lab, api, "--tunnel-streams 96", |host| log.hookway(host, &flags));
-        let (plain, _kube_proxy) = plain_route(lab, &ours);
+        let (plain, _kube_proxy) = plain_route(lab, &ours.api, &ours.worker);
         let writers = [ours.writers(), Writers::start(lab, &plain.host, &WRITES)];
         eventually("the plain route to work", || holds(writers[1].take(), |results| results.failures.is_empty()));
         let mut comparison = Comparison { ours, plain, api_proxy: &api_proxy, log: &log, selected: BLUE, writers };
@@ -109,22 +107,6 @@ fn compare(event: &str, writers: &[Writers; 2]) {
         ours.writes, plain.writes
     );
     assert!(lost <= plainly_lost, "{:#?}", ours.failures);
-}
-
-/// A second control-plane host with no Hookway, but with kube-proxy and a route to the pods.
-fn plain_route(lab: &Lab, ours: &Loaded<'_>) -> (ApiServer, Process) {
-    let host = lab.control_plane_host(1);
-    host.route_to_pods_of(&ours.worker);
-    ours.api.kubectl.apply(&objects::node(&host));
-    let api = lab.api_server(&host, ApiServerOptions::default());
-    let mut kube_proxy = host.command("kube-proxy");
-    kube_proxy.args(["--kubeconfig", &api.kubectl.kubeconfig, "--proxy-mode=nftables", "--oom-score-adj=0"]);
-    // The defaults would change settings that are the whole machine's.
-    kube_proxy.args(["--conntrack-max-per-core=0", "--conntrack-tcp-timeout-established=0"]);
-    kube_proxy.arg("--conntrack-tcp-timeout-close-wait=0");
-    let process = Process::spawn("kube-proxy", &mut kube_proxy);
-    eventually("kube-proxy's rules", || host.try_sh("nft list table ip kube-proxy | grep 10.96.0.50"));
-    (api, process)
 }
 
 /// Points the Service at the other pod, while both go on serving.
