@@ -1,12 +1,12 @@
 //! A replica of a validating webhook, whose behaviour a test can change while it runs.
 
 use std::io::{self, Read, Write};
-use std::net::TcpStream;
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::process::Stdio;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use serde_json::{Value, json};
@@ -50,12 +50,16 @@ impl Replica {
     pub fn start(worker: &Host, ip: &str, pki: &Pki, host: &str, behaviour: Behaviour) -> Self {
         let replica = Self::new(ip, behaviour);
         let listener = worker.listen(&format!("{ip}:9443"));
+        replica.shared.listener.set(listener.try_clone().unwrap()).unwrap();
         let configs = [pki, &Pki::new("untrusted")].map(|pki| pki.issue(host, None, &[host]).server_config());
         let shared = replica.shared.clone();
         thread::spawn(move || {
-            for stream in listener.incoming().flatten() {
+            for stream in listener.incoming().map_while(Result::ok).map(Arc::new) {
+                let mut connections = shared.connections.lock().unwrap();
+                connections.retain(|connection| connection.strong_count() > 0);
+                connections.push(Arc::downgrade(&stream));
                 let (shared, configs) = (shared.clone(), configs.clone());
-                thread::spawn(move || shared.serve(stream, configs));
+                thread::spawn(move || shared.serve(&stream, configs));
             }
         });
         replica
@@ -86,6 +90,22 @@ impl Replica {
         *self.shared.behaviour.lock().unwrap() = behaviour;
     }
 
+    /// Closes its listener and its connections at once, as the exit of its process would.
+    pub fn exit(&self) {
+        self.close(Shutdown::Both);
+    }
+
+    /// Stops gracefully, as Go's server does. It closes its idle connections, and each other one after its reply.
+    pub fn shut_down(&self) {
+        self.shared.behaviour.lock().unwrap().keeps_alive = false;
+        self.close(Shutdown::Read);
+    }
+
+    /// How long ago it read its last request, or else was started.
+    pub fn idle_time(&self) -> Duration {
+        self.shared.last_call_at.lock().unwrap().elapsed()
+    }
+
     /// How many requests it has read.
     pub fn calls(&self) -> usize {
         self.shared.calls.load(Ordering::Relaxed)
@@ -103,10 +123,30 @@ impl Replica {
         endpoint
     }
 
+    /// Its entry in an EndpointSlice once its pod has been deleted, while it still serves.
+    pub fn terminating(&self) -> Value {
+        let mut endpoint = self.endpoint();
+        endpoint["conditions"] = json!({"ready": false, "serving": true, "terminating": true});
+        endpoint
+    }
+
     fn new(ip: &str, behaviour: Behaviour) -> Self {
-        Self {
-            ip: ip.into(),
-            shared: Arc::new(Shared { behaviour: Mutex::new(behaviour), calls: AtomicUsize::new(0) }),
+        let shared = Shared {
+            behaviour: Mutex::new(behaviour),
+            calls: AtomicUsize::new(0),
+            last_call_at: Mutex::new(Instant::now()),
+            listener: OnceLock::new(),
+            connections: Mutex::default(),
+        };
+        Self { ip: ip.into(), shared: Arc::new(shared) }
+    }
+
+    fn close(&self, how: Shutdown) {
+        let listener = self.shared.listener.get().expect("a replica with OpenSSL cannot be stopped");
+        socket2::SockRef::from(listener).shutdown(Shutdown::Both).unwrap();
+        for connection in self.shared.connections.lock().unwrap().iter().filter_map(Weak::upgrade) {
+            // This fails only if the client has already reset the connection.
+            let _ = connection.shutdown(how);
         }
     }
 }
@@ -114,6 +154,9 @@ impl Replica {
 struct Shared {
     behaviour: Mutex<Behaviour>,
     calls: AtomicUsize,
+    last_call_at: Mutex<Instant>,
+    listener: OnceLock<TcpListener>,
+    connections: Mutex<Vec<Weak<TcpStream>>>,
 }
 
 impl Shared {
@@ -121,7 +164,7 @@ impl Shared {
         *self.behaviour.lock().unwrap()
     }
 
-    fn serve(&self, mut stream: TcpStream, [trusted, untrusted]: [Arc<ServerConfig>; 2]) -> io::Result<()> {
+    fn serve(&self, mut stream: &TcpStream, [trusted, untrusted]: [Arc<ServerConfig>; 2]) -> io::Result<()> {
         stream.set_nodelay(true)?;
         let config = match self.behaviour().fault {
             Some(ReplicaFault::Freezes) => return io::copy(&mut stream, &mut io::sink()).map(drop),
@@ -139,7 +182,8 @@ impl Shared {
     fn reply_to(&self, requests: &mut impl Read) -> io::Result<String> {
         let (_, body) = read_message(requests)?;
         self.calls.fetch_add(1, Ordering::Relaxed);
-        let Behaviour { delay, keeps_alive, fault } = self.behaviour();
+        *self.last_call_at.lock().unwrap() = Instant::now();
+        let Behaviour { delay, fault, .. } = self.behaviour();
         if matches!(fault, Some(ReplicaFault::Hangs | ReplicaFault::Freezes)) {
             return Ok(String::new());
         }
@@ -147,6 +191,7 @@ impl Shared {
         let review: Value = serde_json::from_str(&body).unwrap_or_default();
         let response = json!({"uid": review["request"]["uid"], "allowed": true});
         let answer = json!({"apiVersion": review["apiVersion"], "kind": review["kind"], "response": response});
+        let keeps_alive = self.behaviour().keeps_alive;
         let status = if keeps_alive { "HTTP/1.1 200 OK" } else { "HTTP/1.1 200 OK\r\nConnection: close" };
         Ok(message(status, &answer.to_string()))
     }

@@ -26,6 +26,7 @@ mod limits;
 mod loaded;
 mod memory;
 mod monitoring;
+mod moves;
 mod own_ca;
 mod packages;
 mod relay;

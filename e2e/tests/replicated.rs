@@ -112,6 +112,11 @@ impl<'a> Replicated<'a> {
         self.pods().iter().filter_map(ejected).collect()
     }
 
+    /// How many connections the gateway has moved for this `reason`.
+    pub(crate) fn moves(&self, reason: &str) -> usize {
+        self.gateway.metric("hookway_proxy_moved_connections_total", &[reason]) as usize
+    }
+
     /// The messages of the Service's Events that have this `reason`.
     pub(crate) fn events(&self, reason: &str) -> Vec<String> {
         let events = self.api.kubectl.get(&format!("-n demo events --field-selector reason={reason}")).unwrap();
@@ -134,7 +139,8 @@ impl<'a> Replicated<'a> {
         self.status()["pods"].as_array().cloned().unwrap_or_default()
     }
 
-    fn api_servers(&self) -> impl Iterator<Item = &ApiServer> {
+    /// Hookway's API server, and then the one with the plain route.
+    pub(crate) fn api_servers(&self) -> impl Iterator<Item = &ApiServer> {
         [&self.api].into_iter().chain(self.plain.iter().map(|(api, _)| api))
     }
 }
@@ -142,6 +148,11 @@ impl<'a> Replicated<'a> {
 /// A client whose small writes each call the webhook, with a `pause` between two.
 pub(crate) const fn write(pause: Duration) -> Write {
     Write { hook: "hook", bytes: 0, pause }
+}
+
+/// A healthy replica that takes so many `milliseconds`, and whose connections stay in the API server's pool.
+pub(crate) const fn keeping_alive(milliseconds: u64) -> Behaviour {
+    Behaviour { keeps_alive: true, ..replying_after(milliseconds) }
 }
 
 /// A healthy replica that takes so many `milliseconds`, and for which each call is a new connection.

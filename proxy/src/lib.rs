@@ -26,7 +26,7 @@ mod tunnel;
 
 pub use agent::{Agent, AgentOptions, Proof, introduce_gateways};
 pub use deprecated::*;
-pub use gateway::{Gateway, GatewayOptions, RouteMode, WebhookCheck, WebhookFigures};
+pub use gateway::{Gateway, GatewayOptions, MoveOptions, RouteMode, WebhookCheck, WebhookFigures};
 pub use inbound::capture::{Capture, CaptureError, CaptureOptions, CaptureScope, CaptureUsers, find_nft};
 pub use inbound::egress::{EgressSocket, serve_egress_listener};
 pub use inbound::sni::{SniAssignments, SniListener};

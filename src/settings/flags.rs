@@ -229,6 +229,18 @@ pub(crate) struct Settings {
     #[arg(value_parser = BoolishValueParser::new())]
     pub(crate) ejection: bool,
 
+    /// Whether to move pooled connections off a webhook's terminating and ejected pods: on or off
+    #[arg(long, value_name = "SWITCH", help_heading = "Proxy", default_value = "on", hide_possible_values = true)]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, default_missing_value = "on")]
+    #[arg(value_parser = BoolishValueParser::new())]
+    pub(crate) move_connections: bool,
+
+    /// Whether to even out a webhook's pooled connections after a scale-up, at a small risk to calls: on or off
+    #[arg(long, value_name = "SWITCH", help_heading = "Proxy", default_value = "off", hide_possible_values = true)]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, default_missing_value = "on")]
+    #[arg(value_parser = BoolishValueParser::new())]
+    pub(crate) spread_connections: bool,
+
     /// A gateway for the agent to dial. It may be repeated [default: every gateway, found through the API]
     #[arg(long, value_name = "HOST:PORT", help_heading = "Agent", value_delimiter = ',')]
     pub(crate) server: Vec<HostPort>,

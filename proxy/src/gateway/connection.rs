@@ -14,7 +14,7 @@ use super::listener_kind::ListenerKind;
 use super::refusal::Refusal;
 use super::replicas::{EndpointId, TimedConnection};
 use crate::io::access_log::{AccessRecord, ConnectionOutcome};
-use crate::io::copy::{CloseSignals, Copier, CopyOutcome, TrafficObserver};
+use crate::io::copy::{CloseSignals, Copier, CopyOutcome, Movable, TrafficObserver};
 use crate::io::destination::{Destination, ResolvedDestination};
 use crate::io::limiter::FairPermit;
 use crate::io::stream::Stream;
@@ -26,7 +26,7 @@ pub(crate) struct ProxiedConnection {
     /// Tells when the pod leaves its Service or loses its address. It is `None` unless the upstream is an endpoint of a
     /// Service.
     endpoint: Option<EndpointWatch>,
-    /// Times the calls, if the upstream is a webhook.
+    /// Times the calls and tells when to move to another replica, if the upstream is a webhook.
     timed: Option<Arc<TimedConnection>>,
     record: AccessRecord,
     _permit: FairPermit,
@@ -65,7 +65,10 @@ impl Gateway {
         }
         let endpoint = pod.map(|pod| self.endpoint_tracker.watch(pod, info.address.ip()));
         let id = pod.map(|pod| EndpointId { pod, address: info.address });
-        let timed = webhook.and_then(|webhook| webhook.time_calls(id, &self.cluster().load(), started));
+        let timed = webhook.and_then(|(webhook, mut pool_entry)| {
+            pool_entry.set_endpoint(id);
+            webhook.time_calls(pool_entry, &resolved, &self.cluster().load(), started)
+        });
         record.resolved = Some(resolved.clone());
         record.set_upstream(info);
         // A listener drops the connection without forwarding it only if the client has left.
@@ -94,6 +97,7 @@ impl Gateway {
                 shutdown: Some(self.shutdown()),
                 tunnel,
                 endpoint: endpoint.map(EndpointWatch::urgency),
+                movable: connection.timed.as_deref().map(|timed| timed as &dyn Movable),
                 is_to_webhook,
             },
             observer: connection.timed.as_deref().map(|timed| timed as &dyn TrafficObserver),
@@ -119,7 +123,15 @@ impl Gateway {
                 Ok(CopyOutcome::ClosedBetweenCalls) if endpoint.is_some_and(EndpointWatch::has_left_service) => {
                     ConnectionOutcome::Evicted
                 }
-                Ok(CopyOutcome::ClosedBetweenCalls) => ConnectionOutcome::Terminated,
+                Ok(CopyOutcome::ClosedBetweenCalls) => {
+                    match connection.timed.as_deref().and_then(TimedConnection::move_reason) {
+                        Some(reason) => {
+                            self.metrics.record_move(reason);
+                            ConnectionOutcome::Moved
+                        }
+                        None => ConnectionOutcome::Terminated,
+                    }
+                }
                 Err(error) => {
                     debug!("a connection to {} broke: {error}", connection.resolved);
                     ConnectionOutcome::Broken

@@ -16,7 +16,7 @@ use super::listener_kind::ListenerKind;
 use super::options::GatewayOptions;
 use super::pod_lookup::PodLookup;
 use super::refusal::Refusal;
-use super::replicas::{EndpointId, ReplicaRegistry, WebhookReplicas};
+use super::replicas::{EndpointId, PoolEntry, ReplicaRegistry, WebhookReplicas};
 use super::route::{self, Route, RouteEndpoint, RouteEndpoints};
 use crate::io::access_log::UpstreamInfo;
 use crate::io::destination::{Destination, ResolvedDestination};
@@ -53,8 +53,8 @@ pub(super) struct UpstreamConnection {
     pub(super) resolved: ResolvedDestination,
     /// The pod that has the address, if the address is an endpoint of a Service.
     pub(super) pod: Option<PodId>,
-    /// The webhook's replicas, if this is a client's connection to a webhook.
-    pub(super) webhook: Option<Arc<WebhookReplicas>>,
+    /// The webhook's replicas and the entry that counts this connection, if it is a client's connection to a webhook.
+    pub(super) webhook: Option<(Arc<WebhookReplicas>, PoolEntry)>,
     /// Counts the connection against the gateway's connection limit.
     pub(super) permit: FairPermit,
 }
@@ -107,12 +107,12 @@ impl UpstreamDialer {
             DialPurpose::Client(_) => self.replicas.find(&cluster.load(), &resolved),
             DialPurpose::HealthCheck => None,
         };
-        if let Some(webhook) = &webhook {
-            if resolved.service().is_some_and(|service| cluster.load().asks_to_fail_fast(service.key)) {
-                webhook.refuse_if_dead(&resolved, &endpoints)?;
-            }
-            webhook.steer(&mut endpoints);
+        if let Some(webhook) = &webhook
+            && resolved.service().is_some_and(|service| cluster.load().asks_to_fail_fast(service.key))
+        {
+            webhook.refuse_if_dead(&resolved, &endpoints)?;
         }
+        let pool_entry = webhook.as_ref().map(|webhook| webhook.start_dial(&mut endpoints));
         let attempts = self.plan_attempts(&resolved, &endpoints)?;
 
         let raced =
@@ -124,6 +124,7 @@ impl UpstreamDialer {
             Ok((index, (stream, node))) => {
                 let winner = &attempts[index];
                 let info = UpstreamInfo { address: winner.address, path: winner.path.kind(), node };
+                let webhook = webhook.zip(pool_entry);
                 Ok(UpstreamConnection { stream, info, resolved, pod: winner.pod, webhook, permit })
             }
             Err(error) => {

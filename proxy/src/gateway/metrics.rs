@@ -7,6 +7,7 @@ use metrics::{Counter, Histogram, counter, histogram};
 
 use super::listener_kind::ListenerKind;
 use super::refusal::Refusal;
+use super::replicas::MoveReason;
 use crate::io::access_log::ConnectionMetrics;
 use crate::io::limiter::LimitKind;
 
@@ -19,6 +20,8 @@ pub(super) struct GatewayMetrics {
     /// Indexed by [`ListenerKind`].
     connected: [Counter; 4],
     paths: [PathMetrics; 3],
+    /// Indexed by [`MoveReason`].
+    moved: [Counter; 3],
 }
 
 impl GatewayMetrics {
@@ -31,6 +34,8 @@ impl GatewayMetrics {
             evicted: counter!("hookway_proxy_evicted_connections_total"),
             connected: ListenerKind::ALL.map(|listener| connections_total(listener, "connected")),
             paths: [PathKind::Agent, PathKind::OtherAgent, PathKind::Direct].map(PathMetrics::new),
+            moved: MoveReason::ALL
+                .map(|reason| counter!("hookway_proxy_moved_connections_total", "reason" => reason.as_str())),
         }
     }
 
@@ -41,6 +46,10 @@ impl GatewayMetrics {
             metrics.connections.increment(1);
             metrics.dial_duration.record(dial_duration);
         }
+    }
+
+    pub(super) fn record_move(&self, reason: MoveReason) {
+        self.moved[reason as usize].increment(1);
     }
 
     pub(super) fn record_refusal(&self, listener: ListenerKind, refusal: &Refusal) {

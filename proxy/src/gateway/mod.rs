@@ -18,7 +18,7 @@
 //!
 //! Steps 2 to 4 are all inside [`UpstreamDialer::dial`]. Beside that path, [`health_check`] dials each webhook at an
 //! interval, and [`diagnostics`] reports refusals in the log, in `/status` and as Events. [`replicas`] times the calls
-//! to each webhook, and has step 4 try a bad replica last.
+//! to each webhook, has step 4 try a bad replica last, and uses step 6 to move connections to a better one.
 
 mod attempts;
 mod connection;
@@ -57,7 +57,7 @@ use self::health_check::{CheckError, HealthChecker, WebhookRecords};
 pub(crate) use self::listener_kind::ListenerKind;
 use self::metrics::GatewayMetrics;
 pub use self::options::{GatewayOptions, RouteMode};
-pub use self::replicas::WebhookFigures;
+pub use self::replicas::{MoveOptions, WebhookFigures};
 use self::replicas::{ReplicaMonitor, ReplicaRegistry};
 use crate::io::data_path::MovableListener;
 use crate::io::destination::{Destination, Host, ServicePort};
@@ -161,11 +161,11 @@ impl Gateway {
         supervisor::spawn("the checks of webhooks", checker.run(interval));
     }
 
-    /// Starts to follow the replicas of each webhook and, if `ejects` is set, to eject the bad ones.
+    /// Starts to follow the replicas of each webhook, to eject the bad ones if `ejects` is set, and to make `moves`.
     ///
     /// Given a `check_interval`, the gateway also checks each replica at least that often. Failing fast needs that.
-    pub fn watch_replicas(self: &Arc<Self>, check_interval: Option<Duration>, ejects: bool) {
-        let monitor = ReplicaMonitor { gateway: self.clone(), check_interval, ejects };
+    pub fn watch_replicas(self: &Arc<Self>, check_interval: Option<Duration>, ejects: bool, moves: MoveOptions) {
+        let monitor = ReplicaMonitor { gateway: self.clone(), check_interval, ejects, moves };
         supervisor::spawn("the checks of replicas", monitor.run());
     }
 

@@ -108,6 +108,8 @@ pub(crate) enum ConnectionOutcome {
     Terminated,
     /// A gateway ended it, because its pod had left the Service.
     Evicted,
+    /// A gateway ended it, so that its client would connect to another replica of the webhook.
+    Moved,
     /// It was refused, so there was no upstream connection.
     Refused(RefusalCode),
     /// An agent could not dial the endpoint.
@@ -124,6 +126,7 @@ impl ConnectionOutcome {
             Self::Broken => "broken",
             Self::Terminated => "cut",
             Self::Evicted => "evicted",
+            Self::Moved => "moved",
             Self::Refused(code) => code.as_str(),
             Self::DialFailed => "failed",
             Self::Abandoned => "abandoned",

@@ -39,6 +39,7 @@ const HELP: &[(&str, &str)] = &[
     ("hookway_proxy_bytes_total", "Bytes sent to endpoints and received from them."),
     ("hookway_proxy_open_connections", "Connections being proxied."),
     ("hookway_proxy_evicted_connections_total", "Connections ended because their pod had left its Service."),
+    ("hookway_proxy_moved_connections_total", "Connections ended to move them to another replica of a webhook."),
     ("hookway_proxy_limit_refusals_total", "Connections refused because their destination had used up its limit."),
     ("hookway_capture_targets", "Address and port pairs in the nftables sets."),
     ("hookway_capture_repairs_total", "Times that the nftables table was found changed."),

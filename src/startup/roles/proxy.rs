@@ -8,7 +8,9 @@ use hookway_base::net::socket_store;
 use hookway_certs::Certs;
 use hookway_cluster::Cluster;
 use hookway_doctor::ApiServer;
-use hookway_proxy::{Capture, CaptureOptions, DenyList, Gateway, GatewayOptions, TunnelBudget, TunnelListener};
+use hookway_proxy::{
+    Capture, CaptureOptions, DenyList, Gateway, GatewayOptions, MoveOptions, TunnelBudget, TunnelListener,
+};
 use tokio::net::TcpListener;
 use tracing::info;
 
@@ -89,7 +91,8 @@ pub(in crate::startup) async fn start(
     }
     let egress_socket = context.addresses.egress_socket.clone();
     let check_interval = settings.webhook_check_interval.value().map(|interval| interval.0);
-    gateway.watch_replicas(check_interval, settings.ejection);
+    let moves = MoveOptions { drains: settings.move_connections, spreads: settings.spread_connections };
+    gateway.watch_replicas(check_interval, settings.ejection, moves);
     gateway.watch_webhooks_beside(check_interval, move || {
         Some(ApiServer::find(Path::new("/"))?.dialling(egress_socket.as_deref(), egress_address))
     });

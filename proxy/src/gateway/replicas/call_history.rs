@@ -75,6 +75,11 @@ impl CallHistory {
         self.unanswered().count() + self.rejections >= FAILURES_IN_A_ROW
     }
 
+    /// Whether it has answered a call, and no later one has failed or is overdue.
+    pub(super) fn is_answering(&self) -> bool {
+        self.last_answer_began.is_some() && self.rejections == 0 && self.unanswered().next().is_none()
+    }
+
     pub(super) fn last_trouble_at(&self) -> Option<Instant> {
         self.last_trouble_at
     }

@@ -16,7 +16,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::tls_records::{ALERT, APPLICATION_DATA, Record, RecordReader};
-use crate::io::copy::Side;
+use crate::io::copy::{Progress, Side};
 
 /// Follows one connection whose client speaks HTTP/1.1 over TLS. Each method returns the call that it ends, if any.
 pub(super) struct CallTimer {
@@ -24,6 +24,7 @@ pub(super) struct CallTimer {
     opened_at: Instant,
     phase: Phase,
     tickets: Tickets,
+    first_calls: FirstCalls,
     client_records: RecordReader,
     upstream_records: RecordReader,
 }
@@ -56,6 +57,7 @@ impl CallTimer {
             opened_at,
             phase: Phase::Handshake { awaits_upstream_since: None },
             tickets: Tickets::NoMore,
+            first_calls: FirstCalls::None,
             client_records: RecordReader::default(),
             upstream_records: RecordReader::default(),
         }
@@ -125,6 +127,31 @@ impl CallTimer {
         }
     }
 
+    /// Whether the TLS handshake has been seen to end.
+    pub(super) fn is_past_handshake(&self) -> bool {
+        !matches!(self.phase, Phase::Handshake { .. })
+    }
+
+    /// Whether the first reply was a single record, and so the upstream sent no ticket.
+    pub(super) fn has_shown_no_tickets(&self) -> bool {
+        self.first_calls == FirstCalls::Several { had_no_ticket: true }
+    }
+
+    /// How far the calls are known to have got. `sends_no_tickets` is what other connections show of the upstream.
+    pub(super) fn progress(&self, sends_no_tickets: bool) -> Progress {
+        match (self.first_calls, self.phase) {
+            (_, Phase::Handshake { .. } | Phase::Untimed) => Progress::Unknown,
+            (FirstCalls::None, Phase::Idle { .. }) => Progress::Unused,
+            (FirstCalls::One, Phase::Idle { .. } | Phase::Replying { .. })
+                if sends_no_tickets || !self.may_have_only_a_ticket() =>
+            {
+                Progress::FirstCallAnswered
+            }
+            (FirstCalls::Several { .. }, _) => Progress::LaterCalls,
+            _ => Progress::Unknown,
+        }
+    }
+
     fn client_sent_in_handshake(&mut self, mut data: &[u8], now: Instant) -> Option<Call> {
         while let Some(Record { content_type, length }) = self.client_records.next(&mut data) {
             if !matches!(self.phase, Phase::Handshake { .. }) {
@@ -139,7 +166,10 @@ impl CallTimer {
                 }
                 // This is TLS 1.2's `close_notify`, on a connection that was never used.
                 (ALERT, _) => {}
-                (APPLICATION_DATA, _) if !is_tls13 => self.phase = Phase::Waiting { began: now, reply_bytes: 0 },
+                (APPLICATION_DATA, _) if !is_tls13 => {
+                    self.first_calls = FirstCalls::One;
+                    self.phase = Phase::Waiting { began: now, reply_bytes: 0 };
+                }
                 (APPLICATION_DATA, _) if TLS13_FINISHED_BYTES.contains(&length) => {
                     self.phase = Phase::Idle { last_began: now };
                 }
@@ -182,8 +212,20 @@ impl CallTimer {
     }
 
     fn note_request(&mut self, length: usize, now: Instant) -> Option<Call> {
+        if length < MIN_MESSAGE_BYTES {
+            return None;
+        }
+        self.first_calls = match (self.first_calls, self.phase) {
+            (FirstCalls::None, Phase::Idle { .. }) => FirstCalls::One,
+            (FirstCalls::One, Phase::Replying { last_at, .. }) if now - last_at < LONGEST_PAUSE_IN_REQUEST => {
+                FirstCalls::Unclear
+            }
+            (FirstCalls::One, Phase::Idle { .. } | Phase::Replying { .. }) => {
+                FirstCalls::Several { had_no_ticket: self.may_have_only_a_ticket() }
+            }
+            (unchanged, _) => unchanged,
+        };
         let previous = match self.phase {
-            _ if length < MIN_MESSAGE_BYTES => return None,
             Phase::Idle { .. } => None,
             Phase::Replying { began, last_at } => {
                 self.tickets = Tickets::NoMore;
@@ -258,6 +300,18 @@ enum Phase {
     Untimed,
 }
 
+/// How many requests the client has begun.
+#[derive(Clone, Copy, PartialEq)]
+enum FirstCalls {
+    None,
+    One,
+    Several {
+        had_no_ticket: bool,
+    },
+    /// What looked like a second request may have been the rest of the first, with a ticket in between.
+    Unclear,
+}
+
 /// Whether the upstream's next record can be a session ticket.
 #[derive(Clone, Copy, PartialEq)]
 enum Tickets {
@@ -274,6 +328,8 @@ enum Tickets {
 pub(super) const LONGEST_CALL: Duration = Duration::from_secs(31);
 /// The pause after which a reply counts as complete.
 const QUIET_TIME: Duration = Duration::from_secs(1);
+/// A client that has been silent for this long is not in the middle of writing a request.
+const LONGEST_PAUSE_IN_REQUEST: Duration = Duration::from_millis(50);
 /// How far from a whole second the client's timeout may be seen to fall.
 const TIMEOUT_TOLERANCE: Duration = Duration::from_millis(100);
 /// Fewer bytes than this are no review and no reply. An alert or a key update takes under 32 with today's ciphers.

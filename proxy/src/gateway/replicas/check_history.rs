@@ -54,6 +54,14 @@ impl CheckHistory {
         self.is_requested = true;
     }
 
+    /// Whether the latest check passed. It is `None` if there has been none, or it was inconclusive.
+    pub(super) fn has_passed(&self) -> Option<bool> {
+        match self.failing {
+            Some(_) => Some(false),
+            None => (self.last_pass_began? == self.last_result_began?).then_some(true),
+        }
+    }
+
     /// When the next check is due. It is `None` if that must wait for a running one.
     ///
     /// A check of a dead replica takes seconds to fail. So under `fails_fast` they overlap, to notice its return soon.

@@ -6,14 +6,17 @@
 //! - From both histories, [`outliers`] finds the replicas that are worse than their siblings, and [`ejection`] decides
 //!   which of those are out of service.
 //! - A dial asks the [`webhook`] for the order of the endpoints and, for a Service that is to fail fast, whether they
-//!   are all dead.
+//!   are all dead. The order depends on how many connections each has in the [`pool`].
+//! - [`moves`] decides which open connections should leave their replica.
 
 mod call_history;
 mod call_timer;
 mod check_history;
 mod ejection;
 mod monitor;
+mod moves;
 mod outliers;
+mod pool;
 mod replica;
 mod statistics;
 mod timed_connection;
@@ -29,6 +32,9 @@ use hookway_cluster::{Cluster, Key, Snapshot};
 use tokio::time::Instant;
 
 pub(super) use self::monitor::ReplicaMonitor;
+pub use self::moves::MoveOptions;
+pub(super) use self::moves::MoveReason;
+pub(super) use self::pool::PoolEntry;
 pub(super) use self::replica::EndpointId;
 pub(super) use self::timed_connection::TimedConnection;
 pub(super) use self::webhook::WebhookReplicas;

@@ -1,4 +1,4 @@
-//! The background task that checks the replicas of every webhook, ejects and restores them, and reports that.
+//! The background task that checks the replicas of every webhook, ejects and restores them, and moves connections.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,6 +10,7 @@ use tracing::{info, warn};
 
 use super::check_history::CheckOutcome;
 use super::ejection::Change;
+use super::moves::MoveOptions;
 use super::webhook::{StartedCheck, WebhookReplicas};
 use crate::gateway::Gateway;
 use crate::gateway::health_check::{CheckError, distrust, read_through};
@@ -21,6 +22,7 @@ pub(in crate::gateway) struct ReplicaMonitor {
     /// How often to check a replica that gives no cause for it. With `None`, there are no checks at all.
     pub(in crate::gateway) check_interval: Option<Duration>,
     pub(in crate::gateway) ejects: bool,
+    pub(in crate::gateway) moves: MoveOptions,
 }
 
 impl ReplicaMonitor {
@@ -50,6 +52,7 @@ impl ReplicaMonitor {
                         self.report(webhook, &change);
                     }
                 }
+                webhook.move_connections(self.moves, &cluster.load(), now);
             }
             let started = self.start_checks(&webhooks, MAX_CONCURRENT_CHECKS - checks.len(), now);
             checks.extend(started.into_iter().map(|(webhook, check)| self.check_and_record(webhook, check)));
@@ -75,6 +78,8 @@ impl ReplicaMonitor {
 
     async fn check_and_record(&self, webhook: Arc<WebhookReplicas>, check: StartedCheck) {
         webhook.finish_check(&check, self.check(&check).await);
+        // A terminating pod's connections may have been waiting for this, and it can exit before the next tick.
+        webhook.move_connections(self.moves, &self.gateway.cluster().load(), Instant::now());
     }
 
     /// Makes a TLS handshake with the replica for each name by which the API server calls it.

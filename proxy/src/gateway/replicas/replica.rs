@@ -123,6 +123,11 @@ impl Replica {
         self.calls.is_failing() || self.checks.failing().is_some()
     }
 
+    /// Whether a check or a real call has shown that a new connection to it would work.
+    pub(super) fn is_known_good(&self) -> bool {
+        !self.calls.is_failing() && self.checks.has_passed().unwrap_or_else(|| self.calls.is_answering())
+    }
+
     pub(super) fn status(&self, now: Instant) -> PodStatus {
         let ejection = self.ejection.as_ref().map(|ejection| EjectionStatus {
             reason: ejection.fault.reason,

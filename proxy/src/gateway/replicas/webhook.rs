@@ -14,7 +14,9 @@ use tokio::time::Instant;
 use super::call_timer::Call;
 use super::check_history::CheckOutcome;
 use super::ejection::{self, Change};
+use super::moves::{MoveOptions, MovePlanner};
 use super::outliers;
+use super::pool::{Pool, PoolEntry};
 use super::replica::{EndpointId, Replica, Standing};
 use super::statistics::CallStatistics;
 use super::timed_connection::TimedConnection;
@@ -27,6 +29,7 @@ pub(in crate::gateway) struct WebhookReplicas {
     pub(super) port: ServicePort,
     /// The replicas that are out of service, as of the latest review.
     pub(in crate::gateway) out_of_service: watch::Sender<HashMap<EndpointId, Standing>>,
+    pub(super) pool: Arc<Pool>,
     state: Mutex<State>,
 }
 
@@ -46,11 +49,36 @@ pub(super) struct WebhookReport {
 }
 
 impl WebhookReplicas {
+    /// Puts the shuffled `endpoints` in the order in which to dial them, and counts the dial for the first.
+    pub(in crate::gateway) fn start_dial(&self, endpoints: &mut [RouteEndpoint]) -> PoolEntry {
+        self.prefer_fewest(endpoints);
+        self.steer(endpoints);
+        self.pool.add(endpoints.first().and_then(id_of))
+    }
+
+    /// Sorts the replicas that answer their calls by their number of connections, within the places that they have.
+    ///
+    /// Any other keeps its place. A broken replica has the fewest connections, and would otherwise get every new one.
+    fn prefer_fewest(&self, endpoints: &mut [RouteEndpoint]) {
+        let state = lock(&self.state);
+        let answering = |(place, endpoint): (usize, &RouteEndpoint)| {
+            let replica = state.replica(id_of(endpoint)?)?;
+            let is_in_service = replica.is_primary && replica.ejection.is_none();
+            (is_in_service && replica.calls.is_answering() && replica.is_known_good())
+                .then(|| (place, (self.pool.connections_to(replica.id), endpoint.clone())))
+        };
+        let (places, mut sorted): (Vec<_>, Vec<_>) = endpoints.iter().enumerate().filter_map(answering).unzip();
+        sorted.sort_by_key(|(connections, _)| *connections);
+        for (place, (_, endpoint)) in places.into_iter().zip(sorted) {
+            endpoints[place] = endpoint;
+        }
+    }
+
     /// Moves the ejected replicas to the end of `endpoints`, which are in the order in which they will be dialled.
     ///
     /// They are never removed, so a dial still reaches one if no other answers. A replica on trial gets the connection
     /// only if chance has put it first, so that it never gets more than it would without a gateway.
-    pub(in crate::gateway) fn steer(&self, endpoints: &mut [RouteEndpoint]) {
+    fn steer(&self, endpoints: &mut [RouteEndpoint]) {
         let mut state = lock(&self.state);
         if state.replicas.iter().all(|replica| replica.ejection.is_none()) {
             return;
@@ -99,18 +127,20 @@ impl WebhookReplicas {
     /// It is `None` if the port also serves an aggregated API, whose streams cannot be told from calls.
     pub(in crate::gateway) fn time_calls(
         self: Arc<Self>,
-        endpoint: Option<EndpointId>,
+        entry: PoolEntry,
+        resolved: &ResolvedDestination,
         snapshot: &Snapshot,
         opened_at: Instant,
     ) -> Option<Arc<TimedConnection>> {
-        if endpoint.is_some_and(|id| lock(&self.state).replica(id).is_none()) {
+        if entry.endpoint().is_some_and(|id| lock(&self.state).replica(id).is_none()) {
             self.follow_endpoints(snapshot);
         }
         let mut state = lock(&self.state);
         if !state.is_timed {
             return None;
         }
-        let connection = Arc::new(TimedConnection::new(self.clone(), endpoint, opened_at));
+        let is_steered = matches!(resolved, ResolvedDestination::Service(_));
+        let connection = Arc::new(TimedConnection::new(self.clone(), entry, is_steered, opened_at));
         // The list is also cleaned here, so that it is bounded even if nothing sweeps it.
         if state.connections.len() == state.connections.capacity() {
             state.connections.retain(|connection| connection.strong_count() > 0);
@@ -128,8 +158,10 @@ impl WebhookReplicas {
             statistics: CallStatistics::new(Instant::now()),
             replicas: Vec::new(),
             connections: Vec::new(),
+            planner: MovePlanner::default(),
         };
-        let webhook = Self { port, out_of_service: watch::Sender::default(), state: Mutex::new(state) };
+        let webhook =
+            Self { port, out_of_service: watch::Sender::default(), pool: Arc::default(), state: Mutex::new(state) };
         webhook.follow_endpoints(snapshot);
         webhook
     }
@@ -189,11 +221,7 @@ impl WebhookReplicas {
 
     /// Ends the calls whose replies are complete, and notes those that are overdue.
     pub(super) fn sweep(&self, now: Instant) {
-        let connections: Vec<_> = {
-            let mut state = lock(&self.state);
-            state.connections.retain(|connection| connection.strong_count() > 0);
-            state.connections.iter().filter_map(Weak::upgrade).collect()
-        };
+        let connections = self.open_connections();
         // A connection takes the lock to record a call, also when it is dropped.
         let mut waiting: Vec<_> = connections.into_iter().filter_map(|connection| connection.poll(now)).collect();
 
@@ -225,13 +253,27 @@ impl WebhookReplicas {
         changes
     }
 
+    /// Tells each open connection whether to move to another replica.
+    pub(super) fn move_connections(&self, options: MoveOptions, snapshot: &Snapshot, now: Instant) {
+        let with_candidate = |connection: Arc<TimedConnection>| Some((connection.as_candidate(snapshot)?, connection));
+        let (candidates, connections): (Vec<_>, Vec<_>) =
+            self.open_connections().into_iter().filter_map(with_candidate).unzip();
+        let moves = {
+            let State { planner, replicas, .. } = &mut *lock(&self.state);
+            planner.plan(options, replicas, &candidates, self.pool.has_large_requests(), now)
+        };
+        connections.iter().zip(moves).for_each(|(connection, planned)| connection.set_move(planned));
+    }
+
     /// Lists the replicas whose check is due, each with the time since which it has been.
     ///
     /// There are none if no check could change anything, as with a single replica.
     pub(super) fn due_checks(&self, interval: Duration, ejects: bool, now: Instant) -> Vec<(Instant, EndpointId)> {
         let state = lock(&self.state);
         let may_eject = ejects && state.replicas.iter().filter(|replica| replica.is_primary).count() > 1;
-        let is_checked = |replica: &&Replica| state.fails_fast || (may_eject && replica.is_primary);
+        let is_checked = |replica: &&Replica| {
+            state.fails_fast || ((may_eject || state.planner.needs_checks()) && replica.is_primary)
+        };
         let due = |replica: &Replica| {
             Some((replica.checks.due_at(interval, state.fails_fast, now).filter(|at| *at <= now)?, replica.id))
         };
@@ -269,6 +311,12 @@ impl WebhookReplicas {
     pub(super) fn pods(&self, now: Instant) -> Vec<PodStatus> {
         lock(&self.state).replicas.iter().map(|replica| replica.status(now)).collect()
     }
+
+    fn open_connections(&self) -> Vec<Arc<TimedConnection>> {
+        let mut state = lock(&self.state);
+        state.connections.retain(|connection| connection.strong_count() > 0);
+        state.connections.iter().filter_map(Weak::upgrade).collect()
+    }
 }
 
 struct State {
@@ -280,6 +328,7 @@ struct State {
     statistics: CallStatistics,
     replicas: Vec<Replica>,
     connections: Vec<Weak<TimedConnection>>,
+    planner: MovePlanner,
 }
 
 impl State {

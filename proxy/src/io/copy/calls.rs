@@ -12,7 +12,7 @@ use std::time::Duration;
 use rustls::server::Acceptor;
 use tokio::time::Instant;
 
-use super::signals::Urgency;
+use super::signals::{Progress, Urgency};
 
 /// Follows the requests and replies of one connection, by their direction, size and timing.
 pub(super) struct CallTracker {
@@ -28,6 +28,8 @@ pub(super) struct CallTracker {
     has_large_requests: bool,
     /// The longest pause that has been seen in the middle of a reply.
     longest_reply_gap: Duration,
+    /// What the TLS records show. It is known only while the connection is being moved.
+    pub(super) progress: Progress,
 }
 
 impl Default for CallTracker {
@@ -40,6 +42,7 @@ impl Default for CallTracker {
             request_bytes: 0,
             has_large_requests: false,
             longest_reply_gap: Duration::ZERO,
+            progress: Progress::Unknown,
         }
     }
 }
@@ -85,7 +88,7 @@ impl CallTracker {
     pub(super) fn can_close(&self, urgency: Urgency) -> bool {
         match urgency {
             Urgency::None => false,
-            Urgency::IfHarmless | Urgency::BetweenCalls => {
+            Urgency::WhenUnused | Urgency::IfHarmless | Urgency::BetweenCalls => {
                 self.protocol == OfferedProtocol::Http1 || self.client_flights == 0
             }
             Urgency::AtNextPause => true,
@@ -94,19 +97,22 @@ impl CallTracker {
 
     /// When the connection may be closed if nothing more is sent. It is `None` while a call is waiting for its reply.
     pub(super) fn may_close_at(&self, urgency: Urgency) -> Option<Instant> {
-        let last_reply_at = self.last_reply_at?;
+        let is_unused = self.progress == Progress::Unused;
+        let quiet_since = self.last_reply_at.or(is_unused.then_some(self.request_started_at))?;
         if !self.can_close(urgency) {
             return None;
         }
-        let wait = if self.can_delimit_calls() {
-            if self.is_too_risky(urgency) { self.quiet_time().max(UNUSED_CONNECTION_TIME) } else { self.quiet_time() }
+        let wait = if self.can_delimit_calls() || self.progress != Progress::Unknown {
+            // Go's client retries no request on a connection that it has just made for that request.
+            let quiet_time = if is_unused { FALLBACK_QUIET_TIME } else { self.quiet_time() };
+            if self.is_too_risky(urgency) { quiet_time.max(UNUSED_CONNECTION_TIME) } else { quiet_time }
         } else if urgency == Urgency::AtNextPause {
             FALLBACK_QUIET_TIME
         } else {
             // What the upstream sent may have been only a session ticket, with the first call still running.
             MAX_WEBHOOK_TIMEOUT
         };
-        Some(last_reply_at + wait)
+        Some(quiet_since + wait)
     }
 
     /// Whether to hold back what the upstream has just sent, until it has been quiet for a while.
@@ -115,10 +121,13 @@ impl CallTracker {
     /// it together. A webhook's timeout is a whole number of seconds, so no reply is held if the delay could take its
     /// call past a whole second.
     pub(super) fn should_hold_reply(&self, urgency: Urgency) -> bool {
+        self.can_delimit_calls() && !self.is_too_risky(urgency) && self.can_delay_reply(self.quiet_time())
+    }
+
+    /// Whether the latest call is sure not to time out within `delay`.
+    pub(super) fn can_delay_reply(&self, delay: Duration) -> bool {
         let into_second = Duration::from_nanos(self.request_started_at.elapsed().subsec_nanos().into());
-        self.can_delimit_calls()
-            && !self.is_too_risky(urgency)
-            && into_second + self.quiet_time() + TIMEOUT_MARGIN < Duration::from_secs(1)
+        into_second + delay + TIMEOUT_MARGIN < Duration::from_secs(1)
     }
 
     /// Whether a connection that is in active use should be left open.
@@ -126,7 +135,7 @@ impl CallTracker {
     /// Go's client can give a connection to its next request before it has seen the RST. It retries that request only
     /// if it is small, so a busy connection with large requests is closed only if it must be.
     fn is_too_risky(&self, urgency: Urgency) -> bool {
-        urgency == Urgency::IfHarmless && self.has_large_requests
+        urgency == Urgency::WhenUnused || (urgency == Urgency::IfHarmless && self.has_large_requests)
     }
 
     /// Whether each flight is now one request or one reply.
@@ -135,7 +144,7 @@ impl CallTracker {
     }
 
     fn is_past_handshake(&self) -> bool {
-        self.client_flights > HANDSHAKE_FLIGHTS
+        self.client_flights > HANDSHAKE_FLIGHTS || self.progress == Progress::LaterCalls
     }
 
     /// How long this upstream must be quiet for its reply to count as complete.
@@ -185,7 +194,7 @@ const FALLBACK_QUIET_TIME: Duration = Duration::from_secs(1);
 /// After this long in the API server's pool, a connection is unlikely to be reused just as it is closed.
 const UNUSED_CONNECTION_TIME: Duration = Duration::from_secs(10);
 /// The size of the write buffer in Go's client. A request that overflows it is not retried after a failed write.
-const MAX_RETRIED_REQUEST_BYTES: usize = 4096;
+pub(crate) const MAX_RETRIED_REQUEST_BYTES: usize = 4096;
 /// The longest that the API server waits for a webhook.
 const MAX_WEBHOOK_TIMEOUT: Duration = Duration::from_secs(30);
 /// The margin that is left between the end of a held reply's delay and the call's possible timeout. It allows for the

@@ -23,11 +23,12 @@ use futures_util::future::{Either, select};
 use tokio::task::yield_now;
 use tokio::time::{sleep, timeout};
 
+pub(crate) use self::calls::MAX_RETRIED_REQUEST_BYTES;
 #[cfg(test)]
 pub(crate) use self::calls::client_hello;
 use self::direction::{Direction, LoopExit};
 pub(crate) use self::direction::{Side, TrafficObserver};
-pub(crate) use self::signals::{CloseSignals, Urgency};
+pub(crate) use self::signals::{CloseSignals, Movable, Progress, Urgency};
 use super::access_log::{ByteCounter, Traffic};
 use super::stream::{Stream, StreamReader, StreamWriter};
 
@@ -138,11 +139,15 @@ async fn copy_replies<'a, R: StreamReader>(
     close_signals: CloseSignals<'_>,
 ) -> io::Result<EndedDirection<'a, R>> {
     let mut urgency = Urgency::None;
+    let mut moves = close_signals.movable.map(Movable::subscribe);
     loop {
-        let interrupt = close_signals.wait_above(urgency);
+        let is_moving = moves.as_ref().is_some_and(|moves| *moves.borrow() != Urgency::None);
+        let moving = close_signals.movable.filter(|_| is_moving);
+        let interrupt = close_signals.wait_above(urgency, moves.as_mut());
         let exit = if direction.calls().can_close(urgency) {
             // The future is boxed so that a connection does not keep its memory for all of its life.
-            Box::pin(between_calls::copy_until_pause(reader, &mut writer, direction, urgency, interrupt)).await?
+            Box::pin(between_calls::copy_until_pause(reader, &mut writer, direction, urgency, moving, interrupt))
+                .await?
         } else {
             bulk::copy_until_eof(reader, &mut writer, direction, Box::pin(interrupt)).await?
         };

@@ -189,3 +189,34 @@ proptest! {
 
 const CHANGE_CIPHER_SPEC: u8 = 20;
 const HANDSHAKE: u8 = 22;
+
+#[test]
+fn a_first_reply_of_one_record_counts_only_if_the_pod_is_known_to_send_no_tickets() {
+    let mut connection = Connection::tls13();
+    assert_eq!(connection.timer.progress(true), Progress::Unused);
+    assert_eq!(connection.data(2, Client, &[1200]).timer.progress(true), Progress::Unknown);
+    assert_eq!(connection.data(9, Upstream, &[300]).timer.progress(false), Progress::Unknown);
+    assert_eq!(connection.timer.progress(true), Progress::FirstCallAnswered);
+    assert!(connection.data(100, Client, &[1200]).timer.has_shown_no_tickets());
+    assert_eq!(connection.timer.progress(false), Progress::LaterCalls);
+}
+
+#[test]
+fn tickets_are_not_taken_for_progress_wherever_they_fall_in_a_large_first_request() {
+    for tickets in [&[250, 250][..], &[1100]] {
+        for (first_at, last_at) in [(0, 0), (0, 1), (0, 2), (1, 1), (1, 2), (2, 2)] {
+            let mut connection = Connection::tls13();
+            for step in 0..3 {
+                let due = tickets.iter().zip([first_at, last_at]).filter(|(_, at)| *at == step);
+                for (ticket, _) in due {
+                    connection.data(3 + step, Upstream, &[*ticket]);
+                }
+                if step < 2 {
+                    connection.data(3 + step, Client, &[4096]);
+                }
+            }
+            assert_eq!(connection.poll(900).timer.progress(false), Progress::Unknown);
+            assert!(!connection.timer.has_shown_no_tickets());
+        }
+    }
+}

@@ -314,3 +314,24 @@ async fn a_check_that_fails_late_does_not_undo_a_newer_one_that_has_passed() {
     }
     assert!(!simulation.is_refused());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_burst_of_dials_fills_up_the_replicas_that_have_the_fewest_connections() {
+    let Simulation { webhook, endpoints, .. } = Simulation::of(3).await;
+    let mut open: Vec<_> = (0..4).map(|_| webhook.pool.add(id_of(&endpoints[0]))).collect();
+    open.extend((0..8).map(|_| webhook.start_dial(&mut endpoints.clone())));
+    let counts = || endpoints.iter().filter_map(id_of).map(|id| webhook.pool.connections_to(id)).collect::<Vec<_>>();
+    assert_eq!(counts(), [4, 4, 4]);
+    drop(open);
+    assert_eq!((counts(), webhook.pool.is_dialling()), (vec![0; 3], false));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replica_whose_last_call_failed_gains_nothing_from_having_no_connections() {
+    let Simulation { webhook, mut endpoints, .. } = Simulation::of(3).await;
+    let ids: Vec<_> = endpoints.iter().map(id_of).collect();
+    let _open = [ids[0], ids[0], ids[2]].map(|id| webhook.pool.add(id));
+    webhook.record(ids[1], &Call { began: Instant::now(), duration: Duration::ZERO, outcome: Outcome::Rejected });
+    webhook.start_dial(&mut endpoints);
+    assert_eq!(endpoints.iter().map(id_of).collect::<Vec<_>>(), [ids[2], ids[1], ids[0]]);
+}
