@@ -115,7 +115,8 @@ rules:
     resources: [configmaps]
     resourceNames: [extension-apiserver-authentication]
     verbs: [list, watch]
-  # Each API server keeps a Lease here. The injector fails closed once every one has an injector beside it.
+  # Each API server keeps a Lease here. The injector fails closed once every one has an injector beside it, and
+  # the shield is applied once every one has a gateway.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [list, watch]

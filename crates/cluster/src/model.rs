@@ -3,7 +3,7 @@
 //! The disk cache stores these types as JSON, so their serialized form must not change.
 
 use std::borrow::Borrow;
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::hash::Hasher;
 use std::net::IpAddr;
@@ -331,6 +331,9 @@ pub(crate) struct StoredService {
     /// Whether the Service is annotated `hookway.dev/fail-fast: "true"`.
     #[serde(default)]
     pub(crate) asks_to_fail_fast: bool,
+    /// The Service's selector, if it is annotated `hookway.dev/shield: "true"`. The disk cache does not hold it.
+    #[serde(skip)]
+    pub(crate) shield: Option<Arc<BTreeMap<String, String>>>,
 }
 
 /// A [`Slice`], with the names of its pods. The disk cache holds only the former.

@@ -59,6 +59,9 @@ agent:
   enabled: false
   # The admin port, on each node's loopback address. It is not 15020, which a control-plane host's own Hookway uses.
   adminPort: 15021
+  # Let the agents shield Services that are annotated hookway.dev/shield: "true". They then run as root with NET_ADMIN,
+  # and no other capability. See docs/guides/shield.md.
+  shield: false
   extraArgs: []
   # The memory request is enough for a full --tunnel-buffer. With `--tunnel-buffer=16` in extraArgs, 56Mi is enough.
   resources:

@@ -9,6 +9,7 @@ use tokio::runtime::Handle;
 use super::credentials::AgentCredentials;
 use super::gateways::{GatewayTable, MAX_GATEWAYS};
 use super::options::AgentOptions;
+use super::shield::Shield;
 use crate::io::access_log::ConnectionMetrics;
 use crate::io::limiter::FairLimiter;
 use crate::tunnel::MAX_STREAMS;
@@ -18,6 +19,7 @@ pub(super) struct AgentContext {
     pub(super) options: AgentOptions,
     pub(super) credentials: AgentCredentials,
     pub(super) gateways: GatewayTable,
+    pub(super) shield: Shield,
     /// The runtime that serves tunnels and proxied connections.
     pub(super) data_path: Handle,
     /// Limits the proxied connections of all tunnels together, and keeps any one address from using them all.
@@ -33,6 +35,7 @@ impl AgentContext {
         Ok(Self {
             credentials: AgentCredentials::load(&options).await?,
             gateways: GatewayTable::new(health, options.shutdown.clone()),
+            shield: Shield::default(),
             options,
             data_path,
             connection_limiter: FairLimiter::for_connections(MAX_CONNECTIONS),

@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -52,7 +53,7 @@ pub(super) async fn serve_connect(
     };
 
     let dialled = tokio::select! {
-        dialled = dial_endpoint(&context.options, address) => dialled,
+        dialled = dial_past_shield(&context, address) => dialled,
         _ = poll_fn(|cx| respond.poll_reset(cx)) => return finish_record(record, ConnectionOutcome::Abandoned),
     };
     if !is_health_check {
@@ -101,6 +102,19 @@ fn requested_address(request: &Request<RecvStream>) -> Option<SocketAddr> {
     request.uri().authority()?.as_str().parse().ok()
 }
 
+/// Connects to `address`, and tells the shield if that is slow or fails, since the gateway then needs another path.
+async fn dial_past_shield(context: &AgentContext, address: SocketAddr) -> Result<TcpConnection, AgentDialError> {
+    let mut dialling = pin!(dial_endpoint(&context.options, address));
+    let prompt = timeout(SLOW_DIAL, &mut dialling).await;
+    if !matches!(prompt, Ok(Ok(_))) {
+        context.shield.doubt(address);
+    }
+    match prompt {
+        Ok(dialled) => dialled,
+        Err(_) => dialling.await,
+    }
+}
+
 /// Connects to `address`, or returns the reason to give to the gateway.
 ///
 /// The agent applies its own deny list, so that no gateway can reach this host's loopback or link-local addresses. The
@@ -141,4 +155,6 @@ fn finish_record(record: Option<AccessRecord>, outcome: ConnectionOutcome) {
 /// How long a broken connection's HTTP/2 stream is kept before it is reset. RST_STREAM discards the data that is still
 /// queued, and that data may be the upstream's explanation, such as a TLS alert.
 const RESET_DELAY: Duration = Duration::from_millis(20);
+/// How long a dial takes before it counts as slow. A pod on this node answers far sooner.
+const SLOW_DIAL: Duration = Duration::from_millis(100);
 const MAX_REASON_LENGTH: usize = 200;

@@ -3,7 +3,8 @@
 //!
 //! `discovery` finds the gateways, and starts a `connector` for each. A connector uses `dialer` to enrol and to open a
 //! tunnel, and opens another when that one ends. A `session` serves one tunnel, and passes each CONNECT request in it
-//! to `forward`. `credentials` holds the agent's certificate and roots, which `state` keeps on disk.
+//! to `forward`. `credentials` holds the agent's certificate and roots, which `state` keeps on disk. `shield`
+//! keeps other pods away from the endpoints that the gateways name.
 
 mod connector;
 mod context;
@@ -15,6 +16,7 @@ mod forward;
 mod gateways;
 mod options;
 mod session;
+mod shield;
 mod state;
 #[cfg(test)]
 mod tests;
@@ -48,6 +50,8 @@ impl Agent {
     pub async fn start_on(options: AgentOptions, health: &Health, data_path: Handle) -> Result<Arc<Self>, String> {
         let context = Arc::new(AgentContext::new(options, health, data_path).await?);
         supervisor::spawn("the discovery of gateways", discovery::run(context.clone()));
+        let shielding = context.clone();
+        supervisor::spawn_forever("the shield", async move { shielding.shield.run(shielding.options.mark).await });
         Ok(Arc::new(Self { context }))
     }
 

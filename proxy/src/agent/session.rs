@@ -156,10 +156,11 @@ impl SessionTask {
     /// Sends an echo for each probe, and one at each stage of the agent's shutdown. It returns when the gateway ends
     /// the control stream, which means that it has no connection left in this tunnel and will send no more.
     async fn echo_probes(&self, mut control: ControlStream) -> io::Result<()> {
-        let AgentContext { options, credentials, .. } = &*self.context;
+        let AgentContext { options, credentials, shield, .. } = &*self.context;
         let version = Some(env!("CARGO_PKG_VERSION").into());
         let mut echo = Echo { streams: options.streams, version, ..Echo::default() };
         let mut gateway_ends_connections = false;
+        let shield_order = shield.order_slot();
         loop {
             echo.pad.clear();
             tokio::select! {
@@ -173,6 +174,8 @@ impl SessionTask {
                     if let Some(roots) = probe.trust {
                         credentials.update_trust(TrustSource::Gateway(&self.gateway_address), roots);
                     }
+                    // The order is taken first, because the new state can make the connector retire an older tunnel.
+                    shield_order.set(probe.shield.filter(|_| probe.in_use && !echo.draining));
                     let Probe { in_use, draining, renew: wants_renewal, .. } = probe;
                     let state = GatewayState { in_use, draining, wants_renewal };
                     self.set_gateway_state(state, &TunnelError::NoLongerUsed);
@@ -186,6 +189,10 @@ impl SessionTask {
             if echo.closing && !gateway_ends_connections {
                 self.close_urgency.send_replace(Urgency::AtNextPause);
             }
+            if echo.draining {
+                shield_order.set(None);
+            }
+            echo.shield = Some(shield.report());
             echo.trusts = credentials.trust_bundle().fingerprints();
             control.send(&echo).await?;
         }

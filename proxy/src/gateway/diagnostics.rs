@@ -124,15 +124,19 @@ impl ServiceEvents {
     }
 
     fn record(&self, service: &Service, type_: EventType, action: &str, reason: &str, text: &str) {
-        let reference = ObjectReference {
-            api_version: Some("v1".into()),
-            kind: Some("Service".into()),
-            namespace: Some(service.key.namespace().into()),
-            name: Some(service.key.name().into()),
-            uid: service.uid.as_deref().map(Into::into),
-            ..ObjectReference::default()
-        };
-        self.events.record(reference, type_, action, reason, &format!("from {}: {text}", host::name()));
+        self.events.record(reference_to(service), type_, action, reason, &format!("from {}: {text}", host::name()));
+    }
+}
+
+/// The reference by which an Event names `service`.
+pub(super) fn reference_to(service: &Service) -> ObjectReference {
+    ObjectReference {
+        api_version: Some("v1".into()),
+        kind: Some("Service".into()),
+        namespace: Some(service.key.namespace().into()),
+        name: Some(service.key.name().into()),
+        uid: service.uid.as_deref().map(Into::into),
+        ..ObjectReference::default()
     }
 }
 

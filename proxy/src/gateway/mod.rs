@@ -33,18 +33,19 @@ mod pod_lookup;
 mod refusal;
 mod replicas;
 mod route;
+mod shield;
 #[cfg(test)]
 pub(crate) mod tests;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use hookway_base::net::accept::LimitedListener;
-use hookway_base::{Health, Shutdown, supervisor};
+use hookway_base::{Health, Shutdown, lock, supervisor};
 use hookway_certs::Validity;
 use hookway_cluster::callers::ApiServerDialling;
-use hookway_cluster::status::ProxyStatus;
+use hookway_cluster::status::{ProxyStatus, ShieldStatus};
 use hookway_cluster::{Cluster, ClusterDomain};
 use tokio::runtime::Handle;
 
@@ -59,6 +60,7 @@ use self::metrics::GatewayMetrics;
 pub use self::options::{GatewayOptions, RouteMode};
 pub use self::replicas::{MoveOptions, WebhookFigures};
 use self::replicas::{ReplicaMonitor, ReplicaRegistry};
+use self::shield::ShieldController;
 use crate::io::data_path::MovableListener;
 use crate::io::destination::{Destination, Host, ServicePort};
 use crate::io::dial::LOOKUP_LIMITER;
@@ -79,6 +81,8 @@ pub struct Gateway {
     replicas: Arc<ReplicaRegistry>,
     /// What tells the health checks which addresses are captured. It is unset if capture is off.
     capture: OnceLock<Arc<dyn CapturedAddresses>>,
+    /// The state of each Service that asks for the shield.
+    shields: Mutex<Vec<ShieldStatus>>,
     metrics: GatewayMetrics,
     direct_dials: DirectDials,
     refusals: RecentRefusals,
@@ -116,6 +120,7 @@ impl Gateway {
             webhooks: Arc::default(),
             replicas,
             capture: OnceLock::new(),
+            shields: Mutex::default(),
             metrics: GatewayMetrics::new(),
             direct_dials: DirectDials::default(),
             refusals: RecentRefusals::default(),
@@ -139,7 +144,13 @@ impl Gateway {
             refusals: self.refusals.status(),
             at_limit: [self.connection_limiter.status(), self.tunnels.at_limit(), LOOKUP_LIMITER.status()].concat(),
             webhooks,
+            shields: self.shields(),
         }
+    }
+
+    /// Returns the state of each Service that asks for the shield.
+    pub fn shields(&self) -> Vec<ShieldStatus> {
+        lock(&self.shields).clone()
     }
 
     /// Starts to keep a record of each Service port that the API server calls.
@@ -151,13 +162,14 @@ impl Gateway {
 
     /// Like [`Self::watch_webhooks`], with health checks that follow the calls of the API server on this host.
     ///
-    /// `find_api_server` is called before each round of checks, and may block.
+    /// It also starts the shield. `find_api_server` is called before each round of checks, and may block.
     pub fn watch_webhooks_beside(
         self: &Arc<Self>,
         interval: Option<Duration>,
         find_api_server: impl Fn() -> Option<ApiServerDialling> + Send + Sync + 'static,
     ) {
         let checker = HealthChecker { gateway: self.clone(), find_api_server: Arc::new(find_api_server) };
+        supervisor::spawn("the shield", ShieldController::new(self.clone(), checker.find_api_server.clone()).run());
         supervisor::spawn("the checks of webhooks", checker.run(interval));
     }
 

@@ -58,11 +58,16 @@ pub(crate) static LOOKUP_LIMITER: LazyLock<Arc<FairLimiter>> =
 
 /// Connects to `address` from a socket that has the packet mark.
 pub(crate) async fn connect(address: SocketAddr, mark: Mark) -> io::Result<TcpStream> {
+    marked_socket(address, mark)?.connect(address).await
+}
+
+/// Returns a socket that has the packet mark, for a connection to `address`.
+pub(crate) fn marked_socket(address: SocketAddr, mark: Mark) -> io::Result<TcpSocket> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     // Marking needs the same privilege as capture, so a process that cannot mark is not capturing.
     let _ = SockRef::from(&socket).set_mark(mark.bits());
     socket.set_nodelay(true)?;
-    socket.connect(address).await
+    Ok(socket)
 }
 
 /// Looks up the addresses of `host:port` with the system's resolver.

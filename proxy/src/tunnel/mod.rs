@@ -11,6 +11,7 @@
 
 pub(crate) mod protocol;
 pub(crate) mod server;
+pub(crate) mod shield;
 pub(crate) mod transport;
 
 /// The most proxied connections that one tunnel has at once. A single endpoint can get 1,024 of them.

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::time::timeout;
 
+use super::shield::{ShieldOrder, ShieldReport};
 use super::transport::READ_TIMEOUT;
 use crate::io::stream::{Stream, StreamReader, StreamWriter, TunnelBudget, TunnelStream};
 
@@ -41,7 +42,8 @@ pub(crate) struct Verdict {
     pub(crate) certificate: Option<String>,
 }
 
-/// The gateway's message on the control stream. It is sent every two seconds, and at a drain or a change of the CA.
+/// The gateway's message on the control stream. It is sent every two seconds, at a drain or a change of the CA, and to
+/// renew an order for the shield.
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
 pub(crate) struct Probe {
@@ -57,6 +59,9 @@ pub(crate) struct Probe {
     pub(crate) ends_connections: bool,
     /// The trust bundle. It is sent at first, at each change, and while the echoes show that the agent lacks a root.
     pub(crate) trust: Option<TrustBundle>,
+    /// What the agent should guard. A probe without an order withdraws the previous one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) shield: Option<ShieldOrder>,
 }
 
 /// The agent's message on the control stream.
@@ -81,6 +86,9 @@ pub(crate) struct Echo {
     /// The agent's version. The first release does not send it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) version: Option<String>,
+    /// What the agent guards. An agent that knows of the shield always sends it, even if it is empty.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) shield: Option<ShieldReport>,
 }
 
 /// The URI of the request that opens the control stream.

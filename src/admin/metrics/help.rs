@@ -31,6 +31,7 @@ const HELP: &[(&str, &str)] = &[
     ("hookway_webhook_failing_fast", "1 while connections are refused at once, because every endpoint is dead."),
     ("hookway_webhooks_over_limit", "Called Service ports beyond the number that is checked and listed."),
     ("hookway_suspended_webhooks", "Admission webhooks that are suspended, and whose policies are not enforced."),
+    ("hookway_shielded", "1 if every endpoint of a Service that asks for the shield is shown to be guarded."),
     ("hookway_dns_replies_total", "DNS replies sent."),
     ("hookway_dns_forwards_total", "Queries for names outside the cluster."),
     ("hookway_proxy_connections_total", "Connections made or refused."),

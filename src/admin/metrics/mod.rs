@@ -101,6 +101,9 @@ fn sample_components(components: &Components) {
 
 fn sample_gateway(gateway: &Gateway) {
     gauge!("hookway_tunnel_nodes_without_agent").set(gateway.nodes_without_agent() as f64);
+    for shield in gateway.shields() {
+        gauge!("hookway_shielded", "webhook" => shield.service).set(u8::from(shield.shielded));
+    }
     for check in gateway.webhook_checks() {
         gauge!("hookway_webhook_up", "webhook" => check.webhook).set(u8::from(check.is_up));
     }

@@ -3,6 +3,7 @@
 pub(super) mod cluster;
 pub(super) mod local;
 mod replicas;
+mod shield;
 mod text;
 
 use anyhow::{Context, Result, ensure};

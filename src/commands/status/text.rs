@@ -8,6 +8,7 @@ use hookway_cluster::status::{
 use k8s_openapi::jiff::Timestamp;
 
 use super::replicas;
+use super::shield;
 
 /// Renders `status`. A section with no lines is left out, as for a role that does not run.
 pub(super) fn render(status: &Status, now: Timestamp) -> String {
@@ -26,6 +27,7 @@ pub(super) fn render(status: &Status, now: Timestamp) -> String {
         ("tunnels", tunnels.map(tunnel_line).collect()),
         ("agents", agent_lines(status)),
         ("webhooks", webhooks.flat_map(|webhook| webhook_lines(webhook, now)).collect()),
+        ("shield", shield::lines(status)),
         ("limits", proxy_limits.chain(agent_limits).map(limit_line).collect()),
         ("sidecars", sidecar_lines(status)),
     ];
@@ -65,6 +67,7 @@ fn readiness_lines(status: &Status) -> Vec<String> {
         (webhooks().any(|webhook| webhook.up == Some(false)), "A WEBHOOK IS DOWN"),
         (webhooks().flat_map(|webhook| &webhook.pods).any(|pod| pod.ejection.is_some()), "A POD IS EJECTED"),
         (webhooks().any(|webhook| webhook.up.is_none()), "a webhook is not known to be up"),
+        (shield::is_any_missing(status), "A SERVICE IS NOT SHIELDED"),
         (status.agent.iter().flat_map(|agent| &agent.gateways).any(|tunnel| !tunnel.connected), "A TUNNEL IS DOWN"),
     ];
     let caveats: Vec<_> = caveats.into_iter().filter_map(|(applies, text)| applies.then_some(text)).collect();

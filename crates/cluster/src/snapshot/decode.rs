@@ -2,6 +2,7 @@
 //!
 //! Watches and manifests are both decoded here, so the same object has the same effect from either source.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -116,7 +117,8 @@ fn decode_service(
     }
     // In a manifest, an annotation's `true` may lack its quotes.
     let is_true = |value: Value| value == "true" || value == true;
-    let service = Service {
+    let shield = is_true(metadata.annotations.shield).then(|| Arc::new(decode_selector(spec.selector)));
+    let service = Arc::new(Service {
         key: key.clone(),
         uid: metadata.uid,
         service_type,
@@ -124,8 +126,13 @@ fn decode_service(
         asks_for_capture: is_true(metadata.annotations.capture),
         asks_for_relay: is_true(metadata.annotations.relay),
         relay_ports,
-    };
-    Ok(StoredService { service: Arc::new(service), asks_to_fail_fast: is_true(metadata.annotations.fail_fast) })
+    });
+    Ok(StoredService { service, asks_to_fail_fast: is_true(metadata.annotations.fail_fast), shield })
+}
+
+/// Reads a selector. One that is malformed counts as empty, because routing does not need it.
+fn decode_selector(selector: Value) -> BTreeMap<String, String> {
+    serde_json::from_value(selector).unwrap_or_default()
 }
 
 /// Returns `None` for a slice that has no Service, that lists DNS names, or that is the relay's and is to be omitted.
@@ -219,6 +226,8 @@ lenient! {
         relay: Value,
         #[serde(rename = "hookway.dev/fail-fast")]
         fail_fast: Value,
+        #[serde(rename = "hookway.dev/shield")]
+        shield: Value,
     }
 
     struct ServiceSpec {
@@ -228,6 +237,7 @@ lenient! {
         #[serde(rename = "clusterIPs")]
         cluster_ips: Vec<String>,
         external_name: Option<String>,
+        selector: Value,
         ports: Vec<PortFields>,
     }
 

@@ -11,13 +11,14 @@ pub(crate) mod from_files;
 mod index;
 pub(crate) mod store;
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use self::index::{Edit, Index};
 use crate::callers::VerifiedCall;
 use crate::model::{
-    Call, Caller, Key, Kind, Node, Object, PodId, PodNames, Service, ServiceType, Slice, StoredCaller, StoredSlice,
+    Call, Caller, Key, Kind, Node, Object, PodId, PodNames, Service, ServiceType, Slice, StoredCaller, StoredService, StoredSlice,
 };
 
 /// The state of the cluster at one moment, indexed for the lookups that DNS and the proxy make.
@@ -33,6 +34,8 @@ pub struct Snapshot {
     services_by_external_name: Index<Box<str>, Service>,
     service_counts_by_namespace: imbl::HashMap<Box<str>, usize>,
     services_asking_for_capture: Index<Key, Service>,
+    /// The selector of each Service that asks for the shield.
+    selectors_to_shield: imbl::HashMap<Key, Arc<BTreeMap<String, String>>>,
     slices_by_service: Index<Key, Slice>,
     slices_by_ip: Index<IpAddr, Slice>,
     pod_names_by_service: Index<Key, PodNames>,
@@ -93,6 +96,13 @@ impl Snapshot {
     pub fn webhook_services(&self) -> impl Iterator<Item = &Arc<Service>> {
         let keys = self.callers_by_service.keys().chain(self.services_asking_for_capture.keys());
         keys.filter_map(|key| self.service(key.as_str()))
+    }
+
+    /// The Services that are annotated `hookway.dev/shield: "true"`, each with its selector, in no particular order.
+    ///
+    /// Those that have so far only been read from the disk cache are left out.
+    pub fn services_asking_for_shield(&self) -> impl Iterator<Item = (&Arc<Service>, &BTreeMap<String, String>)> {
+        self.selectors_to_shield.iter().filter_map(|(key, selector)| Some((self.service(key.as_str())?, &**selector)))
     }
 
     /// Every call that the API server makes, whether or not its Service exists. There can be duplicates.
@@ -211,7 +221,16 @@ impl Snapshot {
 
     fn update_indexes(&mut self, edit: Edit, object: &Object) {
         match object {
-            Object::Service(stored) => self.update_service_indexes(edit, &stored.service),
+            Object::Service(StoredService { service, shield, .. }) => {
+                self.update_service_indexes(edit, service);
+                match (edit, shield) {
+                    (Edit::Add, Some(selector)) => {
+                        _ = self.selectors_to_shield.insert(service.key.clone(), selector.clone())
+                    }
+                    (Edit::Remove, Some(_)) => _ = self.selectors_to_shield.remove(&service.key),
+                    (_, None) => {}
+                }
+            }
             Object::Slice(StoredSlice { slice, pod_names }) => {
                 if let Some(pod_names) = pod_names {
                     self.pod_names_by_service.edit(edit, slice.service.clone(), pod_names);
@@ -268,8 +287,6 @@ fn as_service(object: &Object) -> Option<&Arc<Service>> {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeMap;
-
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
@@ -295,7 +312,7 @@ mod tests {
             ports: [].into(),
             asks_for_capture: address == 0,
         });
-        Object::Service(StoredService { service, asks_to_fail_fast: false })
+        Object::Service(StoredService { service, asks_to_fail_fast: false, shield: None })
     }
 
     #[test]

@@ -9,6 +9,7 @@
 mod codes;
 mod proxy;
 mod replicas;
+mod shield;
 mod status_line;
 mod writes;
 
@@ -23,6 +24,7 @@ pub use self::proxy::{
     WebhookStatus,
 };
 pub use self::replicas::{EjectionReason, EjectionStatus, PodStatus, ReplyStatus};
+pub use self::shield::ShieldStatus;
 pub use self::status_line::STATUS_LINE_MARKER;
 pub use self::writes::RefusedWrite;
 pub(crate) use self::writes::record_call;

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::codes::{CallRoute, DialFailure, FailureCode, PathKind, RefusalCode};
 use super::replicas::{PodStatus, ReplyStatus};
+use super::shield::ShieldStatus;
 
 /// The state of a gateway, which is a process in the proxy role.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
@@ -22,6 +23,8 @@ pub struct ProxyStatus {
     pub at_limit: Vec<LimitStatus>,
     /// One entry for each Service port that the API server calls.
     pub webhooks: Vec<WebhookStatus>,
+    /// One entry for each Service that asks for the shield. The first release does not send this key.
+    pub shields: Vec<ShieldStatus>,
 }
 
 /// A tunnel, as the gateway sees it.

@@ -81,7 +81,8 @@ imagePullSecrets:
 {{/*
 What every container has. Takes the root, a component's values, its args, and the port and perhaps the host of its admin
 server. The pod needs a volume named state, to mount at /state. With an adminSocket the probes go there, since two pods on
-one node's network cannot both have the port, and the new one must not be judged by the old one's answers.
+one node's network cannot both have the port, and the new one must not be judged by the old one's answers. With
+netAdmin, the container gets that capability.
 */}}
 {{- define "hookway.container" -}}
 {{- $all := .root.Values -}}
@@ -105,7 +106,14 @@ args:
 securityContext:
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true
+  {{- if .netAdmin }}
+  # Kubernetes gives an added capability only to a process that runs as root.
+  runAsNonRoot: false
+  runAsUser: 0
+  capabilities: {drop: [ALL], add: [NET_ADMIN]}
+  {{- else }}
   capabilities: {drop: [ALL]}
+  {{- end }}
 resources:
   {{- toYaml .values.resources | nindent 2 }}
 readinessProbe:

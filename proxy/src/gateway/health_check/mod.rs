@@ -4,6 +4,7 @@
 //! certificates that the pod presents ([`certificate`]), and verifies them by the `caBundle` ([`verification`]). It
 //! sends no request, which is left to the doctor.
 
+mod arrival;
 mod certificate;
 mod check;
 mod delivery;
@@ -23,6 +24,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
+pub(super) use self::arrival::test_arrival;
 use self::check::Check;
 pub(super) use self::check::{CheckError, read_through};
 use self::delivery::Evidence;

@@ -9,12 +9,13 @@ use std::sync::{Arc, Mutex};
 use bytes::Bytes;
 use h2::RecvStream;
 use h2::client::SendRequest;
+use hookway_base::lock;
 use hookway_certs::rotation::RotationProgress;
 use hookway_cluster::Key;
 use hookway_cluster::status::{ConnectedAgent, DialFailure, LimitStatus};
 use hyper::{Request, Response, StatusCode};
 use k8s_openapi::jiff::Timestamp;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
 use crate::io::copy::Urgency;
@@ -22,6 +23,7 @@ use crate::io::dial::{AgentDialError, FailureCause};
 use crate::io::limiter::{FairLimiter, FairPermit, LimitKey, LimitKind};
 use crate::io::stream::{TunnelBudget, TunnelStream};
 use crate::tunnel::protocol::{CHECK_HEADER, DIAL_FAILURE_HEADER, REASON_HEADER};
+use crate::tunnel::shield::{EndpointReport, REPORT_TIMEOUT, ShieldReport};
 
 /// One tunnel, as the registry and the connections in it see it.
 pub(crate) struct TunnelHandle {
@@ -38,6 +40,20 @@ pub(crate) struct TunnelHandle {
     is_stopping: AtomicBool,
     /// How far the agent has come in a rotation of the CA.
     pub(super) progress: Mutex<RotationProgress>,
+    /// Asks the session to send a probe now, with the latest order for the shield.
+    pub(super) probe_request: Notify,
+    /// The agent's latest report on the shield, and when it came. An agent of the first release sends none.
+    pub(super) shield_report: Mutex<Option<(ShieldReport, Instant)>>,
+}
+
+/// What a tunnel's agent says about guarding one endpoint.
+#[derive(Debug, PartialEq)]
+pub(crate) enum ShieldAnswer {
+    /// The agent is of a release that has no shield.
+    CannotShield,
+    /// It has said nothing about the endpoint lately.
+    Silent,
+    Reported(EndpointReport),
 }
 
 /// What a dial asks of a tunnel.
@@ -83,6 +99,8 @@ impl TunnelHandle {
             urgency,
             is_stopping: AtomicBool::new(false),
             progress: Mutex::default(),
+            probe_request: Notify::new(),
+            shield_report: Mutex::default(),
         }
     }
 
@@ -112,6 +130,18 @@ impl TunnelHandle {
         }
         let stream = TunnelStream::new(send, response.into_body(), account);
         Ok((stream, StreamPermit { tunnel: self, _permit: permit }))
+    }
+
+    /// What the agent has lately said about guarding `address`.
+    pub(crate) fn shield_answer(&self, address: SocketAddr) -> ShieldAnswer {
+        let Some((report, received_at)) = &*lock(&self.shield_report) else { return ShieldAnswer::CannotShield };
+        let entry = report.get(&address).filter(|_| received_at.elapsed() < REPORT_TIMEOUT);
+        entry.cloned().map_or(ShieldAnswer::Silent, ShieldAnswer::Reported)
+    }
+
+    /// Whether `address` would be refused another stream of this tunnel.
+    pub(crate) fn is_full_for(&self, address: SocketAddr) -> bool {
+        self.stream_limiter.status().iter().any(|limit| limit.endpoint == Some(address))
     }
 
     /// Whether the agent has been told to stop.

@@ -16,7 +16,7 @@ mod session;
 mod token;
 
 pub(crate) use self::context::ServerContext;
-pub(crate) use self::handle::{StreamPermit, StreamRequest};
+pub(crate) use self::handle::{ShieldAnswer, StreamPermit, StreamRequest};
 pub use self::listener::TunnelListener;
 pub(crate) use self::registry::TunnelRegistry;
 #[cfg(test)]

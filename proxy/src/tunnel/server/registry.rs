@@ -15,6 +15,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::handle::TunnelHandle;
+use crate::tunnel::shield::ShieldOrder;
 
 /// The tunnels that take new connections. Sessions add and remove them, and dials look them up.
 #[derive(Default)]
@@ -25,12 +26,35 @@ pub(crate) struct TunnelRegistry {
     withdrawn_at: Mutex<HashMap<Key, Instant>>,
     listening_since: OnceLock<Instant>,
     changes: watch::Sender<()>,
+    /// What the agent on each node should guard.
+    shield_orders: Mutex<BTreeMap<Key, ShieldOrder>>,
 }
 
 impl TunnelRegistry {
     /// Returns a tunnel of `node`. Rank 0 is the newest, rank 1 the one before it, and so on.
     pub(crate) fn get(&self, node: &Key, rank: usize) -> Option<Arc<TunnelHandle>> {
         lock(&self.by_node).get(node)?.iter().nth_back(rank).cloned()
+    }
+
+    /// Returns every tunnel of `node`, with the newest last.
+    pub(crate) fn of_node(&self, node: &Key) -> Vec<Arc<TunnelHandle>> {
+        lock(&self.by_node).get(node).cloned().unwrap_or_default()
+    }
+
+    /// Replaces the orders for the shield, and sends a probe to each agent that has one or has just lost one.
+    pub(crate) fn send_shield_orders(&self, orders: BTreeMap<Key, ShieldOrder>) {
+        let mut nodes: Vec<_> = orders.keys().cloned().collect();
+        let previous = std::mem::replace(&mut *lock(&self.shield_orders), orders);
+        nodes.extend(previous.into_keys());
+        nodes.sort();
+        nodes.dedup();
+        for tunnel in nodes.iter().flat_map(|node| self.of_node(node)) {
+            tunnel.probe_request.notify_one();
+        }
+    }
+
+    pub(super) fn shield_order(&self, node: &Key) -> Option<ShieldOrder> {
+        lock(&self.shield_orders).get(node).cloned()
     }
 
     /// Waits until `node` has a tunnel, and returns its newest.

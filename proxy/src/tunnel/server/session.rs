@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
+use futures_util::future::OptionFuture;
 use h2::client::SendRequest;
 use hookway_base::lock;
 use hookway_base::text::printable_ascii;
@@ -110,6 +111,7 @@ impl ServerSession {
         let mut tunnel_changes = tunnels.changes();
         let mut has_announced_drain = false;
         loop {
+            let probe_request = self.registration.as_ref().map(|entry| entry.tunnel.probe_request.notified());
             // Every branch that neither returns nor continues leads to a probe.
             tokio::select! {
                 biased;
@@ -121,6 +123,7 @@ impl ServerSession {
                 () = shutdown.draining(), if !has_announced_drain => has_announced_drain = true,
                 _ = cert_changes.changed() => {}
                 _ = ticks.tick() => {}
+                Some(()) = OptionFuture::from(probe_request) => {}
                 _ = tunnel_changes.changed(), if self.awaits_successor() => {
                     self.retire_if_replaced();
                     continue;
@@ -163,7 +166,10 @@ impl ServerSession {
         info!(node = self.peer.node.name.as_str(), peer = %self.peer.address, "an agent connected");
     }
 
-    fn handle_echo(&mut self, echo: Echo) {
+    fn handle_echo(&mut self, mut echo: Echo) {
+        if let Some(registration) = &self.registration {
+            *lock(&registration.tunnel.shield_report) = echo.shield.take().map(|report| (report, Instant::now()));
+        }
         self.follow_agent_shutdown(&echo);
         self.follow_rotation(echo);
     }
@@ -232,7 +238,9 @@ impl ServerSession {
             trust = Some(self.certs.trust.clone());
             self.sent_trust = trust.clone();
         }
+        let tunnels = &self.server.context.tunnels;
         Probe {
+            shield: self.registration.as_ref().and_then(|_| tunnels.shield_order(&self.peer.node.name)),
             pad: self.peer.padding.clone(),
             in_use: self.registration.is_some(),
             draining: self.server.context.shutdown.is_draining(),
