@@ -18,7 +18,7 @@ test:
 	@e2e/install-packages.sh faketime musl openssl prometheus socat strace systemd containers packaging
 	$(TEST) --include-ignored --skip soak:: --skip matrix::all:: $(NOT_COMPAT)
 	@# One at a time, because each keeps both cores busy and has deadlines.
-	cargo test --locked --workspace -- --test-threads 1 --ignored --skip soak::close_race:: --skip soak::moves:: --skip soak::steering:: soak::
+	cargo test --locked --workspace -- --test-threads 1 --ignored --skip soak::close_race:: --skip soak::moves:: --skip soak::shield:: --skip soak::steering:: soak::
 else
 test:
 	@e2e/install-packages.sh faketime musl openssl prometheus strace systemd packaging

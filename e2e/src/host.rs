@@ -108,13 +108,32 @@ impl Host {
         format!("/proc/{}/root{path}", self.holder.id())
     }
 
+    /// Makes the network of a pod on this worker, behind a veth that has the pod's `name`, as a CNI would.
+    ///
+    /// The veth joins `bridge`, which must have the first address of the pod's /24. Without one, the worker routes to
+    /// the veth.
+    pub fn add_pod(&self, name: &str, ip: &str, bridge: Option<&str>) -> Self {
+        let pod = Self { name: name.into(), ip: ip.parse().unwrap(), holder: Arc::new(hold_new_namespaces(name)) };
+        let router = Ipv4Addr::from_bits(pod.ip.to_bits() & !0xff | 1);
+        let (attach, prefix) = match bridge {
+            Some(bridge) => (format!("ip link set {name} master {bridge}"), 24),
+            None => (format!("ip address add {router}/32 dev {name}; ip route add {ip} dev {name}"), 32),
+        };
+        let pid = pod.holder.id();
+        self.sh(&format!("ip link add {name} up type veth peer name eth0 netns {pid}; {attach}"));
+        pod.sh(&format!(
+            "echo 0 > /proc/sys/net/ipv6/conf/eth0/accept_dad
+            ip link set lo up
+            ip link set eth0 up
+            ip address add {ip}/{prefix} dev eth0
+            ip route add default via {router} dev eth0 onlink"
+        ));
+        pod
+    }
+
     pub(crate) fn new(name: &str, last: u8) -> Self {
-        let holder =
-            Process::spawn(name, Command::new("unshare").args(["--net", "--uts", "--mount", "sleep", "infinity"]));
+        let holder = hold_new_namespaces(name);
         let pid = holder.id();
-        eventually("the host's namespaces", || {
-            crate::holds(fs::read_to_string(format!("/proc/{pid}/comm")).unwrap(), |name| name == "sleep\n")
-        });
         let link = format!("ip link add {name} type veth peer name eth0 netns {pid}; ip link set {name} master lab up");
         output(Command::new("sh").args(["-ec", &link])).unwrap();
 
@@ -157,4 +176,14 @@ impl Host {
         });
         joined.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
+}
+
+/// Starts a sleeping process in new namespaces, and waits until it is in them.
+fn hold_new_namespaces(name: &str) -> Process {
+    let holder = Process::spawn(name, Command::new("unshare").args(["--net", "--uts", "--mount", "sleep", "infinity"]));
+    let pid = holder.id();
+    eventually("the host's namespaces", || {
+        crate::holds(fs::read_to_string(format!("/proc/{pid}/comm")).unwrap(), |name| name == "sleep\n")
+    });
+    holder
 }

@@ -31,6 +31,15 @@ fn the_manifests_are_what_the_chart_renders() {
 }
 
 #[test]
+fn only_agents_that_shield_get_a_capability() {
+    test(|_| {
+        let added = |flags| render(&["injector", "dns", "gateway", "relay"], flags).unwrap().matches("add: [").count();
+        assert_eq!(added(&[]), 0);
+        assert_eq!(added(&["--set=agent.shield=true"]), 1);
+    });
+}
+
+#[test]
 fn values_are_checked_and_stay_text() {
     test(|lab| {
         assert_has(&render(&[], &[]).unwrap_err(), "nothing is turned on");
@@ -319,7 +328,7 @@ impl Cluster {
     }
 }
 
-fn render(uses: &[&str], flags: &[&str]) -> Result<String, String> {
+pub(crate) fn render(uses: &[&str], flags: &[&str]) -> Result<String, String> {
     let chart = repository_file("deploy/helm/hookway");
     let mut helm = Command::new("helm");
     helm.args(["template", "hookway", &chart, "--namespace=hookway-system"]);

@@ -34,6 +34,7 @@ mod release;
 mod replicated;
 mod restarts;
 mod security;
+mod shield;
 mod sidecars;
 mod soak;
 mod stalls;

@@ -8,6 +8,7 @@ mod load;
 mod moves;
 mod plain_route;
 mod steering;
+mod shield;
 
 use std::time::{Duration, Instant};
 

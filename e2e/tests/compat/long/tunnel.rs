@@ -27,6 +27,7 @@ macro_rules! pair {
             a_ca_rotation_fails_no_call,
             replacing_the_agent_fails_no_call,
             a_gateway_that_restarts_finishes_its_call_and_gets_its_agent_back,
+            a_service_that_asks_for_the_shield_is_left_open_and_not_called_shielded,
         );
     };
     ($module:ident, $gateway:ident, $agent:ident: $($check:ident,)+) => {
@@ -184,4 +185,16 @@ fn a_gateway_that_restarts_finishes_its_call_and_gets_its_agent_back(mixed: &Mix
     let successor = mixed.start_gateway();
     successor.wait_for_agents(&["node-1"]);
     call(&successor, SERVICE).unwrap();
+}
+
+fn a_service_that_asks_for_the_shield_is_left_open_and_not_called_shielded(mixed: &MixedVersions) {
+    start_webhook(mixed.lab, &mixed.worker, "hook", "10.244.1.7:9443");
+    mixed.api.kubectl.apply(&mutating(mixed.lab, "hook"));
+    mixed.api.kubectl.must("-n demo annotate service hook hookway.dev/shield=true");
+    let (gateway, _agent) = mixed.connect();
+    if gateway.status()["proxy"]["shields"].is_array() {
+        crate::shield::wait_for_problem(&gateway, "the agent is too old to shield");
+    }
+    wait_for_mutation(&mixed.api, "hook");
+    assert_eq!(mixed.worker.sh("nft list tables"), "table inet firewall");
 }
