@@ -7,8 +7,8 @@ mod faults;
 mod load;
 mod moves;
 mod plain_route;
-mod steering;
 mod shield;
+mod steering;
 
 use std::time::{Duration, Instant};
 

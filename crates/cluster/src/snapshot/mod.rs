@@ -18,7 +18,8 @@ use std::sync::Arc;
 use self::index::{Edit, Index};
 use crate::callers::VerifiedCall;
 use crate::model::{
-    Call, Caller, Key, Kind, Node, Object, PodId, PodNames, Service, ServiceType, Slice, StoredCaller, StoredService, StoredSlice,
+    Call, Caller, Key, Kind, Node, Object, PodId, PodNames, Service, ServiceType, Slice, StoredCaller, StoredService,
+    StoredSlice,
 };
 
 /// The state of the cluster at one moment, indexed for the lookups that DNS and the proxy make.
