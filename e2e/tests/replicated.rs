@@ -103,7 +103,7 @@ impl<'a> Replicated<'a> {
 
     /// The Service port's entry in the gateway's `/status`.
     pub(crate) fn status(&self) -> Value {
-        self.gateway.status()["proxy"]["webhooks"][0].take()
+        self.gateway.status()["proxy"]["webhooks"][0].clone()
     }
 
     /// The name of each pod that is ejected, with the reason.
