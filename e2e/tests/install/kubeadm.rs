@@ -89,7 +89,9 @@ fn install(lab: &Lab, cluster: &KubeadmCluster) {
     assert_has(&printed, "--egress");
     worker.follow(GUIDE, "Install", 3);
     call_webhook(cluster).unwrap();
-    control_plane.follow(GUIDE, "Install", 4);
+    let verdict = control_plane.try_sh(&guide_block(GUIDE, "Install", 4)).unwrap_err();
+    assert_has(&verdict, "FAIL kubelet-unreachable");
+    assert_has(&verdict, " 1 error, ");
 }
 
 fn the_host_and_its_pods_resolve_names(cluster: &KubeadmCluster) {
