@@ -4,19 +4,21 @@ use std::io;
 use std::time::Instant;
 
 use hookway_e2e::objects::{self, by_service, service_with_pod};
-use hookway_e2e::{Webhook, eventually, holds, test};
+use hookway_e2e::{ApiClient, Webhook, eventually, holds, test};
 use serde_json::json;
 
 use super::matrix::hang;
-use super::{DIALS_ENDPOINTS, doctor, webhook_with};
+use super::{DIALS_ENDPOINTS, doctor, parse_document, webhook_with};
 use crate::support::{hosts, serve};
 
 #[test]
+#[ignore = "needs the machine to itself"]
 fn a_hundred_webhooks_that_hang_are_examined_in_ten_seconds() {
     test(|lab| {
         let (host, worker) = hosts(lab);
         let api = lab.api_server(&host, DIALS_ENDPOINTS);
         let tls = lab.pki.issue("hook", None, &["*.demo.svc"]).server_config();
+        let client = ApiClient::new(lab, (host.ip, 6443).into());
         let mut manifests = objects::node(&worker);
         for number in 100..200 {
             let name = format!("hook-{number}");
@@ -28,6 +30,10 @@ fn a_hundred_webhooks_that_hang_are_examined_in_ten_seconds() {
                 1 => serve(&worker, &address, |mut stream| io::copy(&mut stream, &mut io::sink()).map(drop)),
                 _ => Webhook::start_with_quirk(&name, worker.listen(&address), tls.clone(), hang),
             }
+            // From another machine, the doctor reaches each pod through the API server.
+            let mut pod = client.create(&parse_document(&objects::pod(&name, None)));
+            pod["status"]["podIP"] = ip.clone().into();
+            client.must(&format!("PUT {}/status", ApiClient::path_of(&pod)), &pod);
             // Half are called for the same writes, and half each for writes of their own.
             let labels = json!({"case": if number % 2 == 0 { "shared" } else { &name }});
             let fields = json!({"timeoutSeconds": 30, "objectSelector": {"matchLabels": labels}});
