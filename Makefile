@@ -1,31 +1,39 @@
 .PHONY: demo test compat compat-release fixtures lint soak matrix fuzz flags bench static image dist manifests
-.PHONY: test-cargo-install pack check-tag push github-release
+.PHONY: test-long test-cargo-install pack check-tag push github-release
 
 # Most tests wait on a real API server, so more run at once than there are cores.
 TEST_THREADS ?= 4
 
 demo:
 	@e2e/install-packages.sh
-	cargo build --locked --bin hookway
-	cargo run --locked --quiet --package hookway-e2e --example demo
+	@# With the whole workspace, the dependencies get the same features as for the tests, and are built only once.
+	cargo build --locked --workspace --bin hookway --example demo
+	$(or $(CARGO_TARGET_DIR),target)/debug/examples/demo
 
 TEST = cargo test --locked --workspace --no-fail-fast -- --test-threads $(TEST_THREADS)
 # These need a release's binary. `make compat` and `make fixtures` run them.
 NOT_COMPAT = --skip compat::long:: --skip compat::record::
+# Each of these takes minutes. `make test-long` runs them.
+LONG = install::kubeadm:: three_hard_way_hosts a_dead_webhook_on_any_one_kind relay::real_pods_go_from_failing
+# These keep both cores busy and have deadlines, so they run one at a time.
+ALONE = soak::calls_stay_whole soak::plain_route:: doctor::deadline::
 
 ifeq ($(shell id -u),0)
 test:
 	@e2e/install-packages.sh faketime musl openssl prometheus socat strace systemd containers packaging
-	$(TEST) --include-ignored --skip soak:: --skip matrix::all:: $(NOT_COMPAT)
-	@# One at a time, because each keeps both cores busy and has deadlines.
-	cargo test --locked --workspace -- --test-threads 1 --ignored --skip soak::close_race:: --skip soak::moves:: --skip soak::shield:: --skip soak::steering:: soak::
+	$(TEST) --include-ignored $(addprefix --skip ,soak:: matrix::all:: $(LONG) $(ALONE)) $(NOT_COMPAT)
+	cargo test --locked --workspace -- --test-threads 1 --ignored $(ALONE)
 else
 test:
 	@e2e/install-packages.sh faketime musl openssl prometheus strace systemd packaging
 	$(TEST)
-	@echo "Left out, because the full tier runs real containers and so needs root:"
+	@echo "Left out, because they need root or take long:"
 	@$(TEST) --list --ignored $(NOT_COMPAT) 2>/dev/null | sed -n 's/\(.*\): test$$/  \1/p'
 endif
+
+test-long:
+	@e2e/install-packages.sh openssl systemd containers packaging
+	$(TEST) --ignored $(LONG)
 
 # This builds all of Hookway's own crates again, so it is not part of `make test`.
 test-cargo-install:

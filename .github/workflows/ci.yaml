@@ -24,6 +24,16 @@ jobs:
       - name: Lint and test, as root for the tests with real pods
         run: sudo --preserve-env=HOME,RUSTUP_TOOLCHAIN env "PATH=$PATH" .ci/run
 
+  test-long:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
+      - run: sudo --preserve-env=HOME,RUSTUP_TOOLCHAIN env "PATH=$PATH" make test-long
+
   cargo-install:
     runs-on: ubuntu-24.04
     timeout-minutes: 30
