@@ -14,7 +14,6 @@ fn a_gateway_times_a_webhook_and_steers_around_its_faults() {
     test(|lab| {
         let cluster = Replicated::start(lab, "");
         a_wrong_certificate_is_ejected_until_it_is_replaced(&cluster);
-        the_counts_are_the_api_servers(&cluster);
         a_dead_webhook_is_refused_only_while_its_service_asks_for_that(&cluster);
     });
 }
@@ -37,6 +36,14 @@ fn a_wrong_certificate_is_ejected_until_it_is_replaced(cluster: &Replicated<'_>)
     }
     assert_eq!(cluster.gateway.metric("hookway_webhook_ejected_endpoints", &[LABEL]), 1.0);
 
+    drop(writers);
+    // The doctor's own reviews pass the gateway too, so the counts are compared first.
+    the_counts_are_the_api_servers(cluster);
+    let kubeconfig = &cluster.api.kubectl.kubeconfig;
+    let report = output(&mut Hookway::command(&cluster.api.host, &format!("doctor -o json --kubeconfig {kubeconfig}")));
+    assert_has(&report.unwrap(), "this host's gateway has ejected that pod");
+
+    let _writers = Writers::start(cluster.lab, &cluster.api.host, &[write(Duration::from_millis(100))]);
     let before = bad.calls();
     bad.set(healthy);
     eventually("calls to the repaired pod", || holds(bad.calls(), |calls| *calls > before));

@@ -18,7 +18,7 @@ fn a_hundred_webhooks_that_hang_are_examined_in_ten_seconds() {
         let (host, worker) = hosts(lab);
         let api = lab.api_server(&host, DIALS_ENDPOINTS);
         let tls = lab.pki.issue("hook", None, &["*.demo.svc"]).server_config();
-        let client = ApiClient::new(lab, (host.ip, 6443).into());
+        let client = ApiClient::new(lab, (host.ip, 443).into());
         let mut manifests = objects::node(&worker);
         for number in 100..200 {
             let name = format!("hook-{number}");
@@ -48,7 +48,12 @@ fn a_hundred_webhooks_that_hang_are_examined_in_ten_seconds() {
             eventually(&format!("a timely and full answer on {}", machine.name), || {
                 let started = Instant::now();
                 let summary = doctor(machine, &api, "").summary();
-                let is_reported = |number| summary.contains(&format!("hook-{number} connect-timeout"));
+                // From elsewhere, a write that hangs does not show which of the webhooks that share it is to blame.
+                let is_reported = |number: i32| {
+                    let may_be_a_warning = machine.ip == worker.ip && number % 2 == 0;
+                    let has = |mark| summary.contains(&format!("hook-{number} connect-timeout{mark}"));
+                    has("") || (may_be_a_warning && has("?"))
+                };
                 let missed: Vec<_> = (100..200).filter(|number| number % 3 == 0 && !is_reported(*number)).collect();
                 println!("on {}, the doctor took {:?}", machine.name, started.elapsed());
                 holds((started.elapsed(), missed), |(elapsed, missed)| elapsed.as_secs() < 10 && missed.is_empty())

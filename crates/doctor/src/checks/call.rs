@@ -11,7 +11,7 @@ use hookway_cluster::callers::CallKind;
 use ipnet::IpNet;
 
 use super::timing::{self, Timings};
-use super::{connection, verdict};
+use super::{connection, ejection, verdict};
 use crate::api_server::egress::EgressTransport;
 use crate::call_stage::{CallStage, PassedStage};
 use crate::certificate::{self, VerifyOptions};
@@ -81,6 +81,7 @@ pub(super) fn check_call(
     checker.check_availability();
 
     let mut outcome = checker.outcome;
+    ejection::allow_for_ejected_pods(&mut outcome, plan, observations);
     if outcome.has_error() {
         outcome.untested = None;
     } else {

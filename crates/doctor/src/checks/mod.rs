@@ -21,6 +21,7 @@ pub(crate) mod timing;
 
 mod call;
 mod connection;
+mod ejection;
 mod suspension;
 mod verdict;
 

@@ -157,9 +157,12 @@ impl<'a> Cluster<'a> {
 }
 
 /// Boots a machine on which a Hookway will check its webhooks often, and stop at once.
+///
+/// It ejects no replica, since that would change the outcome of a case between the real call and the doctor's.
 fn boot(lab: &Lab, host: Host) -> Machine {
     let machine = Machine::boot(lab, host);
-    let drop_in = "[Service]\nEnvironment=HOOKWAY_DRAIN_TIMEOUT=100ms HOOKWAY_WEBHOOK_CHECK_INTERVAL=8s\n";
+    let drop_in =
+        "[Service]\nEnvironment=HOOKWAY_DRAIN_TIMEOUT=100ms HOOKWAY_WEBHOOK_CHECK_INTERVAL=8s HOOKWAY_EJECTION=off\n";
     machine.sh(&format!("cp {} /etc/systemd/system/service.d/", lab.write("quick.conf", drop_in)));
     machine
 }
