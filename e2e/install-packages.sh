@@ -23,6 +23,8 @@ for program in "$@"; do
     musl) needed="$needed musl-gcc:musl-tools:musl-gcc" ;;
     systemd) needed="$needed systemd-analyze:systemd:systemd" ;;
     faketime) needed="$needed faketime:faketime:libfaketime" ;;
+    tinyproxy) needed="$needed tinyproxy:tinyproxy-bin:tinyproxy" ;;
+    vde) needed="$needed vde_switch:vde-switch:vde2 wirefilter:vde-wirefilter:vde2" ;;
     knot) needed="$needed knotd:knot:knot" ;;
     nginx) needed="$needed nginx:nginx-light:nginx" ;;
     h2load) needed="$needed h2load:nghttp2-client:nghttp2" ;;

@@ -1,4 +1,4 @@
-//! No stream of a tunnel can hold up another.
+//! No connection through an agent can hold up another, whether it is a stream of the tunnel or a dedicated connection.
 
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
@@ -15,89 +15,100 @@ use crate::support::{SERVICE, Tunnel, assert_has, assert_reset, call, payload, s
 /// How many single bytes the pod has written. Each test is a process of its own.
 static TRICKLED: AtomicUsize = AtomicUsize::new(0);
 
-#[test]
-fn sixty_four_stalled_readers_delay_no_call_and_hold_bounded_memory() {
-    test(|lab| {
-        let Tunnel { gateway, agent, .. } = &start(lab, "", "");
-        let before = [gateway, agent].map(|process| process.resident_mib());
-        let since = gateway.status()["proxy"]["agents"][0]["since"].clone();
-        let mut stalled: Vec<_> = (0..63).map(|_| request(gateway, b'f')).collect();
-        let mut trickled = request(gateway, b't');
-        wait_for_stalls(gateway, 63);
-        eventually("the single bytes", || holds(TRICKLED.load(Ordering::Relaxed), |count| *count > 50_000));
-
-        // On a busy machine any one call can be late. Behind a stalled stream, all would be.
-        let quick = (0..100).filter(|_| timed(|| call(gateway, SERVICE).unwrap()) < Duration::from_millis(200)).count();
-        assert!(quick >= 90, "{quick} of 100 calls were quick");
-        for (process, before) in [gateway, agent].into_iter().zip(before) {
-            assert!(process.resident_mib() < before + 64, "from {before} MiB to {}", process.resident_mib());
+/// Makes each function a test of each [`Carrier`].
+macro_rules! on_both_carriers {
+    ($($name:ident),* $(,)?) => {
+        mod shared {
+            $(#[test] fn $name() { hookway_e2e::test(|lab| super::$name(lab, super::Carrier::Shared)); })*
         }
-        assert_eq!(gateway.status()["proxy"]["agents"][0]["since"], since, "the tunnel is the same one");
-
-        let mut resumed = vec![0; 2 << 20];
-        stalled[0].read_exact(&mut resumed).unwrap();
-        assert!(resumed == payload(2 << 20));
-        trickled.read_exact(&mut resumed[..50_000]).unwrap();
-        assert!(resumed[..50_000] == payload(50_000));
-    });
-}
-
-#[test]
-fn past_the_budget_the_longest_stalled_stream_is_reset() {
-    test(|lab| {
-        let Tunnel { gateway, .. } = &start(lab, "--tunnel-buffer 1", "");
-        let oldest = request(gateway, b'f');
-        wait_for_stalls(gateway, 1);
-        let _others: Vec<_> = (0..8).map(|_| request(gateway, b'f')).collect();
-        eventually("a reset", || {
-            holds(gateway.metric("hookway_tunnel_stalled_resets_total", &[]), |count| *count > 0.0)
-        });
-        assert_reset(&oldest);
-        assert!(gateway.metric("hookway_tunnel_stalled_bytes", &[]) <= f64::from(1 << 20));
-        call(gateway, SERVICE).unwrap();
-    });
-}
-
-#[test]
-fn the_last_free_stream_still_flows_and_resets_leak_no_credit() {
-    test(|lab| {
-        // One endpoint gets three quarters of these, which is 100.
-        let Tunnel { gateway, .. } = &start(lab, "", "--tunnel-streams 133");
-        let stalled: Vec<_> = (0..99).map(|_| request(gateway, b'f')).collect();
-        wait_for_stalls(gateway, 99);
-        download(gateway);
-        drop(stalled);
-
-        // Each is reset with most of its reply unread.
-        thread::scope(|scope| {
-            for _ in 0..4 {
-                scope.spawn(|| (0..2500).for_each(|_| request(gateway, b'c').read_exact(&mut [0]).unwrap()));
-            }
-        });
-        download(gateway);
-        assert!(!gateway.log().contains("a tunnel ended"));
-    });
-}
-
-#[test]
-fn a_burst_past_the_stream_limit_is_served_or_refused_by_the_deadline() {
-    test(|lab| {
-        let Tunnel { gateway, .. } = &start(lab, "", "--tunnel-streams 100");
-        let (held, refused): (Vec<_>, Vec<_>) =
-            burst(gateway, SERVICE).into_iter().map(verdict).partition(Result::is_ok);
-        assert_eq!((held.len(), gateway.agents().len()), (75, 1));
-        for refusal in refused {
-            assert_has(&refusal.unwrap_err(), "it holds 75 of the 100 streams");
+        mod dedicated {
+            $(#[test] fn $name() { hookway_e2e::test(|lab| super::$name(lab, super::Carrier::Dedicated)); })*
         }
-        drop(held);
-        eventually("a free stream", || call(gateway, SERVICE));
+    };
+}
+
+on_both_carriers!(
+    sixty_four_stalled_readers_delay_no_call_and_hold_bounded_memory,
+    past_the_budget_the_longest_stalled_stream_is_reset,
+    the_last_free_stream_still_flows_and_resets_leak_no_credit,
+    a_burst_past_the_stream_limit_is_served_or_refused_by_the_deadline,
+    an_upload_on_a_link_too_slow_for_probes_to_pass_it_is_not_taken_for_silence,
+);
+
+#[derive(PartialEq)]
+enum Carrier {
+    Shared,
+    Dedicated,
+}
+
+fn sixty_four_stalled_readers_delay_no_call_and_hold_bounded_memory(lab: &Lab, carrier: Carrier) {
+    let Tunnel { gateway, agent, .. } = &start(lab, carrier, "", "");
+    let before = [gateway, agent].map(|process| process.resident_mib());
+    let since = gateway.status()["proxy"]["agents"][0]["since"].clone();
+    let mut stalled: Vec<_> = (0..63).map(|_| request(gateway, b'f')).collect();
+    let mut trickled = request(gateway, b't');
+    wait_for_stalls(gateway, 63);
+    eventually("the single bytes", || holds(TRICKLED.load(Ordering::Relaxed), |count| *count > 50_000));
+
+    // On a busy machine any one call can be late. Behind a stalled stream, all would be.
+    let quick = (0..100).filter(|_| timed(|| call(gateway, SERVICE).unwrap()) < Duration::from_millis(200)).count();
+    assert!(quick >= 90, "{quick} of 100 calls were quick");
+    for (process, before) in [gateway, agent].into_iter().zip(before) {
+        assert!(process.resident_mib() < before + 64, "from {before} MiB to {}", process.resident_mib());
+    }
+    assert_eq!(gateway.status()["proxy"]["agents"][0]["since"], since, "the tunnel is the same one");
+
+    let mut resumed = vec![0; 2 << 20];
+    stalled[0].read_exact(&mut resumed).unwrap();
+    assert!(resumed == payload(2 << 20));
+    trickled.read_exact(&mut resumed[..50_000]).unwrap();
+    assert!(resumed[..50_000] == payload(50_000));
+}
+
+fn past_the_budget_the_longest_stalled_stream_is_reset(lab: &Lab, carrier: Carrier) {
+    let Tunnel { gateway, .. } = &start(lab, carrier, "--tunnel-buffer 1", "");
+    let oldest = request(gateway, b'f');
+    wait_for_stalls(gateway, 1);
+    let _others: Vec<_> = (0..8).map(|_| request(gateway, b'f')).collect();
+    eventually("a reset", || holds(gateway.metric("hookway_tunnel_stalled_resets_total", &[]), |count| *count > 0.0));
+    assert_reset(&oldest);
+    assert!(gateway.metric("hookway_tunnel_stalled_bytes", &[]) <= f64::from(1 << 20));
+    call(gateway, SERVICE).unwrap();
+}
+
+fn the_last_free_stream_still_flows_and_resets_leak_no_credit(lab: &Lab, carrier: Carrier) {
+    // One endpoint gets three quarters of these, which is 100.
+    let Tunnel { gateway, .. } = &start(lab, carrier, "", "--tunnel-streams 133");
+    let stalled: Vec<_> = (0..99).map(|_| request(gateway, b'f')).collect();
+    wait_for_stalls(gateway, 99);
+    download(gateway);
+    drop(stalled);
+
+    // Each is reset with most of its reply unread.
+    thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| (0..2500).for_each(|_| request(gateway, b'c').read_exact(&mut [0]).unwrap()));
+        }
     });
+    download(gateway);
+    assert!(!gateway.log().contains("a tunnel ended"));
+}
+
+fn a_burst_past_the_stream_limit_is_served_or_refused_by_the_deadline(lab: &Lab, carrier: Carrier) {
+    let Tunnel { gateway, .. } = &start(lab, carrier, "", "--tunnel-streams 100");
+    let (held, refused): (Vec<_>, Vec<_>) = burst(gateway, SERVICE).into_iter().map(verdict).partition(Result::is_ok);
+    assert_eq!((held.len(), gateway.agents().len()), (75, 1));
+    for refusal in refused {
+        assert_has(&refusal.unwrap_err(), "it holds 75 of the 100 streams");
+    }
+    drop(held);
+    eventually("a free stream", || call(gateway, SERVICE));
 }
 
 #[test]
 fn dials_that_hang_delay_no_call_and_leak_nothing_when_the_agent_dies() {
     test(|lab| {
-        let Tunnel { gateway, mut agent, worker } = start(lab, "", "--tunnel-streams 100");
+        let Tunnel { gateway, mut agent, worker } = start(lab, Carrier::Dedicated, "", "--tunnel-streams 100");
         worker.drop_incoming("ip daddr 10.244.1.8");
         let silent = objects::service_with_pod("silent", "10.96.0.51", "10.244.1.8");
         lab.write("world.yaml", objects::service_with_pod("hook", "10.96.0.50", "10.244.1.7") + &silent);
@@ -119,25 +130,23 @@ fn dials_that_hang_delay_no_call_and_leak_nothing_when_the_agent_dies() {
     });
 }
 
-#[test]
-fn an_upload_on_a_link_too_slow_for_probes_to_pass_it_is_not_taken_for_silence() {
-    test(|lab| {
-        let Tunnel { gateway, .. } = &start(lab, "", "");
-        let mut upload = request(gateway, b'u');
-        // A whole frame then takes ten seconds.
-        gateway.host.sh("tc qdisc add dev eth0 root tbf rate 200kbit burst 16kb limit 4mb");
-        upload.set_read_timeout(Some(Duration::from_secs(90))).unwrap();
-        SockRef::from(&upload).set_send_buffer_size(1 << 20).unwrap();
-        upload.write_all(&payload(UPLOAD)).unwrap();
-        upload.read_exact(&mut [0]).unwrap();
-    });
+fn an_upload_on_a_link_too_slow_for_probes_to_pass_it_is_not_taken_for_silence(lab: &Lab, carrier: Carrier) {
+    let Tunnel { gateway, .. } = &start(lab, carrier, "", "");
+    let mut upload = request(gateway, b'u');
+    // A whole frame then takes ten seconds.
+    gateway.host.sh("tc qdisc add dev eth0 root tbf rate 200kbit burst 16kb limit 4mb");
+    upload.set_read_timeout(Some(Duration::from_secs(90))).unwrap();
+    SockRef::from(&upload).set_send_buffer_size(1 << 20).unwrap();
+    upload.write_all(&payload(UPLOAD)).unwrap();
+    upload.read_exact(&mut [0]).unwrap();
 }
 
 const UPLOAD: usize = 600 << 10;
 
 /// Starts a tunnel and a pod. The first byte that a client sends tells the pod what to send back.
-fn start(lab: &Lab, gateway_flags: &str, agent_flags: &str) -> Tunnel {
-    let tunnel = Tunnel::start(lab, gateway_flags, agent_flags);
+fn start(lab: &Lab, carrier: Carrier, gateway_flags: &str, agent_flags: &str) -> Tunnel {
+    let tunnel = Tunnel::start(lab, &format!("--webhook-check-interval off {gateway_flags}"), agent_flags);
+    let tunnel = if carrier == Carrier::Shared { tunnel.share(lab) } else { tunnel };
     // Small kernel buffers, so that a stall reaches Hookway soon and costs the machine little.
     tunnel.worker.sh("echo 4096 65536 262144 | tee /proc/sys/net/ipv4/tcp_rmem /proc/sys/net/ipv4/tcp_wmem");
     let content: &[u8] = payload(10 << 20).leak();

@@ -1,4 +1,4 @@
-//! What happens to a connection, through either listener and by either path: where it goes, and how it ends.
+//! What happens to a connection, through either listener and by each path: where it goes, and how it ends.
 
 use std::collections::BTreeSet;
 use std::io::{Read, Write};
@@ -16,8 +16,8 @@ use crate::support::{
     INBOUNDS, SERVICE, Tunnel, ask, assert_has, assert_reset, hosts, payload, proxy, reach, serve, serve_name,
 };
 
-/// Makes each function a test of the direct path, and one of the tunnel.
-macro_rules! on_both_paths {
+/// Makes each function a test of each [`Path`].
+macro_rules! on_each_path {
     ($($name:ident),* $(,)?) => {
         mod direct {
             $(#[test] fn $name() { hookway_e2e::test(|lab| super::$name(lab, super::Path::Direct)); })*
@@ -25,10 +25,13 @@ macro_rules! on_both_paths {
         mod tunnelled {
             $(#[test] fn $name() { hookway_e2e::test(|lab| super::$name(lab, super::Path::Tunnel)); })*
         }
+        mod dedicated {
+            $(#[test] fn $name() { hookway_e2e::test(|lab| super::$name(lab, super::Path::Dedicated)); })*
+        }
     };
 }
 
-on_both_paths!(
+on_each_path!(
     connections_spread_and_pass_over_endpoints_that_refuse_or_are_silent,
     a_connection_outlives_its_pods_readiness_but_not_its_pod,
     an_address_that_passes_to_another_pod_takes_no_old_traffic,
@@ -41,7 +44,10 @@ on_both_paths!(
 
 enum Path {
     Direct,
+    /// A stream of the tunnel, which a webhook gets.
     Tunnel,
+    /// A dedicated connection, which any other Service gets.
+    Dedicated,
 }
 
 fn connections_spread_and_pass_over_endpoints_that_refuse_or_are_silent(lab: &Lab, path: Path) {
@@ -240,12 +246,19 @@ fn a_stop_with_no_successor_serves_until_its_deadline_and_cuts_the_rest(lab: &La
 
 /// Starts a proxy for `demo/hook`, whose pod at 10.244.1.7 the test supplies.
 fn set_up(lab: &Lab, path: Path, flags: &str) -> (Hookway, Host, Option<Hookway>) {
-    if let Path::Tunnel = path {
-        let Tunnel { gateway, agent, worker } = Tunnel::start(lab, flags, "");
-        return (gateway, worker, Some(agent));
-    }
-    let (host, worker) = hosts(lab);
-    (proxy(lab, &host, &objects::service_with_pod("hook", "10.96.0.50", "10.244.1.7"), flags), worker, None)
+    let Tunnel { gateway, agent, worker } = match path {
+        Path::Direct => {
+            let (host, worker) = hosts(lab);
+            return (
+                proxy(lab, &host, &objects::service_with_pod("hook", "10.96.0.50", "10.244.1.7"), flags),
+                worker,
+                None,
+            );
+        }
+        Path::Tunnel => Tunnel::start(lab, &format!("--webhook-check-interval off {flags}"), "").share(lab),
+        Path::Dedicated => Tunnel::start(lab, flags, ""),
+    };
+    (gateway, worker, Some(agent))
 }
 
 fn set_endpoints(lab: &Lab, endpoints: &[Value]) {

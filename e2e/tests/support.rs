@@ -124,6 +124,14 @@ impl Tunnel {
         Self { gateway: gateway.ready(), agent, worker }
     }
 
+    /// Makes `demo/hook` a webhook, so that its connections use the tunnel itself and get no dedicated ones.
+    pub(crate) fn share(self, lab: &Lab) -> Self {
+        // This file is not the one that tests rewrite.
+        lab.write("nodes.yaml", objects::node(&self.worker) + &mutating(lab, "hook"));
+        eventually("the webhook", || holds(self.gateway.status(), |status| status["proxy"]["webhooks"][0].is_object()));
+        self
+    }
+
     pub(crate) fn gateway_flags(lab: &Lab) -> String {
         format!(
             "--role proxy --route tunnel --capture all --manifests {} --manifests {} --ca-dir {} --client-ca-file {}",

@@ -31,6 +31,7 @@ pub use inbound::capture::{Capture, CaptureError, CaptureOptions, CaptureScope, 
 pub use inbound::egress::{EgressSocket, serve_egress_listener};
 pub use inbound::sni::{SniAssignments, SniListener};
 pub use io::access_log::ACCESS_LOG;
+pub use io::data_path::DataPath;
 pub use io::deny_list::DenyList;
 pub use io::dial::Mark;
 pub use io::stream::TunnelBudget;

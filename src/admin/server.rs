@@ -14,12 +14,12 @@ use hookway_base::text::one_line;
 use hookway_base::{Health, Shutdown, supervisor};
 use hookway_cluster::status::{RefusedWrite, Status};
 use hookway_injector::TumblrMetrics;
+use hookway_proxy::DataPath;
 use hyper::{Method, StatusCode};
 use serde_json::json;
 use socket2::Type;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, UnixListener};
-use tokio::runtime::Handle;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
@@ -41,7 +41,7 @@ pub(crate) struct AdminServer {
     pub(crate) health: Health,
     pub(crate) shutdown: Shutdown,
     /// The thread for proxied connections, which `/healthz` checks.
-    pub(crate) data_path: Handle,
+    pub(crate) data_path: DataPath,
     pub(crate) metrics: Metrics,
     /// Whether requests are also counted in the metrics of tumblr's injector.
     pub(crate) as_tumblr: bool,
@@ -119,7 +119,7 @@ impl AdminServer {
         if data_path::is_responsive(&self.data_path).await {
             http::text(StatusCode::OK, "ok\n")
         } else {
-            http::text(StatusCode::SERVICE_UNAVAILABLE, "the thread that proxies connections does not respond\n")
+            http::text(StatusCode::SERVICE_UNAVAILABLE, "a thread that proxies connections does not respond\n")
         }
     }
 

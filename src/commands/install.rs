@@ -14,7 +14,7 @@ use hookway_installer::{AgentInstall, AgentOptions, HostInstall, HostOptions, Lo
 
 use super::doctor::DoctorCommand;
 use super::kubeconfig::connect_as_administrator;
-use crate::settings::{FlagParser, HostPort, Settings, values};
+use crate::settings::{FlagParser, GatewayAddress, Settings, values};
 
 /// A subcommand of `hookway install`.
 #[derive(Debug, Subcommand)]
@@ -50,8 +50,8 @@ pub(crate) struct InstallHostCommand {
 pub(crate) struct InstallAgentCommand {
     /// A gateway to dial until the agent can find gateways through the API. `install host` prints this flag when it is
     /// needed
-    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', requires = "ca_file")]
-    server: Vec<HostPort>,
+    #[arg(long, value_name = "[NAME@]HOST:PORT", value_delimiter = ',', requires = "ca_file")]
+    server: Vec<GatewayAddress>,
     /// The CA by which the agent verifies --server
     #[arg(long, value_name = "FILE", requires = "server")]
     ca_file: Option<PathBuf>,

@@ -15,7 +15,8 @@ use ipnet::IpNet;
 use tracing::level_filters::LevelFilter;
 
 use super::values::{
-    self, CaptureChoice, CaptureUid, HostPort, Interval, ListenAddress, LogFormat, OrOff, OwnPod, Role, RouteChoice,
+    self, CaptureChoice, CaptureUid, GatewayAddress, Interval, ListenAddress, LogFormat, OrOff, OwnPod, Role,
+    RouteChoice,
 };
 
 /// The operator's settings. Each field is a flag, and its doc comment is the flag's text in `--help`.
@@ -197,9 +198,10 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "ADDR", help_heading = "Proxy")]
     pub(crate) tunnel_listen: Option<OrOff<ListenAddress>>,
 
-    /// The name or address that agents are told to dial [default: this host's address]
-    #[arg(long, value_name = "HOST[:PORT]", help_heading = "Proxy")]
-    pub(crate) advertise: Option<HostPort>,
+    /// The name or address that agents are told to dial. With NAME@ before it, they send that TLS server name, for an
+    /// ingress that routes by SNI [default: this host's address]
+    #[arg(long, value_name = "[NAME@]HOST[:PORT]", help_heading = "Proxy")]
+    pub(crate) advertise: Option<GatewayAddress>,
 
     /// The CA that issues the kubelets' client certificates [default: the one that the API server publishes]
     #[arg(long, value_name = "FILE", help_heading = "Proxy")]
@@ -241,9 +243,10 @@ pub(crate) struct Settings {
     #[arg(value_parser = BoolishValueParser::new())]
     pub(crate) spread_connections: bool,
 
-    /// A gateway for the agent to dial. It may be repeated [default: every gateway, found through the API]
-    #[arg(long, value_name = "HOST:PORT", help_heading = "Agent", value_delimiter = ',')]
-    pub(crate) server: Vec<HostPort>,
+    /// A gateway for the agent to dial, written as in its --advertise. It may be repeated [default: every gateway,
+    /// found through the API]
+    #[arg(long, value_name = "[NAME@]HOST:PORT", help_heading = "Agent", value_delimiter = ',')]
+    pub(crate) server: Vec<GatewayAddress>,
 
     /// Enrol with the token in this file, which must be bound to a pod and have the audience `hookway` [default: enrol
     /// with the certificate in --kubeconfig]

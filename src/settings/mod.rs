@@ -12,4 +12,4 @@ pub(crate) mod values;
 
 pub(crate) use self::flags::Settings;
 pub(crate) use self::for_installer::FlagParser;
-pub(crate) use self::values::{HostPort, ListenAddress, LogFormat, OrOff, OwnPod, Role};
+pub(crate) use self::values::{GatewayAddress, HostPort, ListenAddress, LogFormat, OrOff, OwnPod, Role};

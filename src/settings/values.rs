@@ -9,6 +9,7 @@ use hookway_base::config::is_off;
 use hookway_cluster::is_label;
 use ipnet::IpNet;
 use k8s_openapi::jiff::SignedDuration;
+use rustls::pki_types::DnsName;
 
 /// A value of `--role`.
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -145,6 +146,37 @@ impl FromStr for HostPort {
     }
 }
 
+/// Where an agent finds a gateway, which is written as `[SERVER-NAME@]HOST[:PORT]`.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct GatewayAddress {
+    /// The TLS server name by which an ingress at the address picks the gateway.
+    server_name: Option<String>,
+    pub(crate) address: HostPort,
+}
+
+impl GatewayAddress {
+    /// Formats this as `[server-name@]host:port`, with `default_port` if it has no port of its own.
+    pub(crate) fn with_default_port(&self, default_port: u16) -> String {
+        let address = self.address.with_default_port(default_port);
+        self.server_name.as_ref().map_or_else(|| address.clone(), |name| format!("{name}@{address}"))
+    }
+}
+
+impl FromStr for GatewayAddress {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let Some((name, address)) = text.split_once('@') else {
+            return Ok(Self { server_name: None, address: text.parse()? });
+        };
+        let name = name.to_lowercase();
+        if DnsName::try_from(name.as_str()).is_err() {
+            return Err("expected a DNS name before the @, as in cp-0.prod.example.com@ingress.example.com:443");
+        }
+        Ok(Self { server_name: Some(name), address: address.parse()? })
+    }
+}
+
 /// The value of `--own-pod`, which is written as `NAME/UID`.
 #[derive(Clone, Debug)]
 pub(crate) struct OwnPod {
@@ -267,5 +299,15 @@ mod tests {
             assert_eq!(dialled(text).as_deref(), Some(expected));
         }
         assert_eq!(["", "https://cp-0", "cp-0:x", "a b"].map(dialled), [None, None, None, None]);
+    }
+
+    #[test]
+    fn a_gateways_address_may_begin_with_a_server_name() {
+        let dialled = |text: &str| text.parse::<GatewayAddress>().map(|parsed| parsed.with_default_port(1)).ok();
+        assert_eq!(dialled("10.0.0.10").unwrap(), "10.0.0.10:1");
+        assert_eq!(dialled("CP-0.prod@[fd00::1]:443").unwrap(), "cp-0.prod@[fd00::1]:443");
+        for wrong in ["@ingress", "10.0.0.10@ingress", "a b@ingress", "name@", "a@b@c"] {
+            assert_eq!(dialled(wrong), None, "{wrong}");
+        }
     }
 }

@@ -15,7 +15,7 @@ use crate::settings::HostPort;
 /// server, and the host's first address.
 pub(super) fn advertised_host(context: &StartupContext, bound: SocketAddr) -> HostPort {
     if let Some(advertise) = &context.settings.advertise {
-        return advertise.clone();
+        return advertise.address.clone();
     }
     if !bound.ip().is_unspecified() {
         return bound.ip().into();

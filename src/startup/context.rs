@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 
 use hookway_base::{Health, Shutdown};
 use hookway_cluster::api::Connection;
+use hookway_proxy::DataPath;
 use hookway_proxy::{Capture, DenyList};
-use tokio::runtime::Handle;
 
 use super::listeners::BoundAddresses;
 use crate::settings::Settings;
@@ -19,7 +19,7 @@ pub(super) struct StartupContext<'a> {
     pub(super) health: &'a Health,
     pub(super) shutdown: &'a Shutdown,
     /// The thread for proxied connections.
-    pub(super) data_path: &'a Handle,
+    pub(super) data_path: &'a DataPath,
 }
 
 impl StartupContext<'_> {

@@ -19,9 +19,9 @@ use anyhow::Result;
 use futures_util::FutureExt;
 use hookway_base::net::{handover, socket_store};
 use hookway_base::{Health, Shutdown, supervisor};
+use hookway_proxy::DataPath;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use sd_notify::NotifyState;
-use tokio::runtime::Handle;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
@@ -166,12 +166,12 @@ fn raise_heap_trim_threshold() {
 }
 
 /// Feeds systemd's watchdog, so that systemd restarts a process that is stuck. The loop runs on the default runtime and
-/// sleeps on the data path, so it stops if either of them does.
-async fn feed_watchdog(data_path: Handle) {
+/// sleeps on each thread of the data path, so it stops if any of them does.
+async fn feed_watchdog(data_path: DataPath) {
     let Some(watchdog_timeout) = sd_notify::watchdog_enabled() else { return };
     loop {
         let _ = sd_notify::notify(&[NotifyState::Watchdog]);
-        let _ = data_path.spawn(sleep(watchdog_timeout / 3)).await;
+        data_path::sleep_on_each(&data_path, watchdog_timeout / 3).await;
     }
 }
 

@@ -25,14 +25,17 @@ pub use crate::deprecated::in_tls::*;
 use crate::identity::Identity;
 use crate::trust::TrustBundle;
 
-/// The DNS name in every gateway's certificate. Agents verify this name, so a gateway's address does not matter.
+/// The DNS name in every gateway's certificate. Agents verify this name, whichever address they dial and
+/// whichever name they send by SNI.
 pub const GATEWAY_NAME: &str = "hookway-gateway";
 /// The ALPN protocol of a tunnel. A later version of the protocol would get a new name, offered beside this one.
 pub const TUNNEL_ALPN: &[u8] = b"hookway-tunnel/1";
 /// The ALPN protocol with which an agent asks for its certificate, on the same port as the tunnel.
 pub const ENROLMENT_ALPN: &[u8] = b"hookway-enrol/1";
+/// The ALPN protocol of a further connection that a gateway has asked an agent for, on the same port as the tunnel.
+pub const DEDICATED_ALPN: &[u8] = b"hookway-dedicated/1";
 
-/// Builds the settings with which an agent dials a gateway. `protocol` is [`TUNNEL_ALPN`] or [`ENROLMENT_ALPN`].
+/// Builds the settings with which an agent dials a gateway. `protocol` is one of the ALPN protocols above.
 pub fn agent_config(
     trust: &TrustBundle,
     identity: Option<&Identity>,
@@ -67,7 +70,7 @@ pub(crate) fn gateway_config(identity: &Identity) -> Result<Arc<ServerConfig>, S
         .map_err(|error| error.to_string())?
         .with_client_cert_verifier(Arc::new(KeyPossessionVerifier))
         .with_cert_resolver(identity.resolver());
-    Ok(finish_server(config, &[TUNNEL_ALPN, ENROLMENT_ALPN]))
+    Ok(finish_server(config, &[TUNNEL_ALPN, ENROLMENT_ALPN, DEDICATED_ALPN]))
 }
 
 /// Verifies a gateway's own certificate as an agent would.

@@ -13,6 +13,7 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
 
+use super::GATEWAY_NAME;
 use crate::crypto::provider;
 use crate::identity::Subject;
 use crate::trust::TrustBundle;
@@ -108,11 +109,13 @@ impl ServerCertVerifier for GatewayVerifier {
         &self,
         leaf: &CertificateDer<'_>,
         intermediates: &[CertificateDer<'_>],
-        name: &ServerName<'_>,
+        _: &ServerName<'_>,
         ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        let verified = self.webpki.verify_server_cert(leaf, intermediates, name, ocsp, now);
+        // The name that was sent only chooses the gateway at an ingress. What proves a gateway is the cluster's CA.
+        let name = ServerName::try_from(GATEWAY_NAME).map_err(|error| Error::General(error.to_string()))?;
+        let verified = self.webpki.verify_server_cert(leaf, intermediates, &name, ocsp, now);
         verified.map_err(|error| Error::General(describe_error(&error, leaf, SystemTime::now())))
     }
 

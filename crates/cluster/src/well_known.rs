@@ -59,6 +59,8 @@ pub const INJECTOR_ROLE: &str = "injector";
 pub const RELAY_ROLE: &str = "relay";
 /// The annotation that gives the address at which the Lease's gateway or relay can be dialled.
 pub const ADDRESS_ANNOTATION: &str = "hookway.dev/address";
+/// The annotation that gives the TLS server name by which agents should ask for the Lease's gateway, if it has its own.
+pub const SERVER_NAME_ANNOTATION: &str = "hookway.dev/server-name";
 /// The annotation that gives the version of the process that holds the Lease. The first release does not write it.
 pub const VERSION_ANNOTATION: &str = "hookway.dev/version";
 /// The annotation that gives the fingerprint of the sidecar definitions that the Lease's injector has loaded.

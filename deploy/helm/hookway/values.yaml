@@ -63,6 +63,8 @@ agent:
   # and no other capability. See docs/guides/shield.md.
   shield: false
   extraArgs: []
+  # Environment variables, as in a container's `env`. HTTPS_PROXY and NO_PROXY apply to the tunnel too.
+  extraEnv: []
   # The memory request is enough for a full --tunnel-buffer. With `--tunnel-buffer=16` in extraArgs, 56Mi is enough.
   resources:
     requests: {cpu: 10m, memory: 128Mi}

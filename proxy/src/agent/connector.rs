@@ -112,12 +112,13 @@ impl<D: GatewayDialer> Connector<'_, D> {
     }
 
     async fn open_session(&mut self, identity: Identity) -> Result<AgentSession, TunnelError> {
-        let (stream, verdict) = self.dialer.open_tunnel(&identity).await?;
-        if let Some(reason) = verdict.refusal {
-            self.rejected = if verdict.renew { Some(identity) } else { None };
+        let assignment = self.context.tunnel_threads.assign();
+        let mut opened = self.dialer.open_tunnel(&identity, &assignment.thread.runtime).await?;
+        if let Some(reason) = opened.verdict.refusal.take() {
+            self.rejected = if opened.verdict.renew { Some(identity) } else { None };
             return Err(TunnelError::Refused(reason));
         }
-        AgentSession::start(self.context, self.address, stream, identity).await
+        AgentSession::start(self.context, self.address, opened, identity, assignment).await
     }
 }
 

@@ -11,6 +11,7 @@ use super::gateways::{GatewayTable, MAX_GATEWAYS};
 use super::options::AgentOptions;
 use super::shield::Shield;
 use crate::io::access_log::ConnectionMetrics;
+use crate::io::data_path::{DataPath, ThreadBalancer};
 use crate::io::limiter::FairLimiter;
 use crate::tunnel::MAX_STREAMS;
 
@@ -20,8 +21,11 @@ pub(super) struct AgentContext {
     pub(super) credentials: AgentCredentials,
     pub(super) gateways: GatewayTable,
     pub(super) shield: Shield,
-    /// The runtime that serves tunnels and proxied connections.
-    pub(super) data_path: Handle,
+    /// Spreads the tunnels over the data path. The connections in a tunnel run on its thread.
+    pub(super) tunnel_threads: ThreadBalancer,
+    pub(super) dedicated_threads: ThreadBalancer,
+    /// The runtime for work that must not delay proxied connections, such as TLS handshakes.
+    pub(super) background: Handle,
     /// Limits the proxied connections of all tunnels together, and keeps any one address from using them all.
     pub(super) connection_limiter: Arc<FairLimiter>,
     pub(super) connection_metrics: ConnectionMetrics,
@@ -31,13 +35,15 @@ pub(super) struct AgentContext {
 
 impl AgentContext {
     /// Loads the credentials, and registers the agent's readiness check and metrics.
-    pub(super) async fn new(options: AgentOptions, health: &Health, data_path: Handle) -> Result<Self, String> {
+    pub(super) async fn new(options: AgentOptions, health: &Health, data_path: &DataPath) -> Result<Self, String> {
         Ok(Self {
             credentials: AgentCredentials::load(&options).await?,
             gateways: GatewayTable::new(health, options.shutdown.clone()),
             shield: Shield::default(),
             options,
-            data_path,
+            tunnel_threads: data_path.balancer(),
+            dedicated_threads: data_path.balancer(),
+            background: Handle::current(),
             connection_limiter: FairLimiter::for_connections(MAX_CONNECTIONS),
             connection_metrics: ConnectionMetrics::named("hookway_agent_open_connections", "hookway_agent_bytes_total"),
             successful_dials: counter!("hookway_agent_connections_total", "result" => "connected"),

@@ -10,7 +10,7 @@ use hookway_certs::published;
 use hookway_cluster::Reflector;
 use hookway_cluster::api::{ApiError, Connection};
 use hookway_cluster::membership::{self, Peer};
-use hookway_cluster::well_known::{ADDRESS_ANNOTATION, GATEWAY_ROLE};
+use hookway_cluster::well_known::{ADDRESS_ANNOTATION, GATEWAY_ROLE, SERVER_NAME_ANNOTATION};
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
@@ -101,8 +101,15 @@ async fn watch_cluster(context: Arc<AgentContext>, api: Connection, known_gatewa
 /// unable to renew it until an agent has connected.
 fn advertised_addresses(mut gateways: Vec<Peer>) -> BTreeSet<String> {
     gateways.sort_by_key(|gateway| gateway.age);
-    let addresses = gateways.iter().filter_map(|gateway| gateway.annotation(ADDRESS_ANNOTATION));
-    addresses.take(MAX_GATEWAYS).map(Into::into).collect()
+    let address = |gateway: &Peer| {
+        let address = gateway.annotation(ADDRESS_ANNOTATION)?;
+        Some(
+            gateway
+                .annotation(SERVER_NAME_ANNOTATION)
+                .map_or_else(|| address.into(), |name| format!("{name}@{address}")),
+        )
+    };
+    gateways.iter().filter_map(address).take(MAX_GATEWAYS).collect()
 }
 
 /// How often the agent's files are read again, and connectors that have ended are noticed.

@@ -31,7 +31,14 @@ pub(super) enum TunnelError {
     Handshake(io::Error),
     #[error("it accepts connections, but the handshake stalls; suspect the MTU, or a gateway with no CA yet")]
     HandshakeTimeout,
-    /// The socket could not be moved to the data path's runtime.
+    /// The proxy was reached, and did not connect to the gateway.
+    #[error("{0}")]
+    Proxy(String),
+    #[error("through the proxy {proxy}, which HTTPS_PROXY names: {cause}")]
+    ThroughProxy { proxy: String, cause: Box<Self> },
+    #[error("directly: {direct}; {proxied}")]
+    EveryRoute { direct: Box<Self>, proxied: Box<Self> },
+    /// The socket could not be set up, or be moved to the data path.
     #[error(transparent)]
     Socket(io::Error),
     #[error("it refused to enrol this agent: {0}")]

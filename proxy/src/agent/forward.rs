@@ -1,6 +1,7 @@
-//! Serves one CONNECT request from a gateway: dials the endpoint, and copies bytes between it and the HTTP/2 stream.
+//! Serves a gateway's request for one connection: dials the endpoint, and copies bytes between it and the gateway.
 
 use std::future::poll_fn;
+use std::io;
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
@@ -20,13 +21,32 @@ use tracing::debug;
 use super::context::AgentContext;
 use super::options::AgentOptions;
 use crate::io::access_log::{AccessRecord, ConnectionOutcome, Traffic, UpstreamInfo};
-use crate::io::copy::{CloseSignals, Copier, CopyOutcome, Urgency};
+use crate::io::copy::{CloseSignals, Copier, CopyOutcome, FirstBytes, Urgency};
 use crate::io::dial::{self, AgentDialError, FailureCause};
-use crate::io::limiter::LimitKey;
-use crate::io::stream::{TcpConnection, TunnelStream};
-use crate::tunnel::protocol::{CHECK_HEADER, DIAL_FAILURE_HEADER, REASON_HEADER};
+use crate::io::limiter::{FairPermit, LimitKey};
+use crate::io::stream::{BudgetAccount, Stream, TcpConnection, TunnelStream};
+use crate::tunnel::protocol::{CHECK_HEADER, DIAL_FAILURE_HEADER, MAX_REASON_BYTES, REASON_HEADER};
 
-/// Serves `request` until its connection ends. `close_urgency` asks for the connection to be closed between two calls.
+/// A connection to an endpoint that has been made for a gateway. Dropping it writes its line in the access log.
+pub(super) struct Upstream {
+    socket: TcpConnection,
+    /// An agent knows nothing of Services, so its limits are kept for each address.
+    limit_group: Key,
+    /// A gateway's health check is neither logged nor counted, so it has no record.
+    record: Option<AccessRecord>,
+    _permit: FairPermit,
+}
+
+/// Why there is no [`Upstream`].
+pub(super) enum NotConnected {
+    Refused(AgentDialError),
+    /// The gateway stopped waiting.
+    Abandoned,
+}
+
+/// Serves a CONNECT `request` in a tunnel until its connection ends.
+///
+/// `close_urgency` asks for the connection to be closed between two calls.
 pub(super) async fn serve_connect(
     context: Arc<AgentContext>,
     request: Request<RecvStream>,
@@ -34,63 +54,94 @@ pub(super) async fn serve_connect(
     close_urgency: watch::Receiver<Urgency>,
 ) {
     let Some(address) = requested_address(&request) else {
-        return refuse(respond, FailureCause::Dial(DialFailure::Other), "expected CONNECT ip:port");
+        let cause = FailureCause::Dial(DialFailure::Other);
+        return refuse(respond, &AgentDialError { reason: "expected CONNECT ip:port".into(), cause });
     };
-    // A gateway's health check is neither logged nor counted, so it has no record.
     let is_health_check = request.headers().contains_key(CHECK_HEADER);
-    let mut record =
-        if is_health_check { None } else { Some(context.connection_metrics.start_record("tunnel", address.into())) };
-
-    // An agent knows nothing of Services, so its limits are kept for each address.
-    let key = Key::new(&address.to_string());
-    let budget = context.options.budget.account(key.as_str());
-    let _permit = match context.connection_limiter.try_acquire(LimitKey { group: key, endpoint: None }) {
-        Ok(permit) => permit,
-        Err(limit) => {
-            refuse(respond, FailureCause::Limit(limit.kind), &limit.to_string());
-            return finish_record(record, ConnectionOutcome::Refused(RefusalCode::Overloaded));
-        }
+    let abandoned = poll_fn(|cx| respond.poll_reset(cx).map(drop));
+    let mut upstream = match connect(&context, address, is_health_check, abandoned).await {
+        Ok(upstream) => upstream,
+        Err(NotConnected::Refused(error)) => return refuse(respond, &error),
+        Err(NotConnected::Abandoned) => return,
     };
+    let Ok(send) = respond.send_response(Response::new(()), false) else { return };
 
+    let mut client = TunnelStream::new(send, request.into_body(), upstream.budget_account(&context));
+    let close_signals = CloseSignals { tunnel: Some(&close_urgency), ..CloseSignals::default() };
+    let copied = upstream.copy(&context, &mut client, close_signals).await;
+    upstream.finish(&copied);
+    if copied.is_err() {
+        sleep(RESET_DELAY).await;
+    }
+}
+
+/// Connects to `address` within the agent's limits, unless `abandoned` completes first.
+pub(super) async fn connect(
+    context: &AgentContext,
+    address: SocketAddr,
+    is_health_check: bool,
+    abandoned: impl Future<Output = ()>,
+) -> Result<Upstream, NotConnected> {
+    let mut record = (!is_health_check).then(|| context.connection_metrics.start_record("tunnel", address.into()));
+    let limit_group = Key::new(&address.to_string());
+    let permit = context.connection_limiter.try_acquire(LimitKey { group: limit_group.clone(), endpoint: None });
+    let permit = permit.map_err(|limit| {
+        set_outcome(&mut record, ConnectionOutcome::Refused(RefusalCode::Overloaded));
+        NotConnected::Refused(AgentDialError { reason: limit.to_string(), cause: FailureCause::Limit(limit.kind) })
+    })?;
+
+    set_outcome(&mut record, ConnectionOutcome::Abandoned);
     let dialled = tokio::select! {
-        dialled = dial_past_shield(&context, address) => dialled,
-        _ = poll_fn(|cx| respond.poll_reset(cx)) => return finish_record(record, ConnectionOutcome::Abandoned),
+        dialled = dial_past_shield(context, address) => dialled,
+        () = abandoned => return Err(NotConnected::Abandoned),
     };
     if !is_health_check {
         let dials = if dialled.is_ok() { &context.successful_dials } else { &context.failed_dials };
         dials.increment(1);
     }
-    let mut upstream = match dialled {
-        Ok(upstream) => upstream,
-        Err(error) => {
-            refuse(respond, error.cause, &error.reason);
-            return finish_record(record, ConnectionOutcome::DialFailed);
-        }
-    };
-    let Ok(send) = respond.send_response(Response::new(()), false) else {
-        return finish_record(record, ConnectionOutcome::Abandoned);
-    };
+    let socket = dialled.map_err(|error| {
+        set_outcome(&mut record, ConnectionOutcome::DialFailed);
+        NotConnected::Refused(error)
+    })?;
     if let Some(record) = &mut record {
         record.set_upstream(UpstreamInfo { address, path: PathKind::Direct, node: None });
     }
+    Ok(Upstream { socket, limit_group, record, _permit: permit })
+}
 
-    let mut client = TunnelStream::new(send, request.into_body(), budget);
-    let uncounted = Traffic::default();
-    let copier = Copier {
-        traffic: record.as_ref().map_or(&uncounted, |record| &record.traffic),
-        half_close_timeout: context.options.half_close_timeout,
-        close_signals: CloseSignals { tunnel: Some(&close_urgency), ..CloseSignals::default() },
-        observer: None,
-    };
-    match copier.run(&mut client, None, &mut upstream).await {
-        Ok(CopyOutcome::Closed) => finish_record(record, ConnectionOutcome::Closed),
-        Ok(CopyOutcome::ClosedBetweenCalls) => finish_record(record, ConnectionOutcome::Terminated),
-        Err(error) => {
-            finish_record(record, ConnectionOutcome::Broken);
-            debug!("a connection broke: {error}");
-            drop(upstream);
-            sleep(RESET_DELAY).await;
-        }
+impl Upstream {
+    /// The account for the data that waits for this endpoint to read it.
+    pub(super) fn budget_account(&self, context: &AgentContext) -> BudgetAccount {
+        context.options.budget.account(self.limit_group.as_str())
+    }
+
+    /// Copies bytes between the gateway's `client` and the endpoint, until the connection ends.
+    pub(super) async fn copy(
+        &mut self,
+        context: &AgentContext,
+        client: &mut impl Stream,
+        close_signals: CloseSignals<'_>,
+    ) -> io::Result<CopyOutcome> {
+        // Only a shutdown keeps `finish` from replacing this.
+        set_outcome(&mut self.record, ConnectionOutcome::Terminated);
+        let uncounted = Traffic::default();
+        let traffic = self.record.as_ref().map_or(&uncounted, |record| &record.traffic);
+        let copier =
+            Copier { traffic, half_close_timeout: context.options.half_close_timeout, close_signals, observer: None };
+        copier.run(client, FirstBytes::Unread, &mut self.socket).await
+    }
+
+    /// Closes the socket, and logs how the copying ended.
+    pub(super) fn finish(mut self, copied: &io::Result<CopyOutcome>) {
+        let outcome = match copied {
+            Ok(CopyOutcome::Closed) => ConnectionOutcome::Closed,
+            Ok(CopyOutcome::ClosedBetweenCalls) => ConnectionOutcome::Terminated,
+            Err(error) => {
+                debug!("a connection broke: {error}");
+                ConnectionOutcome::Broken
+            }
+        };
+        set_outcome(&mut self.record, outcome);
     }
 }
 
@@ -131,10 +182,10 @@ async fn dial_endpoint(options: &AgentOptions, address: SocketAddr) -> Result<Tc
     connected.and_then(TcpConnection::new).map_err(|error| dial_error(error.kind().into(), describe_io_error(&error)))
 }
 
-/// Refuses the CONNECT. The status and the headers give the `cause` for programs, and the `reason` for people.
-fn refuse(mut respond: SendResponse<Bytes>, cause: FailureCause, reason: &str) {
-    let response = Response::builder().header(REASON_HEADER, printable_ascii(reason, MAX_REASON_LENGTH));
-    let response = match cause {
+/// Refuses a request in a tunnel. The status and the headers give the cause for programs, and the reason for people.
+pub(super) fn refuse(mut respond: SendResponse<Bytes>, error: &AgentDialError) {
+    let response = Response::builder().header(REASON_HEADER, printable_ascii(&error.reason, MAX_REASON_BYTES));
+    let response = match error.cause {
         FailureCause::Limit(_) => response.status(StatusCode::SERVICE_UNAVAILABLE),
         FailureCause::Dial(failure) => {
             response.status(StatusCode::BAD_GATEWAY).header(DIAL_FAILURE_HEADER, failure.as_str())
@@ -145,9 +196,8 @@ fn refuse(mut respond: SendResponse<Bytes>, cause: FailureCause, reason: &str) {
     }
 }
 
-/// Writes the connection's line in the access log, which happens when its record is dropped.
-fn finish_record(record: Option<AccessRecord>, outcome: ConnectionOutcome) {
-    if let Some(mut record) = record {
+fn set_outcome(record: &mut Option<AccessRecord>, outcome: ConnectionOutcome) {
+    if let Some(record) = record {
         record.outcome = outcome;
     }
 }
@@ -157,4 +207,3 @@ fn finish_record(record: Option<AccessRecord>, outcome: ConnectionOutcome) {
 const RESET_DELAY: Duration = Duration::from_millis(20);
 /// How long a dial takes before it counts as slow. A pod on this node answers far sooner.
 const SLOW_DIAL: Duration = Duration::from_millis(100);
-const MAX_REASON_LENGTH: usize = 200;

@@ -2,19 +2,22 @@
 //! gateways ask for.
 //!
 //! `discovery` finds the gateways, and starts a `connector` for each. A connector uses `dialer` to enrol and to open a
-//! tunnel, and opens another when that one ends. A `session` serves one tunnel, and passes each CONNECT request in it
-//! to `forward`. `credentials` holds the agent's certificate and roots, which `state` keeps on disk. `shield`
-//! keeps other pods away from the endpoints that the gateways name.
+//! tunnel by some `route`, and opens another when that one ends. A `session` serves one tunnel. It passes each CONNECT
+//! request to `forward`, and each request for a further connection to `dedicated`. `credentials` holds the agent's
+//! certificate and roots, which `state` keeps on disk. `shield` keeps other pods away from the endpoints that the
+//! gateways name.
 
 mod connector;
 mod context;
 mod credentials;
+mod dedicated;
 mod dialer;
 mod discovery;
 mod error;
 mod forward;
 mod gateways;
 mod options;
+mod route;
 mod session;
 mod shield;
 mod state;
@@ -31,6 +34,7 @@ use tokio::runtime::Handle;
 use self::context::AgentContext;
 pub use self::options::{AgentOptions, Proof};
 pub use self::state::introduce_gateways;
+use crate::io::data_path::DataPath;
 
 /// A running agent. It is ready while at least one gateway is using a tunnel to it.
 pub struct Agent {
@@ -42,12 +46,12 @@ impl Agent {
     ///
     /// It fails only if the agent's own files are unusable. Gateways that cannot be reached show in `health`.
     pub async fn start(options: AgentOptions, health: &Health) -> Result<Arc<Self>, String> {
-        Self::start_on(options, health, Handle::current()).await
+        Self::start_on(options, health, &DataPath::new(Handle::current(), [])).await
     }
 
     /// Starts an agent that serves its tunnels and connections on `data_path`, and does everything else on the current
     /// runtime. It fails only if the agent's own files are unusable.
-    pub async fn start_on(options: AgentOptions, health: &Health, data_path: Handle) -> Result<Arc<Self>, String> {
+    pub async fn start_on(options: AgentOptions, health: &Health, data_path: &DataPath) -> Result<Arc<Self>, String> {
         let context = Arc::new(AgentContext::new(options, health, data_path).await?);
         supervisor::spawn("the discovery of gateways", discovery::run(context.clone()));
         let shielding = context.clone();

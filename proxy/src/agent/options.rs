@@ -18,7 +18,8 @@ pub struct AgentOptions {
     pub api: Option<Connection>,
     /// The namespace of the gateways' Leases, and of the ConfigMap with their roots.
     pub namespace: String,
-    /// The gateways to dial, each as `host:port`. If there are any, the Leases are not read.
+    /// The gateways to dial, each as `host:port`, or as `name@host:port` to send that TLS server name. If there are any,
+    /// the Leases are not read.
     pub servers: Vec<String>,
     /// A file with roots by which to verify gateways. It is read again when it changes.
     pub ca_file: Option<PathBuf>,

@@ -1,5 +1,5 @@
 //! The agent's end of one tunnel. The agent is the HTTP/2 server: it echoes the gateway's probes on the first stream,
-//! and serves a CONNECT request on each further one.
+//! and serves a request for a connection on each further one.
 
 use std::io;
 use std::sync::Arc;
@@ -13,11 +13,14 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::context::AgentContext;
+use super::dedicated::DedicatedOpener;
+use super::dialer::OpenedTunnel;
 use super::error::TunnelError;
 use super::forward::serve_connect;
 use super::state::TrustSource;
 use crate::io::copy::Urgency;
-use crate::tunnel::protocol::{ControlStream, Echo, Probe};
+use crate::io::data_path::ThreadAssignment;
+use crate::tunnel::protocol::{ControlStream, DEDICATED_URI, Echo, Probe};
 use crate::tunnel::transport::{self, TunnelTransport};
 
 /// A handle to a tunnel that its gateway has started to use.
@@ -44,18 +47,22 @@ pub(super) struct GatewayState {
 }
 
 impl AgentSession {
-    /// Starts serving `stream` on the data path, and returns once the gateway at `address` is using the tunnel.
+    /// Starts serving a tunnel on the thread of `assignment`, and returns once the gateway at `address` is using it.
     pub(super) async fn start(
         context: &Arc<AgentContext>,
         address: &str,
-        stream: impl TunnelTransport,
+        OpenedTunnel { stream, dedicated_dialer, .. }: OpenedTunnel<impl TunnelTransport>,
         identity: Identity,
+        assignment: ThreadAssignment,
     ) -> Result<Self, TunnelError> {
         let (state_sender, mut gateway_state) = watch::channel(GatewayState::default());
         let (end_sender, end) = oneshot::channel();
         let retired = CancellationToken::new();
         let retire_on_drop = retired.clone().drop_guard();
+        let ended = CancellationToken::new();
         let task = SessionTask {
+            dedicated: dedicated_dialer.map(|dialer| DedicatedOpener::new(context.clone(), dialer, ended.clone())),
+            _end_on_drop: ended.drop_guard(),
             context: context.clone(),
             gateway_address: address.into(),
             gateway_state: state_sender,
@@ -64,9 +71,11 @@ impl AgentSession {
             close_urgency: watch::Sender::default(),
         };
         {
-            let _entered = context.data_path.enter();
+            let runtime = assignment.thread.runtime.clone();
+            let _entered = runtime.enter();
             context.options.shutdown.spawn_support(async move {
                 let _ = end_sender.send(task.run(stream).await);
+                drop(assignment);
             });
         }
         // The wait fails if the task ends first, and the task then says why.
@@ -106,6 +115,9 @@ struct SessionTask {
     /// Asks the tunnel's connections to close. It is used only with a gateway of a release that does not close them
     /// itself when the agent stops.
     close_urgency: watch::Sender<Urgency>,
+    dedicated: Option<Arc<DedicatedOpener>>,
+    /// Ends the tunnel's dedicated connections when the task ends.
+    _end_on_drop: DropGuard,
 }
 
 impl SessionTask {
@@ -142,6 +154,10 @@ impl SessionTask {
                 accepted = connection.accept() => {
                     let Some(accepted) = accepted else { return Ok(()) };
                     let (request, respond) = accepted.map_err(io::Error::other)?;
+                    if let Some(opener) = self.dedicated.as_ref().filter(|_| request.uri() == DEDICATED_URI) {
+                        opener.start(&request, respond);
+                        continue;
+                    }
                     let urgency = self.close_urgency.subscribe();
                     options.shutdown.spawn_connection(serve_connect(self.context.clone(), request, respond, urgency));
                 }
@@ -158,7 +174,8 @@ impl SessionTask {
     async fn echo_probes(&self, mut control: ControlStream) -> io::Result<()> {
         let AgentContext { options, credentials, shield, .. } = &*self.context;
         let version = Some(env!("CARGO_PKG_VERSION").into());
-        let mut echo = Echo { streams: options.streams, version, ..Echo::default() };
+        let mut echo =
+            Echo { streams: options.streams, version, dedicated: self.dedicated.is_some(), ..Echo::default() };
         let mut gateway_ends_connections = false;
         let shield_order = shield.order_slot();
         loop {

@@ -19,7 +19,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::dialer::GatewayDialer;
+use super::dialer::{GatewayDialer, OpenedTunnel};
 use super::error::TunnelError;
 use super::*;
 use crate::io::deny_list::DenyList;
@@ -66,13 +66,13 @@ impl GatewayDialer for Arc<FakeGateway> {
         Ok(Verdict { certificate: Some(certificate), ..Verdict::default() })
     }
 
-    async fn open_tunnel(&self, _: &Identity) -> Result<(DuplexStream, Verdict), TunnelError> {
+    async fn open_tunnel(&self, _: &Identity, _: &Handle) -> Result<OpenedTunnel<DuplexStream>, TunnelError> {
         let (agent_end, gateway_end) = tokio::io::duplex(1 << 20);
         let verdict = lock(&self.answers).pop_front().unwrap_or_else(|| Ok(Verdict::default()))?;
         if verdict.refusal.is_none() {
             self.tunnels.send(gateway_end).unwrap();
         }
-        Ok((agent_end, verdict))
+        Ok(OpenedTunnel { stream: agent_end, verdict, dedicated_dialer: None })
     }
 }
 

@@ -5,10 +5,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use hookway_base::net::happy_eyeballs::{self, AttemptFailure};
 use hookway_cluster::status::DialFailure;
 use hookway_cluster::{Key, PodId};
 use tokio::runtime::Handle;
+use tokio::sync::SetOnce;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::attempts::{self, AgentView, Attempt, DialPath};
@@ -22,8 +24,8 @@ use crate::io::access_log::UpstreamInfo;
 use crate::io::destination::{Destination, ResolvedDestination};
 use crate::io::dial::{self, AgentDialError, DIAL_TIMEOUT, FailureCause, PERMIT_WAIT_MARGIN};
 use crate::io::limiter::{FairLimiter, FairPermit, LimitKey};
-use crate::io::stream::{TcpConnection, TunnelStream};
-use crate::tunnel::server::{StreamPermit, StreamRequest, TunnelRegistry};
+use crate::io::stream::TcpConnection;
+use crate::tunnel::server::{AgentStream, EarlyBytes, StreamRequest, TrafficKind, TunnelRegistry};
 
 /// Makes upstream connections, for clients and for health checks alike.
 pub(super) struct UpstreamDialer {
@@ -46,7 +48,7 @@ pub(super) enum DialPurpose {
     HealthCheck,
 }
 
-/// A connection to an endpoint that has answered and has been sent nothing yet.
+/// A connection to an endpoint that has answered.
 pub(super) struct UpstreamConnection {
     pub(super) stream: UpstreamStream,
     pub(super) info: UpstreamInfo,
@@ -63,8 +65,7 @@ pub(super) struct UpstreamConnection {
 pub(super) enum UpstreamStream {
     /// A socket that the gateway connected itself.
     Direct(TcpConnection),
-    /// A stream of a tunnel, whose agent has the socket.
-    Tunnel { stream: Box<TunnelStream>, permit: StreamPermit },
+    Agent(AgentStream),
 }
 
 impl UpstreamDialer {
@@ -80,16 +81,24 @@ impl UpstreamDialer {
     }
 
     /// Connects to an endpoint of `destination` within [`DIAL_TIMEOUT`]. Metrics and logging are left to the caller.
+    ///
+    /// `first` is set once the client's first bytes have been read. An attempt through an agent may send them at once.
     pub(super) async fn dial(
         &self,
         purpose: DialPurpose,
         destination: &Destination,
+        first: &SetOnce<Bytes>,
     ) -> Result<UpstreamConnection, Refusal> {
         let deadline = Instant::now() + DIAL_TIMEOUT;
         let GatewayOptions { cluster, domain, .. } = &*self.options;
         let Route { resolved, endpoints } =
             route::find(&cluster.load(), domain, destination, &mut fastrand::Rng::new())?;
-        let context = DialContext { limit_group: resolved.limit_group(), purpose, deadline };
+        let traffic = match resolved.service() {
+            _ if purpose == DialPurpose::HealthCheck => TrafficKind::HealthCheck,
+            Some(service) if cluster.load().serves_webhook(service.key) => TrafficKind::Calls,
+            _ => TrafficKind::Transfer,
+        };
+        let context = DialContext { limit_group: resolved.limit_group(), purpose, traffic, deadline };
         let permit = match self.connection_limiter.try_acquire(context.limit_key(None)) {
             Ok(permit) => permit,
             Err(reached) => {
@@ -115,8 +124,9 @@ impl UpstreamDialer {
         let pool_entry = webhook.as_ref().map(|webhook| webhook.start_dial(&mut endpoints));
         let attempts = self.plan_attempts(&resolved, &endpoints)?;
 
-        let raced =
-            happy_eyeballs::race(&attempts, deadline, |index| self.run_attempt(&attempts[index], &context)).await;
+        let early_bytes = EarlyBytes { first, is_only_attempt: attempts.len() == 1 };
+        let run = |index: usize| self.run_attempt(&attempts[index], &context, early_bytes);
+        let raced = happy_eyeballs::race(&attempts, deadline, run).await;
         if let Some(webhook) = &webhook {
             webhook.suspect(passed_over(&attempts, raced.as_ref().ok().map(|(index, _)| *index)));
         }
@@ -183,7 +193,12 @@ impl UpstreamDialer {
     }
 
     /// Makes one attempt. It returns the stream and, unless the path is direct, the node of the agent that dialled.
-    async fn run_attempt(&self, attempt: &Attempt, context: &DialContext) -> io::Result<(UpstreamStream, Option<Key>)> {
+    async fn run_attempt(
+        &self,
+        attempt: &Attempt,
+        context: &DialContext,
+        early_bytes: EarlyBytes<'_>,
+    ) -> io::Result<(UpstreamStream, Option<Key>)> {
         let tunnel = match &attempt.path {
             DialPath::Direct => {
                 // While endpoints do not answer, one dial has a socket open to each. So each socket needs a permit.
@@ -200,13 +215,12 @@ impl UpstreamDialer {
         let request = StreamRequest {
             address: attempt.address,
             limit_key: context.limit_key(Some(attempt.address)),
-            is_health_check: context.purpose == DialPurpose::HealthCheck,
+            traffic: context.traffic,
+            early_bytes: Some(early_bytes),
             permit_deadline: context.deadline - PERMIT_WAIT_MARGIN,
         };
         let error = match tunnel.open_stream(request, &self.options.budget).await {
-            Ok((stream, permit)) => {
-                return Ok((UpstreamStream::Tunnel { stream: Box::new(stream), permit }, Some(node)));
-            }
+            Ok(stream) => return Ok((UpstreamStream::Agent(stream), Some(node))),
             Err(error) => error,
         };
         match (&attempt.path, FailureCause::of(&error)) {
@@ -223,6 +237,7 @@ impl UpstreamDialer {
 struct DialContext {
     limit_group: Key,
     purpose: DialPurpose,
+    traffic: TrafficKind,
     deadline: Instant,
 }
 

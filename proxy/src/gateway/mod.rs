@@ -10,7 +10,8 @@
 //!    through another agent, or directly. One such pair is an **attempt**.
 //! 4. [`dialer`] starts the attempts one after another, without waiting for slow ones. An attempt through an agent
 //!    opens a CONNECT stream in that agent's tunnel ([`crate::tunnel::server`]), and the agent ([`crate::agent`]) dials
-//!    the pod. The first connection that is made becomes the **upstream**.
+//!    the pod. Anything but a webhook call uses a dedicated connection in place of that stream. The first connection
+//!    that is made becomes the **upstream**.
 //! 5. The listener calls [`Gateway::forward`], which copies bytes between the client and the upstream
 //!    ([`crate::io::copy`]) until both have closed. TLS runs from the API server to the pod, untouched.
 //! 6. If the pod leaves its Service first ([`eviction`]), or the gateway or the agent stops, the connection is closed
@@ -61,7 +62,7 @@ pub use self::options::{GatewayOptions, RouteMode};
 pub use self::replicas::{MoveOptions, WebhookFigures};
 use self::replicas::{ReplicaMonitor, ReplicaRegistry};
 use self::shield::ShieldController;
-use crate::io::data_path::MovableListener;
+use crate::io::data_path::{DataPath, MovableListener, ThreadBalancer};
 use crate::io::destination::{Destination, Host, ServicePort};
 use crate::io::dial::LOOKUP_LIMITER;
 use crate::io::limiter::FairLimiter;
@@ -70,8 +71,9 @@ use crate::tunnel::server::{ServerContext, TunnelListener, TunnelRegistry};
 /// A process in the proxy role. All of its listeners share this value.
 pub struct Gateway {
     options: Arc<GatewayOptions>,
-    /// The runtime that proxies connections.
-    data_path: Handle,
+    data_path: DataPath,
+    /// Spreads the connections that are not tied to a tunnel's thread.
+    connection_threads: ThreadBalancer,
     background: Handle,
     tunnels: Arc<TunnelRegistry>,
     connection_limiter: Arc<FairLimiter>,
@@ -93,11 +95,11 @@ pub struct Gateway {
 impl Gateway {
     /// Starts a gateway that does everything on the current runtime.
     pub fn start(options: GatewayOptions) -> Arc<Self> {
-        Self::start_on(options, Handle::current())
+        Self::start_on(options, DataPath::new(Handle::current(), []))
     }
 
     /// Starts a gateway that proxies its connections on `data_path`, and does everything else on the current runtime.
-    pub fn start_on(options: GatewayOptions, data_path: Handle) -> Arc<Self> {
+    pub fn start_on(options: GatewayOptions, data_path: DataPath) -> Arc<Self> {
         let options = Arc::new(options);
         let background = Handle::current();
         let tunnels = Arc::new(TunnelRegistry::default());
@@ -111,6 +113,7 @@ impl Gateway {
             background.clone(),
         );
         Arc::new(Self {
+            connection_threads: data_path.balancer(),
             data_path,
             background,
             tunnels,
@@ -246,7 +249,7 @@ impl Gateway {
         serve: impl Fn(Arc<Self>, L::Stream) -> F + Send + Sync + 'static,
     ) {
         let gateway = self.clone();
-        let _entered = self.data_path.enter();
+        let _entered = self.data_path.listening_runtime().enter();
         self.shutdown().spawn_support(async move {
             let listener = listener.move_to_current_runtime().expect("a runtime can watch one more socket");
             let accepting = LimitedListener::new(name, listener, MAX_CONNECTIONS).serve(stop, |stream, permit| {
@@ -267,7 +270,9 @@ impl Gateway {
             budget: self.options.budget.clone(),
             requires_agent: self.options.route == RouteMode::Tunnel,
             max_connections: MAX_CONNECTIONS,
-            data_path: self.data_path.clone(),
+            tunnel_threads: self.data_path.balancer(),
+            connection_threads: self.connection_threads.clone(),
+            half_close_timeout: self.options.half_close_timeout,
             background: self.background.clone(),
             shutdown: self.shutdown().clone(),
         }

@@ -1,15 +1,18 @@
 //! The messages between an agent and a gateway.
 //!
-//! Each message is one line of JSON. Unknown fields are ignored, and every field but an enrolment's CSR is optional, so
-//! that different releases work together. The fields' names are part of the protocol.
+//! Each message is JSON. Unknown fields are ignored, and a field that is added to a message is optional, so that
+//! different releases work together. The fields' names are part of the protocol.
 
 use std::collections::BTreeSet;
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
 use h2::{RecvStream, SendStream};
+use hookway_base::text::printable_ascii;
 use hookway_certs::TrustBundle;
+use hookway_cluster::status::DialFailure;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -17,6 +20,8 @@ use tokio::time::timeout;
 
 use super::shield::{ShieldOrder, ShieldReport};
 use super::transport::READ_TIMEOUT;
+use crate::io::dial::{AgentDialError, FailureCause};
+use crate::io::limiter::LimitKind;
 use crate::io::stream::{Stream, StreamReader, StreamWriter, TunnelBudget, TunnelStream};
 
 /// An agent's request for a certificate.
@@ -30,7 +35,14 @@ pub(crate) struct Enrolment {
     pub(crate) node: Option<String>,
 }
 
-/// The gateway's first message, which accepts or refuses an enrolment or a tunnel.
+/// An agent's first message on a dedicated connection.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Attachment {
+    /// The [`TOKEN_HEADER`] of the request that the connection answers.
+    pub(crate) token: u64,
+}
+
+/// The gateway's first message, which accepts or refuses an enrolment, a tunnel or a dedicated connection.
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default)]
 pub(crate) struct Verdict {
@@ -89,29 +101,79 @@ pub(crate) struct Echo {
     /// What the agent guards. An agent that knows of the shield always sends it, even if it is empty.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) shield: Option<ShieldReport>,
+    /// Whether the agent opens dedicated connections on request. The first release does not.
+    pub(crate) dedicated: bool,
+}
+
+/// The gateway's request for a proxied connection, on a dedicated connection.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct ConnectRequest {
+    pub(crate) address: SocketAddr,
+}
+
+/// The agent's reply to a [`ConnectRequest`]. The default says that it has connected.
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+pub(crate) struct ConnectReply {
+    /// Why the agent has not connected, in words.
+    refusal: Option<String>,
+    /// The name of the [`DialFailure`] behind a refusal. Without one, the cause is one of the agent's limits.
+    dial_failure: Option<String>,
+}
+
+impl ConnectReply {
+    pub(crate) fn refusing(error: &AgentDialError) -> Self {
+        let dial_failure = match error.cause {
+            FailureCause::Limit(_) => None,
+            FailureCause::Dial(failure) => Some(failure.as_str().into()),
+        };
+        Self { refusal: Some(printable_ascii(&error.reason, MAX_REASON_BYTES)), dial_failure }
+    }
+
+    pub(crate) fn into_result(self) -> Result<(), AgentDialError> {
+        let Some(reason) = self.refusal else { return Ok(()) };
+        let cause = match self.dial_failure {
+            Some(name) => FailureCause::Dial(DialFailure::from_name(&name)),
+            None => FailureCause::Limit(LimitKind::Connections),
+        };
+        Err(AgentDialError { reason: printable_ascii(&reason, MAX_REASON_BYTES), cause })
+    }
 }
 
 /// The URI of the request that opens the control stream.
 pub(crate) const CONTROL_URI: &str = "https://agent/control";
+/// The URI of a request for a dedicated connection. The response is 200 once the gateway has accepted that.
+pub(crate) const DEDICATED_URI: &str = "https://agent/dedicated";
+/// The header with the number by which the gateway will know the dedicated connection that it asks for.
+pub(crate) const TOKEN_HEADER: &str = "hookway-token";
+/// The most dedicated connections that belong to one tunnel.
+pub(crate) const MAX_DEDICATED_CONNECTIONS: usize = 256;
+/// The longest reason for a refusal.
+pub(crate) const MAX_REASON_BYTES: usize = 200;
 /// The header that says in words why an agent refused a CONNECT.
 ///
 /// The status is 503 if one of the agent's limits is the cause, and otherwise 502.
 pub(crate) const REASON_HEADER: &str = "hookway-reason";
-/// The header that gives the [`DialFailure`](hookway_cluster::status::DialFailure) behind a 502.
+/// The header that gives the [`DialFailure`] behind a 502.
 ///
 /// It is optional. The first release neither sends nor reads it.
 pub(crate) const DIAL_FAILURE_HEADER: &str = "hookway-dial-failure";
 /// The header that marks a CONNECT as a gateway's health check, which the agent neither counts nor logs.
 pub(crate) const CHECK_HEADER: &str = "hookway-check";
 
-/// Reads an [`Enrolment`] or a [`Verdict`], and leaves whatever follows it in `stream`.
+/// Splits a gateway's `[server-name@]host:port` into the name to send by SNI, if it has its own, and the address to dial.
+pub(crate) fn split_server_name(gateway: &str) -> (Option<&str>, &str) {
+    gateway.split_once('@').map_or((None, gateway), |(name, address)| (Some(name), address))
+}
+
+/// Reads a connection's first message, which is one line, and leaves whatever follows it in `stream`.
 pub(crate) async fn read<T: DeserializeOwned>(stream: &mut (impl AsyncBufRead + Unpin)) -> io::Result<T> {
     let mut line = Vec::new();
     stream.take(MAX_FIRST_MESSAGE_BYTES).read_until(b'\n', &mut line).await?;
     decode(&line)
 }
 
-/// Writes an [`Enrolment`] or a [`Verdict`], and flushes it.
+/// Writes a connection's first message, and flushes it.
 pub(crate) async fn write(stream: &mut (impl AsyncWrite + Unpin), message: &impl Serialize) -> io::Result<()> {
     stream.write_all(&encode(message)?).await?;
     stream.flush().await

@@ -13,10 +13,10 @@ use hookway_base::supervisor;
 use hookway_certs::{Certs, Validity};
 use hookway_cluster::data_age;
 use hookway_injector::{Definitions, TUMBLR_BUCKETS};
+use hookway_proxy::DataPath;
 use hookway_proxy::Gateway;
 use metrics::{counter, gauge, with_local_recorder};
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
-use tokio::runtime::Handle;
 
 use super::components::Components;
 use super::peers::Peers;
@@ -27,12 +27,12 @@ pub(crate) struct Metrics {
     /// The recorder in which the roles count events.
     global: PrometheusHandle,
     start_time: SystemTime,
-    data_path: Handle,
+    data_path: DataPath,
 }
 
 impl Metrics {
     /// Installs the global recorder. Call it before the roles start, because they look their metrics up only once.
-    pub(crate) fn install(data_path: Handle) -> Result<Self, BuildError> {
+    pub(crate) fn install(data_path: DataPath) -> Result<Self, BuildError> {
         let mut builder = PrometheusBuilder::new().set_buckets(&DURATION_BUCKETS)?;
         for (name, buckets) in TUMBLR_BUCKETS {
             builder = builder.set_buckets_for_metric(Matcher::Full(name.into()), buckets)?;

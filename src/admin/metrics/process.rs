@@ -2,14 +2,16 @@
 
 use std::fs;
 
+use hookway_proxy::DataPath;
 use metrics::gauge;
 use nix::sys::resource::{Resource, UsageWho, getrlimit, getrusage};
 use nix::sys::time::TimeValLike;
 use tokio::runtime::Handle;
 
 /// Records the process's tasks, memory and file descriptors. A figure that cannot be read is left out.
-pub(super) fn sample(data_path: &Handle) {
-    let tasks = data_path.metrics().num_alive_tasks() + Handle::current().metrics().num_alive_tasks();
+pub(super) fn sample(data_path: &DataPath) {
+    let tasks_of = |runtime: &Handle| runtime.metrics().num_alive_tasks();
+    let tasks = data_path.runtimes().iter().map(tasks_of).sum::<usize>() + tasks_of(&Handle::current());
     gauge!("hookway_tasks").set(tasks as f64);
     if let Some(bytes) = resident_bytes() {
         gauge!("process_resident_memory_bytes").set(bytes as f64);

@@ -41,5 +41,5 @@ pub(in crate::startup) async fn start(context: &StartupContext<'_>, budget: Arc<
         budget,
         shutdown: context.shutdown.clone(),
     };
-    Agent::start_on(options, context.health, context.data_path.clone()).await.map_err(Error::msg)
+    Agent::start_on(options, context.health, context.data_path).await.map_err(Error::msg)
 }

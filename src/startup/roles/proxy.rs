@@ -107,7 +107,10 @@ fn start_tunnel_listener(
 ) -> Result<()> {
     let settings = context.settings;
     let bound = listener.local_addr()?;
-    let advertise = advertised_host(context, bound).with_default_port(bound.port());
+    let advertise = match &settings.advertise {
+        Some(advertise) => advertise.with_default_port(bound.port()),
+        None => advertised_host(context, bound).with_default_port(bound.port()),
+    };
     info!("agents are told to dial {advertise} (see --advertise)");
     let tunnel_listener = TunnelListener {
         listener,

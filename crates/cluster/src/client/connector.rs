@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
-use std::{env, future, io};
+use std::{env, io};
 
 use futures_util::future::BoxFuture;
 use hookway_base::text::root_cause;
@@ -16,16 +16,16 @@ use hyper::rt::{Read, ReadBufCursor, Write};
 use hyper_rustls::{
     DefaultServerNameResolver, FixedServerNameResolver, HttpsConnector, MaybeHttpsStream, ResolveServerName,
 };
-use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
 use hyper_util::client::legacy::connect::{Connected, Connection, HttpConnector};
 use hyper_util::rt::TokioIo;
 use kube::Config;
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
-use tower::{BoxError, Service, ServiceExt, service_fn};
+use tower::{BoxError, Service, ServiceExt};
 
 use super::proxy_env::{Proxy, ProxyEnv};
+use super::proxy_tunnel::supplying;
 
 /// The way to one API server.
 #[derive(Clone)]
@@ -66,7 +66,7 @@ impl Route {
 
     /// The `Proxy-Authorization` header that each request needs, if any.
     pub(super) fn request_authorization(&self) -> Option<HeaderValue> {
-        self.forwarding_proxy().and_then(authorization_header)
+        self.forwarding_proxy().and_then(Proxy::authorization_header)
     }
 
     /// The proxy, if it is sent each request and not asked for a tunnel. That is how plain HTTP is proxied.
@@ -130,28 +130,9 @@ impl Connector {
     }
 
     async fn dial_through(&self, proxy: &Proxy, server: Uri) -> Result<FirstHop, BoxError> {
-        let is_tls = proxy.scheme == "https";
-        let address: Uri = format!("{}://{}", if is_tls { "https" } else { "http" }, proxy.authority()).parse()?;
-        let dial = || self.dial(address.clone(), is_tls);
-        if self.route.forwarding_proxy().is_some() {
-            return dial().await;
-        }
-        if !proxy.is_socks() {
-            let mut tunnel = Tunnel::new(address.clone(), supplying(dial().await?));
-            if let Some(authorization) = authorization_header(proxy) {
-                tunnel = tunnel.with_auth(authorization);
-            }
-            return Ok(tunnel.oneshot(server).await?);
-        }
-        let socks = |stream| SocksV5::new(address.clone(), supplying(stream));
-        let Some((user, password)) = proxy.credentials.clone() else {
-            return Ok(socks(dial().await?).oneshot(server).await?);
-        };
-        match socks(dial().await?).with_auth(user, password).oneshot(server.clone()).await {
-            Ok(stream) => Ok(stream),
-            // Go lets the proxy choose between a password and none, but hyper offers only one method at a time.
-            Err(error) => Ok(socks(dial().await?).oneshot(server).await.map_err(|_| error)?),
-        }
+        let address = proxy.uri()?;
+        let dial = || self.dial(address.clone(), proxy.scheme == "https");
+        if self.route.forwarding_proxy().is_some() { dial().await } else { proxy.open_tunnel(server, dial).await }
     }
 }
 
@@ -201,20 +182,6 @@ impl Write for Stream {
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.io).poll_shutdown(cx)
     }
-}
-
-/// A connector that hands out `stream`, which is already open, for the next protocol to run its handshake on.
-fn supplying<S>(
-    stream: S,
-) -> impl Service<Uri, Response = S, Error = io::Error, Future = future::Ready<io::Result<S>>> {
-    let mut stream = Some(stream);
-    service_fn(move |_| future::ready(stream.take().ok_or(io::ErrorKind::NotConnected.into())))
-}
-
-fn authorization_header(proxy: &Proxy) -> Option<HeaderValue> {
-    let mut header = HeaderValue::try_from(proxy.authorization()?).ok()?;
-    header.set_sensitive(true);
-    Some(header)
 }
 
 /// Says why a connection failed. For a certificate that was refused, it also names the field to check.

@@ -13,6 +13,7 @@ mod exec_plugin;
 mod key_material;
 mod kubeconfig;
 pub mod proxy_env;
+mod proxy_tunnel;
 pub(crate) mod reflector;
 mod renewal;
 mod throttling;

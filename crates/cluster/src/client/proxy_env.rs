@@ -1,6 +1,7 @@
 //! Proxy URLs, and the variables `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY`, as Go interprets them.
 //!
-//! These rules decide how Hookway reaches the API server, and tell the doctor how the API server reaches a webhook.
+//! These rules decide how Hookway reaches the API server and an agent its gateways. They also tell the doctor how the
+//! API server reaches a webhook.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -79,7 +80,7 @@ impl Proxy {
     }
 
     /// The host and the port, as a URL has them.
-    pub(super) fn authority(&self) -> String {
+    pub fn authority(&self) -> String {
         let Self { host, port, .. } = self;
         if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
     }

@@ -29,6 +29,10 @@ spec:
       {{- include "hookway.pod" (dict "root" . "values" $values) | nindent 6 }}
       containers:
         - {{ include "hookway.container" (dict "root" . "values" $values "args" $args "adminHost" "127.0.0.1" "adminPort" $values.adminPort "adminSocket" "/state/admin.sock" "netAdmin" $values.shield) | indent 10 | trim }}
+          {{- with $values.extraEnv }}
+          env:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
           volumeMounts:
             - {name: state, mountPath: /state}
             - {name: token, mountPath: /token, readOnly: true}

@@ -9,6 +9,7 @@ use hookway_certs::Validity;
 use hookway_cluster::callers::VerifiedCall;
 use hookway_cluster::status::{CallRoute, FailureCode};
 use rustls::AlertDescription::{HandshakeFailure, InsufficientSecurity};
+use tokio::sync::SetOnce;
 use tokio::time::{Instant, timeout};
 
 use super::CapturedAddresses;
@@ -24,6 +25,7 @@ use crate::io::access_log::UpstreamInfo;
 use crate::io::destination::{Destination, Host, ServicePort};
 use crate::io::dial::{self, DIAL_TIMEOUT};
 use crate::io::stream::TcpConnection;
+use crate::tunnel::server::{AgentStream, Carrier};
 
 /// The health check of one Service port.
 pub(super) struct Check<'a> {
@@ -193,10 +195,13 @@ pub(in crate::gateway) async fn read_through(
     destination: &Destination,
     server_name: String,
 ) -> Result<(UpstreamInfo, Presented), CheckError> {
-    let mut upstream = dialer.dial(DialPurpose::HealthCheck, destination).await?;
+    let mut upstream = dialer.dial(DialPurpose::HealthCheck, destination, &SetOnce::new()).await?;
     let presented = match &mut upstream.stream {
         UpstreamStream::Direct(stream) => read_certificate(stream, server_name).await,
-        UpstreamStream::Tunnel { stream, .. } => read_certificate(&mut **stream, server_name).await,
+        UpstreamStream::Agent(AgentStream { carrier, .. }) => match carrier {
+            Carrier::Shared(stream) => read_certificate(&mut **stream, server_name).await,
+            Carrier::Dedicated(..) => unreachable!("a health check uses the tunnel itself"),
+        },
     };
     match presented {
         Ok(presented) => Ok((upstream.info, presented)),

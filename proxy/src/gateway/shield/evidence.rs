@@ -22,7 +22,7 @@ use crate::gateway::Gateway;
 use crate::gateway::health_check::test_arrival;
 use crate::io::dial::{AgentDialError, FailureCause};
 use crate::io::limiter::LimitKey;
-use crate::tunnel::server::StreamRequest;
+use crate::tunnel::server::{StreamRequest, TrafficKind};
 use crate::tunnel::shield::SHIELD_TIMEOUT;
 
 /// Looks for the API server on this host. It may block.
@@ -180,7 +180,8 @@ impl Evidence {
         let request = StreamRequest {
             address,
             limit_key: LimitKey { group: Key::new("the shield's tests"), endpoint: Some(address) },
-            is_health_check: true,
+            traffic: TrafficKind::HealthCheck,
+            early_bytes: None,
             permit_deadline: Instant::now(),
         };
         let error = match timeout(OUTSIDE_TIMEOUT, tunnel.open_stream(request, &self.gateway.options.budget)).await {

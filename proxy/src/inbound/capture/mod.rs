@@ -111,16 +111,14 @@ impl Capture {
 }
 
 /// Proxies one captured connection to its original destination, unless it is a connection of the self-test.
-async fn serve_connection(gateway: &Gateway, self_test: &SelfTest, stream: TcpStream) -> io::Result<()> {
+async fn serve_connection(gateway: &Arc<Gateway>, self_test: &SelfTest, stream: TcpStream) -> io::Result<()> {
     let destination = original_destination(&stream)?;
     if self_test.note_arrival(&stream, destination) {
         return Ok(());
     }
     let client = TcpConnection::new(stream)?;
     // The gateway logs and counts its own refusals. A captured client can only be reset.
-    if let Ok(upstream) = gateway.connect(ListenerKind::Capture, &destination.into()).await {
-        gateway.forward(client, None, upstream).await;
-    }
+    gateway.proxy(ListenerKind::Capture, &destination.into(), client, None).await;
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 //! Serves one client of an egress listener: reads its CONNECT request, answers it, and has the gateway proxy the rest.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
@@ -9,19 +10,24 @@ use tracing::debug;
 
 use super::request::{self, ConnectRequest, InvalidRequest};
 use crate::gateway::{Gateway, ListenerKind};
+use crate::io::data_path::MovableSocket;
 use crate::io::stream::{Stream, StreamReader, StreamWriter};
 
 /// How long a client has to send its request. The TLS handshake has the same time again.
 pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Serves `client`, which `listener` has accepted, until its connection ends.
-pub(super) async fn serve(gateway: &Gateway, listener: ListenerKind, client: impl Stream) {
+/// Serves `client`, which `listener` has accepted, until its connection ends or moves to another thread.
+pub(super) async fn serve(gateway: &Arc<Gateway>, listener: ListenerKind, client: impl Stream + MovableSocket) {
     if let Err(error) = try_serve(gateway, listener, client).await {
         debug!("an egress client left early: {error}");
     }
 }
 
-async fn try_serve(gateway: &Gateway, listener: ListenerKind, mut client: impl Stream) -> io::Result<()> {
+async fn try_serve(
+    gateway: &Arc<Gateway>,
+    listener: ListenerKind,
+    mut client: impl Stream + MovableSocket,
+) -> io::Result<()> {
     let request = match timeout(REQUEST_TIMEOUT, read_request(client.split().0)).await {
         Ok(read) => read?,
         Err(_) => Err(InvalidRequest::TimedOut),

@@ -144,9 +144,7 @@ impl SniServer {
         let destination = Destination { host: Host::Name(hello.server_name), port };
         let client = TcpConnection::new(stream).map_err(|error| error.to_string())?;
         // The gateway logs and counts its own refusals.
-        if let Ok(upstream) = self.gateway.connect(ListenerKind::Sni, &destination).await {
-            self.gateway.forward(client, Some(hello.bytes.into()), upstream).await;
-        }
+        self.gateway.proxy(ListenerKind::Sni, &destination, client, Some(hello.bytes.into())).await;
         Ok(())
     }
 

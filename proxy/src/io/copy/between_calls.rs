@@ -127,7 +127,7 @@ mod tests {
 
     use super::*;
     use crate::io::access_log::Traffic;
-    use crate::io::copy::{CloseSignals, Copier, CopyOutcome, client_hello};
+    use crate::io::copy::{CloseSignals, Copier, CopyOutcome, FirstBytes, client_hello};
     use crate::io::stream::in_memory;
 
     /// A connection that has had its handshake and a few calls.
@@ -186,7 +186,7 @@ mod tests {
                     },
                     observer: None,
                 };
-                copier.run(&mut client_side, None, &mut upstream_side).await
+                copier.run(&mut client_side, FirstBytes::Unread, &mut upstream_side).await
             });
             let mut pooled = Self { client, upstream, urgency, mover, copying };
             for _ in 0..flights {

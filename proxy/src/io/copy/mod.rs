@@ -41,6 +41,15 @@ pub(crate) struct Copier<'a> {
     pub(crate) observer: Option<&'a dyn TrafficObserver>,
 }
 
+/// What has become of the client's first bytes before the copying starts.
+pub(crate) enum FirstBytes {
+    Unread,
+    /// They have been read from the client, and have yet to be sent.
+    Read(Bytes),
+    /// They have been read, and have already been sent upstream.
+    Sent(Bytes),
+}
+
 /// How a connection ended, if it did not break.
 #[derive(Debug, PartialEq)]
 pub(crate) enum CopyOutcome {
@@ -51,13 +60,13 @@ pub(crate) enum CopyOutcome {
 }
 
 impl Copier<'_> {
-    /// Copies until both directions have ended. `first` is what has already been read from the client.
+    /// Copies until both directions have ended.
     ///
     /// After an error, dropping the streams resets each one that has not been sent FIN.
     pub(crate) async fn run(
         &self,
         client: &mut impl Stream,
-        first: Option<Bytes>,
+        first: FirstBytes,
         upstream: &mut impl Stream,
     ) -> io::Result<CopyOutcome> {
         let (mut from_client, to_client) = client.split();
@@ -109,13 +118,14 @@ struct EndedDirection<'a, R> {
 /// Copies from the client to the upstream. An error is the reader's.
 async fn copy_requests<'a, R: StreamReader>(
     reader: &'a mut R,
-    first: Option<Bytes>,
+    first: FirstBytes,
     mut writer: impl StreamWriter,
     direction: &Direction<'_>,
 ) -> io::Result<EndedDirection<'a, R>> {
+    let is_sent = matches!(first, FirstBytes::Sent(_));
     let first = match first {
-        Some(first) => Some(first),
-        None => reader.recv().await?,
+        FirstBytes::Read(first) | FirstBytes::Sent(first) => Some(first),
+        FirstBytes::Unread => reader.recv().await?,
     };
     let Some(first) = first else { return end_direction(LoopExit::Eof, reader, writer, direction).await };
     // The first bytes are handled apart from the loop, because they show whether the client speaks HTTPS.
@@ -124,7 +134,11 @@ async fn copy_requests<'a, R: StreamReader>(
         reader.mark_https_client();
     }
     direction.counter.add(first.len());
-    let exit = match direction.deliver(reader, writer.send(first)).await? {
+    let written = match (!is_sent).then_some(first) {
+        Some(unsent) => direction.deliver(reader, writer.send(unsent)).await?,
+        None => Ok(()),
+    };
+    let exit = match written {
         Ok(()) => bulk::copy_until_eof(reader, &mut writer, direction, pending()).await?,
         Err(error) => LoopExit::WriteFailed(error),
     };

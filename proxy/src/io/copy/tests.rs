@@ -25,7 +25,7 @@ async fn copy(client: &mut impl Stream, upstream: &mut impl Stream, traffic: &Tr
         close_signals: CloseSignals::default(),
         observer: None,
     };
-    copier.run(client, None, upstream).await
+    copier.run(client, FirstBytes::Unread, upstream).await
 }
 
 async fn tcp_pair() -> (TcpConnection, TcpStream) {

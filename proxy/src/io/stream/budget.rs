@@ -1,6 +1,7 @@
 //! The memory limit for tunnel streams whose receivers have stopped reading.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::io;
 use std::sync::Arc;
 
 use hookway_base::limits::{MemoryBudget, Reservation};
@@ -33,6 +34,7 @@ impl TunnelBudget {
 }
 
 /// A [`TunnelBudget`], together with the group to which a stream's data is charged.
+#[derive(Clone)]
 pub(crate) struct BudgetAccount {
     budget: Arc<TunnelBudget>,
     group: u64,
@@ -59,9 +61,10 @@ impl StallReservation {
         self.budget.stalled_bytes.set(self.budget.memory.total() as f64);
     }
 
-    /// Completes when the stream must be reset to free its memory.
-    pub(super) async fn evicted(&self) {
+    /// Completes when the stream must be reset to free its memory, and returns the error for that.
+    pub(super) async fn evicted(&self) -> io::Error {
         self.reservation.evicted().await;
+        io::Error::other("it had stalled the longest when --tunnel-buffer ran out")
     }
 }
 

@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, ReadHalf, WriteHalf};
+use tokio::runtime::Handle;
 
 use super::{ResetOutcome, Stream, StreamReader, StreamWriter};
+use crate::io::data_path::MovableSocket;
 
 /// Makes a connection, and returns the proxy's end of it and the peer's end.
 pub(crate) fn in_memory() -> (MemoryStream, DuplexStream) {
@@ -19,6 +21,12 @@ pub(crate) fn in_memory() -> (MemoryStream, DuplexStream) {
 pub(crate) struct MemoryStream {
     reader: ReadHalf<DuplexStream>,
     writer: WriteHalf<DuplexStream>,
+}
+
+impl MovableSocket for MemoryStream {
+    fn move_to(&mut self, _: &Handle) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 impl Stream for MemoryStream {

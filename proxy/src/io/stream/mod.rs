@@ -4,6 +4,7 @@
 //! RST, hold no buffer while a connection is idle, and hand over `Bytes` that HTTP/2 can send without a copy.
 
 mod budget;
+mod dedicated;
 #[cfg(test)]
 mod memory;
 mod pipe;
@@ -20,7 +21,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::net::TcpStream;
 
+pub(crate) use self::budget::BudgetAccount;
 pub use self::budget::TunnelBudget;
+pub(crate) use self::dedicated::{DedicatedConnection, DedicatedTransport};
 #[cfg(test)]
 pub(crate) use self::memory::in_memory;
 pub(crate) use self::pipe::Pipe;

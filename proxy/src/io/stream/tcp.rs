@@ -8,10 +8,12 @@ use bytes::Bytes;
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{ReadHalf, WriteHalf};
+use tokio::runtime::Handle;
 use tokio::time::sleep;
 
 use super::read_size::AdaptiveReader;
 use super::{RESET_GRACE, ResetOutcome, Stream, StreamReader, StreamWriter, socket};
+use crate::io::data_path::MovableSocket;
 
 /// A plain TCP connection.
 pub(crate) struct TcpConnection {
@@ -23,6 +25,12 @@ impl TcpConnection {
     pub(crate) fn new(stream: TcpStream) -> io::Result<Self> {
         socket::configure(&stream)?;
         Ok(Self { stream })
+    }
+}
+
+impl MovableSocket for TcpConnection {
+    fn move_to(&mut self, runtime: &Handle) -> io::Result<()> {
+        self.stream.move_to(runtime)
     }
 }
 

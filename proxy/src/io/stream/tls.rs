@@ -11,9 +11,11 @@ use bytes::{Buf, Bytes};
 use hookway_base::lock;
 use tokio::io::{AsyncBufRead, AsyncWrite};
 use tokio::net::TcpStream;
+use tokio::runtime::Handle;
 use tokio_rustls::server::TlsStream;
 
 use super::{ResetOutcome, Stream, StreamReader, StreamWriter, socket};
+use crate::io::data_path::MovableSocket;
 
 /// A TLS connection from a client. Only a `close_notify` counts as EOF, and a FIN without one is an error.
 pub(crate) struct TlsConnection {
@@ -30,6 +32,12 @@ impl TlsConnection {
 
     fn with_socket<T>(&self, action: impl FnOnce(&TcpStream) -> T) -> T {
         action(lock(&self.stream).get_ref().0)
+    }
+}
+
+impl MovableSocket for TlsConnection {
+    fn move_to(&mut self, runtime: &Handle) -> io::Result<()> {
+        lock(&self.stream).get_mut().0.move_to(runtime)
     }
 }
 

@@ -119,7 +119,7 @@ impl StreamReader for TunnelReader<'_> {
         };
         tokio::select! {
             () = buffering => io::ErrorKind::ConnectionReset.into(),
-            () = reservation.evicted() => io::Error::other("it had stalled the longest when --tunnel-buffer ran out"),
+            error = reservation.evicted() => error,
         }
     }
 

@@ -14,10 +14,12 @@ use socket2::SockRef;
 use tokio::io::{AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
 use tokio::net::unix::{ReadHalf, WriteHalf};
+use tokio::runtime::Handle;
 use tokio::time::timeout;
 
 use super::read_size::ReadSize;
 use super::{ResetOutcome, Stream, StreamReader, StreamWriter, socket};
+use crate::io::data_path::MovableSocket;
 
 /// A connection on a Unix socket. Dropping it before it has finished gives the peer ECONNRESET.
 pub(crate) struct UnixConnection {
@@ -36,6 +38,12 @@ impl UnixConnection {
             is_https: false,
         };
         Self { stream, read_state, is_finished: AtomicBool::new(false) }
+    }
+}
+
+impl MovableSocket for UnixConnection {
+    fn move_to(&mut self, runtime: &Handle) -> io::Result<()> {
+        self.stream.move_to(runtime)
     }
 }
 

@@ -12,7 +12,7 @@ use hookway_cluster::Reflector;
 use hookway_cluster::api::ApiError;
 use hookway_cluster::membership::{self, LeaseAnnotations, MemberLease, Peer, StaleLeases};
 use hookway_cluster::roster::{PROBLEM_ANNOTATION, ROTATION_ANNOTATION};
-use hookway_cluster::well_known::{ADDRESS_ANNOTATION, GATEWAY_ROLE};
+use hookway_cluster::well_known::{ADDRESS_ANNOTATION, GATEWAY_ROLE, SERVER_NAME_ANNOTATION};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::Client;
@@ -22,6 +22,7 @@ use tracing::warn;
 
 use super::context::{ServerContext, ServerState};
 use super::roster::{JUST_STARTED, RosterPublisher};
+use crate::tunnel::protocol::split_server_name;
 
 /// Starts the tasks that publish the gateway's address, its trust bundle and its readiness.
 pub(super) fn start(server: &Arc<ServerState>, advertise: String, namespace: String, health: &Health) {
@@ -119,7 +120,10 @@ fn annotations_for(
     roster_problem: &watch::Receiver<Option<String>>,
 ) -> LeaseAnnotations {
     let mut annotations = progress.to_annotations();
-    annotations.insert(ADDRESS_ANNOTATION.into(), advertise.into());
+    // They are kept apart, because an agent of the first release reads only the address.
+    let (server_name, address) = split_server_name(advertise);
+    annotations.insert(ADDRESS_ANNOTATION.into(), address.into());
+    annotations.extend(server_name.map(|name| (SERVER_NAME_ANNOTATION.into(), name.into())));
     annotations.extend(roster_problem.borrow().clone().map(|problem| (PROBLEM_ANNOTATION.into(), problem)));
     annotations
 }

@@ -11,7 +11,9 @@ use hookway_cluster::{Cluster, ClusterDomain};
 use tokio::runtime::Handle;
 use tracing::warn;
 
+use super::dedicated::DedicatedPools;
 use super::registry::TunnelRegistry;
+use crate::io::data_path::ThreadBalancer;
 use crate::io::stream::TunnelBudget;
 
 /// What the tunnel server needs from its gateway.
@@ -28,8 +30,12 @@ pub(crate) struct ServerContext {
     pub(crate) requires_agent: bool,
     /// The most connections that the listener has open.
     pub(crate) max_connections: usize,
-    /// The runtime on which tunnels run.
-    pub(crate) data_path: Handle,
+    /// Spreads the tunnels over the data path.
+    pub(crate) tunnel_threads: ThreadBalancer,
+    /// Spreads the connections that do not run on a tunnel's thread.
+    pub(crate) connection_threads: ThreadBalancer,
+    /// How long a half-closed connection may be idle.
+    pub(crate) half_close_timeout: Duration,
     /// The runtime for work that must not delay proxied connections.
     pub(crate) background: Handle,
     pub(crate) shutdown: Shutdown,
@@ -39,12 +45,18 @@ pub(crate) struct ServerContext {
 pub(super) struct ServerState {
     pub(super) context: ServerContext,
     pub(super) certs: Certs,
+    pub(super) dedicated: Arc<DedicatedPools>,
     warnings: LogThrottle,
 }
 
 impl ServerState {
     pub(super) fn new(context: ServerContext, certs: Certs) -> Arc<Self> {
-        Arc::new(Self { context, certs, warnings: LogThrottle::once_in(Duration::from_secs(10)) })
+        let dedicated = DedicatedPools::new(
+            context.connection_threads.clone(),
+            context.half_close_timeout,
+            context.shutdown.clone(),
+        );
+        Arc::new(Self { context, certs, dedicated, warnings: LogThrottle::once_in(Duration::from_secs(10)) })
     }
 
     pub(super) fn trust_domain(&self) -> &str {

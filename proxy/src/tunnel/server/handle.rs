@@ -1,4 +1,4 @@
-//! The handle through which dials open streams in a tunnel.
+//! The handle by which the rest of the gateway knows a tunnel.
 
 use std::io;
 use std::net::SocketAddr;
@@ -13,16 +13,17 @@ use hookway_base::lock;
 use hookway_certs::rotation::RotationProgress;
 use hookway_cluster::Key;
 use hookway_cluster::status::{ConnectedAgent, DialFailure, LimitStatus};
-use hyper::{Request, Response, StatusCode};
+use hyper::{Response, StatusCode};
 use k8s_openapi::jiff::Timestamp;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
+use super::dedicated::DedicatedPool;
 use crate::io::copy::Urgency;
+use crate::io::data_path::DataThread;
 use crate::io::dial::{AgentDialError, FailureCause};
 use crate::io::limiter::{FairLimiter, FairPermit, LimitKey, LimitKind};
-use crate::io::stream::{TunnelBudget, TunnelStream};
-use crate::tunnel::protocol::{CHECK_HEADER, DIAL_FAILURE_HEADER, REASON_HEADER};
+use crate::tunnel::protocol::{DIAL_FAILURE_HEADER, REASON_HEADER};
 use crate::tunnel::shield::{EndpointReport, REPORT_TIMEOUT, ShieldReport};
 
 /// One tunnel, as the registry and the connections in it see it.
@@ -33,7 +34,10 @@ pub(crate) struct TunnelHandle {
     pub(super) version: Option<String>,
     peer: SocketAddr,
     opened_at: Timestamp,
-    requests: SendRequest<Bytes>,
+    thread: DataThread,
+    pub(super) requests: SendRequest<Bytes>,
+    /// It is `None` if the agent is of a release that opens no dedicated connections.
+    pub(super) dedicated: Option<Arc<DedicatedPool>>,
     stream_limiter: Arc<FairLimiter>,
     /// How soon the session wants the connections closed. The drop of this receiver tells it that none is left.
     urgency: watch::Receiver<Urgency>,
@@ -56,21 +60,20 @@ pub(crate) enum ShieldAnswer {
     Reported(EndpointReport),
 }
 
-/// What a dial asks of a tunnel.
-pub(crate) struct StreamRequest {
-    /// The address that the agent is to dial.
-    pub(crate) address: SocketAddr,
-    /// What the stream counts against.
-    pub(crate) limit_key: LimitKey,
-    pub(crate) is_health_check: bool,
-    /// Until when to wait, if `limit_key` already has all the streams that it may.
-    pub(crate) permit_deadline: Instant,
+/// What a session knows about its tunnel when it puts that into use.
+pub(super) struct TunnelFacts {
+    pub(super) node: Key,
+    pub(super) version: Option<String>,
+    pub(super) peer: SocketAddr,
+    pub(super) thread: DataThread,
+    pub(super) max_streams: usize,
 }
 
 /// A connection's claim to one stream of a tunnel. The tunnel does not close by agreement while one exists.
+#[derive(Clone)]
 pub(crate) struct StreamPermit {
     tunnel: Arc<TunnelHandle>,
-    _permit: FairPermit,
+    _permit: Arc<FairPermit>,
 }
 
 impl StreamPermit {
@@ -78,15 +81,17 @@ impl StreamPermit {
     pub(crate) fn urgency(&self) -> &watch::Receiver<Urgency> {
         &self.tunnel.urgency
     }
+
+    pub(super) fn tunnel_thread(&self) -> &DataThread {
+        &self.tunnel.thread
+    }
 }
 
 impl TunnelHandle {
     pub(super) fn new(
-        node: Key,
-        version: Option<String>,
-        peer: SocketAddr,
+        TunnelFacts { node, version, peer, thread, max_streams }: TunnelFacts,
         requests: SendRequest<Bytes>,
-        max_streams: usize,
+        dedicated: Option<Arc<DedicatedPool>>,
         urgency: watch::Receiver<Urgency>,
     ) -> Self {
         Self {
@@ -94,7 +99,9 @@ impl TunnelHandle {
             version,
             peer,
             opened_at: Timestamp::now(),
+            thread,
             requests,
+            dedicated,
             stream_limiter: FairLimiter::new(LimitKind::Streams, max_streams),
             urgency,
             is_stopping: AtomicBool::new(false),
@@ -104,32 +111,10 @@ impl TunnelHandle {
         }
     }
 
-    /// Asks the agent to dial, and returns the stream to the endpoint.
-    ///
-    /// An agent that has frozen never answers, so the caller needs a deadline.
-    pub(crate) async fn open_stream(
-        self: Arc<Self>,
-        request: StreamRequest,
-        budget: &Arc<TunnelBudget>,
-    ) -> io::Result<(TunnelStream, StreamPermit)> {
-        let StreamRequest { address, limit_key, is_health_check, permit_deadline } = request;
-        let account = budget.account(limit_key.group.as_str());
-        let permit = self.stream_limiter.acquire(limit_key, permit_deadline).await.map_err(io::Error::other)?;
-
-        let mut connect = Request::connect(address.to_string());
-        if is_health_check {
-            connect = connect.header(CHECK_HEADER, "1");
-        }
-        let connect = connect.body(()).map_err(io::Error::other)?;
-        let broken = |_| io::Error::other("the tunnel broke");
-        let (response, send) =
-            self.requests.clone().ready().await.map_err(broken)?.send_request(connect, false).map_err(broken)?;
-        let response = response.await.map_err(broken)?;
-        if response.status() != StatusCode::OK {
-            return Err(io::Error::other(read_refusal(&response)));
-        }
-        let stream = TunnelStream::new(send, response.into_body(), account);
-        Ok((stream, StreamPermit { tunnel: self, _permit: permit }))
+    /// Takes one of the tunnel's streams for `key`, and waits until `deadline` if that has all that it may.
+    pub(super) async fn acquire_permit(self: &Arc<Self>, key: LimitKey, deadline: Instant) -> io::Result<StreamPermit> {
+        let permit = self.stream_limiter.acquire(key, deadline).await.map_err(io::Error::other)?;
+        Ok(StreamPermit { tunnel: self.clone(), _permit: permit.into() })
     }
 
     /// What the agent has lately said about guarding `address`.
@@ -173,8 +158,8 @@ impl TunnelHandle {
     }
 }
 
-/// Reads from an agent's response why it refused a CONNECT.
-fn read_refusal(response: &Response<RecvStream>) -> AgentDialError {
+/// Reads from an agent's response why it refused a request.
+pub(super) fn read_refusal(response: &Response<RecvStream>) -> AgentDialError {
     let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
     let cause = if response.status() == StatusCode::SERVICE_UNAVAILABLE {
         FailureCause::Limit(LimitKind::Connections)

@@ -1,4 +1,4 @@
-//! The start of an agent's connection: the TLS handshake, and then an enrolment or the verdict on a tunnel.
+//! The start of an agent's connection: the TLS handshake, and then the verdict on what it asks for.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use tracing::info;
 use super::context::ServerState;
 use super::enrol::Enroller;
 use super::session::{ServerSession, SessionPeer};
-use crate::tunnel::protocol::{self, Enrolment, Verdict};
+use crate::tunnel::protocol::{self, Attachment, Enrolment, Verdict};
 use crate::tunnel::transport::{self, BufferedSocket};
 
 /// A connection whose agent has been authenticated, and on which a tunnel can now run.
@@ -29,7 +29,8 @@ pub(super) struct AcceptedTunnel {
 
 /// Authenticates a new connection. An error is the reason why it was refused.
 ///
-/// The result is `None` after an enrolment, and for a peer that left without sending a byte, as a TCP probe does.
+/// The result is `None` unless it is a tunnel. A peer that leaves without sending a byte, as a TCP probe does, is not
+/// refused.
 pub(super) async fn accept(
     server: &Arc<ServerState>,
     enroller: &Enroller,
@@ -45,14 +46,13 @@ pub(super) async fn accept(
     let stream = accepting.await.map_err(|error| format!("its TLS failed: {error}"))?;
     let (_, connection) = stream.get_ref();
     let chain = connection.peer_certificates().unwrap_or_default().to_vec();
-    let is_enrolment = connection.alpn_protocol() == Some(tls::ENROLMENT_ALPN);
+    let protocol = connection.alpn_protocol().map(<[u8]>::to_vec);
 
     let handshake = AgentHandshake { server, certs, peer, chain };
-    if is_enrolment {
-        handshake.enrol(enroller, stream).await?;
-        Ok(None)
-    } else {
-        handshake.accept_tunnel(stream).await.map(Some)
+    match protocol.as_deref() {
+        Some(tls::ENROLMENT_ALPN) => handshake.enrol(enroller, stream).await.map(|()| None),
+        Some(tls::DEDICATED_ALPN) => handshake.accept_dedicated(stream).await.map(|()| None),
+        _ => handshake.accept_tunnel(stream).await.map(Some),
     }
 }
 
@@ -105,13 +105,35 @@ impl AgentHandshake<'_> {
         };
         protocol::write(&mut stream, &Verdict::default()).await.map_err(|error| error.to_string())?;
 
-        let (buffered, connection) = stream.get_mut();
-        transport::move_to_data_path(buffered, connection, &self.server.context.data_path)
+        let assignment = self.server.context.tunnel_threads.assign();
+        transport::move_to_data_path(stream.get_mut(), &assignment.thread.runtime)
             .map_err(|error| error.to_string())?;
-        let padding = transport::padding(&buffered.socket);
-        let peer = SessionPeer { address: self.peer, node: node.clone(), chain: self.chain, padding };
+        let padding = transport::padding(&stream.get_ref().0.socket);
+        let peer = SessionPeer { address: self.peer, node: node.clone(), chain: self.chain, padding, assignment };
         let session = ServerSession::new(self.server.clone(), peer, self.certs, agent);
         Ok(AcceptedTunnel { session, stream, node: node.name.clone() })
+    }
+
+    /// Hands a dedicated connection to the tunnel that asked for it. Only that tunnel's node can open it.
+    async fn accept_dedicated(self, mut stream: TlsStream<BufferedSocket>) -> Result<(), String> {
+        let Attachment { token } = protocol::read(&mut stream).await.map_err(|error| error.to_string())?;
+        let claimed =
+            self.certs.verify_agent(&self.chain, self.server.trust_domain(), SystemTime::now()).and_then(|agent| {
+                let unasked =
+                    "this gateway has not asked for that connection; does one address lead to several gateways?";
+                self.server.dedicated.claim(&Key::new(&agent.node), token).ok_or_else(|| unasked.into())
+            });
+        let awaited = match claimed {
+            Ok(awaited) => awaited,
+            Err(reason) => {
+                send_and_close(stream, &refusal(&reason)).await;
+                return Err(reason);
+            }
+        };
+        protocol::write(&mut stream, &Verdict::default()).await.map_err(|error| error.to_string())?;
+        transport::move_to_data_path(stream.get_mut(), &awaited.thread.runtime).map_err(|error| error.to_string())?;
+        awaited.deliver(stream);
+        Ok(())
     }
 
     /// Finds the agent's Node. It must exist, because deleting a Node is how its agent is revoked.

@@ -25,7 +25,7 @@ use crate::tunnel::transport::HANDSHAKE_TIMEOUT;
 /// The listener on which a gateway enrols agents and accepts their tunnels.
 pub struct TunnelListener {
     pub listener: TcpListener,
-    /// The `host:port` that agents should dial.
+    /// The `host:port` that agents should dial. `name@host:port` also gives the TLS server name that they should send.
     pub advertise: String,
     /// The gateway's own certificate, and the CA that issues the agents' certificates.
     pub certs: Certs,
@@ -105,7 +105,7 @@ impl AgentAcceptor {
         };
 
         let permit = self.sessions.acquire(node.clone());
-        let running = AbortOnDropHandle::new(self.server.context.data_path.spawn(session.run(stream)));
+        let running = AbortOnDropHandle::new(session.runtime().spawn(session.run(stream)));
         let ended = tokio::select! {
             result = running => result.map_err(io::Error::from).flatten().map_err(|error| error.to_string()),
             () = permit.evicted() => {

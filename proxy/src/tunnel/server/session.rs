@@ -18,14 +18,18 @@ use hookway_certs::{CertState, TrustBundle, VerifiedAgent};
 use hookway_cluster::Node;
 use hyper::Request;
 use rustls::pki_types::CertificateDer;
+use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
+use tokio_util::sync::{CancellationToken, DropGuard};
 use tracing::info;
 
 use super::context::{ServerContext, ServerState};
-use super::handle::TunnelHandle;
+use super::dedicated::DedicatedPool;
+use super::handle::{TunnelFacts, TunnelHandle};
 use super::registry::RegistryEntry;
 use crate::io::copy::Urgency;
+use crate::io::data_path::ThreadAssignment;
 use crate::tunnel::MAX_STREAMS;
 use crate::tunnel::protocol::{CONTROL_URI, ControlStream, Echo, Probe};
 use crate::tunnel::transport::{self, HANDSHAKE_TIMEOUT, PROBE_INTERVAL, READ_TIMEOUT, TunnelTransport};
@@ -37,6 +41,8 @@ pub(super) struct SessionPeer {
     pub(super) chain: Vec<CertificateDer<'static>>,
     /// The padding that makes a probe fill a whole packet on the way to this agent.
     pub(super) padding: String,
+    /// The thread with which the connection's socket is registered.
+    pub(super) assignment: ThreadAssignment,
 }
 
 /// The gateway's end of one tunnel.
@@ -54,6 +60,9 @@ pub(super) struct ServerSession {
     registration: Option<RegistryEntry>,
     /// Asks the tunnel's connections to close. The channel closes once the tunnel is unregistered and has none left.
     urgency: watch::Sender<Urgency>,
+    dedicated: Option<Arc<DedicatedPool>>,
+    /// Ends the tunnel's dedicated connections when the session is dropped.
+    ended: DropGuard,
 }
 
 impl ServerSession {
@@ -73,7 +82,14 @@ impl ServerSession {
             behind_since: None,
             registration: None,
             urgency: watch::Sender::default(),
+            dedicated: None,
+            ended: CancellationToken::new().drop_guard(),
         }
+    }
+
+    /// The runtime on which [`Self::run`] belongs.
+    pub(super) fn runtime(&self) -> Handle {
+        self.peer.assignment.thread.runtime.clone()
     }
 
     /// Runs the tunnel until it ends. An error means that the end was not agreed, and its connections are reset.
@@ -122,7 +138,7 @@ impl ServerSession {
                 () = shutdown.aborted(), if self.registration.is_some() => self.registration = None,
                 () = shutdown.draining(), if !has_announced_drain => has_announced_drain = true,
                 _ = cert_changes.changed() => {}
-                _ = ticks.tick() => {}
+                _ = ticks.tick() => self.dedicated.iter().for_each(|pool| pool.close_idle()),
                 Some(()) = OptionFuture::from(probe_request) => {}
                 _ = tunnel_changes.changed(), if self.awaits_successor() => {
                     self.retire_if_replaced();
@@ -159,8 +175,12 @@ impl ServerSession {
         let max_streams = first_echo.streams.clamp(1, MAX_STREAMS) as usize;
         let node = self.peer.node.name.clone();
         let version = first_echo.version.as_ref().map(|version| printable_ascii(version, MAX_VERSION_BYTES));
-        let tunnel =
-            TunnelHandle::new(node, version, self.peer.address, requests, max_streams, self.urgency.subscribe());
+        let pool = || self.server.dedicated.pool(node.clone(), requests.clone(), self.ended.token().clone());
+        let dedicated = first_echo.dedicated.then(pool);
+        let thread = self.peer.assignment.thread.clone();
+        let facts = TunnelFacts { node, version, peer: self.peer.address, thread, max_streams };
+        let tunnel = TunnelHandle::new(facts, requests, dedicated.clone(), self.urgency.subscribe());
+        self.dedicated = dedicated;
         self.registration = Some(self.server.context.tunnels.register(Arc::new(tunnel)));
         self.handle_echo(first_echo);
         info!(node = self.peer.node.name.as_str(), peer = %self.peer.address, "an agent connected");

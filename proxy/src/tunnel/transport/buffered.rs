@@ -7,7 +7,9 @@ use std::task::{Context, Poll, ready};
 use bytes::{Buf, Bytes};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::runtime::Handle;
 
+use crate::io::data_path::MovableSocket;
 use crate::io::stream::AdaptiveReader;
 
 /// A TCP socket with a read buffer. rustls reads 4 KiB at a time, and each read would otherwise be a system call.
@@ -21,6 +23,12 @@ impl BufferedSocket {
     /// Wraps `socket`. No buffer is allocated until there is data to read.
     pub(crate) fn new(socket: TcpStream) -> Self {
         Self { socket, reader: AdaptiveReader::default(), unread: Bytes::new() }
+    }
+}
+
+impl MovableSocket for BufferedSocket {
+    fn move_to(&mut self, runtime: &Handle) -> io::Result<()> {
+        self.socket.move_to(runtime)
     }
 }
 

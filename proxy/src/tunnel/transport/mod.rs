@@ -4,6 +4,7 @@ mod buffered;
 mod read_timeout;
 
 use std::io;
+use std::ops::DerefMut;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,7 +20,7 @@ use tokio::sync::Notify;
 pub(crate) use self::buffered::BufferedSocket;
 pub(crate) use self::read_timeout::{READ_TIMEOUT, ReadTimeout};
 use super::MAX_STREAMS;
-use crate::io::data_path::move_stream;
+use crate::io::data_path::MovableSocket;
 
 /// How often a gateway sends a probe.
 pub(crate) const PROBE_INTERVAL: Duration = Duration::from_secs(2);
@@ -45,14 +46,13 @@ pub(crate) trait TunnelTransport: AsyncRead + AsyncWrite + Send + Unpin + 'stati
 
 impl<S: AsyncRead + AsyncWrite + Send + Unpin + 'static> TunnelTransport for S {}
 
-/// Prepares a connection whose TLS handshake is done to run a tunnel on the `data_path` runtime.
+/// Prepares the two layers of a connection whose TLS handshake is done to run on a `runtime` of the data path.
 pub(crate) fn move_to_data_path<Side>(
-    buffered: &mut BufferedSocket,
-    tls: &mut ConnectionCommon<Side>,
-    data_path: &Handle,
+    (socket, tls): (&mut impl MovableSocket, &mut impl DerefMut<Target = ConnectionCommon<Side>>),
+    runtime: &Handle,
 ) -> io::Result<()> {
     tls.set_buffer_limit(Some(TLS_BUFFER_BYTES));
-    move_stream(&mut buffered.socket, data_path)
+    socket.move_to(runtime)
 }
 
 /// Starts HTTP/2 at the gateway's end, which is the client.

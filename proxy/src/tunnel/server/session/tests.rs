@@ -80,8 +80,11 @@ async fn session(gateway: &Arc<Gateway>, ca: &std::path::Path) -> ServerSession 
     let chain = vec![CertificateDer::from_pem_slice(certificate.as_bytes()).unwrap()];
     let agent = state.verify_agent(&chain, "cluster.local", SystemTime::now()).unwrap();
     let node = gateway.cluster().load().node("node-1").unwrap().clone();
-    let peer = SessionPeer { address: ([10, 0, 0, 21], 40_000).into(), node, chain, padding: String::new() };
-    ServerSession::new(ServerState::new(gateway.tunnel_server_context(), certs), peer, state, agent)
+    let context = gateway.tunnel_server_context();
+    let assignment = context.tunnel_threads.assign();
+    let peer =
+        SessionPeer { address: ([10, 0, 0, 21], 40_000).into(), node, chain, padding: String::new(), assignment };
+    ServerSession::new(ServerState::new(context, certs), peer, state, agent)
 }
 
 async fn serve(
