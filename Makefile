@@ -20,12 +20,12 @@ ALONE = soak::calls_stay_whole soak::plain_route:: doctor::deadline::
 
 ifeq ($(shell id -u),0)
 test:
-	@e2e/install-packages.sh faketime musl openssl prometheus socat strace systemd containers packaging
+	@e2e/install-packages.sh faketime haproxy musl openssl prometheus socat strace systemd tinyproxy containers packaging
 	$(TEST) --include-ignored $(addprefix --skip ,soak:: matrix::all:: $(LONG) $(ALONE)) $(NOT_COMPAT)
 	cargo test --locked --workspace -- --test-threads 1 --ignored $(ALONE)
 else
 test:
-	@e2e/install-packages.sh faketime musl openssl prometheus strace systemd packaging
+	@e2e/install-packages.sh faketime haproxy musl openssl prometheus strace systemd tinyproxy packaging
 	$(TEST)
 	@echo "Left out, because they need root or take long:"
 	@$(TEST) --list --ignored $(NOT_COMPAT) 2>/dev/null | sed -n 's/\(.*\): test$$/  \1/p'
@@ -142,7 +142,7 @@ ONLY =
 ROUNDS = 9
 HOOKWAY =
 bench: $(if $(HOOKWAY),,static-$(NATIVE))
-	@e2e/install-packages.sh haproxy knot nginx dnsperf h2load
+	@e2e/install-packages.sh haproxy knot nginx dnsperf h2load vde
 	cargo build --locked --profile tuning --package hookway --package hookway-bench
 	target/tuning/hookway-bench --hookway "$(or $(HOOKWAY),$(STATIC)/$(NATIVE)/hookway)" \
 		--rounds $(ROUNDS) --only $(ONLY) \

@@ -1,17 +1,18 @@
 //! Measures one gateway with an agent on each of 5,000 nodes, and with 5,000 open connections.
 
+use std::sync::Mutex;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use hookway_e2e::{Hookway, Lab, eventually, holds, objects};
+use hookway_e2e::{Hookway, Lab, eventually, holds, objects, under_load};
 use serde_json::json;
 
-use crate::client::Dialer;
-use crate::row::Row;
-use crate::row::Target::AtMost;
+use crate::client::{Dialer, micros};
+use crate::row::Target::{self, AtMost};
+use crate::row::{Row, quantile};
 use crate::run::{Run, helper};
 use crate::usage::resident_mb;
-use crate::{pod, proxy};
+use crate::{pod, proxy, swarm};
 
 pub(crate) fn measure(lab: &Lab, run: &Run) {
     let (host, worker) = proxy::hosts(lab);
@@ -24,15 +25,23 @@ pub(crate) fn measure(lab: &Lab, run: &Run) {
     let kubeconfig = |number| lab.kubeconfig(&host, &format!("system:node:node-{number}"), Some("system:nodes"));
     let kubeconfigs = lab.write("kubeconfigs", (0..AGENTS).map(kubeconfig).collect::<Vec<_>>().join("\n"));
     let start = || {
-        let gateway = proxy::gateway(lab, run, &host, &manifests(), "tunnel");
+        let gateway = proxy::gateway(lab, run, &host, &manifests(lab), "tunnel");
         gateway.wait_for_log("admin is listening");
         gateway
     };
     let _pod = pod::start(&worker);
     let mut gateway = start();
+    let flags = format!(
+        "--role agent --kubeconfig {} --server {} --ca-file {}",
+        kubeconfig(AGENTS),
+        host.ip,
+        lab.path("ca/ca.crt")
+    );
+    let _webhooks_agent = run.hookway(&worker, &flags).ready();
     let alone = resident_mb(&gateway);
-    let _swarm = helper(&worker, &format!("swarm {}:15443 {} {kubeconfigs}", host.ip, lab.path("ca/ca.crt")));
-    wait_for_all(&gateway);
+    let swarm = helper(&worker, &format!("swarm {}:15443 {} {kubeconfigs}", host.ip, lab.path("ca/ca.crt")));
+    swarm.wait_for_log(swarm::STARTING);
+    measure_enrolment(run, &gateway);
     let with_agents = settled_mb(&gateway);
     let each = (with_agents - alone) * 1e3 / f64::from(AGENTS);
     run.record(Row::new("Gateway memory for each of 5000 idle agents", "KB", &[each], AtMost(100.0)));
@@ -54,19 +63,40 @@ pub(crate) fn measure(lab: &Lab, run: &Run) {
     run.record(Row::new("All 5000 agents back after a restart", "s", &times, AtMost(60.0)));
 }
 
-/// The Nodes, and a Service that has a pod on each of the first 250.
-fn manifests() -> String {
+/// Times the enrolment of all agents, and meanwhile calls a webhook on new connections. No call may fail.
+fn measure_enrolment(run: &Run, gateway: &Hookway) {
+    let started = Instant::now();
+    let times = Mutex::new(Vec::new());
+    let call = || {
+        let began = Instant::now();
+        gateway.host.on(|| Dialer::Tcp(proxy::WEBHOOK.into()).call()).map_err(|error| error.to_string())?;
+        times.lock().unwrap().push(micros(began) / 1e3);
+        Ok(())
+    };
+    under_load(call, || wait_for_all(gateway));
+    run.record(Row::new("5000 agents enrolling at once", "s", &[started.elapsed().as_secs_f64()], AtMost(60.0)));
+    let times = times.into_inner().unwrap();
+    for (name, share) in [("median", 0.5), ("slowest", 1.0)] {
+        run.record(Row::new(format!("A call meanwhile, {name}"), "ms", &[quantile(&times, share)], Target::None));
+    }
+}
+
+/// The Nodes, a Service that has a pod on each of the first 250, and a webhook on one Node more.
+fn manifests(lab: &Lab) -> String {
     let node = |number| json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": format!("node-{number}")}});
     let endpoint = |number| json!({"addresses": [format!("10.244.1.{number}")], "nodeName": format!("node-{number}")});
-    let nodes: String = (0..AGENTS).map(|number| objects::document(&node(number))).collect();
+    let nodes: String = (0..=AGENTS).map(|number| objects::document(&node(number))).collect();
     nodes
-        + &objects::service("hook", &["10.96.0.50"])
-        + &objects::slice("hook", &(1..=250).map(endpoint).collect::<Vec<_>>())
+        + &objects::service("other", &["10.96.0.50"])
+        + &objects::slice("other", &(1..=250).map(endpoint).collect::<Vec<_>>())
+        + &objects::service("hook", &["10.96.0.51"])
+        + &objects::slice("hook", &[json!({"addresses": ["10.244.1.251"], "nodeName": format!("node-{AGENTS}")})])
+        + &objects::admission_webhook("Validating", "configmaps", &objects::by_service(&lab.pki, "hook", "/"))
 }
 
 fn wait_for_all(gateway: &Hookway) {
     eventually("every agent", || {
-        holds(gateway.metric("hookway_tunnel_nodes", &[]), |count| *count == f64::from(AGENTS))
+        holds(gateway.metric("hookway_tunnel_nodes", &[]), |count| *count == f64::from(AGENTS + 1))
     });
 }
 

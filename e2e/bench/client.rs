@@ -8,9 +8,11 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::thread::{scope, sleep};
 use std::time::{Duration, Instant};
 
+use hookway_e2e::Process;
 use socket2::Socket;
 
 use crate::pod::{self, ECHO, FLOOD};
+use crate::usage::cpu_micros;
 
 /// How the client connects to the pod.
 pub(crate) enum Dialer {
@@ -57,13 +59,15 @@ impl Dialer {
         times(200, || self.call().unwrap())
     }
 
-    /// Measures the download rate from the pod, in megabytes a second.
-    pub(crate) fn bulk(&self, connections: usize) -> f64 {
+    /// Measures the download rate from the pod in megabytes a second, and the CPU seconds of `proxies` for a gigabyte.
+    pub(crate) fn bulk(&self, connections: usize, proxies: &[&Process]) -> [f64; 2] {
         self.beside_bulk(connections, |received| {
-            let before = received.load(Relaxed);
-            let start = Instant::now();
+            let totals = || (received.load(Relaxed) as f64, proxies.iter().map(|one| cpu_micros(one)).sum::<f64>());
+            let (before, start) = (totals(), Instant::now());
             sleep(ROUND * 2);
-            (received.load(Relaxed) - before) as f64 / micros(start)
+            let (after, elapsed) = (totals(), micros(start));
+            let bytes = after.0 - before.0;
+            [bytes / elapsed, (after.1 - before.1) * 1e3 / bytes]
         })
     }
 
@@ -116,7 +120,7 @@ pub(crate) fn micros(since: Instant) -> f64 {
     since.elapsed().as_secs_f64() * 1e6
 }
 
-fn round_trip(mut stream: &Socket) -> std::io::Result<()> {
+pub(crate) fn round_trip(mut stream: &Socket) -> std::io::Result<()> {
     let mut reply = [0; 1024];
     stream.write_all(&[ECHO; 1024])?;
     stream.read_exact(&mut reply)?;

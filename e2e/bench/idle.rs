@@ -19,7 +19,7 @@ pub(crate) fn measure(lab: &Lab, run: &Run) {
         sleep(Duration::from_secs(3));
         processes.map(|process| [resident_mb(&process), own_mb(&process)])
     });
-    for (index, (who, bound)) in [("all three roles", 20.0), ("agent", 10.0)].into_iter().enumerate() {
+    for (index, (who, bound)) in [("all three roles", 14.0), ("agent", 10.0)].into_iter().enumerate() {
         let [resident, own] = [0, 1].map(|kind| rounds.map(|round| round[index][kind]));
         run.record(Row::new(format!("Idle memory, {who}"), "MB", &resident, AtMost(bound)));
         run.record(Row::new(format!("Idle memory, {who}, less the binary's pages"), "MB", &own, Target::None));

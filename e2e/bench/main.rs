@@ -21,6 +21,7 @@ mod scale;
 mod swarm;
 mod timing;
 mod usage;
+mod wan;
 mod write;
 
 use std::path::PathBuf;
@@ -73,7 +74,7 @@ fn main() -> ExitCode {
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     match Helper::try_parse().map(|helper| helper.part) {
         Ok(Part::Pod) => return runtime().block_on(pod::serve()),
-        Ok(Part::Swarm(options)) => return runtime().block_on(swarm::run(options)),
+        Ok(Part::Swarm(options)) => return tokio::runtime::Runtime::new().unwrap().block_on(swarm::run(options)),
         Err(_) => {}
     }
     let options = Options::parse();
@@ -117,8 +118,9 @@ fn runtime() -> tokio::runtime::Runtime {
 
 type Suite = fn(&Lab, &Run);
 
-const SUITES: [(&str, Suite); 10] = [
+const SUITES: [(&str, Suite); 11] = [
     ("tunnel", proxy::tunnel),
+    ("wan", wan::measure),
     ("timing", timing::measure),
     ("direct", proxy::direct),
     ("dns", dns::small),

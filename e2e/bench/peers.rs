@@ -12,7 +12,7 @@ use crate::run::spawn;
 pub(crate) struct Peer {
     pub(crate) name: String,
     pub(crate) dialer: Dialer,
-    _processes: Vec<Process>,
+    pub(crate) processes: Vec<Process>,
 }
 
 /// Starts pairs of HAProxies with mutual TLS between them. No one setting is best at everything, so each row is
@@ -29,11 +29,11 @@ pub(crate) fn haproxy_pairs(lab: &Lab, host: &Host, worker: &Host) -> Vec<Peer> 
         let global = format!("nbthread {threads}\n tune.bufsize {}", kib << 10);
         let near = format!("127.0.0.1:{port}");
         let far = format!("{}:{port}", worker.ip);
-        let _processes = vec![
+        let processes = vec![
             haproxy(lab, worker, &global, &format!("bind {far} {tls}\n server pod {}", pod::ADDRESS)),
             haproxy(lab, host, &global, &format!("bind {near}\n server far {far} {tls}")),
         ];
-        Peer { name: format!("HAProxy pair (nbthread {threads}, {kib} KiB)"), dialer: Dialer::Tcp(near), _processes }
+        Peer { name: format!("HAProxy pair (nbthread {threads}, {kib} KiB)"), dialer: Dialer::Tcp(near), processes }
     };
     (7000..).zip([(1, 16), (1, 64), (1, 256), (2, 256)]).map(pair).collect()
 }
@@ -45,8 +45,8 @@ pub(crate) fn splicing_haproxies(lab: &Lab, host: &Host) -> Vec<Peer> {
         let near = format!("127.0.0.1:{port}");
         let listen =
             format!("bind {near}\n option splice-request\n option splice-response\n server pod {}", pod::ADDRESS);
-        let _processes = vec![haproxy(lab, host, &global, &listen)];
-        Peer { name: format!("HAProxy (nbthread {threads}, {kib} KiB pipes)"), dialer: Dialer::Tcp(near), _processes }
+        let processes = vec![haproxy(lab, host, &global, &listen)];
+        Peer { name: format!("HAProxy (nbthread {threads}, {kib} KiB pipes)"), dialer: Dialer::Tcp(near), processes }
     };
     (7000..).zip([(1, 64), (1, 256), (1, 1024), (2, 1024)]).map(single).collect()
 }
@@ -65,11 +65,11 @@ pub(crate) fn konnectivity(lab: &Lab, host: &Host, worker: &Host, (server, agent
     let agent_flags = format!(
         "--proxy-server-host={ip} --proxy-server-port=8091 --ca-cert={ca} --agent-cert={certificate} --agent-key={key}"
     );
-    let _processes = vec![
+    let processes = vec![
         spawn(host, server.canonicalize().unwrap(), &server_flags),
         spawn(worker, agent.canonicalize().unwrap(), &agent_flags),
     ];
-    Peer { name: "Konnectivity".into(), dialer: Dialer::Egress(socket, pod::ADDRESS), _processes }
+    Peer { name: "Konnectivity".into(), dialer: Dialer::Egress(socket, pod::ADDRESS), processes }
 }
 
 fn haproxy(lab: &Lab, host: &Host, global: &str, listen: &str) -> Process {

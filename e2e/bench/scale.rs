@@ -111,7 +111,7 @@ fn move_endpoint(api: &Api, host: &Host, ip: &str) -> f64 {
             assert!(start.elapsed().as_secs() < 10, "the change never showed");
             sleep(Duration::from_micros(100));
         }
-        let mut stream = proxy::egress(host).try_open().unwrap();
+        let mut stream = proxy::egress(host, proxy::SERVICE).try_open().unwrap();
         let length = stream.write_all(&[pod::WHERE]).and_then(|()| stream.read(&mut reply)).unwrap();
         assert_eq!(String::from_utf8_lossy(&reply[..length]), format!("{ip}:9443"));
         micros(start)

@@ -1,6 +1,5 @@
 //! Many real agents in one process. Each enrols with its own kubelet's certificate, and keeps its own tunnel.
 
-use std::collections::VecDeque;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -8,6 +7,9 @@ use std::time::Duration;
 use hookway_base::{Health, Shutdown};
 use hookway_cluster::api::Connection;
 use hookway_proxy::{Agent, AgentOptions, DenyList, MAX_STREAMS, Proof, TunnelBudget};
+
+/// What the swarm prints once it has read its files, and starts every agent at once.
+pub(crate) const STARTING: &str = "starting the agents";
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -19,7 +21,7 @@ pub(crate) struct Options {
 
 pub(crate) async fn run(options: Options) -> ExitCode {
     let budget = TunnelBudget::of_bytes(64 << 20);
-    let mut starting = VecDeque::new();
+    let mut agents = Vec::new();
     for kubeconfig in std::fs::read_to_string(options.kubeconfigs).unwrap().lines().map(PathBuf::from) {
         let agent = AgentOptions {
             api: None,
@@ -37,17 +39,11 @@ pub(crate) async fn run(options: Options) -> ExitCode {
             budget: budget.clone(),
             shutdown: Shutdown::default(),
         };
-        starting.push_back(Agent::start(agent, &Health::default()).await.unwrap());
-        // One thread cannot enrol them all within a handshake's time, and would only start them over and over.
-        if starting.len() > AT_ONCE
-            && let Some(oldest) = starting.pop_front()
-        {
-            while !oldest.agent_status().gateways.iter().any(|gateway| gateway.connected) {
-                tokio::time::sleep(Duration::from_millis(5)).await;
-            }
-        }
+        agents.push(agent);
+    }
+    println!("{STARTING}");
+    for agent in agents {
+        tokio::spawn(async move { Agent::start(agent, &Health::default()).await.unwrap() });
     }
     std::future::pending().await
 }
-
-const AT_ONCE: usize = 100;

@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
-use hookway_e2e::{Lab, Pki, eventually, holds, objects};
+use hookway_e2e::{Lab, Pki, eventually, holds};
 use rustls::ClientConnection;
 
 use crate::affinity::pin_each_host;
@@ -16,14 +16,10 @@ use crate::{pod, proxy};
 pub(crate) fn measure(lab: &Lab, run: &Run) {
     let (host, worker) = proxy::hosts(lab);
     let _pod = pod::start(&worker);
-    // Both Services lead to the same server, and only the first is a webhook.
-    let manifests = objects::service_with_pod("hook", "10.96.0.50", "10.244.1.8")
-        + &objects::admission_webhook("Validating", "configmaps", &objects::by_service(&lab.pki, "hook", "/"))
-        + &objects::service_with_pod("other", "10.96.0.51", "10.244.1.9")
-        + &objects::node(&worker);
-    let [gateway, _agent] = proxy::gateway_and_agent(lab, run, &host, &worker, &manifests);
+    let [gateway, _agent] = proxy::gateway_and_agent(lab, run, &host, &worker, &proxy::manifests(lab, &worker));
     let rounds = host.on(|| {
-        let streams = [proxy::SERVICE, "10.96.0.51:443"].map(|address| eventually("the pod", || open(lab, address)));
+        // Both connections go to the same webhook, and the gateway does not time HTTP/2.
+        let streams = ["http/1.1", "h2"].map(|protocol| eventually("the pod", || open(lab, protocol)));
         let mut request = [0; 1024];
         request[..RECORD_HEADER.len()].copy_from_slice(&RECORD_HEADER);
         // The cost is far less than the machine's drift, so the two take turns at every round trip.
@@ -36,17 +32,17 @@ pub(crate) fn measure(lab: &Lab, run: &Run) {
     let [with, without] = [0, 1].map(|side| {
         rounds.iter().map(|pairs| median(&pairs.iter().map(|pair| pair[side]).collect::<Vec<_>>())).collect::<Vec<_>>()
     });
-    let row = Row::new("Tunnel, 1 KiB round trip of a timed call", "µs", &with, AtMost(1.03));
+    let row = Row::new("Call, 1 KiB round trip, timed", "µs", &with, AtMost(1.03));
     run.record(row.beside("not timed", &without));
 }
 
 /// Opens a connection that looks to the gateway like one to a webhook, although the pod only echoes.
-fn open(lab: &Lab, address: &str) -> std::io::Result<TcpStream> {
+fn open(lab: &Lab, protocol: &str) -> std::io::Result<TcpStream> {
     let mut config = (*Pki::client_trusting(&lab.pki.ca_file)).clone();
-    config.alpn_protocols = vec![b"http/1.1".into()];
+    config.alpn_protocols = vec![protocol.into()];
     let mut hello = Vec::new();
     ClientConnection::new(config.into(), "hook.demo.svc".try_into().unwrap()).unwrap().write_tls(&mut hello)?;
-    let stream = TcpStream::connect(address)?;
+    let stream = TcpStream::connect(proxy::WEBHOOK)?;
     stream.set_nodelay(true)?;
     echo(&stream, &hello).map(|()| stream)
 }

@@ -6,9 +6,16 @@ use hookway_e2e::Process;
 
 /// The CPU time of the process's living threads, including their time in the kernel.
 pub(crate) fn cpu_micros(process: &Process) -> f64 {
-    let threads = fs::read_dir(format!("/proc/{}/task", process.id())).unwrap();
-    let stats = threads.filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
-    stats.map(|stat| stat.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e3).sum()
+    cpu_micros_by_thread(process).iter().map(|(_, micros)| micros).sum()
+}
+
+/// The name and the CPU time of each living thread.
+pub(crate) fn cpu_micros_by_thread(process: &Process) -> Vec<(String, f64)> {
+    let read = |thread: fs::DirEntry| {
+        let [name, stat] = ["comm", "schedstat"].map(|file| fs::read_to_string(thread.path().join(file)).ok());
+        Some((name?.trim().into(), stat?.split(' ').next()?.parse::<f64>().ok()? / 1e3))
+    };
+    fs::read_dir(format!("/proc/{}/task", process.id())).unwrap().flatten().filter_map(read).collect()
 }
 
 /// The CPU time of the process and of the children that it has waited for, at a resolution of 10 ms.
