@@ -227,6 +227,15 @@ impl CallTimer {
         };
         let previous = match self.phase {
             Phase::Idle { .. } => None,
+            // A ticket has come between two records of the request. If it was a reply after all, then two very quick
+            // calls count as one, which misleads less than a quick reply from a pod that may never answer.
+            Phase::Replying { began, .. }
+                if self.may_have_only_a_ticket() && now - began < LONGEST_PAUSE_IN_REQUEST =>
+            {
+                self.tickets = Tickets::NoMore;
+                self.phase = Phase::Waiting { began, reply_bytes: 0 };
+                return None;
+            }
             Phase::Replying { began, last_at } => {
                 self.tickets = Tickets::NoMore;
                 Some(Call::new(began, last_at, Outcome::Answered))

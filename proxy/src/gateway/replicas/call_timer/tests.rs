@@ -115,9 +115,11 @@ fn a_call_that_gets_only_session_tickets_is_abandoned() {
 
 #[test]
 fn tickets_in_the_middle_of_a_request_do_not_divide_it() {
-    let mut connection = Connection::tls13();
-    connection.data(2, Client, &[1200]).data(3, Upstream, &[250, 250]).data(4, Client, &[2400]);
-    assert_eq!(connection.data(12, Upstream, &[300]).close(12, Client).calls, [(Answered, 10)]);
+    for tickets in [&[250, 250][..], &[1100]] {
+        let mut connection = Connection::tls13();
+        connection.data(2, Client, &[1200]).data(3, Upstream, tickets).data(4, Client, &[2400]);
+        assert_eq!(connection.data(12, Upstream, &[300]).close(12, Client).calls, [(Answered, 10)]);
+    }
 }
 
 #[test]
