@@ -125,6 +125,9 @@ fn roll_out(cluster: &Replicated<'_>, replicas: usize, stop: fn(&Replica)) -> [W
         plain.failures.len(),
         plain.writes
     );
+    // On the plain route, the pooled connections would stay on these pods and never reach the next ones.
+    drop(writers);
+    pods.iter().for_each(stop);
     [ours, plain]
 }
 
