@@ -65,7 +65,8 @@ fn a_scale_up_gets_the_calls_of_pooled_connections_only_with_spreading() {
 fn ten_thousand_moves_fail_few_calls() {
     test(|lab| {
         let cluster = Replicated::start(lab, "--spread-connections");
-        let replicas = [(); 5].map(|()| cluster.start_replica(SPREAD));
+        let replicas =
+            [(); 5].map(|()| Replica::start(&cluster.worker, &cluster.new_pod_ip(), &lab.pki, "*.demo.svc", SPREAD));
         let select = |ready: usize| {
             let mut endpoints: Vec<Value> = replicas.iter().map(Replica::endpoint).collect();
             endpoints[ready..].iter_mut().for_each(|endpoint| endpoint["conditions"] = json!({"ready": false}));
