@@ -80,8 +80,10 @@ fn ten_thousand_moves_fail_few_calls() {
         let writers = Writers::start(lab, &cluster.api.host, load.as_flattened().as_flattened());
         eventually("every call to work", || holds(writers.take(), |results| results.failures.is_empty()));
 
-        let (began, wanted) = (Instant::now(), setting("LAB_MOVES").unwrap_or(10_000));
-        while cluster.moves("spread") < wanted {
+        // The lab's time limit grows with the length of the soak, and 10,000 moves take about six minutes.
+        let began = Instant::now();
+        let time = Duration::from_secs(setting("LAB_SOAK_SECONDS").unwrap_or(0) + 200);
+        while cluster.moves("spread") < setting("LAB_MOVES").unwrap_or(10_000) && began.elapsed() < time {
             let before = cluster.moves("spread");
             replicas.iter().for_each(|replica| replica.set(SPREAD));
             select(replicas.len());
