@@ -1,9 +1,11 @@
 //! The ordinary copy loop, which runs until there is a reason to close the connection.
 
 use std::io;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use tokio::net::TcpStream;
+use tokio::sync::Mutex;
 use tokio::task::yield_now;
 
 use super::direction::{Direction, LoopExit};
@@ -49,9 +51,21 @@ pub(super) async fn copy_until_eof(
         bytes_since_yield += length;
         if bytes_since_yield >= YIELD_AFTER_BYTES {
             bytes_since_yield = 0;
-            yield_now().await;
+            Box::pin(wait_for_turn()).await;
         }
     }
+}
+
+/// Lets the thread's other connections run.
+///
+/// If every large transfer simply yielded, all of them would run before the thread next looked for a ready socket, and
+/// a call would wait for as many chunks as there are transfers. They queue instead, and one runs after each look.
+async fn wait_for_turn() {
+    thread_local! {
+        static QUEUE: Arc<Mutex<()>> = Arc::default();
+    }
+    let _turn = QUEUE.with(Arc::clone).lock_owned().await;
+    yield_now().await;
 }
 
 enum Chunk {
