@@ -24,7 +24,7 @@ for program in "$@"; do
     systemd) needed="$needed systemd-analyze:systemd:systemd" ;;
     faketime) needed="$needed faketime:faketime:libfaketime" ;;
     tinyproxy) needed="$needed tinyproxy:tinyproxy-bin:tinyproxy" ;;
-    vde) needed="$needed vde_switch:vde-switch:vde2 wirefilter:vde-wirefilter:vde2" ;;
+    vde) needed="$needed vde_plug:vdeplug:vde2" ;;
     knot) needed="$needed knotd:knot:knot" ;;
     nginx) needed="$needed nginx:nginx-light:nginx" ;;
     h2load) needed="$needed h2load:nghttp2-client:nghttp2" ;;

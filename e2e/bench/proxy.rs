@@ -50,7 +50,7 @@ pub(crate) fn tunnel(lab: &Lab, run: &Run) {
         });
         transfers.bulk(AtLeast(1.2), AtMost(0.8));
         spread_over_threads(run, [&gateway, &agent], &transfer);
-        pin_each_host([&host, &worker], || under_load(run, &gateway, &call, &transfer));
+        pin_each_host([&host, &worker], || under_load(run, &gateway, &agent, &call, &transfer));
         if let Some(peers) = &konnectivity {
             let calls = Comparison { name: "Call by the egress socket", ours: &egress(&host, WEBHOOK), peers, ..calls };
             pin_each_host([&host, &worker], || {
@@ -200,14 +200,16 @@ fn spread_over_threads(run: &Run, ends: [&Hookway; 2], dialer: &Dialer) {
     }
 }
 
-fn under_load(run: &Run, gateway: &Hookway, call: &Dialer, transfer: &Dialer) {
+fn under_load(run: &Run, gateway: &Hookway, agent: &Hookway, call: &Dialer, transfer: &Dialer) {
     let record = |work: &str, bound, times: Vec<Vec<f64>>| {
         run.record(Row::new(work, "µs", &times[0], AtMost(bound)).beside("itself unloaded", &times[1]));
     };
     if run.wants("beside-stalls") {
         let times = run.rounds(&[64, 0], |count| {
             let stalled = transfer.floods(*count);
-            let received = || gateway.metric("hookway_proxy_bytes_total", &["received"]);
+            // The agent goes on sending for a while after the gateway has stalled, into the kernel's buffers.
+            let ends = [(gateway, "hookway_proxy_bytes_total"), (agent, "hookway_agent_bytes_total")];
+            let received = || ends.map(|(end, metric)| end.metric(metric, &["received"]));
             eventually("the buffers to fill", || {
                 let before = received();
                 sleep(Duration::from_millis(100));
@@ -221,7 +223,12 @@ fn under_load(run: &Run, gateway: &Hookway, call: &Dialer, transfer: &Dialer) {
         record("Call, new connection beside 64 stalled readers", 1.5, times);
     }
     if run.wants("beside-bulk") {
-        let times = run.rounds(&[1, 0], |count| transfer.beside_bulk(*count, |_| median(&call.round_trips())));
-        record("Call, round trip beside a download", 10.0, times);
+        let [one, many, none] = run
+            .rounds(&[1, 64, 0], |count| transfer.beside_bulk(*count, |_| median(&call.round_trips())))
+            .try_into()
+            .unwrap();
+        record("Call, round trip beside a download", 10.0, vec![one, none.clone()]);
+        let row = Row::new("Call, round trip beside 64 downloads", "µs", &many, Target::None);
+        run.record(row.beside("itself unloaded", &none));
     }
 }

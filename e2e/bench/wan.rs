@@ -1,12 +1,13 @@
 //! Measures the tunnel on a link with a round trip of 100 ms, under CUBIC, which most distributions use.
 
-use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::io::{Read, Write};
+use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 use std::sync::atomic::Ordering::Relaxed;
-use std::thread::sleep;
+use std::sync::mpsc::sync_channel;
+use std::thread::{sleep, spawn};
 use std::time::{Duration, Instant};
 
-use hookway_e2e::{Host, Lab, eventually, holds, output};
+use hookway_e2e::{Host, Lab, eventually, output};
 
 use crate::client::{Dialer, micros, round_trip};
 use crate::row::Target::{self, AtLeast, AtMost};
@@ -64,34 +65,45 @@ fn call_time(dialer: &Dialer) -> f64 {
     median(&(0..21).map(time).collect::<Vec<_>>())
 }
 
-/// VDE's wirefilter, which delays each frame between a worker and the rest of the lab. Not every kernel has netem.
+/// A delay of each frame between a worker and the rest of the lab, which loses none. Not every kernel has netem.
+///
+/// A `vde_plug` at each end turns the frames of a tap device into a stream of bytes, and back.
 struct LongLink([Child; 2]);
 
 impl LongLink {
     fn insert(host: &Host, worker: &Host) -> Self {
         let script = format!(
             "ip link add far up type bridge; ip link set {} master far
-             ip tuntap add far-tap mode tap; ip link set far-tap master far up
-             ip tuntap add near-tap mode tap; ip link set near-tap master lab up",
+             ip tuntap add far-tap mode tap; ip link set far-tap txqueuelen 30000 master far up
+             ip tuntap add near-tap mode tap; ip link set near-tap txqueuelen 30000 master lab up",
             worker.name
         );
         output(Command::new("sh").args(["-ec", &script])).unwrap();
         for (from, to) in [(host, worker), (worker, host)] {
             from.sh(&format!("ip route add {} dev eth0 congctl cubic", to.ip));
         }
-        // Both programs exit when their standard input ends.
-        let start = |program: &str, arguments: &str| {
-            Command::new(program)
-                .args(arguments.split(' '))
-                .stdin(Stdio::piped())
-                .stdout(Stdio::null())
-                .spawn()
-                .unwrap()
-        };
-        let hub = start("vde_switch", "--hub --tap far-tap --sock /run/vde");
-        eventually("the hub", || holds(Path::new("/run/vde/ctl"), |socket| socket.exists()));
-        Self([hub, start("wirefilter", "-v /run/vde:tap://near-tap -d 50")])
+        let [mut near, mut far] = ["tap://near-tap", "tap://far-tap"]
+            .map(|tap| Command::new("vde_plug").arg(tap).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap());
+        copy_with_delay(near.stdout.take().unwrap(), far.stdin.take().unwrap());
+        copy_with_delay(far.stdout.take().unwrap(), near.stdin.take().unwrap());
+        Self([near, far])
     }
+}
+
+fn copy_with_delay(mut from: ChildStdout, mut to: ChildStdin) {
+    let (sender, receiver) = sync_channel(50_000);
+    spawn(move || {
+        let mut buffer = vec![0; 64 << 10];
+        while let Ok(length @ 1..) = from.read(&mut buffer) {
+            let _ = sender.send((Instant::now() + ONE_WAY_DELAY, buffer[..length].to_vec()));
+        }
+    });
+    spawn(move || {
+        receiver.into_iter().try_for_each(|(due, bytes): (Instant, Vec<u8>)| {
+            sleep(due.saturating_duration_since(Instant::now()));
+            to.write_all(&bytes)
+        })
+    });
 }
 
 impl Drop for LongLink {
@@ -101,3 +113,5 @@ impl Drop for LongLink {
         }
     }
 }
+
+const ONE_WAY_DELAY: Duration = Duration::from_millis(50);
