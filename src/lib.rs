@@ -15,6 +15,7 @@ mod startup;
 
 use std::process::ExitCode;
 
+use clap::CommandFactory;
 use hookway_base::net::socket_store;
 use tokio::runtime::Runtime;
 
@@ -33,6 +34,9 @@ pub fn main() -> ExitCode {
         }
     };
     logging::init(settings.log_format, settings.log_level, settings.access_log);
+    for warning in settings::repeated::dropped_files(&Cli::command(), &Vec::from_iter(std::env::args_os())) {
+        tracing::warn!("{warning}");
+    }
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
 
     let runtime = match Runtime::new() {

@@ -6,9 +6,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::definition::{Definition, DefinitionName, fingerprint_json};
+use crate::definition::{AutoInject, Definition, DefinitionName, fingerprint_json};
 
 /// An immutable set of sidecar definitions, together with the problems of those that could not be loaded.
 #[derive(Default)]
@@ -40,7 +41,12 @@ impl Catalog {
         // The values matter only if there is a template to use them.
         let has_templates = self.all().any(Definition::is_template);
         let values = if has_templates { serde_json::to_value(&self.values).ok() } else { None };
-        fingerprint_json(json!([self.names(), definitions, values]))
+        let mut content = vec![json!(self.names()), json!(definitions), json!(values)];
+        // Left out if there are none, so that a host agrees with one whose version has no selectors.
+        if self.automatic().next().is_some() {
+            content.push(self.all().map(|definition| json!(definition.auto_inject)).collect());
+        }
+        fingerprint_json(content.into())
     }
 
     /// Describes each definition that is broken or duplicated, with the file or ConfigMap that it is in.
@@ -62,17 +68,51 @@ impl Catalog {
                 catalog.problems.push(problem);
             }
         }
+        catalog.limit_selectors();
         catalog
     }
 
+    /// Describes each definition by its name, revision and selectors, as JSON for the injector's Lease.
+    pub(crate) fn summary(&self) -> String {
+        let describe = |(team, definition): (Option<&str>, &Definition)| DefinitionSummary {
+            name: definition.name.to_string(),
+            team: team.map(Into::into),
+            revision: definition.revision.clone(),
+            auto_inject: definition.auto_inject.clone(),
+            host_network: definition.allows_host_network(),
+        };
+        serde_json::to_string(&self.with_teams().map(describe).collect::<Vec<_>>()).unwrap_or_default()
+    }
+
+    /// Reads a [`Self::summary`]. The result tells which pods get which revision, but cannot inject them.
+    pub(crate) fn from_summary(summary: &str) -> Option<Self> {
+        let mut catalog = Self::default();
+        for described in serde_json::from_str::<Vec<DefinitionSummary>>(summary).ok()? {
+            let DefinitionSummary { name, team, revision, auto_inject, host_network } = described;
+            let definition = Definition::described(name.parse().ok()?, revision, auto_inject, host_network);
+            catalog.map_of(team).insert(definition.name.clone(), definition);
+        }
+        Some(catalog)
+    }
+
+    /// The selectors of each definition that has `autoInject`, with the team that it is confined to.
+    pub(crate) fn automatic(&self) -> impl Iterator<Item = (Option<&str>, &AutoInject)> {
+        self.with_teams().filter_map(|(team, definition)| Some((team, definition.auto_inject.as_ref()?)))
+    }
+
     /// The definitions that pods in `namespace` can ask for.
-    pub(crate) fn visible_in(&self, namespace: &str) -> impl Iterator<Item = &Definition> {
+    pub(crate) fn visible_in(&self, namespace: &str) -> impl Iterator<Item = &Definition> + use<'_> {
         self.shared.values().chain(self.teams.get(namespace).into_iter().flat_map(DefinitionMap::values))
     }
 
     /// Looks up a definition for a pod in `namespace`.
     pub(crate) fn get(&self, name: &DefinitionName, namespace: &str) -> Option<&Definition> {
         self.shared.get(name).or_else(|| self.teams.get(namespace)?.get(name))
+    }
+
+    /// Like [`Self::get`], for a name as someone has written it.
+    pub(crate) fn find(&self, name: &str, namespace: &str) -> Option<&Definition> {
+        self.get(&name.parse().ok()?, namespace)
     }
 
     /// Builds a catalog of the definitions in `text`, which must be valid.
@@ -83,12 +123,45 @@ impl Catalog {
         Self::new(&[entry], &[], minijinja::Value::UNDEFINED)
     }
 
-    fn all(&self) -> impl Iterator<Item = &Definition> {
+    pub(crate) fn all(&self) -> impl Iterator<Item = &Definition> {
         self.shared.values().chain(self.teams.values().flat_map(DefinitionMap::values))
+    }
+
+    fn with_teams(&self) -> impl Iterator<Item = (Option<&str>, &Definition)> {
+        let teams = self.teams.iter().flat_map(|(team, map)| map.values().map(|one| (Some(team.as_str()), one)));
+        self.shared.values().map(|definition| (None, definition)).chain(teams)
+    }
+
+    fn map_of(&mut self, team: Option<String>) -> &mut DefinitionMap {
+        match team {
+            Some(team) => self.teams.entry(team).or_default(),
+            None => &mut self.shared,
+        }
+    }
+
+    /// Turns off the `autoInject` of the definitions that would make the registration too large, the teams' first.
+    fn limit_selectors(&mut self) {
+        let mut total = 0;
+        let teams = self.teams.iter_mut().map(|(team, map)| (format!("{team}/"), map, MAX_SELECTORS_OF_TEAM));
+        for (prefix, map, limit) in [(String::new(), &mut self.shared, MAX_SELECTORS)].into_iter().chain(teams) {
+            for (index, definition) in map.values_mut().filter(|one| one.auto_inject.is_some()).enumerate() {
+                if index < limit && total < MAX_SELECTORS {
+                    total += 1;
+                    continue;
+                }
+                definition.auto_inject = None;
+                self.problems.push(format!(
+                    "the autoInject of {prefix}{} is ignored, because only {MAX_SELECTORS} definitions can have one, \
+                     and {MAX_SELECTORS_OF_TEAM} of one team; have the pods ask for it by name",
+                    definition.name
+                ));
+            }
+        }
     }
 
     /// Adds the entries of one kind of source. They override the definitions that are already in the catalog.
     fn add_entries(&mut self, entries: &[CatalogEntry]) {
+        let values_fingerprint = fingerprint_json(serde_json::to_value(&self.values).unwrap_or_default());
         let mut first_origins = BTreeMap::new();
         for CatalogEntry { origin, team, definitions, problem } in entries {
             if let Some(problem) = problem {
@@ -101,11 +174,7 @@ impl Catalog {
                     continue;
                 }
                 first_origins.insert((team, name), origin);
-                let map = match team {
-                    Some(team) => self.teams.entry(team.clone()).or_default(),
-                    None => &mut self.shared,
-                };
-                map.insert(name.clone(), definition.clone());
+                self.map_of(team.clone()).insert(name.clone(), definition.clone().with_values(&values_fingerprint));
             }
         }
     }
@@ -135,7 +204,25 @@ impl CatalogEntry {
     }
 }
 
+/// One definition in a [`Catalog::summary`].
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct DefinitionSummary {
+    name: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    team: Option<String>,
+    revision: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    auto_inject: Option<AutoInject>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    host_network: bool,
+}
+
 type DefinitionMap = BTreeMap<DefinitionName, Definition>;
+
+/// Each definition that has `autoInject` adds a webhook to the registration.
+const MAX_SELECTORS: usize = 64;
+const MAX_SELECTORS_OF_TEAM: usize = 8;
 
 #[cfg(test)]
 mod tests {
@@ -154,6 +241,36 @@ mod tests {
             Catalog { values, ..Catalog::from_text("{name: a, template: true}") }.fingerprint()
         };
         assert_ne!(with_values(1), with_values(2));
+    }
+
+    #[test]
+    fn a_revision_follows_the_values_only_if_the_template_uses_them() {
+        let revision = |text: &str, tag: u8| {
+            let entry = CatalogEntry::default().updated(Definition::parse_all(text));
+            let catalog = Catalog::new(&[entry], &[], minijinja::value::Serde(json!({"tag": tag})).into());
+            catalog.all().next().unwrap().revision.clone()
+        };
+        let template = |variable: &str| format!("{{name: a, template: true, labels: {{a: '{{{{ {variable} }}}}'}}}}");
+        assert_ne!(revision(&template("values.tag"), 1), revision(&template("values.tag"), 2));
+        assert_eq!(revision(&template("namespace"), 1), revision(&template("namespace"), 2));
+    }
+
+    #[test]
+    fn a_wider_selector_changes_the_fingerprint_but_makes_no_pod_stale() {
+        let [narrow, wide] = ["{matchLabels: {a: b}}", "{}"]
+            .map(|selector| Catalog::from_text(&format!("{{name: a, autoInject: {{podSelector: {selector}}}}}")));
+        assert_ne!(narrow.fingerprint(), wide.fingerprint());
+        assert_eq!(narrow.all().next().unwrap().revision, wide.all().next().unwrap().revision);
+    }
+
+    #[test]
+    fn a_team_cannot_fill_the_registration() {
+        let text: String =
+            (0..9).map(|n| format!("---\n{{name: d{n}, autoInject: {{podSelector: {{}}}}}}\n")).collect();
+        let entry = CatalogEntry { team: Some("t".into()), ..CatalogEntry::default() };
+        let catalog = Catalog::new(&[], &[entry.updated(Definition::parse_all(&text))], minijinja::Value::UNDEFINED);
+        assert_eq!(catalog.automatic().count(), MAX_SELECTORS_OF_TEAM);
+        assert!(catalog.problems()[0].starts_with("the autoInject of t/d8 is ignored"));
     }
 
     #[test]

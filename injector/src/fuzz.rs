@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::admission::AdmissionReview;
 use crate::catalog::CatalogEntry;
-use crate::decision::decide_for_reply;
+use crate::decision::{DecisionNeeds, NamespaceDetails, decide_for_reply, needs};
 use crate::definition::{Definition, with_deep_stack};
 use crate::patch::PatchText;
 use crate::{Catalog, Decision, Outcome, PodNamespace, Policy};
@@ -26,8 +26,8 @@ pub fn definitions(bytes: &[u8]) {
     with_deep_stack(move || drop(inject(&pod, &catalog))).expect("nothing panics");
 }
 
-/// Checks that any review gets the same reply from its partial pod as from its whole pod, and that a pod which has been
-/// injected is not injected again.
+/// Checks that any review gets the same reply from its partial pod as from its whole pod, if the server would use the
+/// partial one, and that a pod which has been injected is not injected again.
 pub fn review(bytes: &[u8]) {
     static CATALOG: LazyLock<Catalog> = LazyLock::new(|| {
         let definition = "{name: side, containers: [{name: side, image: a}], env: [{name: A, value: b}], \
@@ -38,12 +38,15 @@ pub fn review(bytes: &[u8]) {
         let review = parsed.ok()?;
         let (pod, _namespace) = review.new_pod()?;
         let decision = inject(pod, &CATALOG);
-        Some((review.reply(&decision), decision))
+        let is_enough = matches!(needs(pod, namespace(), &CATALOG, &policy()), DecisionNeeds::PartialPod);
+        Some((review.reply(&decision), decision, is_enough))
     };
     let whole = answer(AdmissionReview::parse(bytes));
     let partial = answer(AdmissionReview::parse_partial(bytes));
-    assert_eq!(whole.as_ref().map(|(reply, _)| reply), partial.as_ref().map(|(reply, _)| reply));
-    if let Some((_, Decision { outcome: Outcome::Injected { pod, .. }, .. })) = whole {
+    if partial.as_ref().is_none_or(|(_, _, is_enough)| *is_enough) {
+        assert_eq!(whole.as_ref().map(|(reply, ..)| reply), partial.as_ref().map(|(reply, ..)| reply));
+    }
+    if let Some((_, Decision { outcome: Outcome::Injected { pod, .. }, .. }, _)) = whole {
         assert!(matches!(inject(&pod, &CATALOG).outcome, Outcome::Skipped(_)), "{pod}");
     }
 }
@@ -53,8 +56,15 @@ fn catalog_of(definitions: Vec<Definition>) -> Catalog {
 }
 
 fn inject(pod: &Value, catalog: &Catalog) -> Decision<PatchText> {
-    let namespace = PodNamespace { namespace: "demo", default: None };
-    decide_for_reply(Cow::Borrowed(pod), namespace, catalog, &Policy::new(None, "injector.tumblr.com"))
+    decide_for_reply(Cow::Borrowed(pod), namespace(), catalog, &policy())
+}
+
+fn namespace() -> NamespaceDetails<'static> {
+    PodNamespace { namespace: "demo", default: None }.into()
+}
+
+fn policy() -> Policy {
+    Policy::new(None, "injector.tumblr.com")
 }
 
 #[test]

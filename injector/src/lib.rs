@@ -9,6 +9,7 @@
 //!
 //! Beside that path, `sources` loads the [`Definitions`] from files and ConfigMaps, and [`Registration`] maintains the
 //! MutatingWebhookConfiguration. [`offline`] makes the same decisions for manifests, without a cluster.
+//! [`SidecarAudit`] compares running pods with the definitions.
 //!
 //! The injector is a drop-in replacement for tumblr's k8s-sidecar-injector. "tumblr" in this crate means that project.
 
@@ -18,6 +19,7 @@ pub mod fuzz;
 pub mod offline;
 
 mod admission;
+mod audit;
 mod catalog;
 mod decision;
 mod definition;
@@ -29,6 +31,7 @@ mod registration;
 mod sources;
 
 pub use admission::{Injector, TUMBLR_BUCKETS, TumblrMetrics};
+pub use audit::{AuditedPod, SidecarAudit, SidecarState};
 pub use catalog::Catalog;
 pub use decision::{Decision, Outcome, PodNamespace, Policy, Skip, decide, lacks_sidecar};
 pub use deprecated::*;

@@ -8,7 +8,7 @@ use hookway_cluster::well_known::INJECT_ANNOTATION;
 use hookway_cluster::{Reflector, WatchSpec};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{Api, Client, ResourceExt};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 /// The label that turns on a namespace's default, when its value is [`INJECTION_ENABLED`].
 pub(crate) const INJECTION_LABEL: &str = "hookway.dev/injection";
@@ -19,7 +19,8 @@ pub(crate) const INJECTION_ENABLED: &str = "enabled";
 /// It is `None` if the Namespace is not labelled for injection, and empty if it is labelled but names no definition.
 pub fn namespace_default(namespace: &Value) -> Option<String> {
     let metadata = &namespace["metadata"];
-    default_from(metadata["labels"][INJECTION_LABEL].as_str(), metadata["annotations"][INJECT_ANNOTATION].as_str())
+    let list = metadata["annotations"][INJECT_ANNOTATION].as_str().unwrap_or_default();
+    (metadata["labels"][INJECTION_LABEL] == INJECTION_ENABLED).then(|| list.into())
 }
 
 /// The defaults of the cluster's namespaces, from a watch of those that are labelled for injection.
@@ -48,13 +49,14 @@ impl NamespaceDefaults {
         {
             return Ok(Some(default));
         }
-        let namespace = api::call("get", "namespaces", self.api.get_metadata(name)).await?;
-        let label = namespace.labels().get(INJECTION_LABEL).map(String::as_str);
-        let annotation = namespace.annotations().get(INJECT_ANNOTATION).map(String::as_str);
-        Ok(default_from(label, annotation))
+        Ok(namespace_default(&self.fetch(name).await?))
     }
-}
 
-fn default_from(label: Option<&str>, annotation: Option<&str>) -> Option<String> {
-    if label == Some(INJECTION_ENABLED) { Some(annotation.unwrap_or_default().into()) } else { None }
+    /// Reads a Namespace's labels and annotations from the API server.
+    ///
+    /// A watch could be behind the API server, which has already matched its own copy against the registration.
+    pub(crate) async fn fetch(&self, name: &str) -> Result<Value, ApiError> {
+        let namespace = api::call("get", "namespaces", self.api.get_metadata(name)).await?;
+        Ok(json!({"metadata": {"labels": namespace.labels(), "annotations": namespace.annotations()}}))
+    }
 }

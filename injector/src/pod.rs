@@ -2,6 +2,7 @@
 //!
 //! Pods are never converted to Kubernetes' types, so that fields newer than this program are not lost.
 
+use hookway_cluster::admission::Labels;
 use serde_json::Value;
 
 /// The annotation that the kubelet puts on the mirror pod of a static pod.
@@ -21,6 +22,24 @@ pub(crate) fn has_container(pod: &Value, name: &Value) -> bool {
 pub(crate) fn service_account(spec: &Value) -> &str {
     let non_empty = |field| spec[field].as_str().filter(|name| !name.is_empty());
     non_empty("serviceAccountName").or_else(|| non_empty("serviceAccount")).unwrap_or("default")
+}
+
+/// The labels in the `metadata` of a pod or a namespace.
+pub(crate) fn labels(metadata: &Value) -> Labels {
+    let entries = metadata["labels"].as_object().into_iter().flatten();
+    entries.map(|(key, value)| (key.clone(), value.as_str().unwrap_or_default().into())).collect()
+}
+
+/// Whether `own` has all that `wanted` has. It may have more fields, such as those that the API server fills in.
+pub(crate) fn includes(own: &Value, wanted: &Value) -> bool {
+    match (own, wanted) {
+        (Value::Object(_), Value::Object(fields)) => fields.iter().all(|(key, value)| includes(&own[key], value)),
+        (Value::Array(own), Value::Array(wanted)) => {
+            own.len() == wanted.len() && own.iter().zip(wanted).all(|(own, wanted)| includes(own, wanted))
+        }
+        // The API server leaves out an empty string.
+        _ => own == wanted || wanted.is_null() || (own.is_null() && wanted == ""),
+    }
 }
 
 /// The items of a list. A missing field, or any other type of value, has none.

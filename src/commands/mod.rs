@@ -9,6 +9,7 @@ mod kubeconfig;
 mod man;
 mod output;
 mod probe;
+mod sidecars;
 mod status;
 mod suspend;
 
@@ -52,8 +53,10 @@ pub(crate) enum Command {
     /// Show the CA, rotate it, or issue a client certificate
     #[command(subcommand)]
     Certs(certs::CertsCommand),
-    /// Inject sidecars into the pods in a manifest without a cluster, or check the sidecar definitions
+    /// Inject sidecars into the pods in manifests, or check the sidecar definitions
     Inject(inject::InjectCommand),
+    /// List by workload the pods whose sidecars are current, stale, missing or of a deleted definition
+    Sidecars(sidecars::SidecarsCommand),
     /// Print the completion script for a shell
     Completions {
         /// The shell to print it for
@@ -86,7 +89,8 @@ impl Command {
             Self::Install(command) => command.run(settings).await,
             Self::Uninstall(command) => command.run(settings).await,
             Self::Certs(command) => command.run(settings).await,
-            Self::Inject(command) => command.run(settings),
+            Self::Inject(command) => command.run(settings).await,
+            Self::Sidecars(command) => command.run(settings).await,
             Self::Completions { shell } => print_completions(*shell),
             Self::Man(command) => command.run(Cli::command()),
         };

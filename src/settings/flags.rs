@@ -7,9 +7,10 @@ use std::time::Duration;
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Parser, ValueEnum};
 use hookway_cluster::ClusterDomain;
+use hookway_cluster::api::Connection;
 use hookway_cluster::well_known::{DEFAULT_NAMESPACE, DEFAULT_STATE_DIR, KUBELET_PORT};
 use hookway_dns::Upstream;
-use hookway_injector::Policy;
+use hookway_injector::{ConfigMapScope, Policy, Teams};
 use hookway_proxy::{CaptureScope, CaptureUsers, MAX_STREAMS, Mark, RouteMode};
 use ipnet::IpNet;
 use tracing::level_filters::LevelFilter;
@@ -279,15 +280,16 @@ pub(crate) struct Settings {
     pub(crate) sidecar_values: Option<PathBuf>,
 
     /// The namespace whose ConfigMaps define sidecars for every namespace [default: --namespace]
-    #[arg(long, value_name = "NAME", help_heading = "Injector", value_parser = values::dns_label)]
+    #[arg(long, global = true, value_name = "NAME", help_heading = "Injector", value_parser = values::dns_label)]
     pub(crate) configmap_namespace: Option<String>,
 
     /// The label selector for ConfigMaps that hold definitions
-    #[arg(long, value_name = "SELECTOR", help_heading = "Injector", default_value = "hookway.dev/sidecar=true")]
+    #[arg(long, global = true, value_name = "SELECTOR", help_heading = "Injector")]
+    #[arg(default_value = "hookway.dev/sidecar=true")]
     pub(crate) configmap_labels: String,
 
     /// The namespaces whose ConfigMaps may define sidecars for their own pods, or * for all of them
-    #[arg(long, value_name = "NAME", help_heading = "Injector", value_delimiter = ',')]
+    #[arg(long, global = true, value_name = "NAME", help_heading = "Injector", value_delimiter = ',')]
     #[arg(value_parser = values::namespace_or_all)]
     pub(crate) team_sidecars: Vec<String>,
 
@@ -356,6 +358,18 @@ impl Settings {
         match xdg_state_home.or_else(|| Some(std::env::home_dir()?.join(".local/state"))) {
             Some(state_home) => state_home.join("hookway"),
             None => DEFAULT_STATE_DIR.into(),
+        }
+    }
+
+    /// The ConfigMaps from which definitions are read.
+    pub(crate) fn config_map_scope(&self, api: &Connection) -> ConfigMapScope {
+        // By default, tumblr's injector reads those in the namespace of its own pod.
+        let default_namespace = if self.as_tumblr { &api.config.default_namespace } else { &self.namespace };
+        let allows_all_teams = self.team_sidecars.iter().any(|namespace| namespace == "*");
+        ConfigMapScope {
+            namespace: self.configmap_namespace.as_ref().unwrap_or(default_namespace).clone(),
+            selector: self.configmap_labels.clone(),
+            teams: if allows_all_teams { Teams::All } else { Teams::Only(self.team_sidecars.clone()) },
         }
     }
 

@@ -7,6 +7,7 @@
 mod flags;
 mod for_installer;
 pub(crate) mod layers;
+pub(crate) mod repeated;
 mod tumblr;
 pub(crate) mod values;
 

@@ -85,7 +85,7 @@ pub async fn examine_named(options: Options, names: &[String], progress: &ProbeP
     let own_gateway = inventory.gateways().into_iter().find(|gateway| gateway.host == host::name());
     let (results, pod_search, mut kubelets, local_hookway) = tokio::join!(
         prober.run(&plans),
-        find_uninjected_pods(source, &inventory.namespaces, &options.policy),
+        find_uninjected_pods(source, &inventory, &options.policy),
         test_kubelets(connection, &inventory),
         LocalHookway::read(options.admin, own_gateway.and_then(|gateway| gateway.address)),
     );
@@ -121,7 +121,7 @@ pub async fn examine_named(options: Options, names: &[String], progress: &ProbeP
         diagnoses.push(diagnose(webhook, plan, Some(call), &observations));
     }
     let mut notes = origin.notes.clone();
-    notes.extend(pod_search.note);
+    notes.extend(pod_search.notes);
     notes.extend(kubelets.note);
     notes.extend(agent::note(&observations.local_hookway));
     // A forbidden read is reported as a finding instead.

@@ -63,6 +63,7 @@ rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [hookway-ca], verbs: [get, list, update, watch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create, delete, list, patch, watch]}
   - {apiGroups: [""], resources: [configmaps], verbs: [list, watch]}
+  - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
   # The injector registers its webhook once its Service has a ready endpoint.
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
 ---

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hookway_base::net::http::{self, Request, Response};
+use hookway_cluster::api::ApiError;
 use http_body_util::Full;
 use hyper::StatusCode;
 use hyper::body::Bytes;
@@ -15,18 +16,20 @@ use tokio::sync::Mutex;
 use tokio::time::timeout;
 use tracing::info;
 
-use super::MUTATE_DEFAULT_PATH;
 use super::body::ReviewBody;
+use super::definition_counters::DefinitionCounters;
 use super::error::HttpError;
 use super::memory::{MemoryPermit, RequestReservation, ReviewMemory};
 use super::review::AdmissionReview;
 use super::tumblr_metrics::TumblrMetrics;
+use super::{MUTATE_DEFAULT_PATH, MUTATE_SELECTED_PATH};
 use crate::catalog::Catalog;
 use crate::decision::{
-    Decision, Outcome, PodNamespace, Policy, Skip, asks_for_namespace_default, decide_for_reply, needs_templates,
+    Decision, DecisionNeeds, NamespaceDetails, Outcome, Policy, Skip, asks_for_namespace_default, decide_for_reply,
+    needs,
 };
-use crate::definition::with_deep_stack;
-use crate::namespaces::NamespaceDefaults;
+use crate::definition::{Definition, with_deep_stack};
+use crate::namespaces::{NamespaceDefaults, namespace_default};
 use crate::patch::PatchText;
 use crate::sources::Definitions;
 
@@ -47,6 +50,7 @@ pub(super) struct ReviewHandler {
     injected_reviews: Counter,
     unchanged_reviews: Counter,
     denied_reviews: Counter,
+    injections: DefinitionCounters,
 }
 
 impl ReviewHandler {
@@ -68,6 +72,7 @@ impl ReviewHandler {
             injected_reviews: reviews("injected"),
             unchanged_reviews: reviews("unchanged"),
             denied_reviews: reviews("denied"),
+            injections: DefinitionCounters::default(),
         }
     }
 
@@ -86,6 +91,7 @@ impl ReviewHandler {
 
     async fn read_and_answer(&self, request: Request, reservation: &RequestReservation) -> Result<Response, HttpError> {
         let is_default_path = request.uri().path() == MUTATE_DEFAULT_PATH;
+        let is_selected_path = request.uri().path() == MUTATE_SELECTED_PATH;
         let body = ReviewBody::read(request, &self.memory, reservation).await?;
         let mut parse_permit = Some(self.memory.acquire_for_parsing(body.parsed_size()).await);
         let mut review = match AdmissionReview::parse_partial(body.json()) {
@@ -102,6 +108,10 @@ impl ReviewHandler {
         // The API server calls the default path only for a namespace that is labelled for injection.
         let expects_default = is_default_path || asks_for_namespace_default(&partial_pod);
         let decision = match self.decide(partial_pod, &namespace, expects_default, body, &mut parse_permit).await {
+            // The definition that selects this pod may be in a ConfigMap that has not been read yet.
+            Ok(_) if is_selected_path && !self.definitions.has_synced() => {
+                without_warnings(Outcome::Denied(NOT_SYNCED_MESSAGE.into()))
+            }
             Ok(decision) => decision,
             Err(problem) => without_warnings(Outcome::Denied(problem)),
         };
@@ -119,36 +129,52 @@ impl ReviewHandler {
         body: ReviewBody,
         parse_permit: &mut Option<MemoryPermit>,
     ) -> Result<Decision<PatchText>, String> {
-        let lookup = async {
-            self.definitions.wait_for_first_attempt().await;
-            match &self.namespaces {
-                Some(namespaces) if expects_default => namespaces.cached_or_fetch(namespace).await,
-                Some(namespaces) => Ok(namespaces.cached(namespace)),
-                None => Ok(None),
-            }
-        };
-        let default = match timeout(LOOKUP_TIMEOUT, lookup).await {
+        let (catalog, default, metadata) = match timeout(LOOKUP_TIMEOUT, self.look_up(namespace, expects_default)).await
+        {
             Ok(found) => found.map_err(|error| error.to_string())?,
             Err(_) => return Err("Hookway could not read the cluster in time; try again".into()),
         };
-        let catalog = self.definitions.catalog();
-        let pod_namespace = PodNamespace { namespace, default: default.as_deref() };
-
-        let decision = if needs_templates(&partial_pod, pod_namespace, &catalog, &self.policy) {
-            // A template needs the whole pod. Free the partial one before waiting for the memory to parse that.
-            drop(partial_pod);
-            *parse_permit = None;
-            let (decision, permit) = self.decide_with_templates(body, namespace, default, catalog).await?;
-            *parse_permit = Some(permit);
-            decision
-        } else {
-            decide_for_reply(Cow::Owned(partial_pod), pod_namespace, &catalog, &self.policy)
+        let details = NamespaceDetails { name: namespace, default: default.as_deref(), metadata: &metadata };
+        let decision = match needs(&partial_pod, details, &catalog, &self.policy) {
+            DecisionNeeds::PartialPod => decide_for_reply(Cow::Owned(partial_pod), details, &catalog, &self.policy),
+            DecisionNeeds::WholePod => {
+                drop(partial_pod);
+                let (pod, _) = AdmissionReview::parse(body.json())?.take_new_pod().unwrap_or_default();
+                decide_for_reply(Cow::Owned(pod), details, &catalog, &self.policy)
+            }
+            DecisionNeeds::Templates => {
+                // Free the partial pod before waiting for the memory to parse the whole one.
+                drop(partial_pod);
+                *parse_permit = None;
+                let (decision, permit) =
+                    self.decide_with_templates(body, namespace, default, metadata, catalog).await?;
+                *parse_permit = Some(permit);
+                decision
+            }
         };
         match decision.outcome {
             // The missing definition may be in a ConfigMap that has not been read yet.
             Outcome::Skipped(Skip::Missing(_)) if !self.definitions.has_synced() => Err(NOT_SYNCED_MESSAGE.into()),
             _ => Ok(decision),
         }
+    }
+
+    /// Returns the catalog, the namespace's default, and its metadata if a definition reads that.
+    async fn look_up(
+        &self,
+        namespace: &str,
+        expects_default: bool,
+    ) -> Result<(Arc<Catalog>, Option<String>, Value), ApiError> {
+        self.definitions.wait_for_first_attempt().await;
+        let catalog = self.definitions.catalog();
+        let Some(namespaces) = &self.namespaces else { return Ok((catalog, None, Value::Null)) };
+        if catalog.visible_in(namespace).any(Definition::reads_namespace) {
+            let mut object = namespaces.fetch(namespace).await?;
+            return Ok((catalog, namespace_default(&object), object["metadata"].take()));
+        }
+        let default =
+            if expects_default { namespaces.cached_or_fetch(namespace).await? } else { namespaces.cached(namespace) };
+        Ok((catalog, default, Value::Null))
     }
 
     /// Parses the whole pod and decides on it in another thread, and returns the decision with the permit that covers
@@ -158,6 +184,7 @@ impl ReviewHandler {
         body: ReviewBody,
         namespace: &str,
         default: Option<String>,
+        metadata: Value,
         catalog: Arc<Catalog>,
     ) -> Result<(Decision<PatchText>, MemoryPermit), String> {
         let lock_index = self.namespace_hasher.hash_one(namespace) as usize % TEMPLATE_LOCKS;
@@ -168,8 +195,8 @@ impl ReviewHandler {
         let work = move || {
             let _lock = lock;
             let (pod, namespace) = AdmissionReview::parse(body.json())?.take_new_pod().unwrap_or_default();
-            let pod_namespace = PodNamespace { namespace: &namespace, default: default.as_deref() };
-            Ok((decide_for_reply(Cow::Owned(pod), pod_namespace, &catalog, &policy), permit))
+            let details = NamespaceDetails { name: &namespace, default: default.as_deref(), metadata: &metadata };
+            Ok((decide_for_reply(Cow::Owned(pod), details, &catalog, &policy), permit))
         };
         tokio::task::spawn_blocking(|| with_deep_stack(work)?).await.map_err(|error| error.to_string())?
     }
@@ -183,7 +210,10 @@ impl ReviewHandler {
     ) -> Result<Response, HttpError> {
         let response = self.reply(review, decision)?;
         match &decision.outcome {
-            Outcome::Injected { .. } => self.injected_reviews.increment(1),
+            Outcome::Injected { names, .. } => {
+                self.injected_reviews.increment(1);
+                self.injections.count(names);
+            }
             Outcome::Skipped(_) => self.unchanged_reviews.increment(1),
             Outcome::Denied(reason) => {
                 info!(namespace, "denied a pod: {reason:.500}");

@@ -4,6 +4,7 @@
 //! the decision, to the reply. `memory` bounds what all reviews may allocate together.
 
 mod body;
+mod definition_counters;
 mod error;
 mod handler;
 mod memory;
@@ -21,3 +22,5 @@ pub use self::tumblr_metrics::{TUMBLR_BUCKETS, TumblrMetrics};
 pub(crate) const MUTATE_PATH: &str = "/mutate";
 /// The URL path for pods that ask for nothing, in a namespace that is labelled for injection.
 pub(crate) const MUTATE_DEFAULT_PATH: &str = "/mutate/default";
+/// The URL path for pods that the `autoInject` of a definition selects.
+pub(crate) const MUTATE_SELECTED_PATH: &str = "/mutate/selected";

@@ -1,7 +1,7 @@
 //! Parsing only the fields of a pod that a patch depends on.
 //!
 //! Building a `Value` for the whole pod would be most of the cost of a review. The fields that are left out are still
-//! validated as JSON. A template can read any field, so a review that needs one is parsed again in full.
+//! validated as JSON. A review whose sidecars read other fields, as a template may, is parsed again in full.
 
 use std::fmt;
 

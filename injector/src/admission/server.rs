@@ -18,7 +18,7 @@ use tracing::debug;
 use super::error::HttpError;
 use super::handler::{NOT_SYNCED_MESSAGE, ReviewHandler};
 use super::tumblr_metrics::TumblrMetrics;
-use super::{MUTATE_DEFAULT_PATH, MUTATE_PATH};
+use super::{MUTATE_DEFAULT_PATH, MUTATE_PATH, MUTATE_SELECTED_PATH};
 use crate::decision::Policy;
 use crate::namespaces::NamespaceDefaults;
 use crate::sources::Definitions;
@@ -96,13 +96,13 @@ impl AdmissionServer {
         let path = request.uri().path();
         let tumblr_metrics = if self.as_tumblr { TumblrMetrics::begin(path, request.method()) } else { None };
         let result = match path {
-            MUTATE_PATH | MUTATE_DEFAULT_PATH if request.method() == Method::POST => {
+            MUTATE_PATH | MUTATE_DEFAULT_PATH | MUTATE_SELECTED_PATH if request.method() == Method::POST => {
                 let started = Instant::now();
                 let result = self.handler.handle(request).await;
                 self.review_duration.record(started.elapsed());
                 result
             }
-            MUTATE_PATH | MUTATE_DEFAULT_PATH => {
+            MUTATE_PATH | MUTATE_DEFAULT_PATH | MUTATE_SELECTED_PATH => {
                 Err(HttpError::new(StatusCode::METHOD_NOT_ALLOWED, "POST an AdmissionReview"))
             }
             "/health" if self.definitions.has_synced() => Ok(http::text(StatusCode::OK, "ok\n")),

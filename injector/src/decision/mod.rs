@@ -1,27 +1,40 @@
 //! Deciding whether a pod is injected, and with which sidecars. Nothing here does I/O.
 
+mod injection;
 mod outcome;
 mod policy;
+mod record;
 mod selection;
 
 use std::borrow::Cow;
 
 use hookway_cluster::well_known::INJECT_ANNOTATION;
-use serde_json::{Value, json};
+use serde_json::Value;
 
+use self::injection::Injection;
 pub use self::outcome::{Decision, Outcome, Skip};
+pub(crate) use self::policy::NamespaceDetails;
 pub use self::policy::{PodNamespace, Policy};
-pub(crate) use self::selection::asks_for_namespace_default;
-use self::selection::{Dialect, RequestedSidecars, SidecarSelection, select};
+pub(crate) use self::record::{
+    INJECTED_ANNOTATION, INJECTED_CONTAINERS_ANNOTATION, INJECTED_REVISIONS_ANNOTATION, InjectionRecord,
+};
+pub(crate) use self::selection::{
+    ChosenBy, asks_for_namespace_default, can_be_selected, requested_names, selected_by_labels,
+};
+use self::selection::{SidecarSelection, select};
 use crate::catalog::Catalog;
-use crate::definition::TemplateContext;
-use crate::patch::{self, ANNOTATIONS_POINTER, NamedSidecar, PatchEditor, PatchText};
+use crate::patch::{self, PatchText};
 use crate::pod;
 
 /// Decides what to do with `pod`, and returns the patched pod if it is injected.
 ///
 /// Injection is idempotent: deciding again on the patched pod skips it.
 pub fn decide(pod: &Value, namespace: PodNamespace<'_>, catalog: &Catalog, policy: &Policy) -> Decision {
+    decide_in(pod, namespace.into(), catalog, policy)
+}
+
+/// Like [`decide`], for a namespace whose labels and annotations may be known.
+pub(crate) fn decide_in(pod: &Value, namespace: NamespaceDetails<'_>, catalog: &Catalog, policy: &Policy) -> Decision {
     let Decision { outcome, warnings } = decide_for_reply(Cow::Borrowed(pod), namespace, catalog, policy);
     let outcome = match outcome {
         Outcome::Injected { names, operations, .. } => match apply_patch(pod, &operations) {
@@ -42,10 +55,10 @@ pub fn lacks_sidecar(pod: &Value, namespace: PodNamespace<'_>, policy: &Policy) 
         return None;
     }
     // In an empty catalog every definition is missing, so each pod that would be injected fails the lookup.
-    match select(pod, namespace, &Catalog::default(), policy) {
+    match select(pod, namespace.into(), &Catalog::default(), policy) {
         SidecarSelection::Skip(Skip::Missing(name)) => Some(name),
         SidecarSelection::Deny(_) => pod::annotation(pod, INJECT_ANNOTATION).or(namespace.default).map(Into::into),
-        SidecarSelection::Skip(_) | SidecarSelection::Inject(_) => None,
+        SidecarSelection::Skip(_) | SidecarSelection::Inject { .. } => None,
     }
 }
 
@@ -54,115 +67,55 @@ pub fn lacks_sidecar(pod: &Value, namespace: PodNamespace<'_>, policy: &Policy) 
 /// An owned `pod` is not copied. The pod in the outcome is partial: it has only some fields of the added containers.
 pub(crate) fn decide_for_reply(
     pod: Cow<'_, Value>,
-    namespace: PodNamespace<'_>,
+    namespace: NamespaceDetails<'_>,
     catalog: &Catalog,
     policy: &Policy,
 ) -> Decision<PatchText> {
     let mut warnings = Vec::new();
+    let warning = |skip: &Skip| {
+        let is_unexpected = matches!(skip, Skip::ExcludedNamespace | Skip::NoDefault | Skip::Missing(_));
+        is_unexpected.then(|| skip.to_string())
+    };
     let outcome = match select(&pod, namespace, catalog, policy) {
-        SidecarSelection::Inject(request) => inject(pod, namespace, &request, catalog, policy, &mut warnings),
-        SidecarSelection::Skip(skip) => Outcome::Skipped(skip),
+        SidecarSelection::Inject { definitions, skip_of_request } => {
+            let reason = skip_of_request.as_ref().and_then(warning);
+            warnings.extend(reason.map(|reason| format!("the pod gets only what its labels select: {reason}")));
+            let injection = Injection { namespace, catalog, policy, warnings: &mut warnings };
+            injection.run(pod, definitions).unwrap_or_else(Outcome::Denied)
+        }
+        SidecarSelection::Skip(skip) => {
+            warnings.extend(warning(&skip).map(|reason| format!("no sidecar was injected: {reason}")));
+            Outcome::Skipped(skip)
+        }
         SidecarSelection::Deny(reason) => Outcome::Denied(reason),
     };
-    if let Outcome::Skipped(skip @ (Skip::ExcludedNamespace | Skip::NoDefault | Skip::Missing(_))) = &outcome {
-        warnings.push(format!("no sidecar was injected: {skip}"));
-    }
     Decision { outcome, warnings }
 }
 
-/// Whether deciding on `pod` may render a template, which can be slow and needs the whole pod.
-pub(crate) fn needs_templates(pod: &Value, namespace: PodNamespace<'_>, catalog: &Catalog, policy: &Policy) -> bool {
-    match select(pod, namespace, catalog, policy) {
-        SidecarSelection::Inject(request) => request.definitions.iter().any(|definition| definition.is_template()),
-        SidecarSelection::Skip(_) | SidecarSelection::Deny(_) => false,
-    }
+/// What deciding on a pod takes.
+pub(crate) enum DecisionNeeds {
+    PartialPod,
+    WholePod,
+    /// The whole pod, and a thread of its own, because a template can be slow.
+    Templates,
 }
 
-/// Renders the requested definitions that the pod does not have yet, and builds the patch that adds them.
-fn inject(
-    pod: Cow<'_, Value>,
-    namespace: PodNamespace<'_>,
-    request: &RequestedSidecars<'_>,
-    catalog: &Catalog,
-    policy: &Policy,
-    warnings: &mut Vec<String>,
-) -> Outcome<PatchText> {
-    let record = InjectionRecord::read(&pod).unwrap_or_default();
-    let context = TemplateContext::new(&pod, namespace.namespace, &catalog.values);
-    let mut sidecars = Vec::new();
-    for definition in &request.definitions {
-        let name = &definition.name;
-        if record.definitions.iter().any(|injected| injected == name.as_str()) {
-            continue;
-        }
-        match definition.render(&context) {
-            Ok(sidecar) => sidecars.push(NamedSidecar { name, sidecar }),
-            Err(problem) => return Outcome::Denied(format!("the sidecar definition {name} failed: {problem}")),
-        }
+/// Finds out from a partial pod what [`decide_for_reply`] needs for it.
+pub(crate) fn needs(pod: &Value, namespace: NamespaceDetails<'_>, catalog: &Catalog, policy: &Policy) -> DecisionNeeds {
+    let SidecarSelection::Inject { definitions, .. } = select(pod, namespace, catalog, policy) else {
+        return DecisionNeeds::PartialPod;
+    };
+    let mut candidates: Vec<_> = definitions.into_iter().map(|(definition, _)| definition).collect();
+    // The labels of one sidecar can make the pod match the selector of any other.
+    if candidates.iter().flat_map(|definition| definition.plain_layers()).any(|sidecar| !sidecar.labels.is_empty()) {
+        candidates.extend(catalog.visible_in(namespace.name).filter(|definition| definition.auto_inject.is_some()));
     }
-    if sidecars.is_empty() {
-        return Outcome::Skipped(Skip::AlreadyInjected);
-    }
-    // tumblr's injector has no such check, so pods that use its annotation are exempt.
-    if request.dialect == Dialect::Hookway {
-        remove_unsafe_on_host_network(&pod, &mut sidecars, warnings);
-        if sidecars.is_empty() {
-            return Outcome::Skipped(Skip::HostNetwork);
-        }
-    }
-
-    let mut editor = PatchEditor::new(pod.into_owned());
-    if let Err(reason) = patch::add_sidecars(&mut editor, &sidecars, warnings) {
-        return Outcome::Denied(reason);
-    }
-    match request.dialect {
-        Dialect::Hookway => record.write_with(&sidecars, &mut editor),
-        Dialect::Tumblr => editor.set(ANNOTATIONS_POINTER, &policy.tumblr_status_annotation(), json!("injected")),
-    }
-    let (pod, operations) = editor.finish();
-    let names = sidecars.iter().map(|added| added.name.with_version()).collect();
-    Outcome::Injected { names, operations, pod }
-}
-
-/// Removes the sidecars that do not allow the host network, if the pod uses it or another sidecar turns it on.
-///
-/// Whatever such a sidecar does to its pod's network, such as redirecting traffic, it would do to the node's.
-fn remove_unsafe_on_host_network(pod: &Value, sidecars: &mut Vec<NamedSidecar<'_>>, warnings: &mut Vec<String>) {
-    if pod["spec"]["hostNetwork"] != true && !sidecars.iter().any(|added| added.sidecar.host_network) {
-        return;
-    }
-    for NamedSidecar { name, .. } in sidecars.extract_if(.., |added| !added.sidecar.allows_host_network()) {
-        warnings.push(format!("{name} was not injected: the pod uses hostNetwork, and {name} lacks allowHostNetwork"));
-    }
-}
-
-/// What earlier injections have added to a pod, according to its annotations.
-#[derive(Default)]
-struct InjectionRecord {
-    definitions: Vec<String>,
-    containers: Vec<String>,
-}
-
-impl InjectionRecord {
-    /// Returns `None` if the pod has no record, or lacks a container that the record lists. A manifest that was copied
-    /// from a running pod can have the annotations without the containers.
-    fn read(pod: &Value) -> Option<Self> {
-        let list = |key| Some(pod::annotation(pod, key)?.split_terminator(',').map(str::to_owned).collect());
-        let record =
-            Self { definitions: list(INJECTED_ANNOTATION)?, containers: list(INJECTED_CONTAINERS_ANNOTATION)? };
-        let is_intact = record.containers.iter().all(|name| pod::has_container(pod, &json!(name)));
-        if is_intact { Some(record) } else { None }
-    }
-
-    /// Adds `sidecars` to the record, and sets the pod's annotations to it.
-    fn write_with(mut self, sidecars: &[NamedSidecar<'_>], editor: &mut PatchEditor) {
-        for NamedSidecar { name, sidecar } in sidecars {
-            self.definitions.push(name.to_string());
-            let containers = sidecar.all_containers().filter_map(|container| container["name"].as_str());
-            self.containers.extend(containers.map(str::to_owned));
-        }
-        editor.set(ANNOTATIONS_POINTER, INJECTED_CONTAINERS_ANNOTATION, self.containers.join(",").into());
-        editor.set(ANNOTATIONS_POINTER, INJECTED_ANNOTATION, self.definitions.join(",").into());
+    if candidates.iter().any(|definition| definition.is_template()) {
+        DecisionNeeds::Templates
+    } else if candidates.iter().flat_map(|one| one.plain_layers()).any(|sidecar| patch::needs_whole_pod(pod, sidecar)) {
+        DecisionNeeds::WholePod
+    } else {
+        DecisionNeeds::PartialPod
     }
 }
 
@@ -173,13 +126,10 @@ fn apply_patch(pod: &Value, patch: &[u8]) -> Result<(Vec<Value>, Value), Box<dyn
     Ok((serde_json::from_slice(patch)?, pod))
 }
 
-/// The annotation that lists the definitions which a pod has been given.
-const INJECTED_ANNOTATION: &str = "hookway.dev/injected";
-/// The annotation that lists the containers which were added. It tells them from the pod's own of the same name.
-const INJECTED_CONTAINERS_ANNOTATION: &str = "hookway.dev/injected-containers";
-
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     /// Returns a summary of the outcome, and the number of warnings.
@@ -209,7 +159,11 @@ mod tests {
             (json!(null), Some("a"), "a:latest", 0),
             (json!(null), Some(""), "NoDefault", 1),
             (ours("true"), Some("a"), "a:latest", 0),
-            (ours("B:V2, a,a"), Some("x"), "b:v2 a:latest", 0),
+            (ours("B:V2, a,a"), Some("A"), "b:v2 a:latest", 0),
+            (ours("b:v2"), Some("a"), "b:v2", 1),
+            (ours("b:v2,True"), Some("a"), "b:v2 a:latest", 0),
+            (ours("true,b:v2"), None, "b:v2", 0),
+            (ours("true,b:v2"), Some("false"), "b:v2", 0),
             (ours("False"), Some("a"), "OptedOut", 0),
             (ours("a,b"), None, unknown, 0),
             (json!({"kubernetes.io/config.mirror": "1"}), Some("a"), "StaticPod", 0),
@@ -219,6 +173,61 @@ mod tests {
         ] {
             assert_eq!(outcome(annotations, "demo", default, false), (expected.into(), warnings));
         }
+    }
+
+    /// The definitions that a pod with `metadata` gets in `namespace`, which has the label `tier=web`.
+    fn selected(metadata: Value, namespace: &str, catalog: &Catalog) -> String {
+        let pod = json!({"metadata": metadata, "spec": {"containers": [{}]}});
+        let namespace =
+            NamespaceDetails { name: namespace, default: None, metadata: &json!({"labels": {"tier": "web"}}) };
+        match decide_in(&pod, namespace, catalog, &Policy::new(None, "t")).outcome {
+            Outcome::Injected { names, pod, .. } => {
+                let again = decide_in(&pod, namespace, catalog, &Policy::new(None, "t")).outcome;
+                assert_eq!(again, Outcome::Skipped(Skip::AlreadyInjected));
+                names.join(" ").replace(":latest", "")
+            }
+            _ => String::new(),
+        }
+    }
+
+    #[test]
+    fn selectors_add_to_what_a_pod_asks_for() {
+        let catalog = Catalog::from_text(
+            "name: a
+---
+{name: java, autoInject: {podSelector: {matchLabels: {runtime: java}}, namespaceSelector: {matchLabels: {tier: web}}}}
+---
+{name: never, autoInject: {namespaceSelector: {matchLabels: {tier: db}}}}",
+        );
+        for (annotations, namespace, expected) in [
+            (json!({}), "demo", "java"),
+            (json!({INJECT_ANNOTATION: "a"}), "demo", "a java"),
+            (json!({"t/request": "a"}), "demo", "a java"),
+            (json!({"t/request": "java"}), "demo", "java"),
+            (json!({INJECT_ANNOTATION: "false"}), "demo", ""),
+            (json!({"kubernetes.io/config.mirror": "1"}), "demo", ""),
+            (json!({}), "kube-system", ""),
+        ] {
+            let metadata = json!({"labels": {"runtime": "java"}, "annotations": annotations});
+            assert_eq!(selected(metadata, namespace, &catalog), expected, "{annotations}");
+        }
+        assert_eq!(selected(json!({"labels": {"runtime": "go"}}), "demo", &catalog), "");
+    }
+
+    #[test]
+    fn a_label_that_a_sidecar_adds_selects_in_the_same_pass() {
+        let catalog = Catalog::from_text(
+            "{name: a, labels: {mesh: 'on'}}\n---\n{name: b, autoInject: {podSelector: {matchLabels: {mesh: 'on'}}}}",
+        );
+        assert_eq!(selected(json!({"annotations": {INJECT_ANNOTATION: "a"}}), "demo", &catalog), "a b");
+    }
+
+    #[test]
+    fn a_teams_selector_matches_only_its_own_pods() {
+        let entry = crate::catalog::CatalogEntry { team: Some("team".into()), ..Default::default() };
+        let parsed = crate::definition::Definition::parse_all("{name: a, autoInject: {namespaceSelector: {}}}");
+        let catalog = Catalog::new(&[], &[entry.updated(parsed)], minijinja::Value::UNDEFINED);
+        assert_eq!(["team", "other"].map(|namespace| selected(json!({}), namespace, &catalog)), ["a", ""]);
     }
 
     #[test]

@@ -1,6 +1,10 @@
 //! The inputs of a decision other than the pod and the definitions.
 
-use hookway_cluster::well_known::SYSTEM_NAMESPACE;
+use hookway_cluster::admission::Labels;
+use hookway_cluster::well_known::{NAMESPACE_NAME_LABEL, SYSTEM_NAMESPACE};
+use serde_json::Value;
+
+use crate::pod;
 
 /// The injector's settings that apply to every pod.
 #[derive(Clone)]
@@ -18,6 +22,30 @@ pub struct PodNamespace<'a> {
     /// The definitions, separated by commas, for pods that do not ask for any. It is `None` if the namespace is not
     /// labelled for injection, and empty if it is labelled but names no definition.
     pub default: Option<&'a str>,
+}
+
+/// A [`PodNamespace`], together with the metadata that selectors and templates read.
+#[derive(Clone, Copy)]
+pub(crate) struct NamespaceDetails<'a> {
+    pub(crate) name: &'a str,
+    pub(crate) default: Option<&'a str>,
+    /// The `metadata` of the Namespace object. It is null if that is not known, or if no definition reads it.
+    pub(crate) metadata: &'a Value,
+}
+
+impl NamespaceDetails<'_> {
+    /// The namespace's labels, including the one with its name that the API server gives to every namespace.
+    pub(crate) fn labels(&self) -> Labels {
+        let mut labels = pod::labels(self.metadata);
+        labels.insert(NAMESPACE_NAME_LABEL.into(), self.name.into());
+        labels
+    }
+}
+
+impl<'a> From<PodNamespace<'a>> for NamespaceDetails<'a> {
+    fn from(PodNamespace { namespace, default }: PodNamespace<'a>) -> Self {
+        Self { name: namespace, default, metadata: &Value::Null }
+    }
 }
 
 impl Policy {

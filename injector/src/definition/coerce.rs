@@ -28,8 +28,17 @@ use super::source::{DocumentSource, with_line};
 ///
 /// An error gives the path of the first value that cannot be converted, and its line if there is a `source`.
 pub(crate) fn coerce<T: DeserializeOwned>(value: &mut Value, source: Option<DocumentSource<'_>>) -> Result<T, String> {
-    let mut cursor = Cursor { path: Vec::new(), source };
-    T::deserialize(Coercer { value, cursor: &mut cursor }).map_err(|error| cursor.describe(&error))
+    coerce_listing_unknown(value, source).map(|(read, _)| read)
+}
+
+/// Like [`coerce`], but also returns the path of each field that `T` does not know.
+pub(super) fn coerce_listing_unknown<T: DeserializeOwned>(
+    value: &mut Value,
+    source: Option<DocumentSource<'_>>,
+) -> Result<(T, Vec<String>), String> {
+    let mut cursor = Cursor { path: Vec::new(), source, unknown_fields: Vec::new() };
+    let read = T::deserialize(Coercer { value, cursor: &mut cursor }).map_err(|error| cursor.describe(&error))?;
+    Ok((read, cursor.unknown_fields))
 }
 
 /// A deserializer that converts `value` in place to the type that is asked of it.
@@ -43,6 +52,7 @@ struct Cursor<'de> {
     /// A segment is removed only after its value has been read, so after an error this leads to the faulty value.
     path: Vec<PathSegment<'de>>,
     source: Option<DocumentSource<'de>>,
+    unknown_fields: Vec<String>,
 }
 
 impl<'de> Cursor<'de> {
@@ -61,6 +71,12 @@ impl<'de> Cursor<'de> {
 
     /// Formats an error as `containers[0].args: <error> at line 4`.
     fn describe(&self, error: &Error) -> String {
+        let path = self.path_text();
+        let message = if path.is_empty() { error.to_string() } else { format!("{path}: {error}") };
+        with_line(message, self.source, &self.path)
+    }
+
+    fn path_text(&self) -> String {
         let mut path = String::new();
         for segment in &self.path {
             let _ = match segment {
@@ -69,8 +85,7 @@ impl<'de> Cursor<'de> {
                 PathSegment::Key(key) => write!(path, ".{key}"),
             };
         }
-        let message = if path.is_empty() { error.to_string() } else { format!("{path}: {error}") };
-        with_line(message, self.source, &self.path)
+        path
     }
 }
 
@@ -124,11 +139,17 @@ impl<'de> Coercer<'de, '_> {
 impl<'de> Deserializer<'de> for Coercer<'de, '_> {
     type Error = Error;
 
-    /// Reads a field that takes several types, such as an `IntOrString`. Its value keeps the type that it has.
+    /// Reads a field that takes several types, such as an `IntOrString`. Its value keeps its type, with two exceptions.
     ///
-    /// The exception is a boolean in a value that has no `source`, which becomes a string. No such field takes a
-    /// boolean, but `true` is a valid name for a port, and an expression can yield it.
+    /// A `port` of digits becomes a number, because Kubernetes would take it for a port's name, and no name is all
+    /// digits. A boolean in a value that has no `source` becomes a string. No such field takes a boolean, but `true` is
+    /// a valid name for a port, and an expression can yield it.
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
+        if matches!(self.cursor.path.last(), Some(PathSegment::Key("port")))
+            && let Some(port) = self.value.as_str().and_then(|text| text.parse::<u16>().ok())
+        {
+            *self.value = port.into();
+        }
         if self.value.is_boolean() && self.cursor.source.is_none() {
             return self.deserialize_str(visitor);
         }
@@ -205,6 +226,7 @@ impl<'de> Deserializer<'de> for Coercer<'de, '_> {
     }
 
     fn deserialize_ignored_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
+        self.cursor.unknown_fields.push(self.cursor.path_text());
         visitor.visit_unit()
     }
 
@@ -316,6 +338,23 @@ mod tests {
         let mut loose = spec(json!(true));
         coerce::<PodSpec>(&mut loose, None).unwrap();
         assert_eq!(loose, spec(json!("true")));
+    }
+
+    #[test]
+    fn a_port_of_digits_becomes_a_number_in_every_probe_and_hook() {
+        let spec = |port: Value| {
+            let handler = json!({"httpGet": {"port": port}, "tcpSocket": {"port": port}});
+            json!({"containers": [{
+                "livenessProbe": handler,
+                "readinessProbe": handler,
+                "startupProbe": handler,
+                "lifecycle": {"postStart": handler, "preStop": handler},
+                "resources": {"limits": {"cpu": "2"}},
+            }]})
+        };
+        let mut loose = spec(json!("8080"));
+        coerce::<PodSpec>(&mut loose, None).unwrap();
+        assert_eq!(loose, spec(json!(8080)));
     }
 
     #[test]

@@ -3,10 +3,14 @@
 //! The format is that of tumblr's injector, with more keys and optional templates. A [`Definition`] is what a file or
 //! a ConfigMap holds. A [`Sidecar`] is what one pod gets from it, once templates and inheritance have been resolved.
 
+mod app_edit;
+mod auto_inject;
 mod coerce;
+mod files;
 mod name;
 mod sidecar;
 mod source;
+mod syntax;
 mod template;
 
 use std::sync::Arc;
@@ -16,8 +20,11 @@ use hookway_certs::fingerprint;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+pub(crate) use self::app_edit::{AppEdit, Merge, VariableEdit};
+pub(crate) use self::auto_inject::AutoInject;
 pub(crate) use self::coerce::coerce;
 pub(crate) use self::name::DefinitionName;
+use self::sidecar::SIDECAR_KEYS;
 pub(crate) use self::sidecar::{Position, Sidecar};
 use self::source::DocumentSource;
 use self::template::Template;
@@ -33,6 +40,13 @@ pub(crate) struct Definition {
     pub(crate) unknown_keys: Vec<String>,
     /// A hash of the content of this definition and its parents. Formatting, comments and key order do not affect it.
     pub(crate) fingerprint: String,
+    /// What pods record of this version of the definition. It also covers the values, if a template mentions them.
+    pub(crate) revision: String,
+    /// The selectors of the pods that get this definition without asking for it. A child does not inherit them.
+    pub(crate) auto_inject: Option<AutoInject>,
+    /// Whether a template mentions the labels or the annotations of the pod's namespace.
+    mentions_namespace: bool,
+    mentions_values: bool,
     /// One layer for each parent, starting with the most distant, and then one for the definition itself.
     layers: Vec<DefinitionLayer>,
 }
@@ -63,11 +77,71 @@ impl Definition {
         Ok(definitions)
     }
 
+    /// A definition that adds nothing, but selects the same pods as the one that an injector has described so.
+    pub(crate) fn described(
+        name: DefinitionName,
+        revision: String,
+        auto_inject: Option<AutoInject>,
+        allows_host_network: bool,
+    ) -> Self {
+        let sidecar = Sidecar { allow_host_network: Some(allows_host_network), ..Sidecar::default() };
+        Self {
+            name,
+            inherits: None,
+            unknown_keys: Vec::new(),
+            fingerprint: String::new(),
+            revision,
+            auto_inject,
+            mentions_namespace: false,
+            mentions_values: false,
+            layers: vec![DefinitionLayer::Plain(sidecar.into())],
+        }
+    }
+
     /// Merges in the `parent` that [`Self::inherits`] names. The result inherits from the parent's own parent.
     pub(crate) fn with_parent(self, parent: Self) -> Self {
         let fingerprint = fingerprint((parent.fingerprint + &self.fingerprint).as_bytes());
         let layers = [parent.layers, self.layers].concat();
-        Self { inherits: parent.inherits, fingerprint, layers, ..self }
+        Self {
+            inherits: parent.inherits,
+            revision: fingerprint.clone(),
+            fingerprint,
+            mentions_namespace: self.mentions_namespace || parent.mentions_namespace,
+            mentions_values: self.mentions_values || parent.mentions_values,
+            layers,
+            ..self
+        }
+    }
+
+    /// Makes the revision depend on the values that templates see, if this definition may use them.
+    pub(crate) fn with_values(mut self, values_fingerprint: &str) -> Self {
+        if self.mentions_values {
+            self.revision = fingerprint([&self.fingerprint, values_fingerprint].concat().as_bytes());
+        }
+        self
+    }
+
+    /// Whether choosing or rendering this definition takes the labels or the annotations of the pod's namespace.
+    pub(crate) fn reads_namespace(&self) -> bool {
+        self.mentions_namespace || self.auto_inject.as_ref().is_some_and(AutoInject::has_namespace_selector)
+    }
+
+    /// The content of this definition and its parents, leaving out the templates.
+    pub(crate) fn plain_layers(&self) -> impl Iterator<Item = &Sidecar> {
+        self.layers.iter().filter_map(|layer| match layer {
+            DefinitionLayer::Plain(sidecar) => Some(&**sidecar),
+            DefinitionLayer::Template(_) => None,
+        })
+    }
+
+    /// Whether pods on the host network get this definition, as far as that can be told without a pod.
+    pub(crate) fn allows_host_network(&self) -> bool {
+        self.layers.iter().any(|layer| match layer {
+            DefinitionLayer::Plain(sidecar) => sidecar.allows_host_network(),
+            DefinitionLayer::Template(template) => {
+                Sidecar::from_document(template.skeleton(), None).is_ok_and(|sidecar| sidecar.allows_host_network())
+            }
+        })
     }
 
     /// Whether this definition or one of its parents is a template.
@@ -100,18 +174,33 @@ impl Definition {
 
         let mut unknown_keys = Vec::new();
         if let Some(fields) = document.as_object_mut() {
-            let is_known = |key: &str| sidecar::is_sidecar_key(key) || HEADER_KEYS.contains(&key);
+            let is_known = |key: &str| SIDECAR_KEYS.contains(&key) || HEADER_KEYS.contains(&key);
             unknown_keys = fields.keys().filter(|key| !is_known(key)).cloned().collect();
-            fields.retain(|key, _| sidecar::is_sidecar_key(key));
+            fields.retain(|key, _| SIDECAR_KEYS.contains(&key.as_str()));
         }
         let fingerprint = fingerprint_json(json!([is_template, document]));
+        let template_text = if is_template { document.to_string() } else { String::new() };
+        if let Some(auto_inject) = &header.auto_inject {
+            auto_inject.validate().map_err(|problem| format!("{name}: autoInject: {problem}"))?;
+        }
         let layer = if is_template {
             DefinitionLayer::template(&document, source)
         } else {
             Sidecar::from_document(document, source).map(|sidecar| DefinitionLayer::Plain(sidecar.into()))
         };
         let layers = vec![layer.map_err(|problem| format!("{name}: {problem}"))?];
-        Ok(Self { name, inherits, unknown_keys, fingerprint, layers })
+        Ok(Self {
+            name,
+            inherits,
+            unknown_keys,
+            revision: fingerprint.clone(),
+            fingerprint,
+            auto_inject: header.auto_inject,
+            mentions_namespace: template_text.contains("namespaceLabels")
+                || template_text.contains("namespaceAnnotations"),
+            mentions_values: template_text.contains("values"),
+            layers,
+        })
     }
 }
 
@@ -140,11 +229,12 @@ impl DefinitionLayer {
 
 /// The keys of a document that describe the definition itself, and add nothing to a pod.
 #[derive(Deserialize)]
-#[serde(expecting = "a sidecar definition")]
+#[serde(rename_all = "camelCase", expecting = "a sidecar definition")]
 struct DefinitionHeader {
     name: Option<String>,
     inherits: Option<String>,
     template: Option<bool>,
+    auto_inject: Option<AutoInject>,
 }
 
 impl DefinitionHeader {
@@ -153,10 +243,12 @@ impl DefinitionHeader {
     }
 }
 
-const HEADER_KEYS: [&str; 3] = ["name", "inherits", "template"];
+const HEADER_KEYS: [&str; 4] = ["name", "inherits", "template", "autoInject"];
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use super::*;
 
     fn parse(text: &str) -> Result<Definition, String> {
@@ -164,7 +256,8 @@ mod tests {
     }
 
     fn render(definition: &Definition) -> Arc<Sidecar> {
-        definition.render(&TemplateContext::new(&json!({}), "demo", &minijinja::Value::UNDEFINED)).unwrap()
+        let namespace = crate::PodNamespace { namespace: "demo", default: None }.into();
+        definition.render(&TemplateContext::new(&json!({}), namespace, &minijinja::Value::UNDEFINED)).unwrap()
     }
 
     #[test]
@@ -219,6 +312,35 @@ mod tests {
         let text = "name: a # {{ 1 + }}\n---\nname: b\ntemplate: true\nenv:\n- name: A\n  value: '{{ 1 + }}'\n";
         let error = parse(text).err().unwrap();
         assert!(error.starts_with("b: in `{{ 1 + }}`") && error.ends_with("at line 7"), "{error}");
+    }
+
+    #[test]
+    fn a_mistake_in_a_selector_an_edit_or_a_file_is_an_error() {
+        for (keys, expected) in [
+            ("autoInject: {}", "it has no selector"),
+            ("autoInject: {podSelector: {runtime: java}}", "unknown field `runtime`, expected `matchLabels` or"),
+            ("autoInject: {podSelector: {matchLabels: {a: 'b c'}}}", r#""b c" is not valid in a label"#),
+            ("autoInject: {podSelector: {matchLabels: {A/b: c}}}", r#""A/b" is not valid in a label"#),
+            ("autoInject: {namespaceSelector: {matchExpressions: [{key: a, operator: In}]}}", "with values"),
+            ("appContainers: [{name: app}]", "unknown field `name`"),
+            ("appContainers: [{names: [a], except: [b]}]", "both `names` and `except`"),
+            ("appContainers: [{env: [{name: A, merge: add}]}]", "unknown variant `add`"),
+            ("appContainers: [{env: [{name: A, merge: append, valueFrom: {}}]}]", "cannot append or prepend"),
+            ("pod: {hostIPC: true}", "unknown field `hostIPC`"),
+            ("files: [{name: Conf}]", "cannot name a volume"),
+            ("files: [{name: conf, data: {/etc/a: b}}]", "not a path inside the volume"),
+            (&format!("files: [{{name: conf, data: {{a: {}}}}}]", "x".repeat(129 << 10)), "over 128 KiB"),
+        ] {
+            let error = Definition::parse_all(&format!("name: a\n{keys}")).err().unwrap();
+            assert!(error.contains(expected), "{error}");
+        }
+    }
+
+    #[test]
+    fn the_schema_for_editors_has_every_key() {
+        let schema: Value = serde_json::from_str(include_str!("../../../deploy/sidecar.schema.json")).unwrap();
+        let described: BTreeSet<_> = schema["properties"].as_object().unwrap().keys().map(String::as_str).collect();
+        assert_eq!(described, HEADER_KEYS.iter().chain(SIDECAR_KEYS).copied().collect());
     }
 
     #[test]

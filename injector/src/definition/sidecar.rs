@@ -3,12 +3,15 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{
-    Container, EnvVar, HostAlias, LocalObjectReference, PodDNSConfig, Volume, VolumeMount,
+    Container, EnvVar, HostAlias, LocalObjectReference, PodDNSConfig, PodReadinessGate, PodSecurityContext, Toleration,
+    Volume, VolumeMount,
 };
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::coerce::coerce;
+use super::app_edit::{AppEdit, AppEditSchema};
+use super::coerce::coerce_listing_unknown;
+use super::files::FileVolume;
 use super::source::DocumentSource;
 use crate::pod::items;
 
@@ -38,9 +41,16 @@ pub(crate) struct Sidecar {
     pub(crate) native: Option<bool>,
     pub(crate) mount_token: Option<bool>,
     pub(crate) allow_host_network: Option<bool>,
+    pub(crate) app_containers: Vec<AppEdit>,
+    /// Fields for the pod's `spec`. [`PodFieldsSchema`] lists those that can be here.
+    pub(crate) pod: Map<String, Value>,
+    pub(crate) files: Vec<FileVolume>,
+    /// The path of each field that Kubernetes' types, as this program has them, do not know.
+    #[serde(skip)]
+    pub(crate) unknown_fields: Vec<String>,
 }
 
-/// Where a sidecar's containers go among the pod's own.
+/// Where added containers or variables go among those that are already there.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Position {
@@ -50,9 +60,9 @@ pub(crate) enum Position {
 
 impl Sidecar {
     /// Validates a document that has no expressions left in it, and converts its scalars to the types that Kubernetes
-    /// expects. See [`coerce`] for the effect of `source`.
+    /// expects. See [`coerce`](super::coerce()) for the effect of `source`.
     pub(super) fn from_document(mut document: Value, source: Option<DocumentSource<'_>>) -> Result<Self, String> {
-        coerce::<SidecarSchema>(&mut document, source)?;
+        let (_, unknown_fields) = coerce_listing_unknown::<SidecarSchema>(&mut document, source)?;
         if let Some(fields) = document.as_object_mut() {
             // A key that is null or "" counts as absent, so it does not override a parent's value.
             fields.retain(|_, value| !value.is_null() && value != "");
@@ -60,13 +70,35 @@ impl Sidecar {
         check_list_lengths(&document)?;
         check_list_lengths(&document["dnsConfig"])?;
         check_item_names(&document)?;
-        serde_json::from_value(document).map_err(|error| error.to_string())
+        for edit in document.get_mut("appContainers").and_then(Value::as_array_mut).into_iter().flatten() {
+            check_list_lengths(edit)?;
+            if let Some(fields) = edit.as_object_mut() {
+                fields.retain(|_, value| !value.is_null());
+            }
+        }
+        check_list_lengths(&document["pod"])?;
+
+        let mut sidecar: Self = serde_json::from_value(document).map_err(|error| error.to_string())?;
+        sidecar.pod.retain(|_, value| !value.is_null());
+        for (index, edit) in sidecar.app_containers.iter().enumerate() {
+            edit.validate().map_err(|problem| format!("appContainers[{index}]: {problem}"))?;
+        }
+        for (index, volume) in sidecar.files.iter().enumerate() {
+            volume.validate().map_err(|problem| format!("files[{index}]: {problem}"))?;
+        }
+        Ok(Self { unknown_fields, ..sidecar })
     }
 
     /// Merges this sidecar into its `parent`. A list item replaces any earlier item of the same name, and the other
     /// items follow the parent's.
     pub(super) fn merged_over(self, parent: Self) -> Self {
+        let mut files = parent.files;
+        files.retain(|inherited| self.files.iter().all(|own| own.name != inherited.name));
         Self {
+            files: [files, self.files].concat(),
+            app_containers: [parent.app_containers, self.app_containers].concat(),
+            pod: parent.pod.into_iter().chain(self.pod).collect(),
+            unknown_fields: [parent.unknown_fields, self.unknown_fields].concat(),
             containers: merge_by_name(parent.containers, self.containers),
             init_containers: merge_by_name(parent.init_containers, self.init_containers),
             volumes: merge_by_name(parent.volumes, self.volumes),
@@ -99,9 +131,13 @@ impl Sidecar {
     pub(crate) fn all_containers(&self) -> impl Iterator<Item = &Value> {
         self.init_containers.iter().chain(&self.containers)
     }
+
+    pub(crate) fn container_names(&self) -> impl Iterator<Item = String> {
+        self.all_containers().filter_map(|container| container["name"].as_str()).map(Into::into)
+    }
 }
 
-/// Declares `SidecarSchema`, which gives each key of the format its Kubernetes type, and `is_sidecar_key`.
+/// Declares `SidecarSchema`, which gives each key of the format its Kubernetes type, and `SIDECAR_KEYS`.
 macro_rules! sidecar_schema {
     ($($field:ident $key:literal: $type:ty,)*) => {
         #[derive(Deserialize)]
@@ -111,10 +147,8 @@ macro_rules! sidecar_schema {
             $(#[serde(rename = $key)] $field: Option<$type>,)*
         }
 
-        /// Whether `key` is one of the top-level keys that make up a [`Sidecar`].
-        pub(super) fn is_sidecar_key(key: &str) -> bool {
-            matches!(key, $($key)|*)
-        }
+        /// The top-level keys that make up a [`Sidecar`].
+        pub(super) const SIDECAR_KEYS: &[&str] = &[$($key),*];
     };
 }
 
@@ -138,6 +172,22 @@ sidecar_schema! {
     native "native": bool,
     mount_token "mountToken": bool,
     allow_host_network "allowHostNetwork": bool,
+    app_containers "appContainers": Vec<AppEditSchema>,
+    pod "pod": PodFieldsSchema,
+    files "files": Vec<FileVolume>,
+}
+
+/// The fields of a pod's `spec` that `pod` can set.
+#[derive(Deserialize)]
+#[expect(dead_code, reason = "only the types of the fields are used")]
+#[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "fields of a pod's spec")]
+struct PodFieldsSchema {
+    share_process_namespace: Option<bool>,
+    security_context: Option<PodSecurityContext>,
+    tolerations: Option<Vec<Toleration>>,
+    node_selector: Option<BTreeMap<String, String>>,
+    readiness_gates: Option<Vec<PodReadinessGate>>,
+    termination_grace_period_seconds: Option<i64>,
 }
 
 /// Checks the length of each list that is a field of `object`.

@@ -1,143 +1,145 @@
-//! Checking definitions for mistakes, and for anything that the restricted Pod Security level would reject.
+//! Checking definitions for mistakes.
+
+use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
+use super::pod_security::{PodSecurityLevel, violations};
+use crate::PodNamespace;
 use crate::catalog::Catalog;
 use crate::definition::{Sidecar, TemplateContext};
 use crate::pod::items;
 
-/// Returns one line for each problem in the operator's definitions.
+/// Like [`lint_for_level`], for the restricted level.
+pub fn lint(catalog: &Catalog) -> Vec<String> {
+    lint_for_level(catalog, PodSecurityLevel::Restricted)
+}
+
+/// Returns one line for each problem in the definitions, including what the Pod Security `level` would reject.
 ///
 /// A template is checked as it renders for a minimal pod, which has no labels, annotations or ports.
-pub fn lint(catalog: &Catalog) -> Vec<String> {
+pub fn lint_for_level(catalog: &Catalog, level: PodSecurityLevel) -> Vec<String> {
     let pod = json!({"metadata": {"name": "app"}, "spec": {"containers": [{"name": "app", "image": "app"}]}});
+    let namespace = PodNamespace { namespace: "default", default: None }.into();
     let mut findings = catalog.problems().to_vec();
-    for definition in catalog.visible_in("") {
-        let name = &definition.name;
-        for key in &definition.unknown_keys {
-            findings.push(format!("{name}: the key {key:?} means nothing, and is ignored"));
+    for definition in catalog.all() {
+        let ignored = |key| format!("the key {key:?} means nothing, and is ignored");
+        let mut problems: Vec<_> = definition.unknown_keys.iter().map(ignored).collect();
+        if let Some(text) = definition.plain_layers().find_map(unevaluated_expression) {
+            problems.push(format!("{text:?} is taken literally; add `template: true`"));
         }
-        let problems = match definition.render(&TemplateContext::new(&pod, "default", &catalog.values)) {
-            Ok(sidecar) => check_sidecar(&sidecar),
-            Err(problem) => vec![problem],
-        };
-        findings.extend(problems.iter().map(|problem| format!("{name}: {problem}")));
+        match definition.render(&TemplateContext::new(&pod, namespace, &catalog.values)) {
+            Ok(sidecar) => problems.extend(mistakes(&sidecar).into_iter().chain(violations(&sidecar, level))),
+            Err(problem) => problems.push(problem),
+        }
+        findings.extend(problems.iter().map(|problem| format!("{}: {problem}", definition.name)));
     }
     findings
 }
 
-fn check_sidecar(sidecar: &Sidecar) -> Vec<String> {
-    let mut problems = Vec::new();
+fn mistakes(sidecar: &Sidecar) -> Vec<String> {
+    let unknown = |path| format!("{path} is not a field that Hookway knows; check its spelling");
+    let mut problems: Vec<_> = sidecar.unknown_fields.iter().map(unknown).collect();
+
+    let mut containers = BTreeSet::new();
     for container in sidecar.all_containers() {
         let name = &container["name"];
         if container["image"].is_null() {
             problems.push(format!("the container {name} has no image"));
         }
-        for requirement in unmet_restricted_requirements(container) {
-            problems.push(format!("for the restricted level, the container {name} needs {requirement}"));
+        if !containers.insert(name.as_str()) {
+            problems.push(format!("two containers are named {name}; rename one"));
         }
     }
-    for volume in &sidecar.volumes {
-        // Besides `name`, a volume's only key is its type.
-        for (key, _) in volume.as_object().into_iter().flatten() {
-            if key != "name" && !RESTRICTED_VOLUME_TYPES.contains(&key.as_str()) {
-                problems.push(format!("for the restricted level, the volume {} cannot be {key}", volume["name"]));
-            }
+
+    let mut volumes = BTreeSet::new();
+    let names = sidecar.volumes.iter().filter_map(|volume| volume["name"].as_str());
+    for name in names.chain(sidecar.files.iter().map(|files| files.name.as_str())) {
+        if !volumes.insert(name) {
+            problems.push(format!("two volumes are named {name:?}; rename one"));
         }
     }
-    if sidecar.host_network {
-        problems.push("for the restricted level, hostNetwork cannot be true".into());
-    }
-    if sidecar.host_pid {
-        problems.push("for the restricted level, hostPID cannot be true".into());
+    let mounts = sidecar.all_containers().flat_map(|container| items(&container["volumeMounts"]));
+    let mounts =
+        mounts.chain(&sidecar.volume_mounts).chain(sidecar.app_containers.iter().flat_map(|edit| &edit.volume_mounts));
+    let mounted: BTreeSet<_> = mounts.filter_map(|mount| mount["name"].as_str()).collect();
+    for name in mounted.difference(&volumes) {
+        problems.push(format!("it mounts {name:?} and adds no such volume, so a pod that lacks one is rejected"));
     }
     problems
 }
 
-/// Lists what `container` lacks for the restricted level, each as a phrase that can follow "needs".
-///
-/// A pod could set some of these for all its containers, but a definition cannot count on that.
-fn unmet_restricted_requirements(container: &Value) -> Vec<&'static str> {
-    let context = &container["securityContext"];
-    let capabilities = &context["capabilities"];
-    let seccomp_type = context["seccompProfile"]["type"].as_str();
-    let se_linux = &context["seLinuxOptions"];
-    let has_allowed_se_linux = se_linux["user"].is_null()
-        && se_linux["role"].is_null()
-        && se_linux["type"].as_str().is_none_or(|found| RESTRICTED_SELINUX_TYPES.contains(&found));
-    let has_host_port = items(&container["ports"]).iter().any(|port| port["hostPort"].as_u64().unwrap_or(0) != 0);
+/// Finds text that looks like one of Hookway's expressions. Other programs' templates, such as Vault's, do not count.
+fn unevaluated_expression(sidecar: &Sidecar) -> Option<String> {
+    let lists = [&sidecar.init_containers, &sidecar.containers, &sidecar.volumes, &sidecar.env, &sidecar.volume_mounts];
+    let maps = [&sidecar.labels, &sidecar.annotations, &sidecar.pod];
+    let values = lists.into_iter().flatten().chain(maps.into_iter().flat_map(|map| map.values()));
+    let mut texts: Vec<_> = values.map(Value::to_string).collect();
+    texts
+        .extend(sidecar.app_containers.iter().flat_map(|edit| &edit.env).filter_map(|variable| variable.value.clone()));
+    texts.extend(sidecar.files.iter().flat_map(|files| files.annotations()).map(|(_, content)| content.into()));
+    texts.extend(sidecar.service_account_name.clone());
 
-    let mut unmet = Vec::new();
-    let mut require = |is_met: bool, requirement| {
-        if !is_met {
-            unmet.push(requirement);
-        }
-    };
-    require(context["allowPrivilegeEscalation"] == false, "securityContext.allowPrivilegeEscalation: false");
-    require(context["runAsNonRoot"] == true, "securityContext.runAsNonRoot: true");
-    require(items(&capabilities["drop"]).contains(&json!("ALL")), "securityContext.capabilities.drop: [ALL]");
-    require(
-        matches!(seccomp_type, Some("RuntimeDefault" | "Localhost")),
-        "securityContext.seccompProfile.type: RuntimeDefault",
-    );
-    require(context["privileged"] != true, "to drop securityContext.privileged");
-    require(context["runAsUser"] != 0, "a securityContext.runAsUser other than 0");
-    require(
-        items(&capabilities["add"]).iter().all(|added| added == "NET_BIND_SERVICE"),
-        "to add no capability but NET_BIND_SERVICE",
-    );
-    require(context["procMount"] != "Unmasked", "to drop securityContext.procMount");
-    require(context["appArmorProfile"]["type"] != "Unconfined", "to drop securityContext.appArmorProfile");
-    require(context["windowsOptions"]["hostProcess"] != true, "to drop securityContext.windowsOptions.hostProcess");
-    require(has_allowed_se_linux, "securityContext.seLinuxOptions with no user or role, and a container type");
-    require(!has_host_port, "to drop its hostPort");
-    require(!has_handler_with_host(container), "probes and hooks with no host");
-    unmet
+    let mut expressions =
+        texts.iter().flat_map(|text| text.split("{{").skip(1)).filter_map(|rest| rest.split_once("}}"));
+    let uses_variable = |source: &str| VARIABLES.iter().any(|name| source.trim_start().starts_with(name));
+    expressions.find(|(source, _)| uses_variable(source)).map(|(source, _)| ["{{", source, "}}"].concat())
 }
 
-/// Whether one of the container's probes or lifecycle hooks names a host to connect to.
-fn has_handler_with_host(container: &Value) -> bool {
-    let pointers = ["/livenessProbe", "/readinessProbe", "/startupProbe", "/lifecycle/postStart", "/lifecycle/preStop"];
-    let names_host = |action: &Value| action["host"].as_str().is_some_and(|host| !host.is_empty());
-    let mut handlers = pointers.iter().filter_map(|pointer| container.pointer(pointer));
-    handlers.any(|handler| names_host(&handler["httpGet"]) || names_host(&handler["tcpSocket"]))
-}
-
-const RESTRICTED_VOLUME_TYPES: [&str; 9] = [
-    "configMap",
-    "csi",
-    "downwardAPI",
-    "emptyDir",
-    "ephemeral",
-    "image",
-    "persistentVolumeClaim",
-    "projected",
-    "secret",
-];
-const RESTRICTED_SELINUX_TYPES: [&str; 5] =
-    ["", "container_t", "container_init_t", "container_kvm_t", "container_engine_t"];
+/// How the names of a template's variables begin.
+const VARIABLES: [&str; 7] = ["annotations", "labels", "namespace", "pod", "ports", "serviceAccountName", "values"];
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    #[track_caller]
+    fn assert_findings(definition: &str, level: PodSecurityLevel, expected: &[&str]) {
+        let findings = lint_for_level(&Catalog::from_text(definition), level);
+        assert_eq!(findings.len(), expected.len(), "{findings:#?}");
+        for (finding, word) in findings.iter().zip(expected) {
+            assert!(finding.starts_with("a: ") && finding.contains(word), "{finding}");
+        }
+    }
+
     #[test]
-    fn every_missing_field_is_named() {
-        let findings = lint(&Catalog::from_text(
-            "{name: a, contianers: [], containers: [{name: c}], volumes: [{name: v, hostPath: {}}]}",
-        ));
+    fn each_level_names_what_it_forbids() {
+        let definition = "{name: a, containers: [{name: c, image: c}], volumes: [{name: v, hostPath: {}}],
+                           pod: {securityContext: {runAsUser: 0}}}";
+        let restricted =
+            ["allowPrivilegeEscalation", "runAsNonRoot", "drop: [ALL]", "seccompProfile", "runAsUser", "hostPath"];
+        assert_findings(definition, PodSecurityLevel::Restricted, &restricted);
+        assert_findings(definition, PodSecurityLevel::Baseline, &["hostPath"]);
+        assert_findings(definition, PodSecurityLevel::Privileged, &[]);
+    }
+
+    #[test]
+    fn every_mistake_is_named() {
+        let definition = "
+            name: a
+            contianers: []
+            initContainers: [{name: c}]
+            containers:
+              - name: c
+                image: '{{ values.image }}'
+                arg: [x]
+                resources: {limit: {cpu: 1}}
+                volumeMounts: [{name: none, mountPath: /x}]";
         let expected = [
             "contianers",
+            "template: true",
+            "containers[0].arg ",
+            "containers[0].resources.limit ",
             "no image",
-            "allowPrivilegeEscalation",
-            "runAsNonRoot",
-            "drop: [ALL]",
-            "seccompProfile",
-            "hostPath",
+            "two containers",
+            "mounts \"none\"",
         ];
-        assert_eq!(findings.len(), expected.len(), "{findings:?}");
-        assert!(
-            findings.iter().zip(expected).all(|(finding, word)| finding.starts_with("a: ") && finding.contains(word))
-        );
+        assert_findings(definition, PodSecurityLevel::Privileged, &expected);
+    }
+
+    #[test]
+    fn another_programs_template_in_a_file_is_no_mistake() {
+        let definition = "{name: a, files: [{name: f, data: {t: '{{ with secret \"db\" }}{{ .Data }}{{ end }}'}}]}";
+        assert_findings(definition, PodSecurityLevel::Restricted, &[]);
     }
 }

@@ -45,7 +45,7 @@ impl PatchEditor {
     }
 
     /// The value at `pointer`, or null if there is none.
-    pub(super) fn get(&self, pointer: &str) -> &Value {
+    pub(crate) fn get(&self, pointer: &str) -> &Value {
         pointer.split('/').skip(1).fold(&self.document, |value, token| match value {
             Value::Array(items) => token.parse().ok().and_then(|index: usize| items.get(index)).unwrap_or(&Value::Null),
             value => &value[token],
@@ -81,6 +81,23 @@ impl PatchEditor {
                 items.push(copy(value));
             }
         }
+    }
+
+    /// Replaces the item at `index` in the list at `pointer`.
+    pub(super) fn replace(&mut self, pointer: &str, index: usize, value: Value) {
+        if let Some(item) = find_mut(&mut self.document, pointer).and_then(|list| list.get_mut(index))
+            && *item != value
+        {
+            let operation =
+                PatchOperation { op: "replace", ..PatchOperation::add(pointer, &index.to_string(), &value) };
+            operation.append_to(&mut self.patch);
+            *item = value;
+        }
+    }
+
+    /// The size of the patch so far, in bytes.
+    pub(super) fn patch_len(&self) -> usize {
+        self.patch.len()
     }
 
     /// Removes the items that match `predicate` from the list at `pointer`.

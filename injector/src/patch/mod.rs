@@ -1,10 +1,12 @@
 //! Adding rendered sidecars to a pod.
 //!
-//! The server passes in a partial pod. Any field of the pod that this module reads must be listed in `partial_pod`, or
-//! it will always look unset.
+//! The server passes in a partial pod, unless [`needs_whole_pod`] is true. Any other field of the pod that this module
+//! reads must be listed in `partial_pod`, or it will always look unset.
 
+mod app_edits;
 mod editor;
 mod placement;
+mod pod_fields;
 
 use std::sync::Arc;
 
@@ -13,22 +15,39 @@ use serde_json::{Value, json};
 pub(crate) use self::editor::{PatchEditor, PatchText};
 use self::placement::{ContainerList, PlacedContainer, place_containers};
 use crate::admission::partial_pod::{name_of, partial_container};
-use crate::definition::{DefinitionName, Position, Sidecar};
-use crate::pod::{has_container, items, service_account};
+use crate::definition::{Definition, Position, Sidecar};
+use crate::pod::{has_container, includes, items, service_account};
 
 /// The JSON pointer to a pod's annotations.
 pub(crate) const ANNOTATIONS_POINTER: &str = "/metadata/annotations";
 
-/// A rendered sidecar, and the name of the definition that it came from.
+/// A rendered sidecar, and the definition that it came from.
 pub(crate) struct NamedSidecar<'a> {
-    pub(crate) name: &'a DefinitionName,
+    pub(crate) definition: &'a Definition,
     pub(crate) sidecar: Arc<Sidecar>,
 }
 
+/// Whether adding `sidecar` reads more than a partial pod has.
+///
+/// A partial pod has only the names of its variables and volumes. If one of the sidecar's has the same name, their
+/// contents decide whether there is a warning.
+pub(crate) fn needs_whole_pod(pod: &Value, sidecar: &Sidecar) -> bool {
+    let shares_name =
+        |own: &Value, added: &[Value]| added.iter().any(|new| items(own).iter().any(|old| has_same_name(new, old)));
+    let spec = &pod["spec"];
+    let mut containers = items(&spec["initContainers"]).iter().chain(items(&spec["containers"]));
+    !(sidecar.app_containers.is_empty() && sidecar.pod.is_empty() && sidecar.files.is_empty())
+        || shares_name(&spec["volumes"], &sidecar.volumes)
+        || containers.any(|container| shares_name(&container["env"], &sidecar.env))
+}
+
 /// Adds `sidecars` to the pod, in their order. An error is the reason to deny the pod.
+///
+/// `injected` names the containers that are sidecars. All the others are the app's.
 pub(crate) fn add_sidecars(
     pod: &mut PatchEditor,
     sidecars: &[NamedSidecar<'_>],
+    injected: &[String],
     warnings: &mut Vec<String>,
 ) -> Result<(), String> {
     let containers = pod.items(ContainerList::Main.pointer());
@@ -43,8 +62,71 @@ pub(crate) fn add_sidecars(
     }
     add_containers(pod, sidecars, warnings)?;
     // This follows all of the containers, so that each sidecar's variables and mounts reach the other sidecars too.
+    let mut app = container_pointers(pod);
+    app.retain(|pointer| injected.iter().all(|name| pod.get(pointer)["name"] != **name));
     for added in sidecars {
+        warn_of_dropped_variables(pod, added, &app, warnings);
+        add_volumes(pod, added, warnings)?;
         add_pod_settings(pod, &added.sidecar);
+        pod_fields::apply(pod, added, warnings);
+    }
+    // This comes last, so that a variable can be appended to one that another sidecar has set.
+    for added in sidecars {
+        app_edits::apply(pod, added, &app, warnings)?;
+    }
+    Ok(())
+}
+
+/// Makes the app kubectl's default container if a sidecar now comes first, unless the pod names a default itself.
+pub(crate) fn keep_default_container(pod: &mut PatchEditor, injected: &[String]) {
+    let mut names = pod.items(ContainerList::Main.pointer()).iter().map(|container| &container["name"]).enumerate();
+    let Some((index, app)) = names.find(|(_, name)| injected.iter().all(|sidecar| **name != **sidecar)) else { return };
+    if index > 0 && app.is_string() && pod.get(ANNOTATIONS_POINTER)[DEFAULT_CONTAINER_ANNOTATION].is_null() {
+        pod.set(ANNOTATIONS_POINTER, DEFAULT_CONTAINER_ANNOTATION, app.clone());
+    }
+}
+
+/// Warns of each variable in the sidecar's `env` that a container in `app` already has with another value.
+fn warn_of_dropped_variables(pod: &PatchEditor, added: &NamedSidecar<'_>, app: &[String], warnings: &mut Vec<String>) {
+    for variable in &added.sidecar.env {
+        let differs = |own: &Value| has_same_name(variable, own) && !includes(own, variable);
+        let mut containers = app.iter().map(|pointer| pod.get(pointer));
+        if let Some(container) = containers.find(|container| items(&container["env"]).iter().any(differs)) {
+            warnings.push(app_edits::dropped_variable_warning(added, container, name_of(variable).unwrap_or_default()));
+        }
+    }
+}
+
+/// Adds the sidecar's `volumes` and `files`. The pod keeps its own volume of the same name, with a warning if it differs.
+fn add_volumes(pod: &mut PatchEditor, added: &NamedSidecar<'_>, warnings: &mut Vec<String>) -> Result<(), String> {
+    let NamedSidecar { definition, sidecar } = added;
+    let file_volumes: Vec<_> = sidecar.files.iter().map(|files| files.to_volume()).collect();
+    for volumes in [&sidecar.volumes, &file_volumes] {
+        for volume in volumes {
+            if pod.items("/spec/volumes").iter().any(|own| has_same_name(volume, own) && !includes(own, volume)) {
+                warnings.push(format!(
+                    "the pod has a volume {} already, so {} mounts that and not its own; rename either",
+                    volume["name"], definition.name
+                ));
+            }
+        }
+        add_missing_items(pod, "/spec/volumes", volumes, has_same_name);
+    }
+    if sidecar.files.is_empty() {
+        return Ok(());
+    }
+    for (key, content) in sidecar.files.iter().flat_map(|files| files.annotations()) {
+        pod.set(ANNOTATIONS_POINTER, &key, content.into());
+    }
+    let annotations = pod.get(ANNOTATIONS_POINTER).as_object().into_iter().flatten();
+    if annotations.map(|(key, value)| key.len() + value.as_str().map_or(0, str::len)).sum::<usize>()
+        > MAX_ANNOTATION_BYTES
+    {
+        return Err(format!(
+            "with the files of {}, the pod's annotations would be over {} KiB; put large files in a ConfigMap",
+            definition.name,
+            MAX_ANNOTATION_BYTES >> 10
+        ));
     }
     Ok(())
 }
@@ -96,7 +178,8 @@ fn add_containers(
     // Containers that go first are inserted after those that went first before them, so that they keep their order.
     let mut prepended_to_init = 0;
     let mut prepended_to_main = 0;
-    for NamedSidecar { name: definition, sidecar } in sidecars {
+    for NamedSidecar { definition, sidecar } in sidecars {
+        let definition = &definition.name;
         for PlacedContainer { mut container, list, position } in place_containers(sidecar, native_override) {
             let name = &container["name"];
             if has_container(pod.get(""), name) {
@@ -151,13 +234,12 @@ fn is_token_mount(mount: &Value) -> bool {
     mount["mountPath"] == "/var/run/secrets/kubernetes.io/serviceaccount"
 }
 
-/// Adds everything in `sidecar` but its containers and its ServiceAccount. The pod's own values take precedence.
+/// Adds the sidecar's variables, mounts, metadata and network settings. The pod's own values take precedence.
 fn add_pod_settings(pod: &mut PatchEditor, sidecar: &Sidecar) {
     for container in container_pointers(pod) {
         add_missing_items(pod, &format!("{container}/env"), &sidecar.env, has_same_name);
         add_missing_items(pod, &format!("{container}/volumeMounts"), &sidecar.volume_mounts, mounts_conflict);
     }
-    add_missing_items(pod, "/spec/volumes", &sidecar.volumes, has_same_name);
     add_missing_items(pod, "/spec/imagePullSecrets", &sidecar.image_pull_secrets, has_same_name);
     for alias in &sidecar.host_aliases {
         pod.push("/spec/hostAliases", alias);
@@ -232,9 +314,14 @@ fn container_pointers(pod: &PatchEditor) -> Vec<String> {
 
 /// The annotation by which a pod says whether its sidecars are native, whatever their definitions say.
 const NATIVE_ANNOTATION: &str = "hookway.dev/native";
+const DEFAULT_CONTAINER_ANNOTATION: &str = "kubectl.kubernetes.io/default-container";
+/// Kubernetes' limit on the keys and values of an object's annotations.
+const MAX_ANNOTATION_BYTES: usize = 256 << 10;
 const MAX_CONTAINERS: usize = 500;
 /// The limit on what `env` and `volumeMounts` add, over all containers.
 const MAX_ENV_AND_MOUNT_BYTES: usize = 1 << 20;
 
+#[cfg(test)]
+mod properties;
 #[cfg(test)]
 mod tests;

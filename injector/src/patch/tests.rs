@@ -1,17 +1,11 @@
-//! Tests of what pods gain, by example and by property.
+//! Tests of what pods gain.
 
-use std::borrow::Cow;
+use serde_json::{Value, json};
 
-use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
-use serde_json::{Map, Value, json};
-
-use crate::admission::AdmissionReview;
-use crate::decision::decide_for_reply;
-use crate::pod::{has_container, items};
+use crate::pod::items;
 use crate::{Catalog, Decision, Outcome, PodNamespace, Policy, Skip, decide};
 
-const TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+pub(super) const TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 fn pod(asks_for: &str, spec: Value) -> Value {
     json!({"metadata": {"annotations": {"hookway.dev/inject": asks_for}}, "spec": spec})
@@ -174,138 +168,132 @@ fn a_patch_that_would_be_huge_is_denied() {
     assert!(matches!(outcome, Outcome::Denied(reason) if reason.contains("too large")));
 }
 
-/// Generates an object in which each of `fields` is absent, null, or one of the values given for it.
-fn object(fields: Vec<(&'static str, Vec<Value>)>) -> impl Strategy<Value = Value> {
-    let field = |(key, mut values): (&'static str, Vec<Value>)| {
-        values.push(Value::Null);
-        prop::option::of(prop::sample::select(values).prop_map(move |value| (key.to_owned(), value)))
-    };
-    let strategies: Vec<_> = fields.into_iter().map(field).collect();
-    strategies.prop_map(|chosen| chosen.into_iter().flatten().collect::<Map<_, _>>().into())
+/// The app's `env` after an edit that has `variables`, and the warnings.
+fn edited_env(own: Value, variables: &str) -> (Value, Vec<String>) {
+    let before = pod("a", json!({"containers": [{"name": "app", "env": own}]}));
+    let definition = format!("{{name: a, appContainers: [{{env: [{variables}]}}]}}");
+    let warnings = decision(&before, &definition).warnings;
+    (injected(before, &definition)["spec"]["containers"][0]["env"].take(), warnings)
 }
 
-/// Returns three lists of named items: an empty one, one with an item named `owner`, and one that also has an item
-/// named `shared`, which collides with the lists of other owners.
-fn named(owner: &str) -> Vec<Value> {
-    let item = |name: &str| json!({"name": name, "futureField": owner});
-    vec![json!([]), json!([item(owner)]), json!([item("shared"), item(owner)])]
+#[test]
+fn a_variable_is_merged_as_its_edit_says() {
+    for (keys, own, expected, warnings) in [
+        ("", "own", "own", 1),
+        ("merge: keep", "own", "own", 0),
+        ("merge: replace", "own", "new", 0),
+        ("merge: append", "own", "own new", 0),
+        ("merge: prepend, separator: ':'", "own", "new:own", 0),
+        ("merge: append", "", "new", 0),
+        ("merge: append", "new own", "new own", 0),
+        ("merge: append", "newer", "newer new", 0),
+    ] {
+        let (env, found) =
+            edited_env(json!([{"name": "V", "value": own}]), &format!("{{name: V, value: new, {keys}}}"));
+        assert_eq!((env, found.len()), (json!([{"name": "V", "value": expected}]), warnings), "{keys}");
+    }
 }
 
-fn any_definition(name: &'static str) -> impl Strategy<Value = String> {
-    let containers = |kind: &str| {
-        vec![json!([]), json!([{"name": format!("{name}-{kind}")}, {"name": format!("{name}-{kind}-2"), "env": null}])]
-    };
-    let mut fields = vec![("containers", containers("main")), ("initContainers", containers("init"))];
-    fields.extend(["env", "volumeMounts", "volumes", "imagePullSecrets"].map(|key| (key, named(name))));
-    fields.extend(["native", "mountToken", "hostPID", "template"].map(|key| (key, vec![json!(true)])));
-    fields.extend(
-        ["labels", "annotations"].map(|key| (key, vec![json!({"shared": name, "a/b~c": "{{ labels | length }}"})])),
+#[test]
+fn variables_that_are_placed_first_keep_their_order() {
+    let variables = "{name: A, position: first}, {name: Z}, {name: B, position: first}";
+    let (env, _) = edited_env(json!([{"name": "OWN"}]), variables);
+    assert_eq!(env, json!([{"name": "A"}, {"name": "B"}, {"name": "OWN"}, {"name": "Z"}]));
+}
+
+#[test]
+fn a_value_is_appended_to_a_reference_unless_that_is_optional() {
+    let reference =
+        |name: &str, optional: bool| json!({"name": name, "valueFrom": {"secretKeyRef": {"optional": optional}}});
+    let append = "{name: V, value: new, merge: append}";
+    let joined = json!([reference("HOOKWAY_ORIGINAL_V", false), {"name": "V", "value": "$(HOOKWAY_ORIGINAL_V) new"}]);
+    assert_eq!(edited_env(json!([reference("V", false)]), append), (joined, Vec::new()));
+
+    let (env, warnings) = edited_env(json!([reference("V", true)]), append);
+    assert!(env == json!([reference("V", true)]) && warnings[0].contains("optional"), "{warnings:?}");
+}
+
+#[test]
+fn an_edit_reaches_only_the_chosen_containers_of_the_app() {
+    for (choice, expected) in [("", "init app web"), ("names: [web, side]", "web"), ("except: [init]", "app web")] {
+        let spec = json!({"initContainers": [{"name": "init"}], "containers": [{"name": "app"}, {"name": "web"}]});
+        let definition =
+            format!("{{name: a, containers: [{{name: side}}], appContainers: [{{env: [{{name: V}}], {choice}}}]}}");
+        let spec = injected(pod("a", spec), &definition)["spec"].take();
+        let all = items(&spec["initContainers"]).iter().chain(items(&spec["containers"]));
+        let edited: Vec<_> = all.filter(|one| one["env"].is_array()).map(|one| one["name"].as_str().unwrap()).collect();
+        assert_eq!(edited.join(" "), expected);
+    }
+}
+
+#[test]
+fn the_apps_own_env_from_stays_last_and_so_wins() {
+    let before = pod("a", json!({"containers": [{"name": "app", "envFrom": [{"prefix": "own"}]}]}));
+    let after = injected(before, "{name: a, appContainers: [{envFrom: [{prefix: a}, {prefix: b}]}]}");
+    assert_eq!(after["spec"]["containers"][0]["envFrom"], json!([{"prefix": "a"}, {"prefix": "b"}, {"prefix": "own"}]));
+}
+
+#[test]
+fn the_pod_keeps_the_fields_that_it_has_chosen() {
+    let definition = "
+        name: a
+        pod:
+          shareProcessNamespace: true
+          securityContext: {fsGroup: 1, runAsUser: 1, supplementalGroups: [1, 2]}
+          nodeSelector: {os: linux}
+          tolerations: [{key: own}, {key: new}]
+          readinessGates: [{conditionType: new}]
+          terminationGracePeriodSeconds: 45";
+    let before = pod(
+        "a",
+        json!({
+            "containers": [{"name": "app"}],
+            "securityContext": {"runAsUser": 7, "supplementalGroups": [2]},
+            "tolerations": [{"key": "own"}],
+            "terminationGracePeriodSeconds": 60,
+        }),
     );
-    fields.push(("position", vec![json!("first"), json!("last")]));
-    fields.push(("hostAliases", vec![json!([{"ip": "10.0.0.1"}])]));
-    fields.push(("dnsConfig", vec![json!({"searches": ["a", "b"], "options": named(name)[2]})]));
-    object(fields).prop_map(move |mut definition| {
-        definition["name"] = json!(name);
-        definition.to_string()
-    })
+    assert_eq!(
+        decision(&before, definition).warnings,
+        ["the pod keeps its own spec.securityContext.runAsUser, where a asks for 1"]
+    );
+    let expected = json!({
+        "containers": [{"name": "app"}],
+        "shareProcessNamespace": true,
+        "securityContext": {"fsGroup": 1, "runAsUser": 7, "supplementalGroups": [2, 1]},
+        "nodeSelector": {"os": "linux"},
+        "tolerations": [{"key": "own"}, {"key": "new"}],
+        "readinessGates": [{"conditionType": "new"}],
+        "terminationGracePeriodSeconds": 60,
+    });
+    assert_eq!(injected(before, definition)["spec"], expected);
 }
 
-fn any_pod() -> impl Strategy<Value = Value> {
-    let container = |name: &'static str| {
-        object(vec![("env", named(name)), ("volumeMounts", named(name)), ("futureField", vec![json!([1])])]).prop_map(
-            move |mut container| {
-                container["name"] = json!(name);
-                container
-            },
-        )
-    };
-    let mut spec = Vec::from(["volumes", "imagePullSecrets", "hostAliases"].map(|key| (key, named("pod"))));
-    spec.push(("initContainers", vec![json!([]), json!([{"name": "init"}])]));
-    spec.push(("dnsConfig", vec![json!({}), json!({"searches": ["b"], "options": null})]));
-    let metadata = ["labels", "annotations"]
-        .map(|key| (key, vec![json!({}), json!({"shared": "pod", "hookway.dev/native": "false"})]));
-    (object(metadata.into()), object(spec), container("app"), container("web")).prop_map(
-        |(metadata, mut spec, app, web)| {
-            spec["containers"] = json!([app, web]);
-            json!({"metadata": metadata, "spec": spec, "futureField": true})
-        },
-    )
-}
-
-/// Whether all of `part` is in `whole`, with each list's items in their order.
-fn contains(whole: &Value, part: &Value) -> bool {
-    match part {
-        Value::Object(fields) => fields.iter().all(|(key, value)| contains(&whole[key], value)),
-        Value::Array(items) => {
-            let mut rest = whole.as_array().into_iter().flatten();
-            items.iter().all(|item| rest.any(|found| contains(found, item)))
-        }
-        _ => part.is_null() || whole == part,
+#[test]
+fn the_app_stays_the_default_container_behind_a_sidecar() {
+    for (position, expected) in [("first", json!("app")), ("last", json!(null))] {
+        let definition = format!("{{name: a, position: {position}, containers: [{{name: side}}]}}");
+        let after = injected(pod("a", json!({"containers": [{"name": "app"}]})), &definition);
+        assert_eq!(after["metadata"]["annotations"]["kubectl.kubernetes.io/default-container"], expected);
     }
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 400, ..ProptestConfig::default() })]
-
-    #[test]
-    fn a_partial_pod_gets_the_same_reply(
-        mut pod in any_pod(),
-        a in any_definition("a"),
-        b in any_definition("b"),
-        more_of_a in object(vec![
-            ("serviceAccountName", vec![json!("agent")]),
-            ("dnsPolicy", vec![json!("None")]),
-            ("hostNetwork", vec![json!(true)]),
-        ]),
-        more_of_spec in object(vec![
-            ("serviceAccountName", vec![json!("default"), json!("own")]),
-            ("dnsPolicy", vec![json!("ClusterFirst"), json!("Default")]),
-            ("restartPolicy", vec![json!("Never")]),
-            ("hostNetwork", vec![json!(false), json!(true)]),
-            ("hostPID", vec![json!(true)]),
-            ("volumes", vec![json!({"name": "a"}), json!([7, "b", [{"name": "a"}], {"name": {"name": "a"}}])]),
-            ("initContainers", vec![
-                json!([{"name": "init", "volumeMounts": [{"name": "t", "mountPath": TOKEN}]}]),
-                json!([1.5]),
-            ]),
-        ]),
-    ) {
-        let mut definitions = [a, b].map(|text| serde_json::from_str::<Value>(&text).unwrap());
-        definitions[0].as_object_mut().unwrap().extend(more_of_a.as_object().unwrap().clone());
-        pod["spec"].as_object_mut().unwrap().extend(more_of_spec.as_object().unwrap().clone());
-        for definition in &mut definitions {
-            definition["template"] = json!(false);
-        }
-        let catalog = Catalog::from_text(&definitions.map(|definition| format!("---\n{definition}\n")).concat());
-        prop_assert_eq!(catalog.names().len(), 2);
-        let body = json!({"request": {"uid": "u", "object": pod}}).to_string();
-        let [whole, partial] = [AdmissionReview::parse, AdmissionReview::parse_partial].map(|parse| {
-            let review = parse(body.as_bytes()).unwrap();
-            let (pod, namespace) = review.new_pod().unwrap();
-            let namespace = PodNamespace { namespace, default: Some("a,b") };
-            let decision = decide_for_reply(Cow::Borrowed(pod), namespace, &catalog, &Policy::new(None, "t"));
-            String::from_utf8(review.reply(&decision))
-        });
-        prop_assert_eq!(whole, partial);
+#[test]
+fn a_clash_of_volumes_or_variables_is_a_warning_only_if_they_differ() {
+    let definition = "{name: a, env: [{name: V, value: a}], volumes: [{name: v, configMap: {name: a}}]}";
+    for (value, source, warnings) in [("a", "configMap", 0), ("b", "configMap", 1), ("b", "secret", 2)] {
+        let containers = json!([{"name": "app", "env": [{"name": "V", "value": value}]}]);
+        let volumes = json!([{"name": "v", source: {"name": "a", "defaultMode": 420}}]);
+        let before = pod("a", json!({"containers": containers, "volumes": volumes}));
+        assert_eq!(decision(&before, definition).warnings.len(), warnings);
     }
+}
 
-    #[test]
-    fn every_patch_applies_loses_nothing_and_is_final(
-        before in any_pod(),
-        a in any_definition("a"),
-        b in any_definition("b"),
-    ) {
-        let catalog = Catalog::from_text(&format!("---\n{a}\n---\n{b}"));
-        let namespace = PodNamespace { namespace: "demo", default: Some("a,b") };
-        let decide = |pod: &Value| decide(pod, namespace, &catalog, &Policy::new(None, "t")).outcome;
-        let Outcome::Injected { operations, pod: after, .. } = decide(&before) else { panic!("{:?}", decide(&before)) };
-        prop_assert!(operations.iter().all(|operation| operation["op"] == "add"));
-        prop_assert!(contains(&after, &before), "{after}");
-        for definition in [a, b].map(|text| serde_json::from_str::<Value>(&text).unwrap()) {
-            for container in items(&definition["containers"]).iter().chain(items(&definition["initContainers"])) {
-                prop_assert!(has_container(&after, &container["name"]));
-            }
-        }
-        prop_assert_eq!(decide(&after), Outcome::Skipped(Skip::AlreadyInjected));
-    }
+#[test]
+fn files_that_do_not_fit_in_the_annotations_deny_the_pod() {
+    let mut before = pod("a", json!({"containers": [{"name": "app"}]}));
+    before["metadata"]["annotations"]["own"] = json!("x".repeat(200 << 10));
+    let definition = json!({"name": "a", "files": [{"name": "f", "data": {"f": "x".repeat(100 << 10)}}]});
+    let outcome = decision(&before, &definition.to_string()).outcome;
+    assert!(matches!(outcome, Outcome::Denied(reason) if reason.contains("over 256 KiB")));
 }

@@ -4,6 +4,7 @@
 //! this module makes the write that it calls for.
 
 mod plan;
+mod selectors;
 mod service;
 mod watches;
 mod webhooks;
@@ -28,9 +29,11 @@ use tokio::time::sleep;
 use tracing::{debug, info, warn};
 
 use self::plan::{RegistrationAction, plan};
+use self::selectors::WebhookSelectors;
 pub use self::service::InjectorService;
 use self::watches::RegistrationWatches;
 use self::webhooks::LocalInjector;
+use crate::audit::SUMMARY_ANNOTATION;
 use crate::decision::Policy;
 use crate::sources::Definitions;
 
@@ -93,6 +96,7 @@ impl Registration {
     ) {
         let mut watches = RegistrationWatches::start(&self.client, &self.namespace, service);
         let mut cert_changes = self.certs.changes();
+        let mut catalog_changes = self.definitions.changes();
         let mut backoff = Backoff::up_to(Duration::from_secs(3));
         let mut has_create_failed = false;
         loop {
@@ -104,7 +108,10 @@ impl Registration {
             annotations.extend(progress.to_annotations());
             if let Some(fingerprint) = self.definitions.fingerprint() {
                 annotations.insert(DEFINITIONS_ANNOTATION.into(), fingerprint);
+                let summary = Some(self.definitions.catalog().summary()).filter(|text| text.len() <= MAX_SUMMARY_BYTES);
+                annotations.extend(summary.map(|summary| (SUMMARY_ANNOTATION.into(), summary)));
             }
+            annotations.extend(local.selectors.as_ref().map(WebhookSelectors::annotation));
             if *lease_annotations.borrow() != annotations {
                 lease_annotations.send_replace(annotations);
             }
@@ -120,6 +127,7 @@ impl Registration {
             tokio::select! {
                 () = watches.changed() => {}
                 _ = cert_changes.changed() => {}
+                _ = catalog_changes.changed() => {}
                 () = sleep(RESYNC_INTERVAL) => {}
             }
         }
@@ -198,6 +206,7 @@ impl Registration {
             ca_bundle: cert_state.trust.pem(),
             root: cert_state.root.pem(),
             policy: self.policy.clone(),
+            selectors: self.definitions.has_synced().then(|| WebhookSelectors::of(&self.definitions.catalog())),
         }
     }
 }
@@ -228,3 +237,5 @@ fn rotation_progress(cert_state: &CertState, registered: Option<MutatingWebhookC
 
 /// The longest time between two reconciliations. A Lease expires without any watch event.
 const RESYNC_INTERVAL: Duration = Duration::from_secs(3);
+/// The Lease is written every few seconds, so the summary of a larger catalog is left off it.
+const MAX_SUMMARY_BYTES: usize = 64 << 10;

@@ -14,8 +14,10 @@ use k8s_openapi::ByteString;
 use k8s_openapi::api::admissionregistration::v1::{MutatingWebhook, MutatingWebhookConfiguration};
 use kube::ResourceExt;
 
+use super::selectors::{SELECTORS_ANNOTATION, is_selecting_webhook};
 use super::webhooks::{
-    FailurePolicy, LocalInjector, URL_ANNOTATION, ca_bundle, failure_policy, first_webhook, is_added_by_aks, summarize,
+    FailurePolicy, LocalInjector, URL_ANNOTATION, ca_bundle, failure_policy, first_webhook, is_added_by_aks,
+    served_like, summarize,
 };
 
 /// What the watches currently show of the cluster.
@@ -48,7 +50,8 @@ pub(super) fn plan(local: &LocalInjector, observed: &ObservedState) -> Result<Re
         }
         let mut metadata = api::own_metadata(INJECTOR_REGISTRATION);
         metadata.annotations = Some([(INSTALLED_BY_ANNOTATION.into(), installed_by.into())].into());
-        let webhooks = Some(local.webhooks(choose_failure_policy(local, observed)));
+        let failure_policy = choose_failure_policy(local, observed);
+        let webhooks = Some([local.webhooks(failure_policy), local.selecting_webhooks(failure_policy)].concat());
         return Ok(RegistrationAction::Create(MutatingWebhookConfiguration { metadata, webhooks }));
     };
 
@@ -68,14 +71,31 @@ pub(super) fn plan(local: &LocalInjector, observed: &ObservedState) -> Result<Re
         return Err(conflict_message(local, peer));
     }
 
-    let mut webhooks = local.webhooks(choose_failure_policy(local, observed));
+    let failure_policy = choose_failure_policy(local, observed);
+    let mut webhooks = local.webhooks(failure_policy);
+    let selectors_agree = local.selectors.is_some() && peer_with_other_selectors(local, observed).is_none();
+    if selectors_agree {
+        webhooks.extend(local.selecting_webhooks(failure_policy));
+    }
     keep_changes_by_other_controllers(&mut webhooks, registered);
+    if !selectors_agree {
+        // Hosts read a new definition at different times, and the last of them to do so writes its webhook.
+        let stored = registered.webhooks.iter().flatten().filter(|webhook| is_selecting_webhook(&webhook.name));
+        let kept: Vec<_> = stored.map(|stored| served_like(&webhooks[0], stored)).collect();
+        webhooks.extend(kept);
+    }
     let is_owner_set = local.service.as_ref().is_none_or(|service| service.is_owner_set(registered));
     if registered.webhooks.as_ref() == Some(&webhooks) && is_owner_set {
         return Ok(RegistrationAction::Keep);
     }
     let metadata = registered.metadata.clone();
     Ok(RegistrationAction::Replace(MutatingWebhookConfiguration { metadata, webhooks: Some(webhooks) }))
+}
+
+/// Finds a live peer whose definitions have other selectors than those of `local`, or whose version has none.
+fn peer_with_other_selectors<'a>(local: &LocalInjector, observed: &'a ObservedState) -> Option<&'a Peer> {
+    let own = local.selectors.as_ref()?.fingerprint();
+    other_injectors(local, observed).find(|peer| peer.annotation(SELECTORS_ANNOTATION) != Some(&own))
 }
 
 /// Chooses `Fail` once every API server can reach an injector, and `Ignore` until then.
@@ -144,7 +164,10 @@ fn keep_changes_by_other_controllers(desired: &mut [MutatingWebhook], registered
         }
     }
     let is_relayed = registered.annotations().contains_key(RELAY_RECORD_ANNOTATION);
-    for (webhook, stored) in desired.iter_mut().zip(registered.webhooks.iter().flatten()) {
+    for webhook in desired {
+        let Some(stored) = registered.webhooks.iter().flatten().find(|stored| stored.name == webhook.name) else {
+            continue;
+        };
         // The relay's controller points the webhook at another port of the same Service.
         if is_relayed
             && let Some(service) = &mut webhook.client_config.service
@@ -156,8 +179,13 @@ fn keep_changes_by_other_controllers(desired: &mut [MutatingWebhook], registered
             webhook.match_conditions.get_or_insert_default().push(suspending_condition());
         }
         let stored_requirements = stored.namespace_selector.iter().flat_map(|selector| &selector.match_expressions);
-        let added = stored_requirements.flatten().filter(|requirement| is_added_by_aks(requirement)).cloned();
-        webhook.namespace_selector.get_or_insert_default().match_expressions.get_or_insert_default().extend(added);
+        let requirements = webhook.namespace_selector.get_or_insert_default().match_expressions.get_or_insert_default();
+        for added in stored_requirements.flatten().filter(|requirement| is_added_by_aks(requirement)) {
+            // A definition's own selector may have the same key.
+            if !requirements.contains(added) {
+                requirements.push(added.clone());
+            }
+        }
     }
 }
 
@@ -166,7 +194,8 @@ mod tests {
     use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelectorRequirement;
 
     use super::*;
-    use crate::{InjectorService, Policy};
+    use crate::registration::selectors::WebhookSelectors;
+    use crate::{Catalog, InjectorService, Policy};
 
     fn injector(host: &str, ca: &str) -> LocalInjector {
         LocalInjector {
@@ -176,6 +205,7 @@ mod tests {
             ca_bundle: ca.into(),
             root: ca.into(),
             policy: Policy::new(Some("h"), "t"),
+            selectors: Some(WebhookSelectors::of(&Catalog::default())),
         }
     }
 
@@ -183,7 +213,11 @@ mod tests {
     fn observed(registered: Option<&MutatingWebhookConfiguration>, injectors: &[&LocalInjector]) -> ObservedState {
         let peer = |local: &&LocalInjector| Peer {
             host: local.host.clone(),
-            facts: local.lease_annotations(),
+            facts: local
+                .lease_annotations()
+                .into_iter()
+                .chain(local.selectors.iter().map(WebhookSelectors::annotation))
+                .collect(),
             age: std::time::Duration::ZERO,
         };
         ObservedState {
@@ -212,6 +246,33 @@ mod tests {
         let second = written(&b, &observed(Some(&first), &[&a]));
         assert_eq!(failure_policy(&second), "Fail");
         assert_eq!(plan(&a, &observed(Some(&second), &[&a])), Ok(RegistrationAction::Keep));
+    }
+
+    fn selecting(host: &str, ca: &str) -> LocalInjector {
+        let catalog = Catalog::from_text("{name: a, autoInject: {podSelector: {matchLabels: {a: b}}}}");
+        LocalInjector { selectors: Some(WebhookSelectors::of(&catalog)), ..injector(host, ca) }
+    }
+
+    #[test]
+    fn a_selector_is_registered_once_every_injector_has_it() {
+        let [old_a, old_b] = ["a", "b"].map(|host| injector(host, "ca"));
+        let [new_a, new_b] = ["a", "b"].map(|host| selecting(host, "ca"));
+        let without = written(&old_a, &observed(None, &[&old_b]));
+        assert_eq!(plan(&new_a, &observed(Some(&without), &[&old_b])), Ok(RegistrationAction::Keep));
+
+        let with = written(&new_b, &observed(Some(&without), &[&new_a]));
+        assert_eq!(with.webhooks.as_ref().unwrap().len(), 3);
+        assert_eq!(plan(&new_a, &observed(Some(&with), &[&new_b])), Ok(RegistrationAction::Keep));
+        assert_eq!(plan(&old_a, &observed(Some(&with), &[&new_b])), Ok(RegistrationAction::Keep));
+        assert_eq!(written(&old_b, &observed(Some(&with), &[&old_a])).webhooks, without.webhooks);
+    }
+
+    #[test]
+    fn an_injector_that_has_not_read_its_definitions_keeps_the_selectors_and_renews_their_ca() {
+        let registered = written(&selecting("a", "old"), &observed(None, &[]));
+        let starting = LocalInjector { selectors: None, ..injector("a", "new") };
+        let expected = written(&selecting("a", "new"), &observed(None, &[]));
+        assert_eq!(written(&starting, &observed(Some(&registered), &[])).webhooks, expected.webhooks);
     }
 
     #[test]

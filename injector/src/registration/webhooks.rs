@@ -1,4 +1,4 @@
-//! Building the injector's two webhooks, and reading them back from a stored configuration.
+//! Building the injector's webhooks, and reading them back from a stored configuration.
 
 use hookway_certs::fingerprint;
 use hookway_cluster::Key;
@@ -12,8 +12,9 @@ use k8s_openapi::api::admissionregistration::v1::{
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement};
 
+use super::selectors::WebhookSelectors;
 use super::service::InjectorService;
-use crate::admission::{MUTATE_DEFAULT_PATH, MUTATE_PATH};
+use crate::admission::{MUTATE_DEFAULT_PATH, MUTATE_PATH, MUTATE_SELECTED_PATH};
 use crate::decision::Policy;
 use crate::namespaces::{INJECTION_ENABLED, INJECTION_LABEL};
 use crate::pod::MIRROR_POD_ANNOTATION;
@@ -35,6 +36,8 @@ pub(super) struct LocalInjector {
     /// The root in `ca_bundle` that issued the injector's certificate, as PEM.
     pub(super) root: String,
     pub(super) policy: Policy,
+    /// The selectors of the definitions that have `autoInject`. It is `None` until every source has been read.
+    pub(super) selectors: Option<WebhookSelectors>,
 }
 
 /// What the API server does with a pod when it cannot call the injector.
@@ -61,11 +64,32 @@ impl LocalInjector {
             && String::from_utf8_lossy(ca_bundle(registered)).contains(&self.root)
     }
 
-    /// Builds the webhooks to register.
+    /// Builds the two webhooks that are always registered.
     ///
     /// They match only pods that ask for a sidecar or whose namespace does, so failing closed blocks no other pod.
     pub(super) fn webhooks(&self, failure_policy: FailurePolicy) -> Vec<MutatingWebhook> {
         vec![self.annotated_pods_webhook(failure_policy), self.namespace_default_webhook(failure_policy)]
+    }
+
+    /// Builds a webhook for each pair of selectors, which matches the pods that those select.
+    pub(super) fn selecting_webhooks(&self, failure_policy: FailurePolicy) -> Vec<MutatingWebhook> {
+        let inject = cel_annotation(INJECT_ANNOTATION);
+        let mirror = cel_annotation(MIRROR_POD_ANNOTATION);
+        let condition = MatchCondition {
+            name: "has-not-opted-out".into(),
+            expression: format!("{inject}.lowerAscii() != 'false' && {mirror} == ''"),
+        };
+        let mut webhooks = Vec::new();
+        for (name, pods, namespaces) in self.selectors.iter().flat_map(WebhookSelectors::iter) {
+            let mut webhook = self.webhook(name, MUTATE_SELECTED_PATH, condition.clone(), failure_policy);
+            webhook.object_selector = Some(pods.clone());
+            let selector = webhook.namespace_selector.get_or_insert_default();
+            selector.match_labels.clone_from(&namespaces.match_labels);
+            let requirements = namespaces.match_expressions.iter().flatten().cloned();
+            selector.match_expressions.get_or_insert_default().extend(requirements);
+            webhooks.push(webhook);
+        }
+        webhooks
     }
 
     /// The webhook for pods that ask for a sidecar by Hookway's annotation or by tumblr's.
@@ -153,9 +177,20 @@ impl LocalInjector {
     }
 }
 
-/// The first webhook of a configuration. Both of the injector's webhooks have the same server, CA and failure policy.
+/// The first webhook of a configuration. All of the injector's webhooks have the same server, CA and failure policy.
 pub(super) fn first_webhook(configuration: &MutatingWebhookConfiguration) -> Option<&MutatingWebhook> {
     configuration.webhooks.as_ref()?.first()
+}
+
+/// Returns `stored`, one of the webhooks for selectors, with the server, the CA and the failure policy of `first`.
+pub(super) fn served_like(first: &MutatingWebhook, stored: &MutatingWebhook) -> MutatingWebhook {
+    let mut client_config = first.client_config.clone();
+    client_config.url = client_config.url.map(|url| url.replace(MUTATE_PATH, MUTATE_SELECTED_PATH));
+    if let Some(service) = &mut client_config.service {
+        service.path = Some(MUTATE_SELECTED_PATH.into());
+        service.port = stored.client_config.service.as_ref().and_then(|stored| stored.port).or(service.port);
+    }
+    MutatingWebhook { client_config, failure_policy: first.failure_policy.clone(), ..stored.clone() }
 }
 
 /// The `failurePolicy` of a configuration, or an empty string if it has none.

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use hookway_base::files::{self, FileError, Listing};
 
+use super::config_maps;
 use crate::catalog::CatalogEntry;
 use crate::definition::Definition;
 
@@ -58,8 +59,10 @@ impl DefinitionDir {
     }
 }
 
+/// Parses a file of definitions, or the manifest of ConfigMaps that hold them.
 fn parse_file(path: &Path) -> Result<Vec<Definition>, String> {
-    Definition::parse_all(&files::read_text(path).map_err(|error| error.problem)?)
+    let text = files::read_text(path).map_err(|error| error.problem)?;
+    config_maps::parse_manifest(&text).unwrap_or_else(|| Definition::parse_all(&text))
 }
 
 /// A chain of parents that is this long is taken to be a cycle.
@@ -97,10 +100,19 @@ mod tests {
         assert_eq!((catalog.names(), catalog.problems()), (vec!["child".into()], &[][..]));
 
         let definition = catalog.visible_in("").next().unwrap();
-        let child = definition.render(&TemplateContext::new(&json!({}), "", &catalog.values)).unwrap();
+        let namespace = crate::PodNamespace { namespace: "", default: None }.into();
+        let child = definition.render(&TemplateContext::new(&json!({}), namespace, &catalog.values)).unwrap();
         assert_eq!(child.env, [json!({"name": "A"}), json!({"name": "B", "value": "b"}), json!({"name": "C"})]);
         assert_eq!((child.host_pid, child.host_network, child.host_aliases.len()), (true, false, 2));
         assert_eq!(child.service_account_name.as_deref(), Some("s"));
+    }
+
+    #[test]
+    fn the_labelled_config_maps_of_a_manifest_hold_definitions() {
+        let manifest = "{kind: ConfigMap, metadata: {labels: {hookway.dev/sidecar: 'true'}}, data: {x: 'name: a'}}\n---\n\
+                        {kind: ConfigMap, data: {y: 'not a definition'}}\n---\n{kind: Service}";
+        let catalog = saver()("chart.yaml", manifest);
+        assert_eq!((catalog.names(), catalog.problems()), (vec!["a".into()], &[][..]));
     }
 
     #[test]

@@ -4,7 +4,7 @@ mod config_maps;
 mod directory;
 mod state;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use hookway_base::files::{self, FileError, Listing};
@@ -13,12 +13,13 @@ use hookway_cluster::status::InjectorStatus;
 use kube::Client;
 use minijinja::value::Serde;
 use serde_json::{Map, Value};
+use tokio::sync::watch;
 use tracing::warn;
 
 pub use self::config_maps::{ConfigMapScope, Teams};
 use self::directory::DefinitionDir;
 use self::state::DefinitionsState;
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, CatalogEntry};
 
 /// A cloneable handle on the latest [`Catalog`].
 ///
@@ -65,6 +66,11 @@ impl Definitions {
         InjectorStatus { definitions: catalog.names(), problems: catalog.problems().to_vec(), fingerprint }
     }
 
+    /// Returns a receiver that is notified of each new catalog.
+    pub(crate) fn changes(&self) -> watch::Receiver<()> {
+        self.0.changes.subscribe()
+    }
+
     /// Waits until the first list of every ConfigMap watch has either succeeded or failed.
     pub(crate) async fn wait_for_first_attempt(&self) {
         let _ = self.0.pending_watches.subscribe().wait_for(|pending| *pending == 0).await;
@@ -105,13 +111,34 @@ impl Definitions {
 impl Catalog {
     /// Reads the definitions in `dir` and the `values` file once, without watching them.
     pub fn read(dir: &Path, values: Option<&Path>) -> Result<Self, String> {
-        let files = DefinitionDir::new(dir).read(&list_files(dir, "--sidecar-dir")?);
-        let values = match values {
-            Some(path) => read_values(path)?,
-            None => no_values(),
-        };
-        Ok(Self::new(&files, &[], values))
+        Ok(Self::new(&read_dir(dir)?, &[], read_optional_values(values)?))
     }
+
+    /// Reads the definitions in each of `paths`, as if they were all in one directory.
+    pub fn read_all(paths: &[PathBuf], values: Option<&Path>) -> Result<Self, String> {
+        let entries = paths.iter().map(|path| read_dir(path)).collect::<Result<Vec<_>, _>>()?;
+        Ok(Self::new(&entries.concat(), &[], read_optional_values(values)?))
+    }
+
+    /// Like [`Self::read`], but also lists the cluster's ConfigMaps in `scope` once.
+    pub async fn read_with_config_maps(
+        dir: Option<&Path>,
+        values: Option<&Path>,
+        client: &Client,
+        scope: &ConfigMapScope,
+    ) -> Result<Self, String> {
+        let files = dir.map(read_dir).transpose()?.unwrap_or_default();
+        let config_maps = config_maps::list_once(client, scope).await.map_err(|error| error.to_string())?;
+        Ok(Self::new(&files, &config_maps, read_optional_values(values)?))
+    }
+}
+
+fn read_dir(dir: &Path) -> Result<Vec<CatalogEntry>, String> {
+    Ok(DefinitionDir::new(dir).read(&list_files(dir, "--sidecar-dir")?))
+}
+
+fn read_optional_values(path: Option<&Path>) -> Result<minijinja::Value, String> {
+    path.map_or_else(|| Ok(no_values()), read_values)
 }
 
 /// Lists the files at `path`. An error starts with the `flag` that gave the path.

@@ -17,6 +17,8 @@ pub(super) struct DefinitionsState {
     pub(super) contents: Mutex<SourceContents>,
     /// The number of ConfigMap watches whose first list has neither succeeded nor failed yet.
     pub(super) pending_watches: watch::Sender<usize>,
+    /// Signals each new catalog.
+    pub(super) changes: watch::Sender<()>,
 }
 
 /// The latest content of each source.
@@ -36,6 +38,7 @@ impl DefinitionsState {
         let config_maps: Vec<_> = contents.config_maps.iter().flatten().flatten().cloned().collect();
         let new = Arc::new(Catalog::new(&contents.files, &config_maps, contents.values.clone()));
         let old = self.catalog.swap(new.clone());
+        self.changes.send_replace(());
 
         for problem in new.problems() {
             if !old.problems().contains(problem) {

@@ -60,6 +60,7 @@ const HELP: &[(&str, &str)] = &[
     ("hookway_injector_definition_problems", "Definitions that are invalid or defined twice."),
     ("hookway_injector_differing_hosts", "Live hosts whose definitions differ from this one's."),
     ("hookway_injector_reviews_total", "Admission reviews answered."),
+    ("hookway_injector_injections_total", "Admission reviews that added a definition's sidecar."),
     ("hookway_injector_review_duration_seconds", "Time to read and answer a review."),
     ("process_start_time_seconds", "When the process started."),
     ("process_resident_memory_bytes", "Resident memory."),

@@ -7,11 +7,9 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::{Error, Result, ensure};
 use hookway_certs::Certs;
-use hookway_cluster::api::Connection;
-use hookway_injector::{ConfigMapScope, Definitions, Injector, Registration, Teams};
+use hookway_injector::{Definitions, Injector, Registration};
 use tokio::net::TcpListener;
 
-use crate::settings::Settings;
 use crate::startup::certificates::injector_service;
 use crate::startup::context::StartupContext;
 
@@ -47,7 +45,7 @@ impl PreparedInjector {
     pub(in crate::startup) fn start(self, context: &StartupContext, certs: Option<Certs>) -> Definitions {
         let settings = context.settings;
         if let Some(api) = &context.api {
-            self.definitions.watch_config_maps(&api.client, &config_map_scope(settings, api), context.health);
+            self.definitions.watch_config_maps(&api.client, &settings.config_map_scope(api), context.health);
         }
         let injector = Injector {
             definitions: self.definitions.clone(),
@@ -74,17 +72,5 @@ impl PreparedInjector {
             registration.start_with_service(injector_service(settings), context.health, context.shutdown);
         }
         self.definitions
-    }
-}
-
-/// The ConfigMaps from which definitions are read.
-fn config_map_scope(settings: &Settings, api: &Connection) -> ConfigMapScope {
-    // By default, tumblr's injector reads those in the namespace of its own pod.
-    let default_namespace = if settings.as_tumblr { &api.config.default_namespace } else { &settings.namespace };
-    let allows_all_teams = settings.team_sidecars.iter().any(|namespace| namespace == "*");
-    ConfigMapScope {
-        namespace: settings.configmap_namespace.as_ref().unwrap_or(default_namespace).clone(),
-        selector: settings.configmap_labels.clone(),
-        teams: if allows_all_teams { Teams::All } else { Teams::Only(settings.team_sidecars.clone()) },
     }
 }

@@ -96,7 +96,7 @@ pub(super) fn check_agents(observations: &Observations<'_>) -> Option<Finding> {
     })
 }
 
-/// Reports a pod that asked for a sidecar and has none.
+/// Reports a pod that should have a sidecar and lacks it.
 pub(super) fn injection_missed(pod: &UninjectedPod) -> Finding {
     let UninjectedPod { namespace, name, sidecar, has_owner } = pod;
     let remedy = if *has_owner { "Delete it, so that its owner replaces it" } else { "Delete it, and create it again" };
@@ -104,7 +104,7 @@ pub(super) fn injection_missed(pod: &UninjectedPod) -> Finding {
         code: Code::InjectionMissed,
         severity: Severity::Warning,
         subject: format!("Pod/{namespace}/{name}"),
-        evidence: format!("it asks for the sidecar {sidecar:.100}, and was not injected"),
+        evidence: format!("it should have the sidecar {sidecar:.100}, and was not injected"),
         breaks: "It runs without that sidecar for as long as it lives".into(),
         fix: vec![
             format!(

@@ -14,6 +14,7 @@
 
 {{- define "hookway.rules.sidecars" }}
 - {apiGroups: [""], resources: [configmaps], verbs: [list, watch]}
+- {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
 {{- end }}
 
 {{- define "hookway.rules.injector" }}

@@ -7,12 +7,13 @@ use minijinja::value::Serde;
 use serde_json::Value;
 
 use super::engine::Variables;
+use crate::decision::NamespaceDetails;
 use crate::pod::{items, service_account};
 
 /// The pod for which templates are rendered, and how much output and time they have used so far.
 pub(crate) struct TemplateContext<'a> {
     pod: &'a Value,
-    namespace: &'a str,
+    namespace: NamespaceDetails<'a>,
     values: &'a minijinja::Value,
     /// The state that rendering needs. It is built on first use, because most definitions are not templates.
     rendering: OnceCell<Rendering>,
@@ -21,7 +22,7 @@ pub(crate) struct TemplateContext<'a> {
 
 impl<'a> TemplateContext<'a> {
     /// `values` is the content of `--sidecar-values`.
-    pub(crate) fn new(pod: &'a Value, namespace: &'a str, values: &'a minijinja::Value) -> Self {
+    pub(crate) fn new(pod: &'a Value, namespace: NamespaceDetails<'a>, values: &'a minijinja::Value) -> Self {
         Self { pod, namespace, values, rendering: OnceCell::new(), charged_bytes: Cell::new(0) }
     }
 
@@ -57,7 +58,9 @@ impl<'a> TemplateContext<'a> {
             ("annotations", map_or_empty(&metadata["annotations"])),
             ("labels", map_or_empty(&metadata["labels"])),
             ("ports", Serde(ports).into()),
-            ("namespace", self.namespace.into()),
+            ("namespace", self.namespace.name.into()),
+            ("namespaceLabels", Serde(self.namespace.labels()).into()),
+            ("namespaceAnnotations", map_or_empty(&self.namespace.metadata["annotations"])),
             ("serviceAccountName", service_account(spec).into()),
             ("values", self.values.clone()),
         ];

@@ -6,6 +6,7 @@
 mod compiler;
 mod context;
 mod engine;
+mod filters;
 mod node;
 
 use minijinja::Environment;
@@ -106,6 +107,7 @@ mod tests {
 
     use super::engine::MAX_SOURCE_BYTES;
     use super::*;
+    use crate::PodNamespace;
 
     fn render(template: &str, note: &str) -> Result<Value, String> {
         let pod = json!({
@@ -115,7 +117,7 @@ mod tests {
         let document = hookway_base::yaml::parse(template).unwrap().remove(0);
         Template::compile(&document, None)?.render(&TemplateContext::new(
             &pod,
-            "demo",
+            PodNamespace { namespace: "demo", default: None }.into(),
             &Serde(json!({"tag": "1.2"})).into(),
         ))
     }
@@ -149,6 +151,17 @@ mod tests {
     }
 
     #[test]
+    fn the_added_filters_parse_encode_and_replace() {
+        for (expression, note, expected) in [
+            ("(annotations.note | fromjson).log.level", r#"{"log": {"level": "warn"}}"#, "warn"),
+            ("annotations.note | b64encode", "user:pass", "dXNlcjpwYXNz"),
+            ("annotations.note | regex_replace('-([a-z]+)', '.$1')", "web-eu-prod 1", "web.eu.prod 1"),
+        ] {
+            assert_eq!(render(&format!("a: \"{{{{ {expression} }}}}\""), note).unwrap()["a"], expected);
+        }
+    }
+
+    #[test]
     fn a_pods_text_stays_one_string() {
         let hostile = "x\"\n  privileged: true\n- {{ values.tag }} {a: [1]}";
         let filled = render("{whole: '{{ annotations.note }}', part: 'a={{ annotations.note }}'}", hostile);
@@ -171,6 +184,9 @@ mod tests {
             ("a: '{{ annotations.missing }}'", "in `annotations.missing`, it has no value"),
             ("a: 'x{{ annotations.missing }}'", "undefined value"),
             ("a: '{{ 1 + }}'", "syntax error"),
+            ("a: \"{{ '{' | fromjson }}\"", "the text is not JSON"),
+            ("a: \"{{ 'x' | regex_replace('(', '') }}\"", "bad pattern"),
+            ("a: \"{{ ('x' * 99999) | regex_replace('', 'y' * 99999) }}\"", "too much work"),
             ("a: {$for: x in ports}", "repeats an item of a list"),
             ("a: {$iff: true}", "the key \"$iff\" cannot be here"),
             ("a: '{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}'", "too much work"),
