@@ -44,9 +44,10 @@ pub(crate) fn search_path(tier: Tier) -> Result<OsString, String> {
     }
     let installed = cache.join(format!("kubernetes-{version}"));
     let helm = cache.join(format!("helm-{HELM}"));
+    let kustomize = cache.join(format!("kustomize-{KUSTOMIZE}"));
     let mut dirs: Vec<_> = env::var_os("KUBEBUILDER_ASSETS").map(PathBuf::from).into_iter().collect();
     dirs.extend(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
-    dirs.extend(["/usr/sbin".into(), "/sbin".into(), installed.join("bin"), helm.join("bin")]);
+    dirs.extend(["/usr/sbin".into(), "/sbin".into(), installed.join("bin"), helm.join("bin"), kustomize.join("bin")]);
     if asked.is_some() {
         dirs.insert(0, installed.join("bin"));
     }
@@ -86,6 +87,17 @@ pub(crate) fn search_path(tier: Tier) -> Result<OsString, String> {
             let release = format!("{HELM_RELEASES}/helm-v{HELM}-linux-{ARCH}.tar.gz");
             install(&helm, conda.as_deref(), &[format!("kubernetes-helm={HELM}")], |bin| {
                 unpack(&release, &format!("{release}.sha256sum"), &format!("linux-{ARCH}/helm"), bin)
+            })
+        },
+    )?;
+    if_missing(
+        &cache,
+        || (tier != Tier::Demo && find("kustomize").is_none()).then_some("kustomize"),
+        || {
+            let release = format!("{GITHUB}/kubernetes-sigs/kustomize/releases/download/kustomize/v{KUSTOMIZE}");
+            install(&kustomize, conda.as_deref(), &[format!("kustomize={KUSTOMIZE}")], |bin| {
+                let archive = format!("{release}/kustomize_v{KUSTOMIZE}_linux_{ARCH}.tar.gz");
+                unpack(&archive, &format!("{release}/checksums.txt"), "kustomize", bin)
             })
         },
     )?;
@@ -231,6 +243,7 @@ const CONDA_ETCD: &str = "3.4.16";
 const RELEASE_ETCD: &str = "3.5.21";
 const KUBERNETES_RELEASES: &str = "https://dl.k8s.io/release";
 const GITHUB: &str = "https://github.com";
+const KUSTOMIZE: &str = "5.8.1";
 const HELM: &str = "4.2.0";
 const HELM_RELEASES: &str = "https://get.helm.sh";
 const COREDNS: &str = "1.8.4";

@@ -1,8 +1,8 @@
 //! `hookway inject`.
 
-use hookway_e2e::{ApiServerOptions, Hookway, Host, objects, repository_file, test};
+use hookway_e2e::{ApiServerOptions, Hookway, Host, Lab, objects, repository_file, test};
 
-use crate::support::assert_has;
+use crate::support::{assert_has, config_map};
 
 const MANIFESTS: &str = "\u{feff}# Saved on Windows.\r
 ---\r
@@ -94,6 +94,94 @@ fn a_denied_pod_or_a_faulty_definition_fails_the_command() {
             assert_has(&findings, expected);
         }
     });
+}
+
+#[test]
+fn several_files_and_directories_are_read_as_kubectl_reads_them() {
+    test(|lab| {
+        let api = lab.api_server(&lab.control_plane_host(0), ApiServerOptions::default());
+        for (file, name) in [("z.yaml", "z"), ("dir/b.yml", "b"), ("dir/a.yaml", "a"), ("dir/sub/c.yaml", "c")] {
+            lab.write(file, objects::pod(name, Some("logger")));
+        }
+        lab.write("dir/README.md", "This is not a manifest.");
+        let (file, dir) = (lab.path("z.yaml"), lab.path("dir"));
+        for flags in [format!("-f {file} -f {dir}"), format!("-f {dir},{file}"), format!("-R -f {dir}")] {
+            let injected = inject(&api.host, &flags).unwrap();
+            let create = "create --dry-run=client -o name";
+            assert_eq!(api.kubectl.run_on(create, &injected).unwrap(), api.kubectl.must(&format!("{create} {flags}")));
+        }
+    });
+}
+
+#[test]
+fn an_update_replaces_the_sidecar_of_an_injected_manifest() {
+    test(|lab| {
+        let host = lab.control_plane_host(0);
+        let with_tag = |tag: &str, flags: &str| {
+            lab.write("sidecars/log.yaml", format!("{{name: log, containers: [{{name: log, image: 'log:{tag}'}}]}}"));
+            inject(&host, &format!("--sidecar-dir {} {flags}", lab.path("sidecars"))).unwrap()
+        };
+        let original = format!("-f {}", lab.write("pod.yaml", objects::pod("web", Some("log"))));
+        let old = lab.write("old.yaml", with_tag("1", &original));
+        assert_eq!(with_tag("2", &format!("--update -f {old}")), with_tag("2", &original));
+    });
+}
+
+#[test]
+fn the_check_reads_a_config_map_and_takes_a_level() {
+    test(|lab| {
+        let host = lab.control_plane_host(0);
+        let definition = "{name: plain, containers: [{name: c, image: c}]}";
+        let file = lab.write("map.yaml", config_map("demo", "plain", "hookway.dev/sidecar=true", definition));
+        assert_has(&inject(&host, &format!("--check -f {file}")).unwrap_err(), "for the restricted level");
+        assert_eq!(
+            inject(&host, &format!("--check --pod-security baseline -f - < {file}")).unwrap(),
+            "No findings in: plain"
+        );
+    });
+}
+
+#[test]
+fn it_works_as_helms_post_renderer_even_for_a_chart_that_renders_nothing() {
+    test(|lab| {
+        let host = lab.control_plane_host(0);
+        lab.write("chart/Chart.yaml", "{apiVersion: v2, name: app, version: 1.0.0}");
+        let pod = "apiVersion: v1\nkind: Pod\nmetadata: {name: web, annotations: {hookway.dev/inject: logger}}\n\
+                   spec: {containers: [{name: app, image: app}]}";
+        lab.write("chart/templates/pod.yaml", format!("{{{{ if .Values.enabled }}}}\n{pod}\n{{{{ end }}}}"));
+        let helm = |arguments: &str| host.sh(&format!("{} helm {arguments}", environment(lab)));
+        helm(&format!("plugin install {}", repository_file("deploy/helm/post-renderer")));
+        let render =
+            |enabled| helm(&format!("template {} --post-renderer hookway --set enabled={enabled}", lab.path("chart")));
+        assert_has(&render(true), "image: busybox");
+        assert_eq!(render(false), "");
+    });
+}
+
+#[test]
+fn it_works_as_a_kustomize_function() {
+    test(|lab| {
+        let host = lab.control_plane_host(0);
+        lab.write("app/pod.yaml", objects::pod("web", Some("logger")));
+        lab.write("app/kustomization.yaml", "resources: [pod.yaml]\ntransformers: [hookway.yaml]\nnamePrefix: my-");
+        let function = repository_file("deploy/kustomize-function");
+        let built = host.sh(&format!(
+            "cd {}; cp {function}/* .; {} kustomize build --enable-alpha-plugins --enable-exec .",
+            lab.path("app"),
+            environment(lab)
+        ));
+        assert!(built.contains("image: busybox") && built.contains("name: my-web"), "{built}");
+    });
+}
+
+/// The variables with which Helm and kustomize find this build of `hookway`, and the shipped definitions.
+fn environment(lab: &Lab) -> String {
+    let bin = Hookway::binary().parent().unwrap().display().to_string();
+    format!(
+        "PATH={bin}:$PATH HELM_DATA_HOME={} HOOKWAY_SIDECAR_DIR={}",
+        lab.path("helm"),
+        repository_file("deploy/sidecars")
+    )
 }
 
 fn inject(host: &Host, arguments: &str) -> Result<String, String> {

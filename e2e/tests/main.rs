@@ -37,6 +37,8 @@ mod replicated;
 mod restarts;
 mod security;
 mod shield;
+mod sidecar_examples;
+mod sidecar_lifecycle;
 mod sidecars;
 mod soak;
 mod stalls;

@@ -5,6 +5,7 @@ mod close_race;
 mod cluster;
 mod faults;
 mod load;
+mod many_pods;
 mod moves;
 mod plain_route;
 mod shield;
