@@ -61,7 +61,7 @@ compat-release:
 lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
-	shellcheck .ci/run e2e/*.sh e2e/compat/*.sh e2e/tests/*/*.sh deploy/packaging/*.sh deploy/packaging/package/*.sh
+	shellcheck .ci/run e2e/*.sh e2e/compat/*.sh e2e/tests/*/*.sh deploy/*/*.sh deploy/packaging/package/*.sh
 	actionlint .github/workflows/*.yaml
 	cargo deny --locked check licenses bans sources
 
