@@ -33,7 +33,7 @@ pub fn main() -> ExitCode {
             return exit::fail(&message, exit::CANNOT_RUN);
         }
     };
-    logging::init(settings.log_format, settings.log_level, settings.access_log);
+    logging::init(&settings);
     for warning in settings::repeated::dropped_files(&Cli::command(), &Vec::from_iter(std::env::args_os())) {
         tracing::warn!("{warning}");
     }

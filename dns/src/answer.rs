@@ -5,7 +5,8 @@ use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
 use hickory_proto::serialize::binary::{BinDecodable, BinEncodable, BinEncoder};
 use hookway_cluster::Snapshot;
 
-use crate::fast_path::FastPath;
+use crate::fast_path::{AddressQuery, FastPath};
+use crate::local_names::LocalNames;
 use crate::network::{MAX_UDP_PAYLOAD, MAX_UDP_PAYLOAD_WITHOUT_EDNS};
 use crate::question::Question;
 use crate::records::{TTL, ZoneLookup, ZoneOptions, Zones};
@@ -14,6 +15,7 @@ use crate::records::{TTL, ZoneLookup, ZoneOptions, Zones};
 pub struct Responder {
     zones: Zones,
     fast_path: FastPath,
+    local_names: LocalNames,
 }
 
 /// The facts about a query's sender that affect the reply.
@@ -53,15 +55,45 @@ pub struct Pending {
 
 impl Responder {
     pub fn new(options: ZoneOptions) -> Self {
-        Self { fast_path: FastPath::new(&options.domain), zones: Zones::new(options) }
+        Self {
+            fast_path: FastPath::new(&options.domain),
+            zones: Zones::new(options),
+            local_names: LocalNames::default(),
+        }
+    }
+
+    /// Adds the operator's own names, which take precedence over the cluster's.
+    pub fn with_local_names(self, local_names: LocalNames) -> Self {
+        Self { local_names, ..self }
     }
 
     /// Overwrites `reply` with the reply to `query`, if the snapshot alone is enough to answer it.
     pub fn answer(&self, snapshot: &Snapshot, query: &[u8], client: Client, reply: &mut Vec<u8>) -> Answer {
-        match self.fast_path.answer(snapshot, query, client.may_recurse, reply) {
-            Some(code) => Answer::Written(code),
-            None => self.answer_on_slow_path(snapshot, query, client, reply),
+        self.answer_with_cache(snapshot, query, client, reply, |_, _| None)
+    }
+
+    /// Like [`Self::answer`], but lets `from_cache` write the reply to a simple query that the fast path has left.
+    pub(crate) fn answer_with_cache(
+        &self,
+        snapshot: &Snapshot,
+        query: &[u8],
+        client: Client,
+        reply: &mut Vec<u8>,
+        from_cache: impl FnOnce(&AddressQuery<'_>, &mut Vec<u8>) -> Option<ResponseCode>,
+    ) -> Answer {
+        let is_local = |query: &AddressQuery<'_>| {
+            !self.local_names.is_empty() && self.local_names.may_apply_to(&query.name().to_ascii_lowercase())
+        };
+        if let Some(simple) = AddressQuery::parse(query)
+            && !is_local(&simple)
+            && let Some(code) = self
+                .fast_path
+                .answer(snapshot, &simple, client.may_recurse, reply)
+                .or_else(|| if client.may_recurse { from_cache(&simple, reply) } else { None })
+        {
+            return Answer::Written(code);
         }
+        self.answer_on_slow_path(snapshot, query, client, reply)
     }
 
     /// Answers any query, by parsing it in full and encoding the reply with hickory.
@@ -112,7 +144,7 @@ impl Responder {
     /// Adds the cluster's records for `query` to `response`, and follows CNAMEs while they stay in the cluster.
     fn resolve(&self, snapshot: &Snapshot, mut query: Query, response: &mut Message) -> Resolution {
         for _ in 0..MAX_CNAME_CHAIN {
-            let (mut records, additionals) = match self.zones.lookup(snapshot, &query.name, query.query_type) {
+            let (mut records, additionals) = match self.look_up(snapshot, &query.name, query.query_type) {
                 ZoneLookup::Found { records, additionals } => (records, additionals),
                 ZoneLookup::NoData { zone } => return self.negative_answer(ResponseCode::NoError, &zone, response),
                 ZoneLookup::NxDomain { zone } => return self.negative_answer(ResponseCode::NXDomain, &zone, response),
@@ -139,6 +171,19 @@ impl Responder {
         Resolution::Complete(ResponseCode::ServFail)
     }
 
+    /// Looks one name up in the order that CoreDNS has: rewrites, static hosts, and then the cluster.
+    fn look_up(&self, snapshot: &Snapshot, name: &Name, qtype: RecordType) -> ZoneLookup {
+        let rewritten = self.local_names.rewrite(name);
+        let name = rewritten.as_ref().unwrap_or(name);
+        if let Some(found) = self.local_names.look_up_host(name, qtype) {
+            return found;
+        }
+        if self.local_names.is_forwarded(name) && self.zones.is_unused(name) {
+            return ZoneLookup::NotAuthoritative;
+        }
+        self.zones.lookup(snapshot, name, qtype)
+    }
+
     /// Completes `response` as NODATA or NXDOMAIN, with the SOA of `zone` in its authority section (RFC 2308).
     fn negative_answer(&self, code: ResponseCode, zone: &Name, response: &mut Message) -> Resolution {
         response.metadata.authoritative = true;
@@ -158,6 +203,8 @@ impl Pending {
                 // Our own CNAME records are not signed, so a reply that has one is never marked as validated.
                 response.metadata.authentic_data =
                     upstream.metadata.authentic_data && wants_validation && response.answers.is_empty();
+                response.metadata.truncation = upstream.metadata.truncation;
+                rotate_addresses(&mut upstream.answers, response.metadata.id);
                 response.answers.append(&mut upstream.answers);
                 response.authorities = upstream.authorities;
                 response.additionals = upstream.additionals;
@@ -169,6 +216,23 @@ impl Pending {
         }
         encode(response, max_size, reply)
     }
+}
+
+/// Counts the address records at the end of `answers` that have one name and one type, and so may change places.
+pub(crate) fn final_addresses(answers: &[Record]) -> usize {
+    let Some(last) = answers.last().filter(|last| matches!(last.data, RData::A(_) | RData::AAAA(_))) else { return 0 };
+    answers
+        .iter()
+        .rev()
+        .take_while(|other| other.name == last.name && other.record_type() == last.record_type())
+        .count()
+}
+
+/// Rotates the addresses by the query's random ID, so that clients of one cached answer do not all take the same one.
+fn rotate_addresses(answers: &mut [Record], id: u16) {
+    let count = final_addresses(answers);
+    let start = answers.len() - count;
+    answers[start..].rotate_left(usize::from(id) % count.max(1));
 }
 
 /// How far a query could be resolved from the cluster's own records.

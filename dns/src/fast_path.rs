@@ -14,6 +14,7 @@ use hookway_cluster::{ClusterDomain, Kind, ServiceType, Snapshot};
 use smallvec::SmallVec;
 
 use crate::network::{MAX_UDP_PAYLOAD, MAX_UDP_PAYLOAD_WITHOUT_EDNS};
+use crate::question::{CacheKey, cache_key};
 use crate::records::{SOA_NUMBERS, TTL};
 
 /// The fast path for one cluster domain, with the names that it needs already encoded.
@@ -43,16 +44,15 @@ impl FastPath {
     pub(crate) fn answer(
         &self,
         snapshot: &Snapshot,
-        query: &[u8],
+        query: &AddressQuery<'_>,
         may_recurse: bool,
         reply: &mut Vec<u8>,
     ) -> Option<ResponseCode> {
-        let query = AddressQuery::parse(query)?;
         if !snapshot.has_synced(&Kind::SERVICES) {
             return None;
         }
-        let (zone, depth) = self.zone_of(&query)?;
-        let found = look_up(snapshot, &query, zone, depth)?;
+        let (zone, depth) = self.zone_of(query)?;
+        let found = look_up(snapshot, query, zone, depth)?;
         let code = if matches!(found, Found::NxDomain) { ResponseCode::NXDomain } else { ResponseCode::NoError };
 
         // The reply starts as a copy of the query. Bytes 2 and 3 of the header are the flags and the response code.
@@ -73,7 +73,7 @@ impl FastPath {
             }
             Found::NoData | Found::NxDomain => {
                 reply[NSCOUNT_LOW_BYTE] = 1;
-                let mut written = query.suffixes;
+                let mut written: Suffixes<'_> = query.suffixes.iter().cloned().collect();
                 write_name(reply, zone, &mut written);
                 write_record(reply, SOA, |reply| {
                     write_name(reply, &self.soa_mname, &mut written);
@@ -86,13 +86,7 @@ impl FastPath {
                 }
             }
         }
-        if let Some(flags) = query.edns_flags {
-            // An OPT record with no options (RFC 6891, section 6.1.2). ARCOUNT is already 1, as in the query.
-            let [size_high, size_low] = MAX_UDP_PAYLOAD.to_be_bytes();
-            reply.extend_from_slice(&[0, 0, OPT, size_high, size_low, 0, 0, flags & DNSSEC_OK, 0, 0, 0]);
-        }
-        // A longer reply might have to be truncated, which only the slow path does.
-        (reply.len() <= usize::from(MAX_UDP_PAYLOAD_WITHOUT_EDNS)).then_some(code)
+        query.end_reply(reply).then_some(code)
     }
 
     /// Returns the zone that holds the QNAME, and the number of labels that the QNAME has below that zone.
@@ -154,7 +148,7 @@ fn look_up(snapshot: &Snapshot, query: &AddressQuery<'_>, zone: &[u8], depth: us
 }
 
 /// A standard query with one question, for A or AAAA in class IN, and at most an OPT record with no options.
-struct AddressQuery<'a> {
+pub(crate) struct AddressQuery<'a> {
     header_and_question: &'a [u8],
     /// The suffixes of the QNAME, longest first.
     suffixes: Suffixes<'a>,
@@ -164,6 +158,7 @@ struct AddressQuery<'a> {
 }
 
 /// The end of a name, from one of its labels on. A compression pointer can refer to it.
+#[derive(Clone)]
 struct Suffix<'a> {
     /// Where the suffix starts in the message.
     offset: usize,
@@ -174,7 +169,7 @@ type Suffixes<'a> = SmallVec<[Suffix<'a>; 16]>;
 
 impl<'a> AddressQuery<'a> {
     /// Returns `None` for any other kind of message, and for a malformed one.
-    fn parse(bytes: &'a [u8]) -> Option<Self> {
+    pub(crate) fn parse(bytes: &'a [u8]) -> Option<Self> {
         // The header: any ID; no flag but RD in the first flag byte; QDCOUNT 1; ANCOUNT 0; NSCOUNT 0; and ARCOUNT.
         let [_, _, 0..=1, _, 0, 1, 0, 0, 0, 0, 0, arcount, ref rest @ ..] = *bytes else { return None };
         let final_zero = rest.iter().take(MAX_NAME).position(|byte| *byte == 0)?;
@@ -198,6 +193,54 @@ impl<'a> AddressQuery<'a> {
         };
         let header_and_question = &bytes[..bytes.len() - additional.len()];
         Some(Self { header_and_question, suffixes, qtype, edns_flags })
+    }
+
+    /// The QNAME, in the client's letter case.
+    pub(crate) fn name(&self) -> &'a [u8] {
+        &self.header_and_question[HEADER_LEN..self.header_and_question.len() - 4]
+    }
+
+    pub(crate) fn cache_key(&self) -> CacheKey {
+        cache_key(
+            self.name(),
+            self.qtype.into(),
+            self.is_dnssec_ok(),
+            self.header_and_question[3] & CHECKING_DISABLED != 0,
+        )
+    }
+
+    pub(crate) fn id(&self) -> u16 {
+        u16::from_be_bytes([self.header_and_question[0], self.header_and_question[1]])
+    }
+
+    /// Makes an upstream's `message` for the same question, which has no OPT record, the reply to this query.
+    ///
+    /// Returns false if the reply must be left to the slow path.
+    pub(crate) fn adopt_as_reply(&self, message: &mut Vec<u8>) -> bool {
+        let query = self.header_and_question;
+        let wants_validation = self.is_dnssec_ok() || query[3] & AUTHENTIC_DATA != 0;
+        let from_upstream = message[3] & (RESPONSE_CODE | if wants_validation { AUTHENTIC_DATA } else { 0 });
+        message[..2].copy_from_slice(&query[..2]);
+        message[2] = query[2] | RESPONSE;
+        message[3] = (query[3] & CHECKING_DISABLED) | RECURSION_AVAILABLE | from_upstream;
+        message[HEADER_LEN..query.len()].copy_from_slice(&query[HEADER_LEN..]);
+        message[ARCOUNT_LOW_BYTE] = message[ARCOUNT_LOW_BYTE].wrapping_add(self.edns_flags.is_some().into());
+        self.end_reply(message)
+    }
+
+    /// Appends an OPT record if the query has one. Returns false if the reply might have to be truncated, which only
+    /// the slow path does.
+    fn end_reply(&self, reply: &mut Vec<u8>) -> bool {
+        if let Some(flags) = self.edns_flags {
+            // An OPT record with no options (RFC 6891, section 6.1.2). ARCOUNT already counts it.
+            let [size_high, size_low] = MAX_UDP_PAYLOAD.to_be_bytes();
+            reply.extend_from_slice(&[0, 0, OPT, size_high, size_low, 0, 0, flags & DNSSEC_OK, 0, 0, 0]);
+        }
+        reply.len() <= usize::from(MAX_UDP_PAYLOAD_WITHOUT_EDNS)
+    }
+
+    fn is_dnssec_ok(&self) -> bool {
+        self.edns_flags.is_some_and(|flags| flags & DNSSEC_OK != 0)
     }
 }
 
@@ -250,6 +293,7 @@ const MAX_SUFFIXES: usize = 32;
 const HEADER_LEN: usize = 12;
 const ANCOUNT_LOW_BYTE: usize = 7;
 const NSCOUNT_LOW_BYTE: usize = 9;
+const ARCOUNT_LOW_BYTE: usize = 11;
 
 // The low bytes of record types and classes.
 const A: u8 = 1;
@@ -258,10 +302,12 @@ const AAAA: u8 = 28;
 const OPT: u8 = 41;
 const CLASS_IN: u8 = 1;
 
-// The flags QR, AA, RA, CD and DO, each within its own byte.
+// The flags QR, AA, RA, AD, CD and DO, and the bits of RCODE, each within its own byte.
 const RESPONSE: u8 = 0x80;
 const AUTHORITATIVE: u8 = 0x04;
 const RECURSION_AVAILABLE: u8 = 0x80;
+const AUTHENTIC_DATA: u8 = 0x20;
+const RESPONSE_CODE: u8 = 0x0f;
 const CHECKING_DISABLED: u8 = 0x10;
 const DNSSEC_OK: u8 = 0x80;
 

@@ -8,15 +8,19 @@
 pub mod fuzz;
 
 mod answer;
+mod cluster_clients;
 mod deprecated;
 mod fast_path;
 mod forward;
+mod local_names;
 mod network;
 mod question;
 mod records;
 mod server;
 
 pub use answer::{Answer, Client, Pending, Responder, Transport};
-pub use forward::{Forwarder, Upstream, Upstreams};
+pub use cluster_clients::ClusterClients;
+pub use forward::{Forwarder, ForwarderOptions, TlsRoots, Upstream, Upstreams};
+pub use local_names::{LocalNames, Rewrite};
 pub use records::ZoneOptions;
-pub use server::{Server, Sockets};
+pub use server::{QUERY_LOG, Server, Sockets};

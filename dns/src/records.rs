@@ -87,6 +87,14 @@ impl Zones {
         }
     }
 
+    /// Whether `name` is in the cluster domain, but in none of the parts that the cluster uses.
+    pub(crate) fn is_unused(&self, name: &Name) -> bool {
+        let top = name.iter().rev().nth(self.domain.iter().len()).filter(|_| self.domain.zone_of(name));
+        top.is_some_and(|top| {
+            ["svc", "pod", "dns", "dns-version"].iter().all(|own| !top.eq_ignore_ascii_case(own.as_bytes()))
+        })
+    }
+
     /// Returns the SOA record of `zone`. It goes with each negative answer, and tells caches how long to keep that.
     pub(crate) fn soa(&self, zone: &Name) -> Record {
         let [serial, refresh, retry, expire] = SOA_NUMBERS;
@@ -116,6 +124,7 @@ impl Zones {
             return if is_private(ip) { ZoneLookup::NotSynced } else { ZoneLookup::NotAuthoritative };
         }
         let mut names = Vec::new();
+        let mut host_names = Vec::new();
         if let Some(service) = snapshot.service_at(ip) {
             names.push(service_name(&service.key, &self.svc));
         }
@@ -125,8 +134,13 @@ impl Zones {
             }
             let service = service_name(&slice.service, &self.svc);
             for endpoint in ready_endpoints(slice).filter(|endpoint| endpoint.ip == ip) {
-                names.push(subdomain(&[&endpoint_label(endpoint)], &service));
+                let list = if endpoint.hostname.is_some() { &mut host_names } else { &mut names };
+                list.push(subdomain(&[&endpoint_label(endpoint)], &service));
             }
+        }
+        // A client takes any one of the names, and a StatefulSet's members check that it is their own host name.
+        if !host_names.is_empty() {
+            names = host_names;
         }
         if names.is_empty() {
             return ZoneLookup::NotAuthoritative;
@@ -262,7 +276,7 @@ fn pod_node(labels: &[&str]) -> Option<ZoneNode> {
 }
 
 /// Returns the address that a reverse name spells. A name with too few labels is a network, and gives `None`.
-fn address_of_reverse_name(name: &Name) -> Option<IpAddr> {
+pub(crate) fn address_of_reverse_name(name: &Name) -> Option<IpAddr> {
     if !name.iter().next_back()?.eq_ignore_ascii_case(b"arpa") {
         return None;
     }

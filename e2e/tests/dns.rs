@@ -64,7 +64,7 @@ fn answers_are_cached_for_their_ttl_and_served_stale_while_upstreams_are_down() 
             holds((ttl_of("brief.test."), upstream.queries_for("brief").len()), |(_, asked)| *asked > 1)
         });
 
-        worker.drop_incoming("udp dport 53");
+        worker.drop_incoming("meta l4proto { tcp, udp } th dport 53");
         eventually("a stale answer", || holds(ttl_of("brief.test."), |ttl| *ttl > 1));
         eventually("its count", || {
             holds(hookway.metric("hookway_dns_forwards_total", &["stale"]), |count| *count > 0.0)
@@ -166,7 +166,7 @@ fn junk_slow_clients_and_a_silent_upstream_delay_no_cluster_name() {
         stream.shutdown(Shutdown::Write).unwrap();
         assert_eq!(replies.into_iter().collect::<Vec<_>>(), [HOOK, "ServFail"]);
 
-        // Waiting behind the upstream would take 3 s, and behind a slow client 10.
+        // Waiting behind the upstream would take 5 s, and behind a slow client 10.
         let is_prompt = || {
             let start = Instant::now();
             let answers = [

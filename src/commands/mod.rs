@@ -19,8 +19,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
 use crate::exit;
-use crate::settings::Settings;
 use crate::settings::layers::MergedArguments;
+use crate::settings::{Role, Settings};
 
 /// The whole command line.
 #[derive(Debug, Parser)]
@@ -73,6 +73,9 @@ impl Cli {
         let mut cli: Self = arguments.parse()?;
         cli.settings.is_namespace_typed = arguments.was_typed("namespace");
         cli.settings.is_admin_listen_typed = arguments.was_typed("admin_listen");
+        if cli.command.is_none() && cli.settings.runs(Role::Dns) {
+            cli.settings.dns_local_names()?;
+        }
         Ok(cli)
     }
 }

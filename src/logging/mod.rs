@@ -7,6 +7,7 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use hookway_base::text::one_line;
+use hookway_dns::QUERY_LOG;
 use hookway_proxy::ACCESS_LOG;
 use tracing::error;
 use tracing::level_filters::LevelFilter;
@@ -16,16 +17,20 @@ use tracing_subscriber::fmt;
 use tracing_subscriber::prelude::*;
 
 use self::queue::LogQueue;
-use crate::settings::LogFormat;
+use crate::settings::{LogFormat, Settings};
 
 /// Installs the global `tracing` subscriber. Lines go straight to standard error until [`start_queue`] is called.
-pub(crate) fn init(format: LogFormat, level: LevelFilter, access_log: bool) {
+pub(crate) fn init(settings: &Settings) {
+    let (format, level) = (settings.log_format, settings.log_level);
     // Hookway reports the failures of its libraries itself, once and with a remedy. Their own lines are only of use
     // for tracing a bug.
     let library_level = if level == LevelFilter::TRACE { LevelFilter::DEBUG } else { LevelFilter::OFF };
-    let access_level = if access_log { LevelFilter::INFO } else { LevelFilter::OFF };
-    let targets =
-        Targets::new().with_default(library_level).with_target("hookway", level).with_target(ACCESS_LOG, access_level);
+    let if_on = |is_on: bool| if is_on { LevelFilter::INFO } else { LevelFilter::OFF };
+    let targets = Targets::new()
+        .with_default(library_level)
+        .with_target("hookway", level)
+        .with_target(ACCESS_LOG, if_on(settings.access_log))
+        .with_target(QUERY_LOG, if_on(settings.dns_query_log));
     let registry = tracing_subscriber::registry().with(targets);
     let layer = fmt::layer().with_writer(writer).with_target(false).log_internal_errors(false);
     match format {

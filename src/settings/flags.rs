@@ -9,7 +9,7 @@ use clap::{ArgAction, Parser, ValueEnum};
 use hookway_cluster::ClusterDomain;
 use hookway_cluster::api::Connection;
 use hookway_cluster::well_known::{DEFAULT_NAMESPACE, DEFAULT_STATE_DIR, KUBELET_PORT};
-use hookway_dns::Upstream;
+use hookway_dns::{LocalNames, Rewrite, Upstream};
 use hookway_injector::{ConfigMapScope, Policy, Teams};
 use hookway_proxy::{CaptureScope, CaptureUsers, MAX_STREAMS, Mark, RouteMode};
 use ipnet::IpNet;
@@ -129,13 +129,32 @@ pub(crate) struct Settings {
     #[arg(long, value_name = "HOST", help_heading = "DNS", value_delimiter = ',')]
     pub(crate) dns_tls_name: Vec<String>,
 
-    /// A nameserver for names outside the cluster, or for one zone of them. It may be repeated, or be off [default:
-    /// those in /etc/resolv.conf]
+    /// A nameserver for names outside the cluster, or for one zone of them. For TLS, write tls://[NAME@] before the
+    /// address. It may be repeated, or be off [default: those in /etc/resolv.conf]
     #[arg(long, value_name = "[ZONE=]IP[:PORT]", help_heading = "DNS", value_delimiter = ',')]
     pub(crate) dns_upstream: Vec<OrOff<Upstream>>,
 
-    /// The clients that may look up names outside the cluster. It may be repeated [default: loopback and private
-    /// ranges]
+    /// The root certificates of the upstreams over TLS, in PEM [default: the system's]
+    #[arg(long, value_name = "FILE", help_heading = "DNS")]
+    pub(crate) dns_upstream_ca: Option<PathBuf>,
+
+    /// A file of static names, in the format of /etc/hosts. Changes to it apply at once
+    #[arg(long, value_name = "FILE", help_heading = "DNS")]
+    pub(crate) dns_hosts: Option<PathBuf>,
+
+    /// Answer for a name with a Service's records, as app.example=web.shop.svc or *.example=*.shop.svc. It may be
+    /// repeated
+    #[arg(long, value_name = "FROM=TO", help_heading = "DNS", value_delimiter = ',')]
+    dns_rewrite: Vec<Rewrite>,
+
+    /// Whether to log one line for each query, whatever --log-level is: on or off
+    #[arg(long, value_name = "SWITCH", help_heading = "DNS", default_value = "off", hide_possible_values = true)]
+    #[arg(action = ArgAction::Set, num_args = 0..=1, default_missing_value = "on")]
+    #[arg(value_parser = BoolishValueParser::new())]
+    pub(crate) dns_query_log: bool,
+
+    /// The clients that may look up names outside the cluster. It may be repeated [default: loopback, private ranges,
+    /// and the cluster's pods and nodes]
     #[arg(long, value_name = "CIDR", help_heading = "DNS", value_delimiter = ',', value_parser = values::ip_range)]
     pub(crate) dns_allow: Vec<IpNet>,
 
@@ -359,6 +378,20 @@ impl Settings {
             Some(state_home) => state_home.join("hookway"),
             None => DEFAULT_STATE_DIR.into(),
         }
+    }
+
+    /// The upstreams that are given by address.
+    pub(crate) fn dns_upstreams(&self) -> Vec<Upstream> {
+        self.dns_upstream.iter().filter_map(OrOff::value).cloned().collect()
+    }
+
+    /// The rewrites, and the forwarded zones in the cluster domain. It fails if a DNS setting could have no effect.
+    pub(crate) fn dns_local_names(&self) -> Result<LocalNames, String> {
+        let upstreams = self.dns_upstreams();
+        if self.dns_upstream_ca.is_some() && !upstreams.iter().any(Upstream::is_tls) {
+            return Err("--dns-upstream-ca has no effect, because no --dns-upstream has tls://; add one".into());
+        }
+        LocalNames::new(&self.cluster_domain, &upstreams, &self.dns_rewrite)
     }
 
     /// The ConfigMaps from which definitions are read.

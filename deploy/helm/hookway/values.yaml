@@ -41,8 +41,21 @@ dns:
   enabled: false
   # The address to give kubelets as clusterDNS. If it is empty, the cluster chooses one.
   clusterIP: ""
-  # The resolvers for names outside the cluster, each as [ZONE=]IP[:PORT]. If there are none, the node's are used.
+  # The resolvers for names outside the cluster, each as [ZONE=]IP[:PORT] or [ZONE=]tls://[NAME@]IP[:PORT]. If there
+  # are none, the node's are used.
   upstreams: []
+  # The root certificates of the upstreams over TLS, in PEM. The image has none of its own.
+  upstreamCA: ""
+  # Static names, in the format of /etc/hosts. A change reaches the running pods when the kubelet updates their volume.
+  hosts: ""
+  # Names that get a Service's records, each as app.example=web.shop.svc or *.example=*.shop.svc.
+  rewrites: []
+  # The ranges that may look up names outside the cluster. If there are none, private ranges, pods and nodes may.
+  allow: []
+  # Whether a name such as 1-2-3-4.NAMESPACE.pod resolves to the address that it spells.
+  podRecords: false
+  # Whether to log every query.
+  queryLog: false
 
 gateway:
   enabled: false

@@ -34,6 +34,8 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [services], verbs: [list, watch]}
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
+  # These are read only where it meets addresses that are not private.
+  - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -28,7 +28,9 @@ fn compare_paths(domain: &str, query: &[u8], may_recurse: bool) -> bool {
     let options = ZoneOptions { domain: domain.parse().unwrap(), pod_records: true, ..ZoneOptions::default() };
     // The buffer starts with a stray byte, which must be overwritten.
     let mut fast_reply = vec![7];
-    let Some(code) = FastPath::new(&options.domain).answer(&SNAPSHOT, query, may_recurse, &mut fast_reply) else {
+    let Some(code) = AddressQuery::parse(query)
+        .and_then(|query| FastPath::new(&options.domain).answer(&SNAPSHOT, &query, may_recurse, &mut fast_reply))
+    else {
         return false;
     };
     let client = Client { transport: Transport::Udp, may_recurse };

@@ -2,20 +2,24 @@
 
 mod cache;
 mod exchange;
+mod reply;
 mod table;
+mod tls;
 mod upstreams;
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use hickory_proto::op::Message;
+use hickory_proto::op::{Message, ResponseCode};
+use hickory_proto::rr::RecordType;
 use hookway_base::limits::LogThrottle;
 use hookway_base::lock;
 use hookway_base::net::happy_eyeballs::race;
-use metrics::counter;
+use metrics::{Counter, counter};
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, watch};
 use tokio::time::{Instant, timeout};
@@ -23,7 +27,10 @@ use tracing::warn;
 
 use self::cache::{AnswerCache, CachedAnswer};
 use self::table::{UpstreamTable, ZoneLimiter};
+pub use self::tls::TlsRoots;
 pub use self::upstreams::{Upstream, Upstreams};
+use crate::cluster_clients::ClusterClients;
+use crate::fast_path::AddressQuery;
 use crate::question::Question;
 
 /// A caching forwarder, which all transports share.
@@ -34,6 +41,19 @@ pub struct Forwarder {
     /// forwarding loop the first time that it comes round.
     in_flight: Mutex<HashMap<Question, ExchangeReceiver>>,
     warning_throttle: LogThrottle,
+    pub(crate) cluster_clients: Option<ClusterClients>,
+    refusal_throttle: LogThrottle,
+    cache_hits: Counter,
+}
+
+/// The optional settings of a [`Forwarder`].
+#[derive(Default)]
+#[non_exhaustive]
+pub struct ForwarderOptions {
+    /// Without these, every query to an upstream over TLS fails.
+    pub tls_roots: Option<TlsRoots>,
+    /// Further clients whose queries are forwarded, unless the server has a list of its own.
+    pub cluster_clients: Option<ClusterClients>,
 }
 
 /// The result of [`Forwarder::look_up`].
@@ -64,7 +84,13 @@ impl Forwarder {
     /// Creates a forwarder, and keeps its upstreams up to date. `own_listeners` are this process's DNS listeners, which
     /// are never used as upstreams.
     pub fn start(upstreams: Upstreams, own_listeners: Vec<SocketAddr>) -> Arc<Self> {
-        for result in ["cached", "fetched", "stale", "failed", "overloaded"] {
+        Self::start_with(upstreams, own_listeners, ForwarderOptions::default())
+    }
+
+    /// Like [`Self::start`], with further settings.
+    pub fn start_with(upstreams: Upstreams, own_listeners: Vec<SocketAddr>, options: ForwarderOptions) -> Arc<Self> {
+        let ForwarderOptions { tls_roots, cluster_clients } = options;
+        for result in ["cached", "fetched", "stale", "failed", "overloaded", "refused"] {
             counter!(FORWARDS_METRIC, "result" => result).increment(0);
         }
         let forwarder = Arc::new(Self {
@@ -72,11 +98,14 @@ impl Forwarder {
             cache: AnswerCache::default(),
             in_flight: Mutex::default(),
             warning_throttle: LogThrottle::once_in(Duration::from_secs(60)),
+            cluster_clients,
+            refusal_throttle: LogThrottle::once_in(Duration::from_secs(600)),
+            cache_hits: counter!(FORWARDS_METRIC, "result" => "cached"),
         });
         let updated = forwarder.clone();
         let runtime = Handle::current();
         upstreams.watch(own_listeners.clone(), move |list| {
-            let table = Arc::new(UpstreamTable::new(list, &own_listeners));
+            let table = Arc::new(UpstreamTable::new(list, &own_listeners, tls_roots.as_ref()));
             updated.table.store(table.clone());
             table.probe_for_loops(&runtime);
         });
@@ -91,6 +120,19 @@ impl Forwarder {
     /// Whether the question's name is in a zone that has an upstream.
     pub(crate) fn has_upstream_for(&self, question: &Question) -> bool {
         self.table.load().limiter_for(&question.name).is_some()
+    }
+
+    /// Overwrites `reply` with the reply to `query`, if the cache has a fresh answer that needs no parsing.
+    pub(crate) fn write_cached(&self, query: &AddressQuery<'_>, reply: &mut Vec<u8>) -> Option<ResponseCode> {
+        self.cache.write_fresh(query, reply).inspect(|_| self.cache_hits.increment(1))
+    }
+
+    /// Counts and logs a query that is not forwarded because of where it came from.
+    pub(crate) fn note_refusal(&self, client: IpAddr) {
+        count_forward("refused");
+        if self.refusal_throttle.allows(&client.to_string()) {
+            warn!("refused to look up names outside the cluster for {client}; to allow it, give --dns-allow");
+        }
     }
 
     /// Answers from the cache, or else starts or joins an exchange. It never blocks, so the UDP thread can call it in
@@ -153,7 +195,21 @@ impl Forwarder {
         let table = self.table.load_full();
         let servers = table.servers_for(&question.name);
         let deadline = Instant::now() + exchange::TIMEOUT;
-        match race(&servers, deadline, |index| exchange::query(servers[index].address, question)).await {
+        // glibc moves on from a lame reply to the next server, and CoreDNS passes it on. So it is the last resort.
+        let lame_reply = Mutex::new(None);
+        let (servers, lame_reply) = (&servers, &lame_reply);
+        let ask = |index: usize| async move {
+            let reply = servers[index].query(question).await?;
+            if !reply::is_conclusive(&reply) {
+                return Err(io::Error::other(reply.metadata.response_code.to_string()));
+            }
+            if reply::is_lame(&reply) {
+                *lock(lame_reply) = Some(reply);
+                return Err(io::Error::other("it does not recurse"));
+            }
+            Ok(reply)
+        };
+        match race(servers, deadline, ask).await {
             Ok((winner, message)) => {
                 for server in &servers[..winner] {
                     server.note_failure();
@@ -165,6 +221,12 @@ impl Forwarder {
                 Some(message)
             }
             Err(attempts) => {
+                // A referral's NS records are no answer, and a client would take them for "no such record".
+                let is_referral =
+                    |reply: &Message| reply.authorities.iter().any(|one| one.record_type() == RecordType::NS);
+                if let Some(reply) = lock(lame_reply).take().filter(|reply| !is_referral(reply)) {
+                    return Some(reply);
+                }
                 if !servers.is_empty() && self.warning_throttle.allows(&attempts.to_string()) {
                     warn!("no DNS upstream answered ({attempts})");
                 }

@@ -1,11 +1,12 @@
 //! Chooses the upstreams for a name, and tracks which of them have failed or forward back to this server.
 
 use std::collections::HashMap;
-use std::fmt;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
+use std::{fmt, io};
 
+use hickory_proto::op::Message;
 use hickory_proto::rr::{Name, RecordType};
 use hookway_base::{host, lock};
 use tokio::runtime::Handle;
@@ -13,7 +14,8 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout};
 use tracing::{info, warn};
 
-use super::exchange;
+use super::exchange::{self, PlainUpstream};
+use super::tls::{TlsRoots, TlsUpstream};
 use super::upstreams::Upstream;
 use crate::question::Question;
 
@@ -25,13 +27,29 @@ pub(super) struct UpstreamTable {
 
 /// One upstream in use, with its recent history.
 pub(super) struct UpstreamServer {
-    pub(super) address: SocketAddr,
+    address: SocketAddr,
+    transport: Arc<UpstreamTransport>,
     zone: Name,
     limiter: ZoneLimiter,
     /// A random name that only this server's loop probe asks for. If a query for it arrives here, the upstream forwards
     /// back to us.
     probe_name: Name,
     health: Mutex<UpstreamHealth>,
+}
+
+enum UpstreamTransport {
+    Plain(PlainUpstream),
+    Tls(TlsUpstream),
+}
+
+impl UpstreamTransport {
+    async fn query(&self, question: &Question) -> io::Result<Message> {
+        match self {
+            Self::Plain(upstream) => upstream.query(question).await,
+            // The state of a TLS connection is large, and would be part of every exchange.
+            Self::Tls(upstream) => Box::pin(upstream.query(question)).await,
+        }
+    }
 }
 
 /// The limits on forwarding for one zone. Each zone has its own, so that one with silent upstreams starves no other.
@@ -52,10 +70,10 @@ struct UpstreamHealth {
 
 impl UpstreamTable {
     /// Builds the table, leaving out any upstream that is one of `own_listeners`.
-    pub(super) fn new(upstreams: Vec<Upstream>, own_listeners: &[SocketAddr]) -> Self {
+    pub(super) fn new(upstreams: Vec<Upstream>, own_listeners: &[SocketAddr], roots: Option<&TlsRoots>) -> Self {
         let mut limiters = HashMap::new();
         let mut servers = Vec::new();
-        for Upstream { zone, address } in upstreams {
+        for Upstream { zone, address, tls_name } in upstreams {
             if host::is_served_by(own_listeners, address) {
                 warn!("not forwarding to {address}, which is Hookway itself (see --dns-upstream)");
                 continue;
@@ -63,7 +81,11 @@ impl UpstreamTable {
             let limiter = limiters.entry(zone.clone()).or_insert_with(ZoneLimiter::new).clone();
             let probe_label = format!("hookway-loop-{:016x}", fastrand::u64(..));
             let probe_name = zone.prepend_label(probe_label).unwrap_or_default();
-            servers.push(UpstreamServer { address, zone, limiter, probe_name, health: Mutex::default() });
+            let transport = Arc::new(match tls_name {
+                Some(name) => UpstreamTransport::Tls(TlsUpstream::new(address, name, roots.cloned())),
+                None => UpstreamTransport::Plain(PlainUpstream::new(address)),
+            });
+            servers.push(UpstreamServer { address, transport, zone, limiter, probe_name, health: Mutex::default() });
         }
         let listed: Vec<_> = servers.iter().map(|server| format!("{}={server}", server.zone)).collect();
         info!("DNS upstreams: [{}]", listed.join(", "));
@@ -109,9 +131,9 @@ impl UpstreamTable {
                 dnssec_ok: false,
                 checking_disabled: false,
             };
-            let address = server.address;
+            let transport = server.transport.clone();
             runtime.spawn(async move {
-                let _ = timeout(exchange::TIMEOUT, exchange::query(address, &question)).await;
+                let _ = timeout(exchange::TIMEOUT, transport.query(&question)).await;
             });
         }
     }
@@ -133,6 +155,11 @@ impl UpstreamTable {
 }
 
 impl UpstreamServer {
+    /// Returns the upstream's reply, whatever its code.
+    pub(super) async fn query(&self, question: &Question) -> io::Result<Message> {
+        self.transport.query(question).await
+    }
+
     /// Records that the upstream failed or was slow, so that it is tried last for a while.
     pub(super) fn note_failure(&self) {
         lock(&self.health).failed_at = Some(Instant::now());
@@ -172,7 +199,7 @@ mod tests {
     fn the_closest_zone_is_asked_with_failures_last_and_loops_not_at_all() {
         let given = ["192.0.2.1", "192.0.2.2:5353", "Corp.Test.=192.0.2.3", "127.0.0.153"];
         let given = given.map(|text| text.parse().unwrap());
-        let table = UpstreamTable::new(given.into(), &["127.0.0.153:53".parse().unwrap()]);
+        let table = UpstreamTable::new(given.into(), &["127.0.0.153:53".parse().unwrap()], None);
         let order = |name: &str| {
             let servers = table.servers_for(&Name::from_ascii(name).unwrap());
             servers.iter().map(ToString::to_string).collect::<Vec<_>>().join(" ")

@@ -8,13 +8,21 @@ use std::sync::{Arc, Mutex};
 use hickory_proto::rr::Name;
 use hookway_base::files::{self, Listing};
 use hookway_base::{host, lock};
+use nix::net::if_::if_nametoindex;
+use tokio_rustls::rustls::pki_types::ServerName;
 use tracing::warn;
 
-/// An upstream resolver and the zone that it serves, written as `[ZONE=]IP[:PORT]`. The default zone is the root.
+use crate::local_names::parse_name;
+
+/// An upstream resolver and the zone that it serves. The default zone is the root.
+///
+/// It is written as `[ZONE=]IP[:PORT]`, or as `[ZONE=]tls://[NAME@]IP[:PORT]`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Upstream {
-    pub(super) zone: Name,
+    pub(crate) zone: Name,
     pub(super) address: SocketAddr,
+    /// The name that its certificate must have, if it is asked over TLS.
+    pub(super) tls_name: Option<ServerName<'static>>,
 }
 
 /// Where a forwarder gets its upstreams from.
@@ -25,21 +33,55 @@ pub struct Upstreams {
     pub resolv_conf: Option<PathBuf>,
 }
 
+impl Upstream {
+    /// Whether it is asked over TLS, and so needs root certificates.
+    pub fn is_tls(&self) -> bool {
+        self.tls_name.is_some()
+    }
+}
+
 impl FromStr for Upstream {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const EXPECTED: &str = "expected an address, such as 10.0.0.2, [fd00::2]:5353 or corp.example=10.0.0.2, or off";
         let text = text.trim();
         let (zone, server) = text.split_once('=').unwrap_or(("", text));
-        let zone = Name::from_ascii(format!("{}.", zone.trim_end_matches('.'))).map_err(|_| EXPECTED)?;
-        let address = match server.parse::<IpAddr>() {
-            Ok(ip) => SocketAddr::new(ip, 53),
-            Err(_) => server.parse().map_err(|_| EXPECTED)?,
+        let zone = parse_name(zone).ok_or(EXPECTED)?;
+        let Some(server) = server.strip_prefix("tls://") else {
+            return Ok(Self { zone, address: parse_address(server, 53)?, tls_name: None });
         };
-        Ok(Self { zone, address })
+        let (name, server) = server.split_once('@').map_or((None, server), |(name, server)| (Some(name), server));
+        let address = parse_address(server, 853)?;
+        let tls_name = match name {
+            Some(name) => ServerName::try_from(name.to_owned()).map_err(|_| EXPECTED)?,
+            None => address.ip().into(),
+        };
+        Ok(Self { zone, address, tls_name: Some(tls_name) })
     }
 }
+
+/// Parses `IP[:PORT]`. A link-local IPv6 address has its interface after a `%`, by name or by number.
+fn parse_address(text: &str, default_port: u16) -> Result<SocketAddr, &'static str> {
+    let (before, after) = text.split_once('%').unwrap_or((text, ""));
+    let (interface, after) = after.split_at(after.find(']').unwrap_or(after.len()));
+    let text = [before, after].concat();
+    let mut address = match text.parse::<IpAddr>() {
+        Ok(ip) => SocketAddr::new(ip, default_port),
+        Err(_) => text.parse().map_err(|_| EXPECTED)?,
+    };
+    match &mut address {
+        SocketAddr::V6(address) if !interface.is_empty() => {
+            let index = interface.parse().or_else(|_| if_nametoindex(interface));
+            address.set_scope_id(index.map_err(|_| "this host has no such network interface")?);
+        }
+        SocketAddr::V4(_) if !interface.is_empty() => return Err(EXPECTED),
+        _ => {}
+    }
+    Ok(address)
+}
+
+const EXPECTED: &str = "expected an address, such as 10.0.0.2, [fd00::2]:5353, fe80::1%eth0, corp.example=10.0.0.2 or \
+                        tls://dns.example@10.0.0.2, or off";
 
 impl Upstreams {
     /// Calls `on_change` with the whole list now, and again whenever the host's name servers change. `own_listeners`
@@ -104,7 +146,7 @@ fn read_nameservers(path: &Path) -> Option<Vec<Upstream>> {
     for word in host::nameserver_words(&String::from_utf8_lossy(&bytes)) {
         match word.parse() {
             Ok(nameserver) => nameservers.push(nameserver),
-            Err(_) => warn!("{}: ignoring the nameserver {word}, which Hookway cannot parse", path.display()),
+            Err(problem) => warn!("{}: ignoring the nameserver {word:?}: {problem}", path.display()),
         }
     }
     Some(nameservers)
@@ -138,6 +180,23 @@ mod tests {
         assert_eq!(upstreams_with("127.0.0.53", Some("192.0.2.1")), "127.0.0.53");
         assert_eq!(upstreams_with("127.0.0.53", None), "127.0.0.53");
         assert_eq!(upstreams_with("192.0.2.9", Some("127.0.0.153 192.0.2.1")), "192.0.2.9");
+    }
+
+    #[test]
+    fn an_address_may_have_an_interface_and_may_be_for_tls() {
+        for (text, address, name) in [
+            ("fe80::1%lo", "[fe80::1%1]:53", None),
+            ("[fe80::1%7]:54", "[fe80::1%7]:54", None),
+            ("corp=tls://dns.corp@192.0.2.1", "192.0.2.1:853", Some("dns.corp")),
+            ("tls://[fd00::1]:8853", "[fd00::1]:8853", Some("fd00::1")),
+        ] {
+            let upstream: Upstream = text.parse().unwrap();
+            assert_eq!(upstream.address.to_string(), address);
+            assert_eq!(upstream.tls_name.as_ref().map(ServerName::to_str).as_deref(), name);
+        }
+        for text in ["fe80::1%no-such-link", "192.0.2.1%lo", "*.corp=192.0.2.1", "tls://dns.corp"] {
+            text.parse::<Upstream>().unwrap_err();
+        }
     }
 
     #[test]

@@ -12,7 +12,7 @@ use hookway_certs::Certs;
 use tokio::net::{TcpListener, UdpSocket};
 
 use self::handler::QueryHandler;
-pub use self::handler::Server;
+pub use self::handler::{QUERY_LOG, Server};
 use crate::answer::Transport;
 
 /// A UDP socket and a TCP listener that are bound to the same address.

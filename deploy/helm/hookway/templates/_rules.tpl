@@ -5,6 +5,12 @@
 - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
 {{- end }}
 
+{{- define "hookway.rules.dns" }}
+{{- include "hookway.rules.services" . }}
+# These are read only where it meets addresses that are not private.
+- {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
+{{- end }}
+
 {{/* The CA, and the Leases by which its rotation waits for every pod. */}}
 {{- define "hookway.rules.ca" }}
 - {apiGroups: [""], resources: [secrets], verbs: [create]}

@@ -7,6 +7,7 @@
 {{- $namespace := .Release.Namespace }}
 {{- $args := list (print "--role=" $roles) }}
 {{- $hasValues := and .Values.injector.enabled .Values.injector.values }}
+{{- $hasDnsFiles := and .Values.dns.enabled (or .Values.dns.hosts .Values.dns.upstreamCA) }}
 {{- if $hasValues }}{{ $args = append $args "--sidecar-values=/values/values.json" }}{{ end }}
 {{- if .Values.injector.enabled }}
 {{- $args = concat $args (list "--injector-listen=:9443" "--injector-service=hookway-injector" "--injector-owner=hookway-chart-injector") }}
@@ -15,6 +16,12 @@
 {{- if .Values.dns.enabled }}
 {{- $args = append $args "--dns-listen=:1053" }}
 {{- range .Values.dns.upstreams }}{{ $args = append $args (print "--dns-upstream=" .) }}{{ end }}
+{{- range .Values.dns.rewrites }}{{ $args = append $args (print "--dns-rewrite=" .) }}{{ end }}
+{{- range .Values.dns.allow }}{{ $args = append $args (print "--dns-allow=" .) }}{{ end }}
+{{- if .Values.dns.upstreamCA }}{{ $args = append $args "--dns-upstream-ca=/dns/upstream-ca.crt" }}{{ end }}
+{{- if .Values.dns.hosts }}{{ $args = append $args "--dns-hosts=/dns/hosts" }}{{ end }}
+{{- if .Values.dns.podRecords }}{{ $args = append $args "--dns-pod-records=on" }}{{ end }}
+{{- if .Values.dns.queryLog }}{{ $args = append $args "--dns-query-log=on" }}{{ end }}
 {{- end }}
 {{- if .Values.gateway.enabled }}
 {{- $args = concat $args (list "--egress-socket=off" "--egress-listen=:8131" (print "--route=" .Values.gateway.route)) }}
@@ -88,10 +95,16 @@ spec:
             {{- if $hasValues }}
             - {name: values, mountPath: /values, readOnly: true}
             {{- end }}
+            {{- if $hasDnsFiles }}
+            - {name: dns, mountPath: /dns, readOnly: true}
+            {{- end }}
       volumes:
         - {name: state, emptyDir: {}}
         {{- if $hasValues }}
         - {name: values, configMap: {name: hookway-chart-values}}
+        {{- end }}
+        {{- if $hasDnsFiles }}
+        - {name: dns, configMap: {name: hookway-chart-dns}}
         {{- end }}
 ---
 apiVersion: policy/v1
