@@ -14,7 +14,7 @@ TEST = cargo test --locked --workspace --no-fail-fast -- --test-threads $(TEST_T
 # These need a release's binary. `make compat` and `make fixtures` run them.
 NOT_COMPAT = --skip compat::long:: --skip compat::record::
 # Each of these takes minutes. `make test-long` runs them.
-LONG = install::kubeadm:: three_hard_way_hosts a_dead_webhook_on_any_one_kind relay::real_pods_go_from_failing
+LONG = from_coredns:: install::kubeadm:: three_hard_way_hosts a_dead_webhook_on_any_one_kind relay::real_pods_go_from_failing
 # These keep both cores busy and have deadlines, so they run one at a time.
 ALONE = soak::calls_stay_whole soak::plain_route:: doctor::deadline::
 
@@ -142,7 +142,7 @@ ONLY =
 ROUNDS = 9
 HOOKWAY =
 bench: $(if $(HOOKWAY),,static-$(NATIVE))
-	@e2e/install-packages.sh haproxy knot nginx dnsperf h2load vde
+	@e2e/install-packages.sh haproxy knot unbound nginx dnsperf h2load vde
 	cargo build --locked --profile tuning --package hookway --package hookway-bench
 	target/tuning/hookway-bench --hookway "$(or $(HOOKWAY),$(STATIC)/$(NATIVE)/hookway)" \
 		--rounds $(ROUNDS) --only $(ONLY) \

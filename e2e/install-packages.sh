@@ -56,7 +56,7 @@ fi
 disable=''
 for package in $debian; do
     case $package in
-    docker-registry | haproxy | knot | nginx-light | prometheus)
+    docker-registry | haproxy | knot | nginx-light | prometheus | unbound)
         service=${package%-light}
         disable="$disable && { [ ! -e /etc/init.d/$service ] || update-rc.d $service disable; }"
         disable="$disable && rm -f /etc/systemd/system/*.wants/$service.service"

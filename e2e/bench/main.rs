@@ -118,12 +118,13 @@ fn runtime() -> tokio::runtime::Runtime {
 
 type Suite = fn(&Lab, &Run);
 
-const SUITES: [(&str, Suite); 11] = [
+const SUITES: [(&str, Suite); 12] = [
     ("tunnel", proxy::tunnel),
     ("wan", wan::measure),
     ("timing", timing::measure),
     ("direct", proxy::direct),
     ("dns", dns::small),
+    ("dns-cache", dns::cached),
     ("scale", scale::measure),
     ("capture", capture::measure),
     ("injector", injector::measure),

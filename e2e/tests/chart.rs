@@ -233,14 +233,14 @@ fn a_tarball_matches_its_checksum_and_its_binary_needs_no_other_file() {
 }
 
 /// Nodes that have the image, an API server that reaches their pods and Services, and the Service `demo/web`.
-struct Cluster {
-    api: ApiServer,
+pub(crate) struct Cluster {
+    pub(crate) api: ApiServer,
     _controllers: Controllers,
     _nodes: Vec<KubeNode>,
 }
 
 impl Cluster {
-    fn start(lab: &Lab, count: u8) -> Self {
+    pub(crate) fn start(lab: &Lab, count: u8) -> Self {
         let api = lab.api_server(&lab.control_plane_host(0), ApiServerOptions::default());
         let controllers = lab.controllers_with(&api, &["garbagecollector"]);
         let nodes: Vec<_> =
@@ -277,12 +277,12 @@ impl Cluster {
         self.sh(&guide_block(GUIDE, heading, 0).replace(" --wait", " --wait --timeout 90s"))
     }
 
-    fn sh(&self, script: &str) -> Result<String, String> {
+    pub(crate) fn sh(&self, script: &str) -> Result<String, String> {
         let kubeconfig = &self.api.kubectl.kubeconfig;
         self.api.host.try_sh(&format!("cd {WORK}; export KUBECONFIG={kubeconfig} PATH={WORK}/bin:$PATH\n{script}"))
     }
 
-    fn resolves_at(&self, resolver: &str) -> Result<(), String> {
+    pub(crate) fn resolves_at(&self, resolver: &str) -> Result<(), String> {
         let reply =
             dns::ask(&self.api.host, &format!("{resolver}:53"), &dns::query("web.demo.svc.cluster.local.", "A"));
         answers(Ok(dns::summary(reply)), "NoError 10.96.0.50")
@@ -341,5 +341,5 @@ fn answers(result: Result<String, String>, expected: &str) -> Result<(), String>
 
 const GUIDE: &str = "docs/guides/in-cluster.md";
 /// The working directory of the guide's commands. It stands in for the repository, which they must not write to.
-const WORK: &str = "/run/lab/work";
+pub(crate) const WORK: &str = "/run/lab/work";
 const SIDECAR: &str = "name: side\ncontainers: [{name: side, image: side}]";
