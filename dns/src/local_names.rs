@@ -154,7 +154,9 @@ impl Hosts {
     fn read(path: &Path) -> Result<Self, FileError> {
         let mut hosts = Self::default();
         let text = files::read_text(path)?;
-        let mut invalid = (1..).zip(text.lines()).filter(|(_, line)| hosts.add_line(line).is_none());
+        let mut invalid = (1..)
+            .zip(text.lines().flat_map(|line| line.split('\r')))
+            .filter(|(_, line)| hosts.add_line(line).is_none());
         if let Some((number, line)) = invalid.next() {
             let (path, others) = (path.display(), invalid.count());
             warn!("{path}: ignoring line {number}, {line:.100?}, and {others} more; write an address, then its names");
@@ -219,7 +221,7 @@ mod tests {
     fn a_hosts_file_may_be_saved_as_people_save_it() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let text =
-            "\u{feff}192.0.2.1\tGit.corp. git # main\r\n\r\nwrong 192.0.2.9\r\n  fe80::1%eth0 git\r\n192.0.2.1 git";
+            "\u{feff}192.0.2.1\tGit.corp. git # main\r\n\r\nwrong 192.0.2.9 # old\r  fe80::1%eth0 git\r\n192.0.2.1 git";
         std::fs::write(&file, text).unwrap();
         let hosts = Hosts::read(file.path()).unwrap();
         let addresses = |name| format!("{:?}", hosts.addresses[&wire_name(&parse_name(name).unwrap())]);
