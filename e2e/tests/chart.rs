@@ -236,7 +236,7 @@ fn a_tarball_matches_its_checksum_and_its_binary_needs_no_other_file() {
 pub(crate) struct Cluster {
     pub(crate) api: ApiServer,
     _controllers: Controllers,
-    _nodes: Vec<KubeNode>,
+    pub(crate) nodes: Vec<KubeNode>,
 }
 
 impl Cluster {
@@ -269,7 +269,7 @@ impl Cluster {
         api.kubectl
             .apply(&objects::document(&json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})));
         api.kubectl.must("-n demo expose pod web --port 80 --target-port 8080 --cluster-ip 10.96.0.50");
-        Self { api, _controllers: controllers, _nodes: nodes }
+        Self { api, _controllers: controllers, nodes }
     }
 
     /// Runs the first commands under a heading of the guide.

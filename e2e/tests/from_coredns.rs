@@ -38,14 +38,16 @@ fn the_move_and_the_way_back_lose_no_query() {
         spec["dnsPolicy"] = json!("None");
         spec["dnsConfig"] = json!({"nameservers": ["10.96.0.10"]});
         eventually("CoreDNS", || cluster.resolves_at("10.96.0.10"));
-        for name in ["one", "two"] {
+        for name in ["client-1", "client-2"] {
             let metadata = json!({"name": name, "namespace": "demo", "labels": {"app": "client"}});
             kubectl.apply(&objects::document(
                 &json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}),
             ));
         }
-        kubectl.must("-n demo wait --for condition=Ready pod/one pod/two --timeout 90s");
-        let rounds = || kubectl.must("-n demo logs -l app=client --tail -1");
+        kubectl.must("-n demo wait --for condition=Ready pods -l app=client --timeout 90s");
+        // This API server cannot reach the kubelet, so the logs are read on the node.
+        let logs = |pods: &str| cluster.nodes[0].sh(&format!("cut -d ' ' -f 4- /var/log/pods/{pods}_*/*/0.log"));
+        let rounds = || logs("demo_client-*");
         let keeps_resolving = || {
             let before = rounds().lines().count();
             eventually("further rounds", || holds(rounds().lines().count(), |now| *now > before + 20));
@@ -64,9 +66,8 @@ fn the_move_and_the_way_back_lose_no_query() {
         keeps_resolving();
         follow("Install beside CoreDNS", 0);
         follow("Take over the address", 0);
-        let query_log = "-n kube-system logs -l app.kubernetes.io/name=hookway --tail -1";
         eventually("Hookway to get the queries", || {
-            holds(kubectl.must(query_log), |log| log.contains("www.site.test"))
+            holds(logs("kube-system_hookway-*"), |log| log.contains("www.site.test"))
         });
         follow("Take over the address", 1);
         wait_until_gone("k8s-app=kube-dns");
