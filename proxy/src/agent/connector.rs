@@ -7,7 +7,7 @@ use std::time::Duration;
 use hookway_base::limits::Backoff;
 use hookway_certs::{Identity, KeyAndCsr};
 use tokio::sync::watch;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tracing::info;
 
 use super::context::AgentContext;
@@ -42,12 +42,18 @@ pub(super) async fn run(
             context.gateways.remove(&address);
             return;
         }
+        let began = Instant::now();
         let problem = connector.reconcile().await.err().map(|error| error.to_string());
         let has_failed = problem.is_some();
         context.gateways.set_problem(&address, problem);
         match &connector.session {
             Some(session) if !has_failed => {
                 let _ = timeout(RENEWAL_CHECK_INTERVAL, session.changed()).await;
+            }
+            // When thousands of agents enrol at once, the gateway shares its time among them and finishes none. They
+            // must come back at different times. No call depends on an agent that has no certificate yet.
+            None if context.credentials.identity().is_none() && began.elapsed() > transport::HANDSHAKE_TIMEOUT / 2 => {
+                let _ = timeout(MAX_ENROLMENT_PAUSE.mul_f32(fastrand::f32()), shutdown.draining()).await;
             }
             _ => backoff.wait().await,
         }
@@ -125,5 +131,7 @@ impl<D: GatewayDialer> Connector<'_, D> {
 /// The longest pause between two dials. A restarted gateway makes its clients wait a few seconds for the agents to
 /// reconnect, and this pause together with the dial must fit in that time.
 const MAX_BACKOFF: Duration = Duration::from_secs(2);
+/// The longest pause after an enrolment that has stalled.
+const MAX_ENROLMENT_PAUSE: Duration = Duration::from_secs(30);
 /// How often a connector with a working tunnel checks whether the certificate is due, or has been replaced.
 const RENEWAL_CHECK_INTERVAL: Duration = Duration::from_secs(1);
