@@ -68,7 +68,8 @@ fn an_agent_without_a_good_certificate_is_refused_with_the_reason() {
 
         let flags =
             format!("--role agent --server 10.0.0.10 --ca-file {} {}", foreign.ca_file, kubelet(&lab.pki, "node-1"));
-        Hookway::start(&worker, &flags).wait_until_unready(untrusted);
+        // An agent also trusts the roots that are published in its namespace, so this one gets a namespace with none.
+        Hookway::start(&worker, &format!("{flags} --namespace demo")).wait_until_unready(untrusted);
     });
 }
 

@@ -405,8 +405,12 @@ fn forwarder(lab: &Lab) -> (Hookway, Arc<AtomicBool>) {
             }
         }
     });
-    serve(&host, "127.0.0.1:53", |mut stream| {
+    let silence = is_silent.clone();
+    serve(&host, "127.0.0.1:53", move |mut stream| {
         let query = read_framed(&mut stream)?;
+        if silence.load(Ordering::Relaxed) {
+            return read_framed(&mut stream).map(drop);
+        }
         // Many small records are the dearest when parsed, and a few large ones are the quickest.
         let reply = if query[12..].starts_with(b"\x05stale") {
             answer(&query, 1, &(0..250).map(|last| (A, vec![192, 0, 2, last])).collect::<Vec<_>>())
