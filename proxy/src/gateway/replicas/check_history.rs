@@ -18,6 +18,8 @@ pub(super) struct CheckHistory {
     /// When the newest of the finished checks began.
     last_result_began: Option<Instant>,
     last_pass_began: Option<Instant>,
+    /// When the first check that has passed since the last failure began.
+    passing_since: Option<Instant>,
     failing: Option<FailingChecks>,
     /// How many checks in a row have had no answer, with no real call answered in between.
     silences: usize,
@@ -97,6 +99,7 @@ impl CheckHistory {
         let (reason, detail, dial_failures) = match outcome {
             CheckOutcome::Passed => {
                 self.last_pass_began = Some(began);
+                self.passing_since.get_or_insert(began);
                 return false;
             }
             CheckOutcome::Inconclusive => return false,
@@ -109,6 +112,7 @@ impl CheckHistory {
             CheckOutcome::Untrusted(cause) => (EjectionReason::Certificate, cause, Vec::new()),
         };
         let (since, count) = earlier.map_or((began, 1), |earlier| (earlier.since, earlier.count.saturating_add(1)));
+        self.passing_since = None;
         self.failing = Some(FailingChecks { since, count, fault: Fault { reason, detail }, dial_failures });
         count == 1
     }
@@ -129,9 +133,12 @@ impl CheckHistory {
         self.failing().filter(|_| is_watched && self.silences >= FAILURES_IN_A_ROW)
     }
 
-    /// Whether a check that began at `start` or later has passed.
-    pub(super) fn has_passed_since(&self, start: Instant) -> bool {
-        self.last_pass_began >= Some(start)
+    /// Whether this replica has passed a check while `other` was failing its own.
+    ///
+    /// When a fault that they share ends, one passes first. So `other` must have failed a check since then.
+    pub(super) fn has_passed_while_failed(&self, other: &Self) -> bool {
+        other.failing().is_some_and(|failing| self.last_pass_began >= Some(failing.since))
+            && self.passing_since.is_some_and(|since| other.last_result_began >= Some(since))
     }
 
     /// Whether the latest check began at `start` or later, and found no fault.

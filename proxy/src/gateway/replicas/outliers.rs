@@ -36,7 +36,8 @@ pub(super) fn update_slow_limits(replicas: &mut [Replica]) {
 
 fn fails_checks(replica: &Replica, replicas: &[Replica]) -> Option<Fault> {
     let failing = replica.checks.failing()?;
-    let has_witness = good_siblings(replica, replicas).any(|sibling| sibling.checks.has_passed_since(failing.since));
+    let has_witness =
+        good_siblings(replica, replicas).any(|sibling| sibling.checks.has_passed_while_failed(&replica.checks));
     has_witness.then(|| failing.fault.clone())
 }
 
