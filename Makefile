@@ -15,6 +15,7 @@ TEST = cargo test --locked --workspace --no-fail-fast -- --test-threads $(TEST_T
 NOT_COMPAT = --skip compat::long:: --skip compat::record::
 # Each of these takes minutes. `make test-long` runs them.
 LONG = from_coredns:: install::kubeadm:: three_hard_way_hosts a_dead_webhook_on_any_one_kind relay::real_pods_go_from_failing
+LONG += chart::a_release_does_every_job wait_for_late_role_bindings the_hard_way_guide_goes_on
 # These keep both cores busy and have deadlines, so they run one at a time.
 ALONE = soak::calls_stay_whole soak::plain_route:: doctor::deadline::
 
