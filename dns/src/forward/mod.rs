@@ -10,6 +10,7 @@ mod upstreams;
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -45,6 +46,11 @@ pub struct Forwarder {
     refusal_throttle: LogThrottle,
     cache_hits: Counter,
 }
+
+// These are part of the released interface. The counter and the API client hide their types, and keep no state that a
+// panic could leave half changed.
+impl UnwindSafe for Forwarder {}
+impl RefUnwindSafe for Forwarder {}
 
 /// The optional settings of a [`Forwarder`].
 #[derive(Default)]
