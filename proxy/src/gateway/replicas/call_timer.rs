@@ -229,8 +229,10 @@ impl CallTimer {
             Phase::Idle { .. } => None,
             // A ticket has come between two records of the request. If it was a reply after all, then two very quick
             // calls count as one, which misleads less than a quick reply from a pod that may never answer.
-            Phase::Replying { began, .. }
-                if self.may_have_only_a_ticket() && now - began < LONGEST_PAUSE_IN_REQUEST =>
+            Phase::Replying { began, last_at }
+                if self.may_have_only_a_ticket()
+                    && last_at - began < LATEST_TICKET_IN_REQUEST
+                    && now - last_at < LONGEST_PAUSE_IN_REQUEST =>
             {
                 self.tickets = Tickets::NoMore;
                 self.phase = Phase::Waiting { began, reply_bytes: 0 };
@@ -337,6 +339,8 @@ enum Tickets {
 pub(super) const LONGEST_CALL: Duration = Duration::from_secs(31);
 /// The pause after which a reply counts as complete.
 const QUIET_TIME: Duration = Duration::from_secs(1);
+/// How soon after the start of a request a ticket must arrive, to fall between two of its records.
+const LATEST_TICKET_IN_REQUEST: Duration = Duration::from_millis(10);
 /// A client that has been silent for this long is not in the middle of writing a request.
 const LONGEST_PAUSE_IN_REQUEST: Duration = Duration::from_millis(50);
 /// How far from a whole second the client's timeout may be seen to fall.
