@@ -56,11 +56,9 @@ pub enum SidecarState {
 impl SidecarAudit {
     /// `namespaces` are the cluster's Namespace objects. Without a `catalog`, only what is asked for by name is judged.
     pub fn new(catalog: Option<Catalog>, namespaces: impl IntoIterator<Item = Value>, policy: Policy) -> Self {
-        let entry = |mut namespace: Value| {
+        let entry = |namespace: Value| {
             let name = namespace["metadata"]["name"].as_str()?.to_owned();
-            let labels = namespace["metadata"]["labels"].take();
-            let metadata = serde_json::json!({"labels": labels});
-            namespace["metadata"]["labels"] = labels;
+            let metadata = serde_json::json!({"labels": namespace["metadata"]["labels"]});
             Some((name, (namespace_default(&namespace), metadata)))
         };
         Self { catalog, policy, namespaces: namespaces.into_iter().filter_map(entry).collect() }

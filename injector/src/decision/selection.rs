@@ -65,7 +65,7 @@ pub(super) fn select<'a>(
             (None, _) => return SidecarSelection::Deny(unknown_definition_message(name, catalog, namespace.name)),
         }
     }
-    if can_be_selected(pod, namespace, policy) && has_selectors(catalog, namespace) {
+    if has_selectors(catalog, namespace) && can_be_selected(pod, namespace, policy) {
         for definition in selected_by_labels(&pod::labels(&pod["metadata"]), namespace, catalog) {
             add_once(&mut definitions, definition, ChosenBy::Selector);
         }
